@@ -1,0 +1,1 @@
+"""Many slides: listing them, and giving each its centre, patient and label."""

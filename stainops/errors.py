@@ -1,0 +1,29 @@
+"""Every error that stainops raises on purpose. A message names the cause and what to do about it."""
+
+
+class StainopsError(Exception):
+    """Base of all errors below."""
+
+
+class SetupError(StainopsError):
+    """A command cannot start: a setting, a cohort table or a dataset is not what it must be."""
+
+
+class StorageError(StainopsError):
+    """Storage refused a request, or kept failing it."""
+
+
+class MissingError(StorageError):
+    """The file or object does not exist."""
+
+
+class UnreadableError(StainopsError):
+    """A slide's pixels cannot be read as asked. The slide has `failed`, and the next run tries again."""
+
+
+class RejectedError(StainopsError):
+    """A slide is readable but unsuitable, such as blank or not H&E. It is left alone until it changes."""
+
+
+class DamagedError(StainopsError):
+    """Something that a run wrote is no longer as it was written."""

@@ -1,0 +1,1 @@
+"""The four stages and the cluster that runs them."""

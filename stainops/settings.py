@@ -1,0 +1,74 @@
+"""Every setting, declared once for the CLI, the flows and dataset.json."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from stainops.errors import SetupError
+
+Method = Literal["sg-l1", "sg-log", "scan", "macenko", "vahadane", "nmf", "acd", "ruifrok"]
+Region = Literal["largest", "joint"]
+Output = Literal["concentrations", "normalized"]
+
+
+def _as_outputs(value: Any) -> Any:
+    names = [name.strip().lower() for name in value.split(",")] if isinstance(value, str) else value
+    return () if list(names) == ["none"] else tuple(sorted(set(names)))
+
+
+class Fitting(BaseModel):
+    """How a slide's profile is estimated."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    method: Method = Field("sg-l1", description="How stain vectors are estimated.")
+    region: Region = Field(
+        "largest", description="Fit on the largest region of tissue, or jointly across patches."
+    )
+    prior: str = Field("scan", description="SG's prior: scan, ruifrok, or a profile JSON.")
+    p: float = Field(1, gt=0, le=1, description="The exponent of sg-l1's penalty; lower is sparser.")
+    residual: bool = Field(False, description="Also store a residual channel.")
+    seed: int = Field(0, ge=0, description="Seeds the sampling of patches.")
+
+    @classmethod
+    def checked(cls, **values: Any) -> Self:
+        """Build from a user's values, with one plain line for any that is wrong."""
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            faults = (f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())
+            raise SetupError("; ".join(faults)) from None
+
+
+class Recipe(Fitting):
+    """Everything that decides the pixels written. A dataset has one recipe for life."""
+
+    reference: str | None = Field(
+        None, description='A slide, an image, a profile JSON, or "cohort". Default: a built-in profile.'
+    )
+    mpp: float | None = Field(
+        None, ge=0.05, le=64, description="Output resolution in µm per pixel. Default: as scanned."
+    )
+    outputs: Annotated[tuple[Output, ...], BeforeValidator(_as_outputs)] = Field(
+        ("concentrations", "normalized"), description="concentrations,normalized; either alone; or none."
+    )
+
+
+class Settings(Recipe):
+    """A recipe, and what may differ from one run on a dataset to the next."""
+
+    centre_from: str = Field(
+        "folder", description="folder (the first under SOURCE), tcga, or a regex with a centre group."
+    )
+    table: str | None = Field(None, description="Cohort table: slide, centre, patient, label, mpp.")
+    accept: tuple[str, ...] = Field(
+        (), description="Overrule the rejection of slides whose ID fits this glob."
+    )
+    moved_from: str | None = Field(None, description="Where the archive at SOURCE used to be.")
+    address: str | None = Field(None, description="An existing Ray cluster. Default: an embedded one.")
+    workers: int | None = Field(None, ge=1, description="CPUs to use. Default: all.")
+    task_timeout: float = Field(600, gt=0, description="Seconds before a silent worker counts as hung.")
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(**self.model_dump(include=set(Recipe.model_fields)))

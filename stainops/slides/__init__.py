@@ -1,0 +1,1 @@
+"""One slide: reading it, finding its tissue, and fitting its profile."""

@@ -1,0 +1,1 @@
+"""Stain science: arrays in, arrays out, and no I/O."""

@@ -1,0 +1,40 @@
+"""What an object store gives for free and a file system does not: atomic writes and flat listings."""
+
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def write(path: Path, parts: Sequence[bytes], *, exclusive: bool = False) -> None:
+    """Write beside `path` and rename, so that a reader sees the whole file or none of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("wb") as file:
+            file.writelines(parts)
+        if exclusive:
+            path.hardlink_to(partial)
+        else:
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def walk(folder: str, ancestors: tuple[str, ...] = ()) -> Iterator[tuple[str, os.stat_result]]:
+    """Every file under `folder`. Links are followed, except those that lead back up."""
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        return
+    with os.scandir(folder) as scan:
+        children = sorted(scan, key=lambda child: child.name)
+    for child in children:
+        if child.is_dir():
+            if child.name != "lost+found":  # at the top of a volume, and closed to all but root
+                yield from walk(child.path, (*ancestors, real))
+        elif child.is_file():
+            yield child.path, child.stat()
+        elif child.is_symlink():  # a broken link is listed, so that it fails by name
+            yield child.path, child.stat(follow_symlinks=False)
