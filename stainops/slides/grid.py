@@ -1,0 +1,75 @@
+"""Blocks and square windows on images and masks, several times faster than scipy.ndimage's."""
+
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from scipy import ndimage
+
+from stainops.stains.density import Mask
+
+T = TypeVar("T", bound=np.generic)
+
+
+def block_mean(image: NDArray[T], side: int) -> NDArray[T]:
+    """The mean of each block of an 8-bit image or a float32 plane. The last blocks may be partial."""
+    return image if side == 1 else np.asarray(Image.fromarray(image).reduce(side))
+
+
+def block_max(plane: NDArray[T], side: int) -> NDArray[T]:
+    """The maximum of each block; of a mask, whether the block touches it."""
+    for _ in range(2):
+        rows = plane[::side].copy()
+        for offset in range(1, side):
+            others = plane[offset::side]
+            np.maximum(rows[: len(others)], others, out=rows[: len(others)])
+        plane = rows.T
+    return plane
+
+
+def enlarge(blocks: NDArray[T], side: int, shape: tuple[int, ...]) -> NDArray[T]:
+    """Give each pixel of an image of `shape` the value of its block."""
+    return blocks.repeat(side, axis=1)[:, : shape[1]].repeat(side, axis=0)[: shape[0]]
+
+
+def dilate(plane: NDArray[T], radius: int) -> NDArray[T]:
+    """The maximum within `radius` pixels."""
+    return _spread(np.maximum, plane, radius)
+
+
+def erode(plane: NDArray[T], radius: int) -> NDArray[T]:
+    """The minimum within `radius` pixels. The image's border does not erode."""
+    return _spread(np.minimum, plane, radius)
+
+
+def opened(plane: NDArray[T], radius: int) -> NDArray[T]:
+    """The plane without its peaks that are narrower than 2 * `radius` + 1 pixels."""
+    return dilate(erode(plane, radius), radius)
+
+
+def closed(plane: NDArray[T], radius: int) -> NDArray[T]:
+    """The plane without its gaps that are narrower than 2 * `radius` + 1 pixels."""
+    return erode(dilate(plane, radius), radius)
+
+
+def connected(region: Mask, seeds: Mask) -> Mask:
+    """`seeds`, and the parts of `region` that they reach."""
+    if not seeds.any():
+        return seeds
+    labels, count = ndimage.label(region | seeds)
+    reached = np.zeros(count + 1, bool)
+    reached[labels[seeds]] = True
+    return reached[labels]
+
+
+def _spread(pick: np.ufunc, plane: NDArray[T], radius: int) -> NDArray[T]:
+    plane = plane.copy()
+    for lines in (plane, plane.T):
+        reach = 0
+        while reach < radius:  # Each pass doubles the window.
+            step = min(reach + 1, radius - reach)
+            pick(lines[step:], lines[:-step], out=lines[step:])
+            pick(lines[:-step], lines[step:], out=lines[:-step])
+            reach += step
+    return plane

@@ -1,0 +1,72 @@
+"""A first look at a whole slide: where its glass, tissue and artefacts are."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stainops.slides.artefacts import artefact_mask, ink_mask
+from stainops.slides.masks import content_mask, tissue_mask
+from stainops.slides.resampling import read_scaled
+from stainops.slides.slide import Box, Slide
+from stainops.slides.white import white_level
+from stainops.stains.density import RGB, Mask
+
+OVERVIEW_MPP = 8.0
+MIN_PIXELS = 500**2  # A small image is seen finer than OVERVIEW_MPP,
+MAX_PIXELS = 2000**2  # and a large slide coarser: 22 µm for all of a 75 x 25 mm glass.
+USUAL_MPP = 0.5  # Sizes the overview and the margins where the scale is unknown.
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """An overview of a slide, and masks of the overview's shape."""
+
+    overview: RGB
+    downsample: float
+    """Level-0 pixels per overview pixel. The last row and column may reach past the slide."""
+    mpp: float | None
+    """Of the overview."""
+    white: NDArray[np.float64]
+    """The (R, G, B) of the glass, or 255 where there is none."""
+    tissue: Mask
+    """Clean, stained tissue."""
+    ink: Mask
+    artefacts: Mask
+    """All that is kept out of the fit, ink included."""
+    content: Mask
+    """All that is not surely glass, with a margin."""
+
+
+def survey(slide: Slide) -> Survey:
+    """Read a coarse level of the slide, measure its white level and draw its masks."""
+    downsample = _overview_downsample(slide)
+    overview = _read_overview(slide, downsample)
+    mpp = slide.mpp * downsample if slide.mpp else None
+    white = white_level(overview)
+    ink, artefacts = ink_mask(overview, white, mpp), artefact_mask(overview, white, mpp)
+    tissue = tissue_mask(overview, white) & ~artefacts
+    content = content_mask(overview, white, mpp or USUAL_MPP * downsample) | tissue
+    return Survey(overview, downsample, mpp, white, tissue, ink, artefacts, content)
+
+
+def _overview_downsample(slide: Slide) -> float:
+    area = slide.width * slide.height
+    wanted = min(OVERVIEW_MPP / (slide.mpp or USUAL_MPP), math.sqrt(area / MIN_PIXELS))
+    finest = math.sqrt(area / MAX_PIXELS)
+    wanted = max(wanted, finest, 1)
+    # A level that is a little too coarse beats a finer one, which costs 4 to 16 times the bytes.
+    level = max(level.downsample for level in slide.levels if level.downsample <= 1.5 * wanted)
+    return level * max(round(wanted / level), math.ceil(finest / level), 1)
+
+
+def _read_overview(slide: Slide, downsample: float) -> RGB:
+    width, height = math.ceil(slide.width / downsample), math.ceil(slide.height / downsample)
+    overview = next(read_scaled(slide, downsample, [Box(0, 0, width, height)]))
+    # A last pixel that hangs over the edge is blended with white, and would pass for glass.
+    if width > max(slide.width / downsample, 1):
+        overview[:, -1] = np.minimum(overview[:, -1], overview[:, -2])
+    if height > max(slide.height / downsample, 1):
+        overview[-1] = np.minimum(overview[-1], overview[-2])
+    return overview

@@ -1,0 +1,65 @@
+"""The white level: the colour of a slide's bare glass."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stainops.slides.grid import block_mean
+from stainops.stains.density import RGB, Floats, Mask
+
+# All in 8-bit levels.
+SATURATED = 254  # Scanner padding, or glass that overexposes the camera.
+DIMMEST_GLASS = 160
+DIMMEST_LUMEN = 215
+MAX_TINT = 40  # Between the brightest and the dimmest channel.
+MAX_PINK = 7  # Both stains absorb green most, so a little of either shows as a dip in green.
+MAX_PINK_EXPANSE = 20  # Eosin can bleed into the mounting medium.
+FLAT = 3.0  # The SD within a block of open glass.
+
+BLOCK = 8
+
+
+def white_level(rgb: RGB) -> NDArray[np.float64]:
+    """The (R, G, B) of the glass: of open glass if there is some, else of lumina, else 255."""
+    for find in (_open_glass, _lumina):
+        if len(glass := find(rgb)):
+            return np.median(glass, axis=0).astype(np.float64)
+    return np.full(3, 255.0)
+
+
+def _open_glass(rgb: RGB) -> Floats:
+    """The colours of the blocks that are flat, bright and nearly neutral."""
+    green = block_mean(rgb[..., 1].astype(np.float32), 2)  # Halved, so that noise counts less than texture.
+    mean = block_mean(green, BLOCK // 2)
+    flat = block_mean(green**2, BLOCK // 2) - mean**2 <= FLAT**2
+    colours = block_mean(rgb, BLOCK).astype(np.float32)
+    scanned = colours.min(axis=-1) < SATURATED
+    glass = flat & scanned & _could_be_glass(colours, DIMMEST_GLASS, MAX_PINK)
+
+    if (~scanned).mean() > 0.01:
+        # Pure white is padding if a fair share of the rest is glass too.
+        if glass.sum() <= 0.03 * scanned.sum():
+            return colours[~scanned]
+    elif glass.mean() < 0.02:
+        glass = flat & _could_be_glass(colours, DIMMEST_GLASS, MAX_PINK_EXPANSE)
+        if glass.mean() < 0.2:
+            return colours[:0, 0]
+
+    # Nothing is much brighter than glass: what is dimmer is a shadow, a label or pale tissue.
+    brightest = np.percentile(mean[scanned], 99)
+    return colours[glass & (mean >= brightest - 15)]
+
+
+def _lumina(rgb: RGB) -> Floats:
+    """The brightest pixels, if enough of them are neutral."""
+    green = rgb[..., 1]
+    enough = max(green.size // 5000, min(green.size, 8))
+    brightest = int(np.partition(green.ravel(), -enough)[-enough])
+    colours = rgb[green >= brightest - 6].astype(np.float32)
+    glass = colours[_could_be_glass(colours, DIMMEST_LUMEN, MAX_PINK)]
+    return glass if len(glass) >= max(enough, len(colours) / 4) else glass[:0]
+
+
+def _could_be_glass(colours: Floats, dimmest: float, pinkest: float) -> Mask:
+    red, green, blue = np.moveaxis(colours, -1, 0)
+    low, high = colours.min(axis=-1), colours.max(axis=-1)
+    return (low >= dimmest) & (high - low <= MAX_TINT) & ((red + blue) / 2 - green <= pinkest)
