@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from stainops.slides.synthetic.canvas import Canvas, Plane, Points, ramp
 
-_GLAND_SPACING = 105
-_NEST_SPACING = 135
+_GLAND_SPACING = 92
+_NEST_SPACING = 120
 _LINING = 17  # the height of a gland's epithelium
 _FAT_CELL = 48
 _FAR = -60  # the depth of whatever is near no gland
@@ -43,21 +43,23 @@ def tissue(
     inside, fatty = _section(canvas, glass)
     wobble = canvas.clouds(22)
     depth, flow = _glands(canvas, np.minimum(inside, -fatty), wobble, tumour)
-    fibres = canvas.grain(canvas.x, flow, 22, 1.5)
-    granules = canvas.grain(canvas.x + wobble, flow, 1.4, 1.2)
+    fibres = canvas.grain(canvas.x + 6 * wobble, flow + 0.8 * canvas.clouds(5), 12, 1.6)
+    granules = canvas.grain(canvas.x + wobble, canvas.y - wobble, 1.2, 1.2)
     unevenness = canvas.clouds(70)
 
-    collagen = (0.40 + 0.05 * unevenness + 0.085 * fibres + 0.02 * granules).clip(0.05)
-    collagen *= 1 - 0.9 * ramp(fibres + 0.45 * unevenness + 0.3 * wobble, -0.9, -1.9)  # clefts
+    collagen = (0.33 + 0.05 * unevenness + 0.075 * fibres + 0.03 * granules).clip(0.05)
+    collagen *= 1 - 0.85 * ramp(fibres + 0.4 * (unevenness + granules), -0.7, -2.1)  # clefts
     epithelium = ramp(depth, -0.8, 0.8)
     cytoplasm = epithelium * (1 + 0.16 * granules + 0.06 * wobble).clip(0)
     if not tumour:
         cytoplasm *= ramp(depth + granules, _LINING + 1.5, _LINING - 1.5) * (1 - depth / (3 * _LINING))
     collagen *= 1 - epithelium
-    haematoxylin = 0.04 * collagen + 0.27 * cytoplasm
-    eosin = collagen + 0.27 * cytoplasm
+    haematoxylin = 0.05 * collagen + 0.22 * cytoplasm
+    eosin = collagen + 0.25 * cytoplasm
 
-    solid = ramp(inside + 2 * fibres + 3 * wobble, 0, 1.5) * (1 - _fat(canvas, fatty, wobble))
+    solid = ramp(inside + fibres + 3 * wobble, 0, 1.5) * (
+        1 - _fat(canvas, np.minimum(fatty, inside - 5), wobble)
+    )
     kinds = [
         _tumour_cells(canvas, depth) if tumour else _lining_cells(canvas, depth),
         _fibroblasts(canvas, depth, flow),
@@ -66,7 +68,7 @@ def tissue(
     nuclei = _Nuclei(*map(np.concatenate, zip(*kinds, strict=True)))
     chromatin = canvas.ellipses(*(column[canvas.at(solid, nuclei.centres) > 0.9] for column in nuclei))
     around_nuclei = solid * (1 - ramp(chromatin, 0, 0.6))
-    haematoxylin = haematoxylin * around_nuclei + chromatin * (1 - 0.17 * granules).clip(0.3)
+    haematoxylin = haematoxylin * around_nuclei + chromatin * (1 - 0.2 * granules).clip(0.3)
     eosin = eosin * around_nuclei + 0.04 * chromatin
     return np.stack([haematoxylin, eosin], axis=-1)
 
@@ -90,20 +92,20 @@ def _glands(canvas: Canvas, room: Plane, wobble: Plane, tumour: bool) -> _Glands
     rng = canvas.rng
     spacing = _NEST_SPACING if tumour else _GLAND_SPACING
     depth = canvas.blank(_FAR)
-    flow = canvas.y + 38 * canvas.clouds(170) + 2.2 * wobble
+    flow = canvas.y + 42 * canvas.clouds(190) + 2.6 * wobble
     centres = canvas.scatter(spacing, 0.22)
     for centre, clearance in zip(centres, canvas.at(room, centres), strict=True):
-        radius = min(spacing * rng.uniform(0.24, 0.48 if tumour else 0.42), float(clearance) * 0.8)
+        radius = min(spacing * rng.uniform(0.25, 0.55 if tumour else 0.47), float(clearance) * 0.8)
         if radius < _LINING:
             continue
         stretch, turn = rng.uniform(1, 1.3), rng.uniform(0, np.pi)
         cos, sin = float(np.cos(turn)), float(np.sin(turn))
         window, x, y = canvas.around(centre, stretch * (radius + 35))
         distance = np.sqrt(((x * cos + y * sin) / stretch) ** 2 + ((y * cos - x * sin) * stretch) ** 2)
-        own = radius - distance + (5 if tumour else 2.5) * wobble[window]
+        own = radius - distance + (6 if tumour else 3.2) * wobble[window]
         # Neighbours flatten each other, and leave a strand of stroma between them.
         depth[window] = np.minimum(np.maximum(depth[window], own), np.abs(depth[window] - own) / 2 - 3)
-        flow[window] -= 0.8 * y * ramp(distance, radius + 35, radius) ** 2  # fibres part around it
+        flow[window] -= 0.6 * y * ramp(distance, radius + 35, radius) ** 2  # fibres part around it
     return _Glands(depth, flow)
 
 
