@@ -3,6 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".partial"
@@ -35,6 +36,7 @@ def walk(folder: str, ancestors: tuple[str, ...] = ()) -> Iterator[tuple[str, os
             if child.name != "lost+found":  # at the top of a volume, and closed to all but root
                 yield from walk(child.path, (*ancestors, real))
         elif child.is_file():
-            yield child.path, child.stat()
+            with suppress(FileNotFoundError):  # renamed or deleted since the scan
+                yield child.path, child.stat()
         elif child.is_symlink():  # a broken link is listed, so that it fails by name
             yield child.path, child.stat(follow_symlinks=False)

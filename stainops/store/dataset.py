@@ -1,0 +1,134 @@
+"""A dataset: its dataset.json, and where everything else lies in it."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+from pydantic import ValidationError
+
+from stainops.errors import DamagedError, SetupError
+from stainops.settings import Recipe
+from stainops.stains.profile import StainProfile
+from stainops.stains.transform import Transform, between
+from stainops.storage import Location
+from stainops.store import ome
+from stainops.store.records import Frozen, Plan, Record
+from stainops.store.shards import Pixels
+
+FORMAT_VERSION = 1
+
+
+class Manifest(Frozen):
+    """dataset.json: what every slide of the dataset was made with."""
+
+    format_version: int = FORMAT_VERSION
+    settings: Recipe
+    reference: StainProfile
+    reference_origin: str
+    """Where the reference came from: "built-in", a slide's ID, or a URL and its version."""
+    prior: StainProfile | None = None
+
+    @classmethod
+    def read(cls, root: Location) -> Self | None:
+        if (content := (root / "dataset.json").read_if_present()) is None:
+            return None
+        try:
+            version = json.loads(content)["format_version"]
+            if version > FORMAT_VERSION:
+                raise SetupError(
+                    f"{root} has format version {version}, newer than the {FORMAT_VERSION} that this "
+                    "stainops knows; upgrade stainops"
+                )
+            return cls.model_validate_json(content)
+        except (ValueError, KeyError, TypeError):
+            raise SetupError(f"{root}/dataset.json is damaged, or was not written by stainops") from None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Small and picklable, so that a task can carry it."""
+
+    root: Location
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, url: str | os.PathLike[str]) -> Self:
+        root = Location.parse(url, "dest")
+        if (manifest := Manifest.read(root)) is None:
+            raise SetupError(f"{root} is not a stainops dataset: it has no dataset.json")
+        return cls(root, manifest)
+
+    @classmethod
+    def create(cls, root: Location, manifest: Manifest) -> Self:
+        (root / "dataset.json").write(manifest.model_dump_json(indent=2).encode())
+        return cls(root, manifest)
+
+    def folder(self, slide_id: str) -> Location:
+        return self.root / f"slides/{slide_id}.zarr"
+
+    def ledger(self, slide_id: str) -> Location:
+        """A slide's bookkeeping, kept outside its folder, where zarr would take it for a member."""
+        return self.root / f"ledger/slides/{hashlib.sha256(slide_id.encode()).hexdigest()[:24]}"
+
+    def images(self, profile: StainProfile) -> list[Pixels]:
+        return [Pixels.of(output, profile.matrix.shape[1]) for output in self.manifest.settings.outputs]
+
+    def transform(self, profile: StainProfile) -> Transform:
+        return between(profile, self.manifest.reference)
+
+    def record(self, slide_id: str) -> Record | None:
+        """None unless the slide is complete."""
+        with suppress(ValueError, KeyError, TypeError):  # a record that cannot be read marks nothing
+            content = (self.folder(slide_id) / "zarr.json").read_if_present() or b""
+            return Record.model_validate(json.loads(content)["attributes"]["stainops"])
+        return None
+
+    def write_record(self, record: Record) -> None:
+        document = ome.group(stainops=record.model_dump(mode="json"))
+        (self.folder(record.slide_id) / "zarr.json").write(json.dumps(document, indent=2).encode())
+
+    def plan(self, slide_id: str) -> Plan | None:
+        """The plan of a slide that is done or under way."""
+        with suppress(ValidationError):
+            return Plan.model_validate_json((self.ledger(slide_id) / "plan.json").read_if_present() or b"")
+        return None
+
+    def write_plan(self, plan: Plan) -> None:
+        (self.ledger(plan.record.slide_id) / "plan.json").write(plan.model_dump_json().encode())
+
+    def finished(self, slide_id: str) -> Plan:
+        """The plan of a slide that is done, with its record as it stands. Every reader starts here."""
+        record = self.record(slide_id)
+        if record is None:
+            raise SetupError(f"{self.root} has no finished slide {slide_id!r}; see `stainops status`")
+        if record.status == "rejected":
+            raise SetupError(f"{slide_id} was rejected, so it has no pixels: {record.reason}")
+        if (plan := self.plan(slide_id)) is None:
+            raise DamagedError(f"{slide_id} has lost its plan; run `stainops verify --repair`")
+        return Plan(record=record, kept=plan.kept)
+
+    def metadata(self, plan: Plan) -> dict[str, ome.Document]:
+        """The zarr.json of each image and level of a slide, by key."""
+        layout = plan.layout()
+        return {
+            key: document
+            for pixels in self.images(plan.profile)
+            for key, document in ome.documents(pixels, layout, plan.record.mpp, plan.profile).items()
+        }
+
+    def publish(self, plan: Plan) -> None:
+        """Make a slide's shards readable, and then mark it complete."""
+        folder = self.folder(plan.record.slide_id)
+        folder.each(
+            lambda item: (folder / item[0]).write(json.dumps(item[1]).encode()), self.metadata(plan).items()
+        )
+        self.write_record(plan.record)
+
+    def erase(self, slide_id: str) -> None:
+        """The record and the plan go first, so that a crash leaves nothing that vouches for the rest."""
+        folder, ledger = self.folder(slide_id), self.ledger(slide_id)
+        self.root.each(Location.delete, [folder / "zarr.json", ledger / "plan.json"])
+        self.root.each(Location.delete_tree, [folder, ledger])

@@ -1,0 +1,139 @@
+"""One writer at a time, on storage that offers nothing but "create if absent".
+
+Leases are numbered files, and the highest number holds. Its holder rewrites it as a heartbeat. A
+contender takes the next number once the lease is released, its process is known to be dead, or it has
+watched the heartbeat stand still. No two machines' clocks are ever compared.
+"""
+
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import psutil
+from pydantic import BaseModel, ValidationError
+
+from stainops.errors import SetupError, StainopsError, StorageError
+from stainops.storage import Location
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT = 5.0  # seconds
+SILENCE = 45.0
+PATIENCE = 300.0
+
+
+class _Holder(BaseModel):
+    host: str
+    pid: int
+    pid_space: str
+    beat: str
+
+    @classmethod
+    def now(cls) -> Self:
+        beat = uuid.uuid4().hex
+        return cls(host=socket.gethostname(), pid=os.getpid(), pid_space=_pid_space(), beat=beat)
+
+    def known_dead(self) -> bool:
+        if (self.host, self.pid_space) != (socket.gethostname(), _pid_space()):
+            return False
+        try:
+            return psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+
+class Lease:
+    """A context manager that waits for a dataset's other writer, and keeps the next one out."""
+
+    def __init__(self, root: Location, *, silence: float = SILENCE, patience: float = PATIENCE) -> None:
+        self._root = root
+        self._folder = root / "ledger/lease"
+        self._silence = silence
+        self._patience = patience
+        self._number = 0
+        self._confirmed = 0.0
+        self._stopping = threading.Event()
+        self._heart = threading.Thread(target=self._beat, name="lease", daemon=True)
+
+    def __enter__(self) -> Self:
+        deadline = time.monotonic() + self._patience
+        while not self._take(self._await_vacancy(deadline) + 1):
+            pass
+        self._heart.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping.set()
+        self._heart.join()
+        with suppress(StorageError):  # it then lapses by itself
+            self._file(self._number).write(b"")
+
+    def check(self) -> None:
+        """Raise if another run has taken over, as it may after this one was suspended or cut off."""
+        if time.monotonic() - self._confirmed > self._silence / 2 and not self._renew():
+            raise StainopsError(f"another run took over {self._root} while this one was silent")
+
+    def _await_vacancy(self, deadline: float) -> int:
+        seen, since = None, 0.0
+        while True:
+            number = max(self._numbers(), default=0)
+            try:
+                holder = _Holder.model_validate_json(self._file(number).read_if_present() or b"")
+            except ValidationError:  # released, or never taken
+                return number
+            now = time.monotonic()
+            if holder.known_dead() or (holder == seen and now - since > self._silence):
+                return number
+            who = f"process {holder.pid} on {holder.host}"
+            if now > deadline:
+                raise SetupError(f"another run ({who}) is writing {self._root}; try again when it has ended")
+            if seen is None:
+                log.warning("Waiting for another run on %s (%s)", self._root, who)
+            if holder != seen:
+                seen, since = holder, now
+            time.sleep(min(1, self._silence / 10))
+
+    def _take(self, number: int) -> bool:
+        self._number, self._confirmed = number, time.monotonic()
+        if not self._file(number).create(_Holder.now().model_dump_json().encode()):
+            return False
+        numbers = self._numbers()
+        if max(numbers) > number:  # this number had been used and cleared away while we looked
+            return False
+        for old in set(numbers) - {number}:
+            self._file(old).delete()
+        return True
+
+    def _beat(self) -> None:
+        while not self._stopping.wait(min(HEARTBEAT, self._silence / 5)):
+            with suppress(StorageError):
+                self._renew()
+
+    def _renew(self) -> bool:
+        now = time.monotonic()
+        self._file(self._number).write(_Holder.now().model_dump_json().encode())
+        if held := max(self._numbers(), default=0) == self._number:
+            self._confirmed = now
+        return held
+
+    def _numbers(self) -> list[int]:
+        names = (entry.location.name for entry in self._folder.entries())
+        return [int(name) for name in names if name.isdecimal()]
+
+    def _file(self, number: int) -> Location:
+        return self._folder / str(number)
+
+
+def _pid_space() -> str:
+    """Containers can share a host name and still not see each other's processes."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(
+            Path("/proc/self/ns/pid").readlink()
+        )
+    return ""
