@@ -1,0 +1,31 @@
+"""Make archives of H&E whole-slide images ready for machine learning.
+
+Names are imported on first use, so that `import stainops` costs nothing.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "fit": "api",
+    "separate": "api",
+    "normalize": "api",
+    "posterior": "api",
+    "single_stains": "api",
+    "load_profile": "api",
+    "StainProfile": "stains.profile",
+    "TileDataset": "training.dataset",
+    "open_slide": "training.arrays",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *_HOMES])

@@ -23,7 +23,7 @@ class Fitting(BaseModel):
 
     method: Method = Field("sg-l1", description="How stain vectors are estimated.")
     region: Region = Field(
-        "largest", description="Fit on the largest region of tissue, or jointly across patches."
+        "joint", description="Fit on the largest region of tissue, or jointly across patches."
     )
     prior: str = Field("scan", description="SG's prior: scan, ruifrok, or a profile JSON.")
     p: float = Field(1, gt=0, le=1, description="The exponent of sg-l1's penalty; lower is sparser.")

@@ -16,7 +16,10 @@ def density_table(white: ArrayLike) -> NDArray[np.float64]:
 
 def optical_density(rgb: RGB, white: ArrayLike = 255) -> NDArray[np.float32]:
     """(..., 3) optical densities of (..., 3) pixels, against glass of colour `white`."""
-    return density_table(white).astype(np.float32)[np.arange(3), rgb]
+    density = np.empty(rgb.shape, np.float32)
+    for channel, table in enumerate(density_table(white).astype(np.float32)):
+        density[..., channel] = table.take(rgb[..., channel])
+    return density
 
 
 def transmitted(density: Floats) -> RGB:

@@ -1,27 +1,49 @@
 """What is known about one slide's colour."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from stainops.errors import RejectedError, SetupError
+from stainops.stains.sample import Matrix
+from stainops.stains.validation import STAIN_NAMES, validated
+from stainops.stains.vectors import angle, unit, with_residual
+
+__all__ = ["STAIN_NAMES", "StainProfile"]
+
+ROUNDING = 0.02  # how far from 1 the length of a vector typed to two decimals can be
+MIN_WHITE = 32
 
 
 def _frozen_array(value: Any) -> NDArray[np.float64]:
-    array = np.array(value, dtype=np.float64)
+    try:
+        array = np.array(value, dtype=np.float64)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError("must hold only numbers, in rows of equal length") from None
+    if not np.isfinite(array).all():
+        raise ValueError("must hold only finite numbers")
     array.flags.writeable = False
     return array
 
 
 Array = Annotated[NDArray[np.float64], PlainValidator(_frozen_array), PlainSerializer(np.ndarray.tolist)]
 
-STAIN_NAMES = ("haematoxylin", "eosin", "residual")
-
 
 class StainProfile(BaseModel):
-    """A slide's stain vectors, glass colour and stain strengths."""
+    """A slide's stain vectors, glass colour and stain strengths. An invalid one cannot be made."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     matrix: Array
     """(3, n). Rows are R, G, B; unit columns are haematoxylin, eosin and, if n is 3, the residual."""
@@ -29,7 +51,60 @@ class StainProfile(BaseModel):
     """(3,) the colour of the slide's glass, from 0 to 255."""
     p99: Array
     """(n,) the 99th percentile of each concentration over the slide's tissue."""
-    method: str
+    method: str = "given"
+    iterations: int = Field(0, ge=0)
+    converged: bool = True
+    residual: float = Field(0, ge=0)
+    """The RMS distance of the fitted pixels from the two stains' plane, as a share of their RMS density."""
+
+    @classmethod
+    def from_json(cls, content: bytes, source: str) -> Self:
+        """Read a user's profile, with one plain line for whatever is wrong with it."""
+        try:
+            return cls.model_validate_json(content.removeprefix(b"\xef\xbb\xbf"))
+        except ValidationError as error:
+            faults = (
+                ": ".join([*map(str, fault["loc"]), fault["msg"].removeprefix("Value error, ")])
+                for fault in error.errors()
+            )
+            raise SetupError(
+                f"{source} is not a stain profile ({'; '.join(faults)}); `stainops fit` prints a valid one"
+            ) from None
+
+    @field_validator("matrix")
+    @classmethod
+    def _check_matrix(cls, matrix: Matrix) -> Matrix:
+        if matrix.shape not in ((3, 2), (3, 3)):
+            raise ValueError("must have rows R, G, B and columns haematoxylin, eosin[, residual]")
+        if np.abs(np.linalg.norm(matrix, axis=0) - 1).max() > ROUNDING:
+            raise ValueError("each column must have length 1; rows are R, G, B")
+        try:
+            stains = validated(matrix[:, :2])
+        except RejectedError as error:
+            raise ValueError(str(error)) from None
+        if angle(stains, matrix[:, :2]).max() > 1:
+            raise ValueError("the columns must be positive, with haematoxylin first and eosin second")
+        exact = with_residual(unit(matrix))[:, : matrix.shape[1]]
+        if angle(exact, matrix).max() > 5:
+            raise ValueError("the third column must be the cross product of the first two")
+        # Exact values are left alone, so that a profile equals itself after being saved and read.
+        return matrix if np.allclose(exact, matrix, rtol=0, atol=1e-12) else _frozen_array(exact)
+
+    @field_validator("white")
+    @classmethod
+    def _check_white(cls, white: Matrix) -> Matrix:
+        if white.shape != (3,) or white.min() < MIN_WHITE or white.max() > 255:
+            raise ValueError(f"must be the R, G and B of glass, each from {MIN_WHITE} to 255")
+        return white
+
+    @model_validator(mode="after")
+    def _check_p99(self) -> Self:
+        if self.p99.shape != self.matrix.shape[1:] or self.p99[:2].min() <= 0 or self.p99.max() > 50:
+            raise ValueError("p99: must be one positive optical density for each column of the matrix")
+        return self
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, StainProfile) and self.model_dump() == other.model_dump()
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())

@@ -6,6 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.stains.profile import StainProfile
+from stainops.stains.vectors import with_residual
+
+MAX_GAIN = 5  # beyond it, a stain that is all but absent would be painted in from noise
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Transform:
 
 def between(profile: StainProfile, reference: StainProfile) -> Transform:
     """The transform that takes a slide with `profile` to the look of `reference`."""
-    gain = np.append(reference.p99[:2] / profile.p99[:2], 0)
+    gain = np.append(np.clip(reference.p99[:2] / profile.p99[:2], 1 / MAX_GAIN, MAX_GAIN), 0)
     return Transform(
         white=profile.white,
         unmix=np.linalg.inv(with_residual(profile.matrix)),
@@ -38,7 +41,6 @@ def between(profile: StainProfile, reference: StainProfile) -> Transform:
     )
 
 
-def with_residual(matrix: NDArray[np.float64]) -> NDArray[np.float64]:
-    """(3, 3): the two stain vectors and the unit normal of their plane."""
-    normal = np.cross(matrix[:, 0], matrix[:, 1])
-    return np.column_stack([matrix[:, :2], normal / np.linalg.norm(normal)])
+def is_bounded(profile: StainProfile, reference: StainProfile) -> bool:
+    """Whether the limit on gain keeps a stain from reaching the reference's strength."""
+    return bool(np.abs(np.log(reference.p99[:2] / profile.p99[:2])).max() > np.log(MAX_GAIN))

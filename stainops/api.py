@@ -1,0 +1,117 @@
+"""Fit, separate and normalise single images from Python."""
+
+import os
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from stainops.errors import SetupError
+from stainops.settings import Fitting
+from stainops.slides.fitting import assess
+from stainops.slides.memory import ArraySlide
+from stainops.slides.opening import open_slide
+from stainops.slides.slide import Slide
+from stainops.stains import kernel, sg
+from stainops.stains.density import RGB, transmitted
+from stainops.stains.profile import StainProfile
+from stainops.stains.references import built_in
+from stainops.stains.sample import Sample
+from stainops.stains.transform import between
+from stainops.storage import Entry, Location
+
+Url = str | os.PathLike[str]
+
+MAX_PROFILE_BYTES = 1 << 20
+MAX_SERIES_FILES = 100
+
+
+def fit(
+    rgb_or_url: ArrayLike | Url, method: str = "sg-l1", *, mpp: float | None = None, **fitting: Any
+) -> StainProfile:
+    """The stain profile of a (y, x, 3) uint8 image, or of the slide or image at a path or URL.
+
+    `mpp` is µm per pixel, where the file does not say. Other keywords are the fields of `settings.Fitting`;
+    `prior` may also be a profile. Raises `RejectedError` for an image that is blank or not H&E.
+    """
+    prior = fitting.pop("prior") if isinstance(fitting.get("prior"), StainProfile) else None
+    if isinstance(fitting.get("prior"), os.PathLike):
+        fitting["prior"] = os.fspath(fitting["prior"])
+    settings = Fitting.checked(method=method, **fitting)
+    if mpp is not None and not 0 < mpp < np.inf:
+        raise SetupError(f"mpp must be a positive number of µm per pixel, not {mpp}")
+    if isinstance(rgb_or_url, str | os.PathLike):
+        slide = _open(Location.parse(rgb_or_url), mpp)
+    else:
+        slide = ArraySlide(_pixels(rgb_or_url), mpp)
+    return assess(slide, settings, prior or load_prior(settings)).profile
+
+
+def separate(rgb: ArrayLike, profile: StainProfile) -> NDArray[np.float32]:
+    """(y, x, n) concentrations in base-10 optical density: pinv(M) y, as a run stores them."""
+    return kernel.separate(_pixels(rgb), between(profile, profile))
+
+
+def normalize(rgb: ArrayLike, profile: StainProfile, reference: StainProfile | None = None) -> RGB:
+    """(y, x, 3) pixels in the colours of `reference`; by default, the built-in one of the profile's method."""
+    return kernel.normalize(_pixels(rgb), between(profile, reference or built_in(profile.method)))
+
+
+def posterior(rgb: ArrayLike, profile: StainProfile, *, p: float = 1) -> NDArray[np.float32]:
+    """(y, x, 2) denoised concentrations: their posterior mean under SG's prior, given the profile's vectors.
+
+    `p` is the exponent of the penalty, from 0 (log) to 1.
+    """
+    if not 0 <= p <= 1:
+        raise SetupError(f"p must be from 0 to 1, not {p}")
+    return sg.denoise(Sample.whole(_pixels(rgb), profile.white), profile.matrix[:, :2], p)[0]
+
+
+def single_stains(rgb: ArrayLike, profile: StainProfile) -> tuple[RGB, RGB]:
+    """The image as haematoxylin alone would colour it, and as eosin alone would."""
+    amounts = separate(rgb, profile)
+    haematoxylin, eosin = (transmitted(amounts[..., i, None] * profile.matrix[:, i]) for i in range(2))
+    return haematoxylin, eosin
+
+
+def load_profile(url: Url, fitting: Fitting | None = None, prior: StainProfile | None = None) -> StainProfile:
+    """The profile in a .json file, or the one that `fitting` gives for a slide or an image."""
+    location, fitting = Location.parse(url), fitting or Fitting()
+    if location.name.lower().endswith(".json"):
+        return _read_profile(location)
+    return assess(_open(location), fitting, prior or load_prior(fitting)).profile
+
+
+def load_prior(fitting: Fitting) -> StainProfile | None:
+    """The profile that `fitting.prior` names, if it names a file."""
+    if fitting.prior in ("scan", "ruifrok"):
+        return None
+    if not fitting.prior.lower().endswith(".json"):
+        raise SetupError(f"the prior must be scan, ruifrok or a profile's .json file, not {fitting.prior!r}")
+    return _read_profile(Location.parse(fitting.prior))
+
+
+def _read_profile(location: Location) -> StainProfile:
+    if (entry := location.entry()) is None:
+        raise SetupError(f"there is no profile at {location}")
+    if entry.size > MAX_PROFILE_BYTES:
+        raise SetupError(f"{location} is not a stain profile: it has {entry.size:,} bytes")
+    return StainProfile.from_json(location.read(), str(location))
+
+
+def _open(location: Location, mpp: float | None = None) -> Slide:
+    if entry := location.entry():
+        return open_slide([entry], mpp)
+    series: list[Entry] = list(location.entries())
+    if not series:
+        raise SetupError(f"there is no slide or image at {location}")
+    return open_slide(series, mpp)
+
+
+def _pixels(image: ArrayLike) -> RGB:
+    pixels = np.asarray(image)
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
+        raise SetupError(
+            f"an image must be uint8 RGB of shape (y, x, 3), not {pixels.dtype} of shape {pixels.shape}"
+        )
+    return pixels

@@ -1,0 +1,125 @@
+"""From a slide to its profile, its flags, or the reason why it has none."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stainops.errors import RejectedError, SetupError
+from stainops.settings import Fitting
+from stainops.slides.sampling import Patches, largest_region, sample_patches
+from stainops.slides.slide import Slide
+from stainops.slides.survey import Survey, survey
+from stainops.slides.verdict import judge_sample, judge_survey
+from stainops.stains.methods import estimators
+from stainops.stains.metrics import residual_share
+from stainops.stains.profile import MIN_WHITE, StainProfile
+from stainops.stains.sample import Estimate, Matrix, Sample
+from stainops.stains.validation import validated
+from stainops.stains.vectors import RUIFROK, with_residual
+
+STATISTICS_PIXELS = 250_000
+MIN_TISSUE_PIXELS = 16
+MIN_P99 = 0.01  # an absent stain's P99 can be zero or less
+POOR_FIT_RESIDUAL = 0.12
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """All that is learnt about a slide before a reference is known."""
+
+    profile: StainProfile
+    survey: Survey
+    flags: tuple[str, ...]
+    sample: Sample
+    """Patches at the scanned resolution, from which the P99 came."""
+
+
+def assess(
+    slide: Slide, fitting: Fitting, prior: StainProfile | None = None, *, accept: bool = False
+) -> Assessment:
+    """Survey, judge and fit a slide. The same slide and settings always give the same result.
+
+    `prior` is the profile that `fitting.prior` names, if it names one. An unsuitable slide raises
+    `RejectedError`, unless `accept` overrules that.
+    """
+    prior_matrix = _prior_matrix(fitting, prior)
+    flags: list[str] = []
+
+    def heed(judge: Callable[[], tuple[str, ...]]) -> None:
+        try:
+            flags.extend(judge())
+        except RejectedError:
+            if not accept:
+                raise
+            flags.append("overruled")
+
+    seen = survey(slide)
+    heed(lambda: judge_survey(seen))
+    patches = sample_patches(slide, seen, seen.tissue, fitting.seed)
+    native = patches.native
+    heed(lambda: _judge_patches(patches, slide.mpp))
+
+    fitted = patches.reduced
+    if fitting.region == "largest":
+        largest = sample_patches(slide, seen, largest_region(seen), fitting.seed).reduced
+        fitted = largest if _has_tissue(largest) else fitted
+    estimate = Estimate(RUIFROK, converged=False)
+    if _has_tissue(fitted):
+        estimate, doubts = _estimate(fitted, fitting, prior_matrix)
+        flags.extend(doubts)
+
+    profile = _profile(estimate, fitted, native, fitting)
+    if profile.residual > POOR_FIT_RESIDUAL:
+        flags.append("poor fit")
+    return Assessment(profile, seen, tuple(dict.fromkeys(flags)), native)
+
+
+def _prior_matrix(fitting: Fitting, prior: StainProfile | None) -> Matrix | None:
+    if prior is not None:
+        return prior.matrix[:, :2]
+    if fitting.prior not in ("scan", "ruifrok"):
+        raise SetupError(f"the prior {fitting.prior!r} is neither scan nor ruifrok, and no profile was given")
+    return RUIFROK if fitting.prior == "ruifrok" else None
+
+
+def _has_tissue(sample: Sample) -> bool:
+    return np.count_nonzero(sample.tissue) >= MIN_TISSUE_PIXELS
+
+
+def _judge_patches(patches: Patches, mpp: float | None) -> tuple[str, ...]:
+    native = patches.native
+    if not (_has_tissue(native) and _has_tissue(patches.reduced)):
+        raise RejectedError("blank: there is too little clean tissue to fit")
+    return judge_sample(list(native.rgb), list(native.tissue), native.white, mpp)
+
+
+def _estimate(sample: Sample, fitting: Fitting, prior: Matrix | None) -> tuple[Estimate, tuple[str, ...]]:
+    """The first valid estimate: the method's own, SG's from fixed vectors, or those vectors themselves."""
+    attempts = {
+        (): estimators(prior, fitting.p)[fitting.method],
+        ("fallback",): estimators(RUIFROK)["sg-l1"],
+    }
+    for flags, estimator in attempts.items():
+        estimate = estimator(sample)
+        try:
+            return replace(estimate, matrix=validated(estimate.matrix)), flags
+        except RejectedError:
+            continue
+    return Estimate(RUIFROK, converged=False), ("fallback",)
+
+
+def _profile(estimate: Estimate, fitted: Sample, native: Sample, fitting: Fitting) -> StainProfile:
+    matrix = with_residual(estimate.matrix)
+    densities = native.densities(STATISTICS_PIXELS)
+    p99 = np.percentile(np.linalg.inv(matrix) @ densities.T, 99, axis=1) if len(densities) else np.ones(3)
+    channels = 3 if fitting.residual else 2
+    return StainProfile(
+        matrix=matrix[:, :channels],
+        white=np.maximum(native.white, MIN_WHITE),
+        p99=np.maximum(p99, [MIN_P99, MIN_P99, 0])[:channels],
+        method=fitting.method,
+        iterations=estimate.iterations,
+        converged=estimate.converged,
+        residual=residual_share(fitted.densities(STATISTICS_PIXELS), estimate.matrix),
+    )

@@ -1,0 +1,114 @@
+"""Super-Gaussian Bayesian colour deconvolution, by mean-field variational inference.
+
+Pérez-Bueno et al., Computer Methods and Programs in Biomedicine 211 (2021) 106453. The updates are those
+behind the authors' results, which differ from the printed ones in α and in the factor 4 of B.
+
+The penalty on a concentration's differences is |t|^p / p, or log|t|, its limit, for p = 0.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stainops.stains.sample import Estimate, Matrix, Sample
+from stainops.stains.stencils import SPECTRA, STEPS, Flat, Pairs, dot
+from stainops.stains.vectors import angle
+
+LOG = 0.0
+START_VARIANCE = 1e-4  # at zero, a unit prior would have infinite precision and never move
+MIN_ITERATIONS, MAX_ITERATIONS = 5, 100
+SETTLED_CHANGE = 1e-3  # |Δc|² / |c|²
+SETTLED_DEGREES = 0.02
+SOLVE_TOLERANCE, SOLVE_STEPS = 1e-5, 20
+MIN_NOISE = 1e-10  # a variance; keeps β finite on an image that the model fits exactly
+
+
+class Posterior:
+    """The means and variances of the stain vectors and concentrations of a sample."""
+
+    def __init__(
+        self,
+        sample: Sample,
+        prior: Matrix,
+        p: float = 1,
+        *,
+        variance: float = START_VARIANCE,
+        solve_steps: int = SOLVE_STEPS,
+    ) -> None:
+        self.prior, self.p, self.solve_steps = prior, p, solve_steps
+        self.pairs = Pairs.within(sample.tissue)
+        self.count = np.count_nonzero(sample.tissue)
+        # Below p = 1 the weights span too many orders of magnitude for single precision.
+        self.real = np.float32 if p == 1 else np.float64
+        self.density = np.array(sample.density.reshape(-1, 3).T, self.real, order="C")  # Y
+        self.density *= sample.tissue.ravel()
+        self.energy = sum(dot(channel, channel) for channel in self.density)
+        self.matrix = prior.copy()  # M
+        self.concentrations: Flat = np.linalg.pinv(prior).astype(self.real) @ self.density  # C
+        self.vector_variance = np.full(2, variance, float)  # σ
+        self.pixel_variance = np.zeros(2)  # τ
+        self.difference_variance = np.zeros((2, len(STEPS)))  # τ_v
+        self.precision = 0.0  # β
+        self.epsilon = 1e-6 * max(self.concentrations.sum(dtype=float) / (2 * self.count), 1e-3)
+
+    def iterate(self, *, move_vectors: bool = True) -> bool:
+        """Update everything once, and say whether it has all settled."""
+        matrix, concentrations = self.matrix.copy(), self.concentrations.copy()
+        gram = np.array([[dot(a, b) for b in concentrations] for a in concentrations])
+        pull = np.array([[dot(channel, stain) for stain in concentrations] for channel in self.density])
+        moments = gram + np.diag(self.count * self.pixel_variance)
+        misfit = self.energy - 2 * np.sum(matrix * pull) + np.sum(matrix.T @ matrix * moments)
+        misfit += 3 * self.vector_variance @ moments.diagonal()
+        self.precision = 1 / max(misfit / (3 * self.count), MIN_NOISE)
+        if move_vectors:
+            self._update_vectors(moments, pull)
+        for stain in range(2):
+            self._update_concentration(stain)
+        concentrations -= self.concentrations
+        change = np.array([dot(row, row) for row in concentrations])
+        still = np.all(change <= SETTLED_CHANGE * gram.diagonal())
+        return bool(still and angle(matrix, self.matrix).max() < SETTLED_DEGREES)
+
+    def _update_vectors(self, moments: Matrix, pull: Matrix) -> None:
+        spread = np.sum((self.matrix - self.prior) ** 2, axis=0) + 3 * self.vector_variance
+        tie = 3 / np.maximum(spread, 1e-30)  # γ
+        for stain, other in ((0, 1), (1, 0)):
+            variance = 1 / (self.precision * moments[stain, stain] + tie[stain])
+            evidence = pull[:, stain] - moments[stain, other] * self.matrix[:, other]
+            vector = variance * (self.precision * evidence + tie[stain] * self.prior[:, stain])
+            length = np.linalg.norm(vector)
+            self.matrix[:, stain], self.vector_variance[stain] = vector / length, variance / length**2
+
+    def _update_concentration(self, stain: int) -> None:
+        image, vector, other = self.concentrations[stain], self.matrix[:, stain], 1 - stain
+        weights = self.pairs.weights(image, self.difference_variance[stain], self.epsilon, self.p)  # η
+        mean_weight = np.maximum(weights.sum(axis=1) / self.pairs.counts, 1e-30)
+        sparsity = 1 / mean_weight + (self.p == LOG)  # α
+        power = vector @ vector + 3 * self.vector_variance[stain]  # q
+
+        # Both sides are divided by βq.
+        weights *= np.minimum(sparsity / (self.precision * power), 1e30).astype(self.real)[:, None]
+        target = (vector / power).astype(self.real) @ self.density
+        target -= self.real(vector @ self.matrix[:, other] / power) * self.concentrations[other]
+        self.pairs.solve(image, target, weights, SOLVE_TOLERANCE, self.solve_steps)
+
+        spectrum = 4 * self.precision * power + (sparsity * mean_weight) @ SPECTRA  # B
+        self.pixel_variance[stain] = np.mean(1 / spectrum)
+        self.difference_variance[stain] = np.mean(SPECTRA / spectrum, axis=1)
+
+
+def estimate(sample: Sample, prior: Matrix, p: float = 1) -> Estimate:
+    """One matrix for all of the sample's patches. The data decide its plane, the prior the rest."""
+    posterior = Posterior(sample, prior, p)
+    for iteration in range(1, MAX_ITERATIONS + 1):
+        if posterior.iterate() and iteration >= MIN_ITERATIONS:
+            return Estimate(posterior.matrix, iteration)
+    return Estimate(posterior.matrix, MAX_ITERATIONS, converged=False)
+
+
+def denoise(sample: Sample, matrix: Matrix, p: float = 1) -> NDArray[np.float32]:
+    """(patch, y, x, 2) posterior mean concentrations, given the stain vectors."""
+    posterior = Posterior(sample, matrix, p, variance=0)
+    for iteration in range(1, MAX_ITERATIONS + 1):
+        if posterior.iterate(move_vectors=False) and iteration >= MIN_ITERATIONS:
+            break
+    return posterior.concentrations.T.reshape(*sample.tissue.shape, 2).astype(np.float32)
