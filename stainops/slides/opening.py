@@ -2,23 +2,41 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-import tiffslide
-from PIL import Image
-
-from stainops.slides.memory import ArraySlide
+from stainops.errors import UnreadableError
+from stainops.slides.formats import faults, recognition
+from stainops.slides.formats.header_file import HeaderFile
+from stainops.slides.formats.plain import open_jpeg, open_png
+from stainops.slides.formats.tiff import open_tiff
 from stainops.slides.slide import Slide
 from stainops.storage import Entry
+
+_READERS = {recognition.TIFF: open_tiff, recognition.PNG: open_png, recognition.JPEG: open_jpeg}
 
 
 def open_slide(files: Sequence[Entry], mpp: float | None = None) -> Slide:
     """Open the slide held by `files`: one file, or the instances of a DICOM series.
 
-    `mpp`, from the cohort table, takes the place of the file's own.
+    `mpp`, from the cohort table, takes the place of the file's own. Raises `UnreadableError`,
+    `RejectedError` for an image without RGB colours, or `StorageError`.
     """
-    path = files[0].location.path
-    if path.endswith((".png", ".jpg")):
-        return ArraySlide(np.array(Image.open(path).convert("RGB")), mpp)
-    slide = tiffslide.TiffSlide(path)
-    pixels = slide.read_region((0, 0), 0, slide.dimensions, as_array=True)
-    return ArraySlide(pixels[..., :3], mpp or slide.properties.get("tiffslide.mpp-x"))
+    slide = _open(files)
+    slide.mpp = mpp or slide.mpp
+    return slide
+
+
+def _open(files: Sequence[Entry]) -> Slide:
+    file = HeaderFile(files[0])
+    if file.size == 0:
+        raise UnreadableError("the file is empty; copy it again")
+    format = recognition.format_of(file)
+    if format is None:
+        raise UnreadableError("the file is in no image format that stainops knows; it may be damaged")
+    if format == recognition.DICOM:
+        from stainops.slides.formats.dicom import open_dicom  # wsidicom takes long to import
+
+        return open_dicom([file, *map(HeaderFile, files[1:])])
+    if format not in _READERS:
+        raise faults.not_read(format)
+    with file.parsing():
+        file.seek(0)
+        return _READERS[format](file)

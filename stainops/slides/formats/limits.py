@@ -1,0 +1,38 @@
+"""How large a slide may be. The limits lie far above real slides, and are checked before any pixel is read."""
+
+from stainops.errors import UnreadableError
+
+MAX_SIDE = 1_000_000
+MAX_PIXELS = 200 * 10**9
+MAX_TILES = 4_000_000
+MAX_IMAGES = 4096
+"""In one file."""
+MAX_HEADER_BYTES = 128 * 10**6
+MAX_PIECE_PIXELS = 120 * 10**6
+"""In a tile, a strip or a plain image: whatever can only be decoded whole."""
+MAX_PIECE_BYTES = 600 * 10**6
+"""The memory it may take to decode such a piece, which leaves a worker under 1 GiB."""
+
+
+def check_dimensions(width: int, height: int) -> None:
+    if min(width, height) < 1 or max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:
+        raise UnreadableError(
+            f"the header claims {width:,} x {height:,} pixels, and the limit is {MAX_SIDE:,} a side and "
+            f"{MAX_PIXELS // 10**9} gigapixels; the file is probably damaged"
+        )
+
+
+def check_tile_count(count: int) -> None:
+    if count > MAX_TILES:
+        raise UnreadableError(
+            f"the header claims {count:,} tiles, and the limit is {MAX_TILES:,}; the file is probably damaged"
+        )
+
+
+def check_piece(width: int, height: int, memory: int) -> None:
+    if width * height > MAX_PIECE_PIXELS or memory > MAX_PIECE_BYTES:
+        raise UnreadableError(
+            f"{width:,} x {height:,} pixels would have to be decoded in one piece, and the limit is "
+            f"{MAX_PIECE_PIXELS // 10**6} megapixels and {MAX_PIECE_BYTES // 10**6} MB of memory; "
+            "save the image as a tiled TIFF"
+        )
