@@ -1,0 +1,70 @@
+"""What a cell of the cohort table means, once spreadsheets and scripts have had their way with it."""
+
+import datetime
+import math
+import re
+import unicodedata
+
+from stainops.errors import SetupError
+
+MPP_RANGE = (0.05, 16)  # the top is below 20 and 40, which in this column are magnifications
+
+_BLANKS = {"", "-", "–", "—", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"}
+_UNKNOWNS = {"?", "none", "unknown", "missing"}  # as a label, each of these may be a class
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u202a\u202c\ufeff"))
+_GUARDED = re.compile(r'="(.*)"')  # how exports keep a spreadsheet from dropping leading zeros
+_FORMULA_ERROR = re.compile(r"#(REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
+_ROUNDED = re.compile(r"\d([.,]\d+)?[Ee]\+\d+")
+_EXACT_DIGITS = 15  # that a spreadsheet keeps of a number
+_MPP = re.compile(r"(\d*[.,]?\d+(?:e[-+]?\d+)?)\s*(?:(?:[uµμ]m|microns?)(?:\s*/\s*(?:px|pixel))?|mpp)?", re.I)
+
+
+def text(cell: object) -> str:
+    """A cell as the user sees it, without padding or invisible characters."""
+    match cell:
+        case None:
+            return ""
+        case bool():
+            return str(cell).upper()
+        case float() if math.isfinite(cell):
+            return f"{cell:.{_EXACT_DIGITS}g}"
+        case bytes():
+            cell = cell.decode(errors="backslashreplace")
+    shown = str(cell)
+    if not shown.isascii():
+        shown = unicodedata.normalize("NFC", shown.translate(_INVISIBLE).replace("\xa0", " "))
+    guarded = _GUARDED.fullmatch(shown.strip())
+    return (guarded[1] if guarded else shown).strip()
+
+
+def name(cell: object, column: str) -> str | None:
+    """The text in a column, or None where the cell says that there is none."""
+    value = text(cell)
+    if value.lower() in _BLANKS or (value.lower() in _UNKNOWNS and column != "label"):
+        return None
+    if _FORMULA_ERROR.fullmatch(value):
+        raise SetupError(f"the {column} is {value!r}; mend the formula, or empty the cell")
+    if "\n" in value or "\r" in value:
+        raise SetupError(
+            f"the {column} {value[:60]!r} has a line break; remove it, or the stray quotation mark"
+        )
+    is_date = isinstance(cell, datetime.date | datetime.time | datetime.timedelta)
+    if is_date or (column != "mpp" and _ROUNDED.fullmatch(value)):
+        became = "a date" if is_date else "a rounded number"
+        raise SetupError(
+            f"the {column} {value!r} has become {became}; format the column as text and enter it again"
+        )
+    return value
+
+
+def mpp(cell: object) -> float | None:
+    """µm per pixel, with a decimal point or comma and with or without its unit."""
+    if (value := name(cell, "mpp")) is None:
+        return None
+    low, high = MPP_RANGE
+    if (match := _MPP.fullmatch(value)) and low <= (number := float(match[1].replace(",", "."))) <= high:
+        return number
+    raise SetupError(
+        f"the mpp {value!r} is not a number from {low} to {high}; "
+        "give µm per pixel (about 0.25 at 40x and 0.5 at 20x), or empty the cell"
+    )

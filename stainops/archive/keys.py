@@ -1,0 +1,41 @@
+"""Which paths under SOURCE can serve as a slide's ID, and so as the name of its output."""
+
+import re
+
+OUTPUT_SUFFIX = ".zarr"
+MAX_NAME_BYTES = 255  # of one file or folder, on common file systems
+MAX_ID_BYTES = 768  # S3 allows 1,024, which must also hold DEST's prefix and a shard's path
+
+_CONTROL = "\x00-\x1f\x7f-\x9f\u2028\u2029"
+_UNDECODED = "\udc80-\udcff"  # how Python holds the bytes of a file name that are not UTF-8
+_UNPRINTABLE = re.compile(f"[\\\\{_CONTROL}{_UNDECODED}]")
+_FAULTS = [
+    (re.compile(f"[{_UNDECODED}]"), "its path is not valid UTF-8"),
+    (re.compile(f"[{_CONTROL}]"), "its path holds a control character"),
+    (re.compile(r"\\"), "its path holds a backslash"),
+    (re.compile(r"(^|/)\.{0,2}(/|$)"), 'its path has a part that is empty, "." or ".."'),
+    (
+        re.compile(r"\.zarr/", re.I),
+        "it lies in a folder ending in .zarr, which another slide's output could take",
+    ),
+]
+
+
+def printable(key: str) -> str:
+    """A key with what cannot be shown or stored written as escapes. Different keys stay different."""
+    return _UNPRINTABLE.sub(
+        lambda match: "".join(f"\\x{byte:02x}" for byte in match[0].encode(errors="surrogateescape")), key
+    )
+
+
+def fault_of(key: str) -> str | None:
+    """Why no output can safely be named after this key, if so."""
+    for pattern, fault in _FAULTS:
+        if pattern.search(key):
+            return f"{fault}; rename it"
+    encoded = key.encode()
+    if len(encoded) > MAX_ID_BYTES:
+        return f"its path is longer than {MAX_ID_BYTES} bytes; shorten it"
+    if max(map(len, (encoded + OUTPUT_SUFFIX.encode()).split(b"/"))) > MAX_NAME_BYTES:
+        return f"a name in its path is too long to take {OUTPUT_SUFFIX} within {MAX_NAME_BYTES} bytes; shorten it"
+    return None

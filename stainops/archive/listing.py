@@ -1,0 +1,154 @@
+"""The slides under SOURCE."""
+
+import os
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from stainops.archive import keys, series
+from stainops.archive.identities import Identities, digest
+from stainops.archive.triage import DICOM_SUFFIXES, Kind, split_suffix, triage
+from stainops.errors import MissingError, SetupError, StorageError
+from stainops.slides.formats.recognition import DICOM, OTHER_DICOM, SLIDE_SUFFIXES, Identity
+from stainops.storage import Entry, Location
+from stainops.storage.retrying import request
+
+_NO_LEVELS = "its DICOM series holds only a label or an overview; copy the rest of the series"
+
+
+@dataclass(frozen=True, slots=True)
+class ListedSlide:
+    """A slide as the listing shows it."""
+
+    id: str
+    """The path under SOURCE. Only if there is no `fault` is it safe to name an output after."""
+    files: tuple[Entry, ...]
+    """One file, or the pyramid levels of a DICOM series. The first gives the ID."""
+    fault: str | None = None
+    """Why the slide cannot be processed, where the listing already shows it."""
+
+    @property
+    def url(self) -> str:
+        return _storable(self.files[0].location.url)
+
+    @property
+    def version(self) -> str:
+        """Changes whenever one of the files does, arrives or leaves."""
+        if len(self.files) == 1:
+            return self.files[0].version
+        return digest(" ".join(sorted(file.version for file in self.files)))
+
+
+def list_slides(
+    source: Location, *, exclude: Location | None, memo: MutableMapping[str, Any]
+) -> list[ListedSlide]:
+    """Every slide under a folder or prefix, or the one slide that `source` is, sorted by ID.
+
+    `exclude` is DEST. `memo` is JSON that the caller keeps between runs, so that no unchanged file is
+    read twice and DICOM slides keep their IDs. Raises `SetupError` if there is no slide, and
+    `StorageError` if SOURCE cannot be listed.
+    """
+    identities = Identities(source, memo)
+    named, refusal = None, None
+    try:
+        named = source.entry()
+    except StorageError as error:  # a policy that opens "prefix/*" refuses a look at "prefix" itself
+        refusal = error
+    if named and (slide := _single_slide(named, identities)):
+        return [slide]
+    files = _files_under(source, exclude)
+    if slides := _slides_among(files, identities):
+        return sorted(slides, key=attrgetter("id"))
+    if files:
+        raise SetupError(f"{source} holds no slides among its {len(files):,} files; check the path")
+    if named and named.size:
+        raise SetupError(f"{source} is not a slide; give a slide, or a folder of slides")
+    exists = source.is_local and Path(source.path).exists()
+    state = "is empty" if exists else "does not exist" if source.is_local else "does not exist, or is empty"
+    raise refusal or SetupError(f"{source} {state}, so there are no slides; check the path")
+
+
+def _files_under(source: Location, exclude: Location | None) -> dict[str, Entry]:
+    excluded = exclude and _resolved(exclude / "any").key_under(_resolved(source))
+    if excluded == "any":
+        raise SetupError(f"SOURCE and DEST are both {source}; give DEST a folder of its own")
+    prefix = excluded and excluded.removesuffix("any")
+    try:
+        found = ((entry.location.key_under(source), entry) for entry in source.entries())
+        return {key: entry for key, entry in found if key and not (prefix and key.startswith(prefix))}
+    except MissingError as error:
+        raise SetupError(str(error)) from None
+
+
+def _resolved(location: Location) -> Location:
+    return replace(location, path=os.path.realpath(location.path)) if location.is_local else location
+
+
+def _slides_among(files: Mapping[str, Entry], identities: Identities) -> list[ListedSlide]:
+    slides, unsure = [], {}
+    for key, kind in triage(files):
+        if kind is Kind.UNSURE:
+            unsure[key] = files[key]
+        else:
+            slides.append(_listed([key], files, None if kind is Kind.SLIDE else kind.value))
+    return [*slides, *_by_content(unsure, identities)]
+
+
+def _by_content(files: Mapping[str, Entry], identities: Identities) -> Iterator[ListedSlide]:
+    instances = {}
+    for key, answer in identities.of(files).items():
+        if isinstance(answer, StorageError):
+            if _has_slide_suffix(key) or not isinstance(answer, MissingError):
+                yield _listed([key], files, f"it may be a slide, but stainops {_storable(str(answer))}")
+        elif answer and answer.format == DICOM and answer.series:
+            instances[key] = answer
+        elif answer.format != OTHER_DICOM if answer else _has_slide_suffix(key):
+            yield _listed([key], files)
+    pyramids = list(series.gather(instances, identities.led_a_series))
+    identities.remember(levels[0] for levels in pyramids)
+    yield from (_listed(levels, files) for levels in pyramids)
+    yield from (_listed([key], files, _NO_LEVELS) for key in series.without_levels(instances))
+
+
+def _single_slide(file: Entry, identities: Identities) -> ListedSlide | None:
+    """The slide that the user named, however hidden or oddly suffixed; None if the file is no slide."""
+    name = file.location.name
+    files = {name: file}
+    if _has_slide_suffix(name) and not name.lower().endswith(DICOM_SUFFIXES):
+        return _listed([name], files)
+    answer = identities.of(files)[name]
+    if isinstance(answer, StorageError):
+        raise answer
+    if isinstance(answer, Identity) and answer.format == DICOM and answer.is_volume:
+        files |= _files_beside(file)
+    slides = list(_by_content(files, identities))
+    return next((slide for slide in slides if file in slide.files), None)
+
+
+def _files_beside(file: Entry) -> dict[str, Entry]:
+    """Those that may be the rest of its DICOM series; none if only the file itself may be read."""
+    folder = file.location.parent
+    with suppress(StorageError):
+        paths = request("list", folder.url, lambda: folder.fs.ls(folder.url, detail=False))
+        names = [name for name, kind in triage({p.rpartition("/")[2] for p in paths}) if kind is Kind.UNSURE]
+        entries = folder.each(lambda name: (folder / name).entry(), filter(None, names))
+        return {entry.location.name: entry for entry in entries if entry}
+    return {}
+
+
+def _listed(members: Sequence[str], files: Mapping[str, Entry], fault: str | None = None) -> ListedSlide:
+    key = members[0]
+    return ListedSlide(
+        keys.printable(key), tuple(map(files.__getitem__, members)), keys.fault_of(key) or fault
+    )
+
+
+def _has_slide_suffix(key: str) -> bool:
+    return split_suffix(key)[1].lower() in SLIDE_SUFFIXES
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")

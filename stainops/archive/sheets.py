@@ -1,0 +1,88 @@
+"""The cells of a CSV, TSV, Excel or Parquet file, before any meaning is given to them."""
+
+import csv
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stainops.errors import SetupError
+
+_PARQUET = b"PAR1"
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # XLSX and ODS; XLS
+_DELIMITERS = ",;\t|"
+
+Line = tuple[int, list[object]]
+"""A row's number as the user's editor shows it, and its cells."""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """One grid of cells. `lines` is lazy, and raises `SetupError` where the file is malformed."""
+
+    name: str | None
+    """Only a workbook's sheets have names."""
+    lines: Iterator[Line]
+
+
+def sheets(content: bytes) -> list[Sheet]:
+    """Each grid that a file may hold: a workbook's visible sheets, or text split at each delimiter."""
+    if content.startswith(_PARQUET):
+        return [Sheet(None, _parquet_lines(content))]
+    if content.startswith(_WORKBOOKS):
+        return _worksheets(content)
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise SetupError(f'line {line} is not UTF-8 text; save the table as "CSV UTF-8" or as XLSX') from None
+    return [Sheet(None, _text_lines(text, delimiter)) for delimiter in _DELIMITERS]
+
+
+def _text_lines(text: str, delimiter: str) -> Iterator[Line]:
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    number = 1
+    try:
+        for cells in reader:
+            yield number, list(cells)
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise SetupError(f"line {number} has a stray quotation mark ({error}); close or remove it") from None
+
+
+def _parquet_lines(content: bytes) -> Iterator[Line]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        file = pq.ParquetFile(pa.BufferReader(content))
+        yield 0, file.schema_arrow.names
+        batches = file.iter_batches(use_threads=False)
+        rows = (row for batch in batches for row in zip(*(c.to_pylist() for c in batch.columns), strict=True))
+        yield from enumerate(map(list, rows), 1)
+    except (pa.ArrowException, OSError) as error:
+        raise SetupError(f"it is a damaged Parquet file ({error}); write it again") from None
+
+
+def _worksheets(content: bytes) -> list[Sheet]:
+    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+    def lines(name: str) -> Iterator[Line]:
+        sheet = workbook.get_sheet_by_name(name)
+        grid: list[list[object]] = [list(row) for row in sheet.to_python(skip_empty_area=False)]
+        # A value merged down several rows, such as the patient of several slides, holds for each of them.
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+            for row in grid[top + 1 : bottom + 1]:
+                row[left : left + 1] = grid[top][left : left + 1]
+        return enumerate(grid, 1)
+
+    try:
+        workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
+        return [
+            Sheet(sheet.name, lines(sheet.name))
+            for sheet in workbook.sheets_metadata
+            if sheet.visible == SheetVisibleEnum.Visible and sheet.typ == SheetTypeEnum.WorkSheet
+        ]
+    except CalamineError as error:
+        raise SetupError(f"it cannot be opened ({error}); save it as XLSX, with no password") from None

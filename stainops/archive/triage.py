@@ -1,0 +1,101 @@
+"""What the names in a listing say about each file, before any is read."""
+
+import re
+from collections.abc import Collection, Iterator
+from enum import Enum
+
+from stainops.slides.formats.recognition import SLIDE_SUFFIXES
+
+DICOM_SUFFIXES = (".dcm", ".dicom")
+
+_PACKED = ".zip .gz .bz2 .xz .zst .7z .rar .tar .tgz"
+_TABLES = ".csv .tsv .xls .xlsx .ods .parquet .db .sqlite"
+_DOCUMENTS = ".txt .md .pdf .doc .docx .ppt .pptx .rtf .html .htm .log .md5 .sha1 .sha256 .lnk"
+_ANNOTATIONS = ".xml .json .jsonl .geojson .ndpa .qpdata .qpproj .annotations .ini .yaml .yml .toml .opt"
+_ANALYSES = ".py .ipynb .r .sh .h5 .npy .npz .pt .pth .pkl .mat"
+_UNFINISHED = ".part .partial .filepart .crdownload .download .tmp"
+_OTHER_SUFFIXES = frozenset(
+    f"{_PACKED} {_TABLES} {_DOCUMENTS} {_ANNOTATIONS} {_ANALYSES} {_UNFINISHED}".split()
+)
+_PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
+
+_HIDDEN = re.compile(
+    r"(^|/)(\.(?!\.?/)|(__macosx|@eadir|[#@]recycle|#snapshot|~snapshot|\$recycle\.bin|system volume information)/)"
+)
+_ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
+_MIRAX_INDEX = "slidedat.ini"
+_SIDE_IMAGE = re.compile(r"(.+)[-_. ](label|macro|overview|preview|thumb|thumbnail|map\d*)")
+_VMS_TILE = re.compile(r"\(\d+,\d+\)$")
+
+
+class Kind(Enum):
+    SLIDE = "a slide, by its suffix"
+    UNSURE = "to be recognised by content"
+    PACKED = "it is a compressed copy of a slide; unpack it"
+    ORPHAN = "it is part of a 3DHISTECH MIRAX slide, whose .mrxs file is missing"
+
+
+def split_suffix(key: str) -> tuple[str, str]:
+    dot = key.rfind(".")
+    return (key[:dot], key[dot:]) if dot > key.rfind("/") + 1 else (key, "")
+
+
+def triage(keys: Collection[str]) -> Iterator[tuple[str, Kind]]:
+    """The keys that are or may be slides. The rest are passed over."""
+    archive = _Archive([key.lower() for key in keys])
+    for key in keys:
+        if kind := archive.kind_of(key.lower()):
+            yield key, kind
+
+
+class _Archive:
+    """What stands beside a file, which tells a slide's companions from slides. All is in lower case."""
+
+    def __init__(self, keys: list[str]) -> None:
+        self._slides = {key for key in keys if split_suffix(key)[1] in SLIDE_SUFFIXES}
+        self._stems = {split_suffix(key)[0].removesuffix(".ome") for key in self._slides}
+        self._mirax = _folders_holding(keys, _MIRAX_INDEX) | {f"{stem}/" for stem in self._stems_of(".mrxs")}
+        self._zarr = _folders_holding(keys, *_ZARR_METADATA)
+        self._vms = self._stems_of(".vms", ".vmu")
+        vsi = (stem.rpartition("/") for stem in self._stems_of(".vsi"))
+        ledgers = {key[: key.rindex("/ledger/") + 1] for key in keys if "/ledger/" in key}
+        self._closed = {f"{folder}{slash}_{name}_/" for folder, slash, name in vsi}
+        self._closed |= ledgers & _folders_holding(keys, "dataset.json")
+
+    def kind_of(self, key: str) -> Kind | None:
+        stem, suffix = split_suffix(key)
+        folder = key[: key.rfind("/") + 1]
+        if _HIDDEN.search(key) or _lies_in(self._closed, folder) or self._is_companion(stem, suffix, folder):
+            return None
+        if suffix in SLIDE_SUFFIXES:
+            return Kind.UNSURE if suffix in DICOM_SUFFIXES else Kind.SLIDE
+        if key == folder + _MIRAX_INDEX and f"{folder[:-1]}.mrxs" not in self._slides:
+            return Kind.ORPHAN
+        if suffix in _OTHER_SUFFIXES:
+            is_packed = suffix in _PACKED.split() and split_suffix(stem)[1] in SLIDE_SUFFIXES
+            return Kind.PACKED if is_packed and stem not in self._slides else None
+        return None if _lies_in(self._zarr, folder) else Kind.UNSURE
+
+    def _stems_of(self, *suffixes: str) -> set[str]:
+        return {split_suffix(key)[0] for key in self._slides if key.endswith(suffixes)}
+
+    def _is_companion(self, stem: str, suffix: str, folder: str) -> bool:
+        if suffix == ".dat":
+            return folder in self._mirax
+        if suffix in (".jpg", ".ngr") and _VMS_TILE.sub("", stem) in self._vms:
+            return True
+        # Labels and macro images show patients' names, and must not be taken for small slides.
+        side = _SIDE_IMAGE.fullmatch(stem) if suffix in (*_PICTURE_SUFFIXES, ".tif", ".tiff") else None
+        return side is not None and (side[1] in self._stems or side[1] in self._slides)
+
+
+def _folders_holding(keys: list[str], *names: str) -> set[str]:
+    """Each ends in a slash, but for SOURCE itself, which is empty."""
+    split = (key.rpartition("/") for key in keys if key.endswith(names))
+    return {folder + slash for folder, slash, name in split if name in names}
+
+
+def _lies_in(folders: set[str], folder: str) -> bool:
+    while folders and folder and folder not in folders:
+        folder = folder[: folder.rfind("/", 0, -1) + 1]
+    return folder in folders
