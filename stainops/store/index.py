@@ -41,8 +41,11 @@ class Index:
         self.changed |= self.rows.get(row.slide_id) != row
         self.rows[row.slide_id] = row
 
-    def drop(self, slide_id: str) -> None:
-        self.changed |= self.rows.pop(slide_id, None) is not None
+    def replace(self, slide_id: str, row: SlideRow | None) -> None:
+        if row:
+            self.put(row)
+        else:
+            self.changed |= self.rows.pop(slide_id, None) is not None
 
     def reload(self, slide_ids: Iterable[str]) -> None:
         """Take these slides' rows from their records. A failure stands until a new record ends it."""
@@ -52,14 +55,21 @@ class Index:
             kept_output = old and fresh and old.has_output and fresh.source_version == old.source_version
             if old and old.status == "failed" and (kept_output or not fresh):
                 self.put(old._replace(has_output=bool(kept_output)))
-            elif fresh:
-                self.put(fresh)
             else:
-                self.drop(slide_id)
+                self.replace(slide_id, fresh)
 
     def recorded(self, slide_id: str) -> SlideRow | None:
         record = self.dataset.record(slide_id)
-        return record and SlideRow.of(record)
+        return SlideRow.of(record) if record else None
+
+    def recorded_rows(self) -> dict[str, SlideRow]:
+        """The slides that have a record, as it describes them, whatever failure has come since."""
+        failed = [row for row in self.rows.values() if row.status == "failed"]
+        found = self.dataset.root.each(
+            lambda row: self.recorded(row.slide_id) if row.has_output else None, failed
+        )
+        beneath = {row.slide_id: recorded for row, recorded in zip(failed, found, strict=True)}
+        return {slide_id: row for slide_id, row in (self.rows | beneath).items() if row}
 
     def notice_deletions(self) -> None:
         """Forget slides whose record was deleted by hand, if that can be seen cheaply."""

@@ -1,0 +1,3 @@
+from stainops.cli import main
+
+main()

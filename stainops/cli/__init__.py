@@ -1,0 +1,57 @@
+"""The `stainops` command. Commands import what they need when they run, so that `--help` is instant."""
+
+import signal
+import sys
+from importlib.metadata import version
+from types import FrameType
+from typing import Annotated, NoReturn
+
+import typer
+
+from stainops.cli import inspecting, running, stains, training
+from stainops.cli.terminal import complain
+from stainops.errors import SetupError, StainopsError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+for command in (
+    running.demo,
+    running.run,
+    inspecting.status,
+    inspecting.verify,
+    inspecting.report,
+    training.tiles,
+    training.export,
+    stains.fit,
+    stains.compare,
+):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _program(
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Make archives of H&E whole-slide images ready for machine learning."""
+    if show_version:
+        print(f"stainops {version('stainops')}")
+
+
+def main() -> None:
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, _stop)
+    try:
+        app()
+    except StainopsError as error:
+        complain(f"error: {error}")
+        sys.exit(2 if isinstance(error, SetupError) else 1)
+
+
+def _stop(number: int, _: FrameType | None) -> NoReturn:
+    """Unwind, so that the cluster is stopped and the lease released. A second signal must not cut that short."""
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.SIG_IGN)
+    complain("Stopping. What is finished stays finished.")
+    sys.exit(128 + number)

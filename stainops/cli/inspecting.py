@@ -1,0 +1,75 @@
+"""`stainops status`, `verify` and `report`."""
+
+import json
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+from stainops.cli.options import Dest
+from stainops.cli.terminal import say, show_table
+
+
+def status(dest: Dest, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Count a dataset's slides, and give the reason for each that failed or was rejected."""
+    from stainops.store.dataset import Dataset
+    from stainops.store.index import Index
+
+    index = Index(Dataset.open(dest))
+    index.notice_deletions()
+    rows = index.sorted_rows()
+    tally = Counter(row.status for row in rows)
+    counts = {name: tally[name] for name in ("done", "rejected", "failed")} | {"pending": len(index.pending)}
+    reasons = {
+        name: [{"slide_id": row.slide_id, "reason": row.reason} for row in rows if row.status == name]
+        for name in ("failed", "rejected")
+    }
+    flagged = [{"slide_id": row.slide_id, "flags": row.flags} for row in rows if row.flags]
+    if as_json:
+        print(json.dumps({"counts": counts, **reasons, "flagged": flagged}, indent=2))
+    else:
+        for name, slides in reasons.items():
+            if slides:
+                lines = ([str(value) for value in slide.values()] for slide in slides)
+                show_table(name.capitalize(), ["slide", "reason"], lines, text=2)
+        say(", ".join(f"{count} {name}" for name, count in counts.items()) + f"; {len(flagged)} flagged")
+    if counts["failed"]:
+        raise typer.Exit(1)
+
+
+def verify(
+    dest: Dest,
+    repair: Annotated[bool, typer.Option("--repair", help="Rewrite what is damaged, and only that.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Look for missing shards without reading any.")
+    ] = False,
+    slide: Annotated[str, typer.Option(help="Only slides whose ID fits this glob.")] = "*",
+) -> None:
+    """Check every shard of a dataset against its checksums."""
+    from stainops.pipeline import repair as repairing
+    from stainops.store.dataset import Dataset
+
+    checked = damaged = repaired = 0
+    for finding in repairing.verify(Dataset.open(dest), only=slide, quick=quick, repair=repair):
+        checked += 1
+        for damage in finding.damage:
+            say(str(damage))
+        if finding.unrepaired:
+            say(f"{finding.slide_id} is not repaired: {finding.unrepaired}")
+        damaged += bool(finding.damage)
+        repaired += bool(repair and finding.damage and not finding.unrepaired)
+    say(f"{checked} slides checked, {damaged} damaged" + (f", {repaired} repaired" if repair else ""))
+    if damaged > repaired:
+        raise typer.Exit(1)
+
+
+def report(dest: Dest) -> None:
+    """Write DEST/report.html again."""
+    from stainops.report.page import write_report
+    from stainops.store.dataset import Dataset
+    from stainops.store.index import Index
+
+    dataset = Dataset.open(dest)
+    index = Index(dataset)
+    index.notice_deletions()
+    say(str(write_report(dataset, index.sorted_rows())))

@@ -1,0 +1,76 @@
+"""`stainops run` and `stainops demo`."""
+
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from stainops.cli.options import Dest, Source, with_settings
+from stainops.cli.terminal import complain, say, show_table, watching
+from stainops.settings import Settings
+
+_FAILURES_SHOWN = 20
+
+
+@with_settings(Settings)
+def run(
+    source: Source,
+    dest: Dest,
+    settings: Settings,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Forecast the cost, and write nothing.")] = False,
+) -> None:
+    """Separate and normalise the new and changed slides of SOURCE into DEST."""
+    if dry_run:
+        _forecast(source, dest, settings)
+    else:
+        _run(source, dest, settings)
+
+
+def demo(dest: Dest = "stainops-demo") -> None:
+    """Make a small synthetic archive of several centres, and run the real pipeline on it."""
+    from stainops.pipeline.demo import draw_picture, make_archive
+    from stainops.store.dataset import Dataset
+
+    complain("Drawing synthetic slides")
+    archive, table = make_archive(dest)
+    _run(archive.url, dest, Settings(table=table.url))
+    say(f"Before and after: {draw_picture(Dataset.open(dest))}")
+
+
+def _run(source: str, dest: str, settings: Settings) -> None:
+    from stainops.pipeline.run import run
+    from stainops.pipeline.summarize import NMI_HEADINGS
+
+    with watching() as watch:
+        summary = run(source, dest, settings, watch)
+    if summary.centres:
+        show_table("NMI by centre", [name.replace(" ", "\n") for name in NMI_HEADINGS], summary.nmi_table())
+    troubled = sorted((row for row in summary.ended if row.status != "done"), key=lambda row: row.status)
+    for row in troubled[:_FAILURES_SHOWN]:
+        say(f"{row.slide_id} {row.status}: {row.reason}")
+    if len(troubled) > _FAILURES_SHOWN:
+        say(f"and {len(troubled) - _FAILURES_SHOWN} more; see `stainops status`")
+    say(summary.headline)
+    if not summary.unsaved:
+        say(f"Report: {dest.rstrip('/')}/report.html")
+    if not summary.succeeded:
+        raise typer.Exit(1)
+
+
+def _forecast(source: str, dest: str, settings: Settings) -> None:
+    from stainops.pipeline.forecast import forecast
+
+    result = forecast(source, dest, settings)
+    for notice in result.notices:
+        complain(notice)
+    figures = {
+        "slides listed": f"{result.listed:,}",
+        "slides to process": f"{result.slides:,}",
+        "source bytes": decimal(result.source_bytes),
+        "pixels": f"{result.pixels / 1e6:,.0f} Mpx",
+        "pixels to write": f"{result.written_pixels / 1e6:,.0f} Mpx",
+        "output bytes": decimal(round(result.output_bytes)),
+        "CPU hours": f"{result.cpu_seconds / 3600:,.4f}",
+    }
+    show_table("Forecast", ["", "about"], figures.items())
+    say(f"From a sample of {result.sampled} slides, on this machine. Nothing was written.")

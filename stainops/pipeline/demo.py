@@ -1,0 +1,36 @@
+"""A small synthetic archive of several centres, to try the real pipeline on."""
+
+import io
+import tempfile
+from pathlib import Path
+
+from stainops.errors import SetupError
+from stainops.report.picture import before_after
+from stainops.slides.synthetic import write_cohort
+from stainops.storage import Location
+from stainops.store.dataset import Dataset
+from stainops.store.index import Index
+
+
+def make_archive(dest_url: str) -> tuple[Location, Location]:
+    """Put the slides and their cohort table under DEST, unless they are there, and return both."""
+    dest = Location.parse(dest_url, "dest")
+    archive = dest / "demo-archive"
+    table = archive / "cohort.csv"
+    if table.entry():
+        return archive, table
+    if (dest / "dataset.json").entry():
+        raise SetupError(f"{dest} is a dataset already; give the demo a folder of its own")
+    with tempfile.TemporaryDirectory() as scratch:
+        made = write_cohort(Path(scratch))
+        for path in [*Path(scratch).glob("*/*"), made]:  # the table last: it marks the archive complete
+            (archive / path.relative_to(scratch).as_posix()).write(path.read_bytes())
+    return archive, table
+
+
+def draw_picture(dataset: Dataset) -> Location:
+    buffer = io.BytesIO()
+    before_after(dataset, Index(dataset).sorted_rows()).save(buffer, "PNG")
+    picture = dataset.root / "before-after.png"
+    picture.write(buffer.getvalue())
+    return picture

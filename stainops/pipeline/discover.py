@@ -1,0 +1,138 @@
+"""Stage 1: compare the archive with the dataset, and decide what each slide needs."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from stainops.archive.cohort import read_table
+from stainops.archive.labelling import SlideFacts, describe
+from stainops.archive.listing import ListedSlide, list_slides
+from stainops.settings import Settings
+from stainops.storage import Location
+from stainops.store.records import Description, Record, SourceFile
+from stainops.store.tables import SlideRow
+
+
+@dataclass(frozen=True)
+class Archive:
+    """The slides under SOURCE, and what is known of them without reading a pixel."""
+
+    source: Location
+    slides: list[ListedSlide]
+    facts: dict[str, SlideFacts]
+    notices: list[str]
+    memo: bytes | None
+    """What was learnt from files' contents, if it is worth saving for the next run."""
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    slide: ListedSlide
+    description: Description
+    accept: bool
+
+    def record(self, **outcome: Any) -> Record:
+        return Record(slide_id=self.slide.id, **self.particulars(), **outcome)
+
+    def particulars(self) -> dict[str, Any]:
+        """The part of a record that comes from the listing and the cohort table."""
+        files = tuple(map(SourceFile.of, self.slide.files))
+        source = {"source": self.slide.url, "source_version": self.slide.version, "source_files": files}
+        return self.description.model_dump() | source
+
+    def failure(self, reason: str, earlier: SlideRow | None) -> SlideRow:
+        if earlier and earlier.has_output:
+            described = self.description.model_dump() if earlier.source == self.slide.url else {}
+            described.pop("table_mpp", None)  # the output that is kept was made with the old one
+            return earlier._replace(
+                status="failed", reason=f"{reason}; the earlier output is kept", **described
+            )
+        return SlideRow(
+            slide_id=self.slide.id,
+            status="failed",
+            reason=reason,
+            flags=[],
+            has_output=False,
+            source=self.slide.url,
+            source_version=self.slide.version,
+            **self.description.model_dump(),
+        )
+
+
+@dataclass
+class Backlog:
+    to_process: list[Job] = field(default_factory=list)
+    to_amend: list[Job] = field(default_factory=list)
+    """Their pixels stand. Only the record changes."""
+    refused: list[tuple[Job, str]] = field(default_factory=list)
+    up_to_date: int = 0
+
+
+def memo_file(dest: Location) -> Location:
+    return dest / "ledger/recognised.json"
+
+
+def list_archive(source: Location, dest: Location, settings: Settings) -> Archive:
+    """List the slides and join the cohort table. Writes nothing."""
+    table = read_table(Location.parse(settings.table)) if settings.table else None
+    saved = memo_file(dest).read_if_present() or b"{}"
+    memo = json.loads(saved)
+    slides = list_slides(source, exclude=dest, memo=memo)
+    facts, notices = describe([slide.id for slide in slides], settings.centre_from, table)
+    return Archive(
+        source, slides, facts, notices, None if memo == json.loads(saved) else json.dumps(memo).encode()
+    )
+
+
+def discover(archive: Archive, recorded: Mapping[str, SlideRow], settings: Settings) -> Backlog:
+    """Sort the archive's slides, given the rows of those that have a record."""
+    backlog = Backlog()
+    moved_from = Location.parse(settings.moved_from).url if settings.moved_from else None
+    for slide in archive.slides:
+        row = recorded.get(slide.id)
+        accept = any(pattern == slide.id or fnmatchcase(slide.id, pattern) for pattern in settings.accept)
+        job = Job(slide, _description(archive.facts[slide.id], row, settings), accept)
+        moved = row is not None and row.source != slide.url
+        if slide.fault:
+            backlog.refused.append((job, slide.fault))
+        elif row is None:
+            backlog.to_process.append(job)
+        elif moved and row.source not in (moved_from, f"{moved_from}/{slide.id}"):
+            backlog.refused.append((job, taken(row.source, slide.url)))
+        elif not moved and (row.source_version != slide.version or (row.status == "rejected" and accept)):
+            backlog.to_process.append(job)
+        elif moved or row.description != job.description:
+            backlog.to_amend.append(job)
+        else:
+            backlog.up_to_date += 1
+    return backlog
+
+
+def failures_ended(archive: Archive, rows: Mapping[str, SlideRow], backlog: Backlog) -> list[str]:
+    """Slides that failed, and whose bad file has since been taken away or put back as it was."""
+    again = {job.slide.id for job in backlog.to_process} | {job.slide.id for job, _ in backlog.refused}
+    ours = archive.source.url
+    return [
+        slide_id
+        for slide_id, row in rows.items()
+        if row.status == "failed" and slide_id not in again and f"{row.source}/".startswith(f"{ours}/")
+    ]
+
+
+def taken(owner: str, newcomer: str) -> str:
+    return (
+        f"its ID belongs to {owner}, not to {newcomer}; "
+        "use another DEST, or --moved-from if the archive has moved"
+    )
+
+
+def _description(facts: SlideFacts, row: SlideRow | None, settings: Settings) -> Description:
+    centre, patient, label, mpp = facts.centre, facts.patient, facts.label, facts.mpp
+    if row and not settings.table:  # leaving --table out must not erase what a table once said
+        centre = row.centre if row.centre_from == settings.centre_from else centre
+        patient, label, mpp = row.patient or patient, row.label, row.table_mpp
+    return Description(
+        centre=centre, patient=patient, label=label, table_mpp=mpp, centre_from=settings.centre_from
+    )

@@ -1,0 +1,106 @@
+"""One recipe and one reference for the life of a dataset."""
+
+import numpy as np
+
+from stainops.api import load_prior, load_profile
+from stainops.errors import SetupError, StainopsError
+from stainops.pipeline.discover import Archive, list_archive
+from stainops.settings import Recipe, Settings
+from stainops.stains.profile import StainProfile
+from stainops.stains.references import built_in
+from stainops.storage import Location
+from stainops.store.dataset import Manifest
+
+COHORT = "cohort"
+_NAMED = {"reference": (None, COHORT), "prior": ("scan", "ruifrok")}  # any other value is a file
+_OUR_FILES = ("slides.parquet", "centres.parquet", "report.html")
+
+
+def preflight(source: Location, dest: Location, settings: Settings) -> tuple[Archive, Manifest | None]:
+    """List the archive, and find the manifest that DEST has or is to have. Writes nothing.
+
+    There is none yet if the reference has to be chosen from the cohort, which takes a cluster.
+    """
+    _check_places(source, dest)
+    if manifest := Manifest.read(dest):
+        check_recipe(settings.recipe, manifest, dest)
+    else:
+        _check_vacant(dest)
+    return list_archive(source, dest, settings), manifest or _new_manifest(settings.recipe)
+
+
+def _check_places(source: Location, dest: Location) -> None:
+    """Sources are never written to."""
+    key = source.key_under(dest)
+    if dest.url == source.url and dest.access.endpoint_url == source.access.endpoint_url:
+        raise SetupError(f"SOURCE and DEST are both {dest}; give DEST a folder of its own")
+    if key and key.partition("/")[0] in ("slides", "ledger"):
+        raise SetupError(f"DEST {dest} would write into SOURCE {source}; give DEST a folder of its own")
+
+
+def _check_vacant(dest: Location) -> None:
+    for entry in dest.each(Location.entry, [dest / name for name in _OUR_FILES]):
+        if entry and not (dest / "dataset.json").entry():
+            raise SetupError(f"{dest} has a {entry.location.name} but no dataset.json; give an empty DEST")
+
+
+def _new_manifest(recipe: Recipe) -> Manifest | None:
+    prior = load_prior(recipe)
+    if recipe.reference == COHORT:
+        return None
+    if recipe.reference is None:
+        reference, origin = built_in(recipe.method), "built-in"
+    else:
+        reference, origin = _load("reference", recipe.reference, recipe, prior), _origin(recipe.reference)
+    return Manifest(settings=recipe, reference=reference, reference_origin=origin, prior=prior)
+
+
+def check_recipe(recipe: Recipe, manifest: Manifest, dest: Location) -> None:
+    """Refuse a run that would mix settings or references, and name every difference."""
+    ours, theirs = recipe.model_dump(), manifest.settings.model_dump()
+    files = [name for name, named in _NAMED.items() if ours[name] not in named and theirs[name] not in named]
+    differences = [
+        f"{name} {_shown(theirs[name])}, not {_shown(ours[name])}"
+        for name in ours
+        if name not in files and ours[name] != theirs[name]
+    ]
+    if not differences:
+        differences = [
+            f"{name} {theirs[name]}, whose profile is not that of {ours[name]} as it is now"
+            for name in files
+            if not _gives_pinned(name, recipe, manifest)
+        ]
+    if differences:
+        raise SetupError(
+            f"{dest} was made with {'; '.join(differences)}. Use the same settings, or a new DEST"
+        )
+
+
+def _gives_pinned(name: str, recipe: Recipe, manifest: Manifest) -> bool:
+    """Files are compared by the profile they give. One that is gone, or unchanged, is not needed again."""
+    url, pinned = getattr(recipe, name), getattr(manifest, name)
+    origin = _origin(url)
+    if origin == manifest.reference_origin or (not origin and url == getattr(manifest.settings, name)):
+        return True
+    profile = _load(name, url, recipe, manifest.prior)
+    return all(
+        np.allclose(getattr(profile, part), getattr(pinned, part), atol=1e-4) for part in ("matrix", "p99")
+    )
+
+
+def _origin(url: str) -> str:
+    entry = Location.parse(url).entry()
+    return f"{entry.location.url} (version {entry.version})" if entry else ""
+
+
+def _load(role: str, url: str, recipe: Recipe, prior: StainProfile | None) -> StainProfile:
+    try:
+        return load_profile(url, recipe, prior)
+    except StainopsError as error:
+        raise SetupError(f"cannot use {url} as the {role}: {error}") from None
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(value) or "none"
+    return "left to its default" if value is None else str(value)

@@ -1,0 +1,150 @@
+"""A run: the four stages in order, under the dataset's lease."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+from stainops.errors import SetupError, StainopsError, StorageError
+from stainops.pipeline import pinning
+from stainops.pipeline.amending import amend
+from stainops.pipeline.cluster import cluster
+from stainops.pipeline.cohort import cohort_manifest
+from stainops.pipeline.discover import Archive, Backlog, Job, discover, failures_ended, memo_file
+from stainops.pipeline.engine import Engine, Steps, on_ray
+from stainops.pipeline.progress import Progress, Watcher
+from stainops.pipeline.summarize import Summary, summarize
+from stainops.settings import Settings
+from stainops.storage import Location
+from stainops.store.dataset import Dataset, Manifest
+from stainops.store.index import Index
+from stainops.store.lease import Lease
+from stainops.store.records import Record
+from stainops.store.tables import SlideRow
+
+log = logging.getLogger(__name__)
+
+_CHECKPOINT = 300.0  # seconds between writes of the tables
+
+
+def run(source: str, dest: str, settings: Settings, watch: Watcher | None = None) -> Summary:
+    """Process what is new under `source` into `dest`. Raises `SetupError` if that cannot start."""
+    with started(source, dest, settings) as current:
+        current.process(current.discover(), watch)
+        return current.summarize()
+
+
+@contextmanager
+def started(source_url: str, dest_url: str, settings: Settings) -> Iterator["Run"]:
+    """Check all that can be checked, and only then take the lease and pin the recipe."""
+    with ExitStack() as stack:
+        try:
+            source, dest = Location.parse(source_url, "source"), Location.parse(dest_url, "dest")
+            archive, manifest = pinning.preflight(source, dest, settings)
+            lease = stack.enter_context(Lease(dest))
+            if pinned := Manifest.read(dest):  # another run may have made it while this one waited
+                if pinned != manifest:
+                    pinning.check_recipe(settings.recipe, pinned, dest)
+                dataset = Dataset(dest, pinned)
+            else:
+                if manifest is None:
+                    stack.enter_context(cluster(settings.address, settings.workers))
+                    manifest = cohort_manifest(archive, settings)
+                dataset = Dataset.create(dest, manifest)
+            if archive.memo:
+                memo_file(dest).write(archive.memo)
+            index = Index(dataset)
+            index.notice_deletions()
+        except StorageError as error:
+            raise SetupError(str(error)) from None
+        yield Run(archive, index, lease, settings)
+
+
+class Run:
+    """The stages one by one, for a caller that wants to wrap each."""
+
+    def __init__(self, archive: Archive, index: Index, lease: Lease, settings: Settings) -> None:
+        self._archive = archive
+        self._index = index
+        self._lease = lease
+        self._settings = settings
+        self._ended: list[SlideRow] = []
+        self._unchanged = 0
+
+    def discover(self) -> Backlog:
+        index, archive = self._index, self._archive
+        recorded = index.recorded_rows()
+        backlog = discover(archive, recorded, self._settings)
+        for slide_id in failures_ended(archive, index.rows, backlog):
+            index.replace(slide_id, recorded.get(slide_id))
+        index.unsettle(job.slide.id for job in (*backlog.to_amend, *backlog.to_process))
+        for notice in archive.notices:
+            log.warning("%s", notice)
+        log.info(
+            "%d slides under %s, %d to process", len(archive.slides), archive.source, len(backlog.to_process)
+        )
+        return backlog
+
+    def process(self, backlog: Backlog, watch: Watcher | None = None, engine: Engine = on_ray) -> None:
+        """Estimate and apply. They interleave, so that slides finish steadily."""
+        for job, reason in backlog.refused:
+            self._fail(job, reason)
+        self._unchanged = backlog.up_to_date
+        if jobs := [*self._amend(backlog.to_amend), *backlog.to_process]:
+            progress = Progress(len(jobs))
+            with closing(engine(self._index.dataset, jobs, self._settings, progress)) as steps:
+                self._follow(steps, jobs, progress, watch)
+
+    def summarize(self) -> Summary:
+        self._lease.check()
+        return summarize(self._index, self._ended, self._unchanged)
+
+    def _amend(self, jobs: Sequence[Job]) -> Iterator[Job]:
+        """Yields those that turn out to need more than a new record."""
+
+        def attempt(job: Job) -> Record | StainopsError | None:
+            try:
+                return amend(self._index.dataset, job)
+            except StainopsError as error:
+                return error
+
+        for job, result in zip(jobs, self._index.dataset.root.each(attempt, jobs), strict=True):
+            if result is None:
+                yield job
+            elif isinstance(result, Record):
+                self._index.put(SlideRow.of(result))
+                self._unchanged += 1
+            else:
+                self._fail(job, str(result))
+
+    def _follow(self, steps: Steps, jobs: Sequence[Job], progress: Progress, watch: Watcher | None) -> None:
+        unfinished, saved = {job.slide.id for job in jobs}, time.monotonic()
+        for outcomes in steps:
+            self._lease.check()
+            for job, result in outcomes:
+                unfinished.discard(job.slide.id)
+                progress.ended += 1
+                if isinstance(result, Record):
+                    self._end(SlideRow.of(result))
+                else:
+                    self._fail(job, result.reason)
+            if watch:
+                watch(progress)
+            if time.monotonic() - saved > _CHECKPOINT:
+                with suppress(StorageError):  # the records stand, and the summary will say if this lasts
+                    self._index.save(still_unsettled=unfinished)
+                saved = time.monotonic()
+
+    def _fail(self, job: Job, reason: str) -> None:
+        earlier = self._index.rows.get(job.slide.id)
+        if earlier and earlier.has_output:
+            with suppress(StorageError):
+                earlier = self._index.recorded(job.slide.id)
+        self._end(job.failure(reason, earlier))
+
+    def _end(self, row: SlideRow) -> None:
+        self._index.put(row)
+        self._ended.append(row)
+        remark = row.reason or ", ".join(row.flags)
+        level = logging.WARNING if row.status == "failed" else logging.INFO
+        log.log(level, "%s %s%s", row.slide_id, row.status, remark and f": {remark}")

@@ -1,0 +1,46 @@
+"""What every piece of work on the cluster relies on."""
+
+import faulthandler
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+
+from stainops.errors import StorageError
+from stainops.slides.opening import open_slide
+from stainops.slides.slide import Slide
+from stainops.storage import Entry
+from stainops.store.dataset import Dataset
+
+_STDERR = 2
+
+
+@contextmanager
+def watchdog(seconds: float) -> Iterator[None]:
+    """End this process if the work outlasts `seconds`, so that a hang is handled like a crash.
+
+    faulthandler's timer needs no GIL, and so also fires while a codec is stuck in C.
+    """
+    allow(seconds)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def allow(seconds: float) -> None:
+    """Inside `watchdog`: start the count again."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=_STDERR)
+
+
+@lru_cache(maxsize=1)
+def opened(files: tuple[Entry, ...]) -> Slide:
+    """Blocks come slide by slide, so a worker reads each header once."""
+    return open_slide(files)
+
+
+def require_shared(dataset: Dataset) -> None:
+    """On a node that has no such folder, a write would succeed and be lost."""
+    if dataset.root.is_local and not (dataset.root / "dataset.json").entry():
+        raise StorageError(
+            f"a node of the cluster cannot see {dataset.root}; use object storage or a shared mount"
+        )
