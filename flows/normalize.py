@@ -1,0 +1,77 @@
+"""The main job as a Prefect flow: one task for each stage, never one for each slide or tile."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from prefect import flow, get_run_logger, task
+from prefect.artifacts import create_table_artifact
+from prefect.events import emit_event
+from prefect.states import Completed, Failed, State
+
+from stainops.pipeline.run import started
+from stainops.pipeline.summarize import Summary
+from stainops.settings import Settings
+
+DRIFT_EVENT = "stainops.centre.drifted"
+_FAILURES_LISTED = 1000
+_FAILURES_NAMED = 3
+
+
+@flow(name="stainops", persist_result=False)
+def normalize_archive(source: str, dest: str, settings: Settings = Settings()) -> State[Any]:  # noqa: B008
+    """Separate and normalise the new and changed slides of an archive.
+
+    Args:
+        source: A folder, prefix or single slide. Credentials belong in the worker's environment.
+        dest: The dataset to create or add to.
+        settings: The options of `stainops run`.
+    """
+    with _logging_to_prefect(), started(source, dest, settings) as run:
+        # The stages share `run` by closure: Prefect would walk through arguments, slide by slide.
+        backlog = task(lambda: run.discover(), name="discover", persist_result=False)()
+        task(lambda: run.process(backlog), name="estimate and apply", persist_result=False)()
+        summary = task(lambda: run.summarize(), name="summarize", persist_result=False)()
+    _publish(summary, dest)
+    return _state(summary)
+
+
+def _publish(summary: Summary, dest: str) -> None:
+    centres = [centre._asdict() for centre in summary.centres]
+    create_table_artifact(centres, key="nmi-by-centre", description="NMI before and after, by centre")
+    failures = [{"slide": row.slide_id, "reason": row.reason} for row in summary.failures]
+    create_table_artifact(failures[:_FAILURES_LISTED], key="failed-slides", description=summary.headline)
+    for drift in summary.drifts:
+        resource = {"prefect.resource.id": f"stainops.centre.{drift.centre}", "stainops.dataset": dest}
+        emit_event(DRIFT_EVENT, resource, payload=asdict(drift))
+
+
+def _state(summary: Summary) -> State[Any]:
+    if summary.succeeded:
+        return Completed(message=summary.headline)
+    causes = [f"{row.slide_id}: {row.reason}" for row in summary.failures[:_FAILURES_NAMED]]
+    message = ". ".join(filter(None, [summary.headline, *causes, summary.unsaved]))
+    return Failed(name="SlidesFailed" if summary.failures else "Failed", message=message)
+
+
+@contextmanager
+def _logging_to_prefect() -> Iterator[None]:
+    run_logger = get_run_logger()
+
+    class Forward(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            run_logger.log(record.levelno, "%s", record.getMessage())
+
+    logger, handler = logging.getLogger("stainops"), Forward()
+    level, propagate = logger.level, logger.propagate
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
