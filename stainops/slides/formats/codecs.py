@@ -1,8 +1,7 @@
 """JPEG and JPEG 2000 streams, decoded so that damage is an error and a header cannot claim all memory."""
 
-import re
 import struct
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import imagecodecs
 import numpy as np
@@ -13,39 +12,12 @@ from stainops.slides.formats.samples import Colours, Samples
 Stream = bytes | memoryview
 
 START_OF_IMAGE, END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
-_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_PROGRESSIVE, _LOSSLESS = 0xC2, 0xC3
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_LOSSLESS_FRAME, _START_OF_SCAN = 0xC3, 0xDA
 _ADOBE_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
-# Stray bytes between two header segments are the one "corruption" that harms no pixel.
-_LOST_PIXELS = re.compile(
-    r"Premature end|Corrupt JPEG data: (?!\d+ extraneous bytes before marker 0x(?!d[0-79]))"
-)
+_OUTPUTS = {1: "GRAY", 3: "RGB", 4: "CMYK"}
+_DAMAGE = ("Corrupt JPEG data", "Premature end")
 _CODESTREAM = b"\xff\x4f\xff\x51"
-
-
-class JpegFrame(NamedTuple):
-    marker: int
-    bits: int
-    height: int
-    width: int
-    components: int
-    is_subsampled: bool
-
-    @property
-    def is_progressive(self) -> bool:
-        return self.marker == _PROGRESSIVE
-
-
-def jpeg_frame(stream: Stream) -> JpegFrame:
-    if stream[:2] != START_OF_IMAGE:
-        raise ValueError("not a JPEG stream")
-    at = 2
-    while stream[at] != 0xFF or stream[at + 1] not in _FRAME_MARKERS:
-        is_segment = stream[at] == 0xFF and stream[at + 1] not in (0x00, 0xFF)
-        at += 2 + (stream[at + 2] << 8 | stream[at + 3]) if is_segment else 1
-    bits, height, width, components = struct.unpack_from(">BHHB", stream, at + 4)
-    sampling = set(stream[at + 11 : at + 11 + 3 * components : 3])
-    return JpegFrame(stream[at + 1], bits, height, width, components, len(sampling) > 1)
 
 
 def decode_jpeg(
@@ -56,31 +28,50 @@ def decode_jpeg(
     `tables` is the stream that holds the tables shared by all tiles. `is_rgb` says that the container
     calls the components RGB, which holds unless the stream itself says otherwise.
     """
-    frame = jpeg_frame(stream)
-    _check_size(frame.height, frame.width, largest)
-    is_rgb = is_rgb and frame.components == 3 and not frame.is_subsampled
-    if tables or is_rgb:
-        shared = tables[2 : tables.rfind(END_OF_IMAGE)]
-        stream = b"".join((START_OF_IMAGE, _ADOBE_RGB if is_rgb else b"", shared, stream[2:]))
-    if frame.bits == 8 and frame.marker != _LOSSLESS:
-        # libjpeg only warns of damage, and makes up the rest. simplejpeg, unlike imagecodecs, tells us.
+    *segments, scan = _jpeg_parts(stream)
+    frame = next(segment for segment in segments if segment[1] in _FRAMES)
+    bits, height, width, components = struct.unpack_from(">BHHB", frame, 4)
+    _check_size(height, width, largest)
+    is_subsampled = len(set(frame[11::3])) > 1
+    colours = _ADOBE_RGB if is_rgb and components == 3 and not is_subsampled else b""
+    complete = b"".join((START_OF_IMAGE, colours, tables[2 : tables.rfind(END_OF_IMAGE)], *segments, scan))
+    if bits == 8 and frame[1] != _LOSSLESS_FRAME:
+        # libjpeg only warns of damage, and makes up the rest. simplejpeg passes the warning on.
         try:
-            return simplejpeg.decode_jpeg(
-                stream, {1: "GRAY", 3: "RGB", 4: "CMYK"}[frame.components], strict=True
-            )
+            return simplejpeg.decode_jpeg(complete, _OUTPUTS[components], strict=True)
         except ValueError as error:
-            if _LOST_PIXELS.search(str(error)):
+            if any(words in str(error) for words in _DAMAGE):
                 raise
-    _check_end(stream)
-    return np.atleast_3d(imagecodecs.jpeg8_decode(stream))
+    # What remains is valid but rare, such as 12 bits or an odd subsampling.
+    _check_end(scan)
+    return np.atleast_3d(imagecodecs.jpeg8_decode(complete))
+
+
+def _jpeg_parts(stream: Stream) -> Iterator[Stream]:
+    """The segments of the header, without the harmless stray bytes between them, and then all the rest."""
+    if stream[:2] != START_OF_IMAGE:
+        raise ValueError("not a JPEG stream")
+    at = 2
+    while True:
+        marker = stream[at + 1]
+        if stream[at] != 0xFF or marker in (0x00, 0xFF):
+            at += 1
+        elif marker == _START_OF_SCAN:
+            yield stream[at:]
+            return
+        else:
+            start, at = at, at + 2 + (stream[at + 2] << 8 | stream[at + 3])
+            yield stream[start:at]
 
 
 def decode_jpeg2000(stream: Stream, largest: tuple[int, int], is_ycbcr: bool = False) -> Samples:
     """`is_ycbcr` says that the components are YCbCr although the stream does not, as in Aperio's 33003."""
-    start = bytes(stream[:65536]).index(_CODESTREAM)
+    stream = bytes(stream)
+    start = stream.index(_CODESTREAM)
     right, bottom, left, top = struct.unpack_from(">4I", stream, start + 8)
     (components,) = struct.unpack_from(">H", stream, start + 40)
     _check_size(bottom - top, right - left, largest)
+    _check_end(stream)
     if components > 4:
         raise ValueError("too many components")
     samples = np.atleast_3d(imagecodecs.jpeg2k_decode(stream, planar=False, numthreads=1))
@@ -95,5 +86,6 @@ def _check_size(height: int, width: int, largest: tuple[int, int]) -> None:
 
 
 def _check_end(stream: Stream) -> None:
-    if not bytes(stream[-64:]).rstrip(b"\0").endswith(END_OF_IMAGE):
+    """Both kinds of stream close with the same marker, which compressed data cannot hold."""
+    if bytes(stream).rfind(END_OF_IMAGE) < 0:
         raise ValueError("ends early")

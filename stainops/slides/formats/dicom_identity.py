@@ -1,8 +1,6 @@
 """Which slide a DICOM file belongs to, from the start of its header."""
 
-import warnings
-
-from pydicom import uid
+from pydicom import Dataset, uid
 from pydicom.filereader import read_partial
 from pydicom.tag import Tag
 
@@ -10,22 +8,28 @@ from stainops.errors import UnreadableError
 from stainops.slides.formats.header_file import HeaderFile
 from stainops.slides.formats.recognition import DICOM, OTHER_DICOM, Identity
 
-_LAST_NEEDED = Tag("TotalPixelMatrixColumns")  # ahead of the ICC profile and the list of frames
+_OPTICAL_PATHS = Tag("OpticalPathSequence")
+
+
+def read_header(file: HeaderFile) -> Dataset:
+    """Stop at the optical paths, after which come the large things: the ICC profile and the frames."""
+    file.seek(0)
+    return read_partial(file, lambda tag, *_: tag >= _OPTICAL_PATHS, defer_size=1024)  # type: ignore[arg-type]
 
 
 def identify(file: HeaderFile) -> Identity | None:
     try:
-        with file.parsing(), warnings.catch_warnings(action="ignore"):
-            file.seek(0)
-            header = read_partial(file, lambda tag, *_: tag > _LAST_NEEDED, defer_size=1024)  # type: ignore[arg-type]
-            kind = header.file_meta.MediaStorageSOPClassUID
-            if kind == uid.MediaStorageDirectoryStorage:
-                return None
-            if kind != uid.VLWholeSlideMicroscopyImageStorage:
-                return Identity(OTHER_DICOM, header.get("SeriesInstanceUID"), is_volume=False)
-            is_volume = header.ImageType[2] == "VOLUME"
-            return Identity(
-                DICOM, str(header.SeriesInstanceUID), is_volume, int(header.TotalPixelMatrixColumns)
-            )
+        with file.parsing():
+            return identity_of(read_header(file))
     except UnreadableError:
         return Identity(DICOM)
+
+
+def identity_of(header: Dataset) -> Identity | None:
+    kind = header.file_meta.get("MediaStorageSOPClassUID") or header.SOPClassUID
+    if kind == uid.MediaStorageDirectoryStorage:
+        return None
+    if kind != uid.VLWholeSlideMicroscopyImageStorage:
+        return Identity(OTHER_DICOM)
+    is_volume = header.ImageType[2] == "VOLUME"
+    return Identity(DICOM, str(header.SeriesInstanceUID), is_volume, int(header.TotalPixelMatrixColumns))

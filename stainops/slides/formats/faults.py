@@ -1,9 +1,6 @@
 """What to say about a file that cannot be read."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from stainops.errors import RejectedError, StainopsError, UnreadableError
+from stainops.errors import RejectedError, UnreadableError
 
 
 def truncated() -> UnreadableError:
@@ -18,20 +15,17 @@ def not_read(format: str) -> UnreadableError:
     return UnreadableError(f"stainops does not read {format}; convert it to OME-TIFF or DICOM WSI")
 
 
+def no_scan() -> UnreadableError:
+    return UnreadableError("the slide has a label or an overview, but no scan; copy or export all of it")
+
+
+def several_images(count: int) -> UnreadableError:
+    return UnreadableError(f"the slide holds {count} separate images; save each as a file of its own")
+
+
 def greyscale() -> RejectedError:
     return RejectedError("the image is greyscale, as fluorescence is, and H&E needs colour")
 
 
 def fluorescence() -> RejectedError:
     return RejectedError("the image has fluorescence or other channels, not the RGB of brightfield H&E")
-
-
-@contextmanager
-def as_damage(cause: str) -> Iterator[None]:
-    """Put `cause` in the place of a library's exception, whose text may quote patient data from the file."""
-    try:
-        yield
-    except (StainopsError, MemoryError, ImportError):
-        raise
-    except Exception:  # noqa: BLE001 - a parser that is fed damaged bytes can raise anything
-        raise damaged(cause) from None

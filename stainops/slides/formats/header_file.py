@@ -4,12 +4,13 @@ import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from stainops.errors import StainopsError, StorageError, UnreadableError
-from stainops.slides.formats import faults
-from stainops.slides.formats.limits import MAX_HEADER_BYTES
+from stainops.errors import StainopsError, StorageError
+from stainops.slides.formats import faults, limits
 from stainops.storage import Entry
 
 _BLOCK = 8 << 10
+_NEAR = 256 << 10  # a miss this soon after the last one is part of a scan through the file
+_MOST_AHEAD = 8 << 20
 
 
 class HeaderFile(io.RawIOBase):
@@ -20,7 +21,12 @@ class HeaderFile(io.RawIOBase):
         self.size = entry.size
         self._position = 0
         self._blocks: dict[int, memoryview] = {}
+        self._ahead = self._fetched_to = 0
+        self._ran_out = False
         self._failure: StainopsError | None = None
+
+    def close(self) -> None:
+        self._blocks.clear()
 
     def readable(self) -> bool:
         return True
@@ -38,6 +44,7 @@ class HeaderFile(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         content = self.at(self._position, self.size if size < 0 else int(size))
         self._position += len(content)
+        self._ran_out |= len(content) < size
         return content
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
@@ -50,7 +57,7 @@ class HeaderFile(io.RawIOBase):
         """The bytes from `start` on; fewer than `size` if the file ends first."""
         blocks = self._blocks_of(start, start + size)
         if not all(block in self._blocks for block in blocks):
-            self.fetch([(start, start + size + _BLOCK)])
+            self._fetch_ahead(start, start + size)
         return b"".join(self._blocks[block] for block in blocks)[start % _BLOCK :][:size]
 
     def exactly(self, start: int, size: int) -> bytes:
@@ -60,30 +67,37 @@ class HeaderFile(io.RawIOBase):
 
     def fetch(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Bring (start, stop) ranges into the cache, all in one round trip."""
+        spans = [self._blocks_of(start, stop) for start, stop in ranges]
         try:
-            missing: set[int] = set()
-            for start, stop in ranges:
-                blocks = self._blocks_of(start, stop)[: MAX_HEADER_BYTES // _BLOCK + 1]
-                missing.update(block for block in blocks if block not in self._blocks)
-                if (len(missing) + len(self._blocks)) * _BLOCK > MAX_HEADER_BYTES:
-                    raise UnreadableError(
-                        f"the header is over the limit of {MAX_HEADER_BYTES // 10**6} MB; "
-                        "the file is probably damaged"
-                    )
+            limits.check_header(sum(map(len, spans)) * _BLOCK)
+            missing = {block for span in spans for block in span if block not in self._blocks}
             wanted = [(block * _BLOCK, min((block + 1) * _BLOCK, self.size)) for block in missing]
             self._blocks.update(zip(missing, read_whole_ranges(self.entry, wanted), strict=True))
         except StainopsError as error:
             self._failure = error
             raise
 
+    def _fetch_ahead(self, start: int, stop: int) -> None:
+        """A scan, as for the frames of a DICOM file that lacks their table, gets ever larger requests."""
+        is_scan = start - _NEAR < self._fetched_to <= stop + _BLOCK
+        self._ahead = min(max(2 * self._ahead * is_scan, _BLOCK), _MOST_AHEAD)
+        if self._ahead == _MOST_AHEAD:
+            self._blocks.clear()
+        self._fetched_to = stop + self._ahead
+        self.fetch([(start, self._fetched_to)])
+
     @contextmanager
     def parsing(self) -> Iterator[None]:
         """Around a parser, which may swallow a failed read and carry on with half a header."""
         try:
-            with faults.as_damage("its header makes no sense"):
-                yield
+            yield
+        except (StainopsError, MemoryError):
+            raise
+        except Exception:  # noqa: BLE001 - a parser's own message may quote patient data from the file
+            raise (
+                faults.truncated() if self._ran_out else faults.damaged("its header makes no sense")
+            ) from None
         finally:
-            self._blocks.clear()
             if self._failure:
                 raise self._failure from None
 

@@ -1,4 +1,4 @@
-"""How large a slide may be. The limits lie far above real slides, and are checked before any pixel is read."""
+"""How large a slide may be: far above real slides, and checked before any pixel is read."""
 
 from stainops.errors import UnreadableError
 
@@ -26,6 +26,13 @@ def check_tile_count(count: int) -> None:
     if count > MAX_TILES:
         raise UnreadableError(
             f"the header claims {count:,} tiles, and the limit is {MAX_TILES:,}; the file is probably damaged"
+        )
+
+
+def check_header(size: int) -> None:
+    if size > MAX_HEADER_BYTES:
+        raise UnreadableError(
+            f"the header is over the limit of {MAX_HEADER_BYTES // 10**6} MB; the file is probably damaged"
         )
 
 

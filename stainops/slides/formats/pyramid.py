@@ -1,4 +1,4 @@
-"""How the smaller images in a file line up with its largest. Files state their sizes, but rarely their scales."""
+"""How the smaller images in a file line up with its largest. Files state sizes, but rarely scales."""
 
 import math
 from collections.abc import Sequence
@@ -10,29 +10,50 @@ from stainops.slides.slide import Level
 Pyramid = list[tuple[Level, Sequence[TileGrid]]]
 
 
-def stack(grids: Sequence[TileGrid]) -> Pyramid:
-    """The largest grid and those that are reductions of it. Any other shows something else, and is left out."""
-    base, *others = sorted(grids, key=lambda grid: -grid.width * grid.height)
-    pyramid: Pyramid = [(Level(base.width, base.height, 1.0), [base])]
-    for grid in others:
-        if level := _level_of(grid, pyramid[0][0], pyramid[-1][0]):
-            pyramid.append((level, [replace(grid, width=level.width, height=level.height)]))
+def stack(images: Sequence[Sequence[TileGrid]]) -> Pyramid:
+    """The first image, and those of the others that are reductions of it.
+
+    An image is one grid, or several of one size if its tiles are spread over files.
+    """
+    base = images[0][0]
+    pyramid = [reduced(images[0], base, 1.0)]
+    for image in sorted(images[1:], key=lambda image: -image[0].width * image[0].height):
+        if downsample := _downsample(image[0], base, pyramid[-1][0]):
+            pyramid.append(reduced(image, base, downsample))
     return pyramid
 
 
-def _level_of(grid: TileGrid, base: Level, finer: Level) -> Level | None:
+def reduced(image: Sequence[TileGrid], base: TileGrid, downsample: float) -> tuple[Level, Sequence[TileGrid]]:
+    """An image as a level, less any padding."""
+
+    def side(stored: int, full: int) -> int:
+        return stored if stored < full / downsample + 1 else max(int(full / downsample), 1)
+
+    width, height = side(image[0].width, base.width), side(image[0].height, base.height)
+    return Level(width, height, downsample), [replace(grid, width=width, height=height) for grid in image]
+
+
+def in_proportion(size: tuple[int, int], full: tuple[int, int]) -> bool:
+    """Whether a (width, height) is smaller than another and has its shape, to within a pixel."""
+    return sum(size) < sum(full) and abs(full[0] * sum(size) / sum(full) - size[0]) <= 1
+
+
+def _downsample(grid: TileGrid, base: TileGrid, finer: Level) -> float | None:
     width, height = grid.width, grid.height
     ratio = max(finer.width, finer.height) / max(width, height)
     # A writer that reduces by a whole factor drops or keeps the part-pixel at the edge: the scale is exact.
     for factor in (2 ** round(math.log2(ratio)), round(ratio)):
         if factor > 1 and abs(finer.width / factor - width) < 1 and abs(finer.height / factor - height) < 1:
-            return Level(width, height, finer.downsample * factor)
-    # Philips pads each level to whole tiles.
-    if width % grid.tile_width == 0 and height % grid.tile_height == 0:
-        for downsample in (finer.downsample * 2, finer.downsample * 4):
-            true_width, true_height = base.width / downsample, base.height / downsample
-            if -1 < width - true_width < grid.tile_width and -1 < height - true_height < grid.tile_height:
-                return Level(max(int(true_width), 1), max(int(true_height), 1), downsample)
+            return finer.downsample * factor
+    if _is_whole_tiles(base) and _is_whole_tiles(grid) and width + height < base.width + base.height:
+        half = finer.width // 2, finer.height // 2
+        if 0 <= width - half[0] <= grid.tile_width and 0 <= height - half[1] <= grid.tile_height:
+            return finer.downsample * 2
     downsample = (base.width + base.height) / (width + height)
-    is_in_proportion = abs(base.width / downsample - width) <= 1
-    return Level(width, height, downsample) if is_in_proportion and downsample > finer.downsample else None
+    return downsample if ratio > 1 and in_proportion((width, height), (base.width, base.height)) else None
+
+
+def _is_whole_tiles(grid: TileGrid) -> bool:
+    """As Philips pads its levels, and converters of its files after it."""
+    is_strip = grid.tile_width == grid.width and grid.tile_width != grid.tile_height
+    return not is_strip and grid.width % grid.tile_width == 0 and grid.height % grid.tile_height == 0

@@ -63,7 +63,7 @@ class Identity:
 
 
 def recognise(entry: Entry) -> Identity | None:
-    """None if the file is no image or slide at all. Only storage can make this raise: damage shows at open."""
+    """None if the file is no image or slide at all. Raises only `StorageError`: damage shows at open."""
     file = HeaderFile(entry)
     format = format_of(file)
     if format == DICOM:

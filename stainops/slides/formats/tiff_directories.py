@@ -14,7 +14,7 @@ from stainops.errors import UnreadableError
 from stainops.slides.formats import faults, limits
 from stainops.slides.formats.header_file import HeaderFile
 
-ICC_PROFILE = 34675
+_DESCRIPTION = 270
 _SUB_DIRECTORIES = 330
 _NDPI_MARK = 65420
 _TILE_TABLES = {273, 279, 324, 325, 65426, 65432}
@@ -28,39 +28,48 @@ class _Tag(NamedTuple):
     code: int
     values: int
     size: int
-    value_or_offset: bytes
+    field: bytes
+    """The values themselves, if they fit."""
+    offset: int
+    """Of the values, if they do not."""
 
 
 def check_and_fetch(file: HeaderFile) -> bool:
     """Raise if the file is cut short or its directories are damaged. Return whether it is NDPI."""
     layout, first = _layout(file)
-    pending, seen = [first], set()
-    values = []
+    needed = []
+    for tag in _all_tags(file, layout, first):
+        if tag.code in _TILE_TABLES:
+            limits.check_tile_count(tag.values)
+        if tag.size > layout.tagoffsetthreshold:
+            if tag.offset + tag.size > file.size:
+                raise faults.truncated()
+            if tag.code in _TILE_TABLES or tag.code == _DESCRIPTION or tag.size < _SMALL_VALUE:
+                needed.append((tag.offset, tag.offset + tag.size))
+    file.fetch(needed)
+    return layout.is_ndpi
+
+
+def _all_tags(file: HeaderFile, layout: TiffFormat, first: int) -> Iterator[_Tag]:
+    """Directories that are known at the same time, as the levels of an OME-TIFF are, come together."""
+    pending, seen = {first}, set()
     while pending:
-        seen.update(pending)
+        seen |= pending
         if len(seen) > limits.MAX_IMAGES:
             raise UnreadableError(f"the file holds over {limits.MAX_IMAGES:,} images, which is the limit")
         file.fetch((offset - _AROUND, offset + _AROUND) for offset in pending)
         following = set()
         for offset in pending:
             tags, after = _directory(file, layout, offset)
+            yield from tags
             following.add(after)
             for tag in tags:
-                if tag.code in _TILE_TABLES:
-                    limits.check_tile_count(tag.values)
-                start = int.from_bytes(tag.value_or_offset, "little" if layout.byteorder == "<" else "big")
-                is_apart = tag.size > layout.tagoffsetthreshold
-                if is_apart and start + tag.size > file.size:
-                    raise faults.truncated()
-                if is_apart and (tag.code in _TILE_TABLES or tag.size < _SMALL_VALUE):
-                    values.append((start, start + tag.size))
                 if tag.code == _SUB_DIRECTORIES and tag.values:
-                    content = file.at(start, tag.size) if is_apart else tag.value_or_offset
+                    is_apart = tag.size > layout.tagoffsetthreshold
+                    content = file.at(tag.offset, tag.size) if is_apart else tag.field
                     kind = "Q" if tag.size == 8 * tag.values else "I"
                     following.update(struct.unpack_from(f"{layout.byteorder}{tag.values}{kind}", content))
-        pending = sorted(following - seen - {0})
-    file.fetch(values)
-    return layout.is_ndpi
+        pending = following - seen - {0}
 
 
 def _layout(file: HeaderFile) -> tuple[TiffFormat, int]:
@@ -93,10 +102,10 @@ def _directory(file: HeaderFile, layout: TiffFormat, offset: int) -> tuple[list[
     table = file.exactly(start, size + layout.offsetsize)
     high_bytes = file.at(start + len(table), 4 * count) if layout.is_ndpi else b""
 
-    def tags() -> Iterator[_Tag]:
-        entry = layout.byteorder + ("HHQ8s" if layout.is_bigtiff else "HHI4s")
-        for number, (code, kind, values, field) in enumerate(struct.iter_unpack(entry, table[:size])):
-            field += high_bytes[4 * number : 4 * number + 4]
-            yield _Tag(code, values, values * _VALUE_BYTES.get(kind, 0), field)
-
-    return list(tags()), struct.unpack_from(layout.offsetformat, table, size)[0]
+    entry = layout.byteorder + ("HHQ8s" if layout.is_bigtiff else "HHI4s")
+    tags = []
+    for number, (code, kind, values, field) in enumerate(struct.iter_unpack(entry, table[:size])):
+        field += high_bytes[4 * number : 4 * number + 4]
+        (target,) = struct.unpack_from(layout.offsetformat, field.ljust(8, b"\0"))
+        tags.append(_Tag(code, values, values * _VALUE_BYTES.get(kind, 0), field, target))
+    return tags, struct.unpack_from(layout.offsetformat, table, size)[0]

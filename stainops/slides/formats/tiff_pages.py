@@ -56,7 +56,7 @@ def grid_of(file: Entry, channels: Sequence[TiffPage]) -> TileGrid:
     is_plain_rgb = colours.model == "rgb" and page.bitspersample == 8 and _samples_per_tile(page) == 3
     sample_bytes = -(-page.bitspersample // 8) * (1 if is_plain_rgb else 2)
     working_bytes = 8 if page.compression in _JPEG_2000 else 0  # OpenJPEG holds 32-bit samples, twice
-    memory = samples * (sample_bytes + working_bytes) + int(sizes.sum(axis=2).max())
+    memory = samples * (sample_bytes + working_bytes) + 2 * int(sizes.sum(axis=2).max())
     grid = TileGrid(
         file, width, height, tile_width, tile_height, offsets, sizes, _decoder(page, tile_height), colours
     )
@@ -139,8 +139,6 @@ def _decoder(page: TiffPage, tile_height: int) -> Callable[[memoryview], Samples
     if page.compression in _JPEG:
         if page.jpegheader:
             return partial(_decode_restart_interval, header=page.jpegheader, shape=shape)
-        if _samples_per_tile(page) not in (1, 3):
-            raise faults.not_read("TIFF with JPEG tiles of four components")
         # Some writers round the last strip, or the only one, up to whole JPEG blocks.
         largest = (shape[0] + 15, shape[1] + 15)
         return partial(
@@ -153,7 +151,8 @@ def _decoder(page: TiffPage, tile_height: int) -> Callable[[memoryview], Samples
         return partial(codecs.decode_jpeg2000, largest=shape, is_ycbcr=is_ycbcr)
     if page.compression in _PICTURE_CODECS:
         decompress = TIFF.DECOMPRESSORS[page.compression]
-        return lambda stream: np.atleast_3d(decompress(stream))
+        most = shape[0] * shape[1] * 4 * -(-page.bitspersample // 8)  # a stream that claims more fails
+        return lambda stream: np.atleast_3d(decompress(stream, out=bytearray(most)))
     if page.compression not in _BYTE_CODECS:
         raise faults.not_read(f"TIFF with {getattr(page.compression, 'name', 'unknown')} compression")
     if (is_ycbcr and page.subsampling != (1, 1)) or page.fillorder != 1:

@@ -1,4 +1,4 @@
-"""Slides whose levels are grids of separately compressed tiles. A strip, or a whole PNG, is one wide tile."""
+"""Slides whose levels are grids of compressed tiles. A strip, or a whole PNG, is one wide tile."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stainops.errors import StainopsError
 from stainops.slides.formats import faults
 from stainops.slides.formats.header_file import read_whole_ranges
 from stainops.slides.formats.samples import Colours, Samples
@@ -46,6 +47,10 @@ class TileGrid:
         if (self.sizes > np.maximum(self.file.size - self.offsets, 0)).any():
             raise faults.truncated()
 
+    @property
+    def tile_bytes(self) -> int:
+        return self.tile_width * self.tile_height * 3
+
     def window(self, box: Box) -> tuple[range, range]:
         """The rows and columns of the tiles under a box of the level."""
 
@@ -70,11 +75,15 @@ class TileGrid:
         """Decode a tile, and cut off what it holds beyond the image."""
         left, top = column * self.tile_width, row * self.tile_height
         width, height = min(self.tile_width, self.width - left), min(self.tile_height, self.height - top)
-        with faults.as_damage(f"the pixels at x={left}, y={top} cannot be decoded"):
+        try:
             decoded = [self.decode(plane)[:height, :width] for plane in planes]
             samples = decoded[0] if len(decoded) == 1 else np.concatenate(decoded, axis=2)
             if samples.shape[:2] != (height, width) or not self.colours.describes(samples):
                 raise ValueError("not the tile that the header describes")
+        except (StainopsError, MemoryError):
+            raise
+        except Exception:  # noqa: BLE001 - each codec has exceptions of its own
+            raise faults.damaged(f"the pixels at x={left}, y={top} cannot be decoded") from None
         return samples
 
     def spread_of_samples(self) -> Iterator[Samples]:
@@ -111,7 +120,7 @@ class TiledSlide(Slide):
 
 
 class _Reading:
-    """One pass over some boxes. It fetches ahead, and holds a decoded tile until the last box that needs it."""
+    """One pass over some boxes. It fetches ahead, and holds a decoded tile until its last box."""
 
     def __init__(self, grids: Sequence[TileGrid], boxes: Sequence[Box]) -> None:
         self.grids, self.boxes = grids, boxes
@@ -182,7 +191,7 @@ class _Reading:
     def _take(self, tile: _Tile, box_number: int) -> RGB:
         grid, row, column = tile
         if _is_whole(grid):
-            return _whole_pieces.get(tile)
+            return _whole_piece(tile)
         if (rgb := self.decoded.pop(tile, None)) is not None:
             self.held_bytes -= rgb.nbytes
         else:
@@ -196,27 +205,21 @@ class _Reading:
 
 def _is_whole(grid: TileGrid) -> bool:
     """Whether the image is stored in one piece, or in pieces so large that every task would need the same."""
-    return grid.sizes.shape[:2] == (1, 1) or grid.tile_width * grid.tile_height * 3 > _HELD_BYTES // 2
+    return grid.sizes.shape[:2] == (1, 1) or grid.tile_bytes > _HELD_BYTES // 2
 
 
-class _WholePieces:
-    """The pieces last decoded whole. They belong to the process, so that open slides cost no memory."""
-
-    def __init__(self) -> None:
-        self._pieces: dict[_Tile, RGB] = {}
-
-    def get(self, tile: _Tile) -> RGB:
-        if (rgb := self._pieces.get(tile)) is None:
-            grid, row, column = tile
-            kept, room = {}, _HELD_BYTES - grid.tile_width * grid.tile_height * 3
-            for other in reversed(list(self._pieces)):
-                room -= other.grid.tile_width * other.grid.tile_height * 3
-                if room >= 0 and other in self._pieces:
-                    kept[other] = self._pieces[other]
-            self._pieces = dict(reversed(kept.items()))
-            rgb = grid.colours.to_rgb(grid.samples(row, column, grid.fetch([(row, column)])[0]))
-            self._pieces[tile] = rgb
-        return rgb
+_whole_pieces: dict[_Tile, RGB] = {}
+"""Those decoded last. They belong to the process, so that a slide which is merely open costs no memory."""
 
 
-_whole_pieces = _WholePieces()
+def _whole_piece(tile: _Tile) -> RGB:
+    grid, row, column = tile
+    if (rgb := _whole_pieces.get(tile)) is None:
+        held = grid.tile_bytes
+        for other in reversed(list(_whole_pieces)):
+            held += other.grid.tile_bytes
+            if held > _HELD_BYTES:
+                _whole_pieces.pop(other, None)
+        rgb = grid.colours.to_rgb(grid.samples(row, column, *grid.fetch([(row, column)])))
+        _whole_pieces[tile] = rgb
+    return rgb
