@@ -65,8 +65,9 @@ def tissue(
         _fibroblasts(canvas, depth, flow),
         _lymphocytes(canvas, depth, unevenness, tumour),
     ]
-    nuclei = _Nuclei(*map(np.concatenate, zip(*kinds, strict=True)))
-    chromatin = canvas.ellipses(*(column[canvas.at(solid, nuclei.centres) > 0.9] for column in nuclei))
+    centres, axes, widths, densities = map(np.concatenate, zip(*kinds, strict=True))
+    kept = canvas.at(solid, centres) > 0.9
+    chromatin = canvas.ellipses(centres[kept], axes[kept], widths[kept], densities[kept])
     around_nuclei = solid * (1 - ramp(chromatin, 0, 0.6))
     haematoxylin = haematoxylin * around_nuclei + chromatin * (1 - 0.2 * granules).clip(0.3)
     eosin = eosin * around_nuclei + 0.04 * chromatin
