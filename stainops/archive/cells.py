@@ -12,11 +12,12 @@ MPP_RANGE = (0.05, 16)  # the top is below 20 and 40, which in this column are m
 _BLANKS = {"", "-", "–", "—", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"}
 _UNKNOWNS = {"?", "none", "unknown", "missing"}  # as a label, each of these may be a class
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u202a\u202c\ufeff"))
+_CONTROL = re.compile(r"[\x00-\x1f]")
 _GUARDED = re.compile(r'="(.*)"')  # how exports keep a spreadsheet from dropping leading zeros
 _FORMULA_ERROR = re.compile(r"#(REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
 _ROUNDED = re.compile(r"\d([.,]\d+)?[Ee]\+\d+")
 _EXACT_DIGITS = 15  # that a spreadsheet keeps of a number
-_MPP = re.compile(r"(\d*[.,]?\d+(?:e[-+]?\d+)?)\s*(?:(?:[uµμ]m|microns?)(?:\s*/\s*(?:px|pixel))?|mpp)?", re.I)
+_MPP = re.compile(r"(\d*[.,]?\d+(?:e[-+]?\d+)?)\s*(?:(?:[uμ]m|microns?)(?:\s*/\s*(?:px|pixel))?|mpp)?", re.I)
 
 
 def text(cell: object) -> str:
@@ -33,8 +34,8 @@ def text(cell: object) -> str:
     shown = str(cell)
     if not shown.isascii():
         shown = unicodedata.normalize("NFC", shown.translate(_INVISIBLE).replace("\xa0", " "))
-    guarded = _GUARDED.fullmatch(shown.strip())
-    return (guarded[1] if guarded else shown).strip()
+    shown = shown.rstrip("\0").strip()  # fixed-width exports pad with NUL
+    return guarded[1].strip() if (guarded := _GUARDED.fullmatch(shown)) else shown
 
 
 def name(cell: object, column: str) -> str | None:
@@ -44,10 +45,8 @@ def name(cell: object, column: str) -> str | None:
         return None
     if _FORMULA_ERROR.fullmatch(value):
         raise SetupError(f"the {column} is {value!r}; mend the formula, or empty the cell")
-    if "\n" in value or "\r" in value:
-        raise SetupError(
-            f"the {column} {value[:60]!r} has a line break; remove it, or the stray quotation mark"
-        )
+    if _CONTROL.search(value):
+        raise SetupError(f"the {column} {value[:60]!r} holds a line break or control character; remove it")
     is_date = isinstance(cell, datetime.date | datetime.time | datetime.timedelta)
     if is_date or (column != "mpp" and _ROUNDED.fullmatch(value)):
         became = "a date" if is_date else "a rounded number"
@@ -62,7 +61,8 @@ def mpp(cell: object) -> float | None:
     if (value := name(cell, "mpp")) is None:
         return None
     low, high = MPP_RANGE
-    if (match := _MPP.fullmatch(value)) and low <= (number := float(match[1].replace(",", "."))) <= high:
+    match = _MPP.fullmatch(unicodedata.normalize("NFKC", value))  # which also makes µ a Greek mu
+    if match and low <= (number := float(match[1].replace(",", "."))) <= high:
         return number
     raise SetupError(
         f"the mpp {value!r} is not a number from {low} to {high}; "

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from stainops.archive import cells
-from stainops.archive.sheets import Line, Sheet, sheets
+from stainops.archive.sheets import MisquotedError, Sheet, sheets
 from stainops.errors import SetupError, StorageError
 from stainops.storage import Location
 
@@ -16,7 +16,8 @@ _HEADER_LINES = 100  # among which the header must be
 
 # Best first. "Site" and "case" are left out on purpose: a site may be an organ, and a patient has many cases.
 _HEADINGS = {
-    "slide": ("slide", "slideid", "slidename", "filename", "file", "slidepath", "filepath", "path", "imageid", "image"),
+    "slide": ("slide", "slideid", "slidename", "filename", "file", "slidepath", "filepath", "path",
+              "imageid", "image"),
     "centre": ("centre", "center", "centreid", "centerid", "centrename", "centername"),
     "patient": ("patient", "patientid"),
     "label": ("label",),
@@ -82,7 +83,7 @@ def _find_header(candidates: Sequence[Sheet]) -> _Header:
     headers = [header for sheet in candidates if (header := _header_of(sheet))]
     if not headers:
         raise SetupError(
-            'no line names the columns; add a header with "slide" and any of "centre", "patient", "label" and "mpp"'
+            "no line names the columns; add a header with slide and any of centre, patient, label and mpp"
         )
     if len(names := [repr(header.sheet.name) for header in headers if header.sheet.name]) > 1:
         raise SetupError(
@@ -93,7 +94,7 @@ def _find_header(candidates: Sequence[Sheet]) -> _Header:
 
 def _header_of(sheet: Sheet) -> _Header | None:
     """The first line that names the slide column and another. It leaves the sheet at the next line."""
-    with suppress(SetupError):  # text split at the wrong delimiter looks malformed
+    with suppress(MisquotedError):
         for number, line in islice(sheet.lines, _HEADER_LINES):
             headings = [cells.text(cell) for cell in line]
             plain = set(map(_plain, headings))
@@ -119,30 +120,26 @@ def _columns(header: _Header) -> dict[str, int]:
 
 
 def _rows(header: _Header, columns: dict[str, int]) -> Iterator[Row]:
-    slide = columns["slide"]
-    for line in header.sheet.lines:
+    for number, line in header.sheet.lines:
+        texts = [cells.text(cell) for cell in line]
+        if not any(texts) or texts == header.headings:  # files joined end to end repeat their header
+            continue
         try:
-            # Files that were joined end to end repeat their header.
-            is_header = all(
-                cells.text(cell) == heading for cell, heading in zip(line[1], header.headings, strict=False)
+            if extra := next(filter(None, texts[len(header.headings) :]), None):
+                raise SetupError(
+                    f"{extra!r} lies beyond the last column; quote any value that holds the delimiter"
+                )
+            row = _row(
+                number, {column: line[place] for column, place in columns.items() if place < len(line)}
             )
-            if not (is_header and len(line[1]) > slide) and (
-                row := _row(line, columns, len(header.headings))
-            ):
-                yield row
         except SetupError as error:
-            raise SetupError(f"line {line[0]}: {error}") from None
+            raise SetupError(f"line {number}: {error}") from None
+        if row != Row(number, None):
+            yield row
 
 
-def _row(line: Line, columns: dict[str, int], width: int) -> Row | None:
-    number, values = line
-    if extra := [text for text in map(cells.text, values[width:]) if text]:
-        raise SetupError(
-            f"{extra[0]!r} lies beyond the last column; put quotation marks around any value that holds the delimiter"
-        )
-    given = {column: values[place] for column, place in columns.items() if place < len(values)}
+def _row(number: int, given: dict[str, object]) -> Row:
     slide, centre, patient, label = (
         cells.name(given.get(column), column) for column in ("slide", "centre", "patient", "label")
     )
-    row = Row(number, slide, centre, patient, label, cells.mpp(given.get("mpp")))
-    return None if row == Row(number, None) else row
+    return Row(number, slide, centre, patient, label, cells.mpp(given.get("mpp")))

@@ -17,7 +17,7 @@ def digest(text: str) -> str:
 
 
 class Identities:
-    """One SOURCE's part of the memo. The memo is stored in DEST, so it holds names and UIDs only as digests."""
+    """One SOURCE's part of the memo. That is stored in DEST, so names and UIDs enter only as digests."""
 
     def __init__(self, source: Location, memo: MutableMapping[str, Any]) -> None:
         self._source, self._memo, self._name = source, memo, digest(source.url)

@@ -37,5 +37,7 @@ def fault_of(key: str) -> str | None:
     if len(encoded) > MAX_ID_BYTES:
         return f"its path is longer than {MAX_ID_BYTES} bytes; shorten it"
     if max(map(len, (encoded + OUTPUT_SUFFIX.encode()).split(b"/"))) > MAX_NAME_BYTES:
-        return f"a name in its path is too long to take {OUTPUT_SUFFIX} within {MAX_NAME_BYTES} bytes; shorten it"
+        return (
+            f"a name in its path is too long (over {MAX_NAME_BYTES} bytes with {OUTPUT_SUFFIX}); shorten it"
+        )
     return None

@@ -1,6 +1,7 @@
 """Each slide's centre, patient, label and scale, from its name and from the cohort table."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -42,6 +43,8 @@ def describe(
     for slide_id, rows in rows_of.items():
         facts[slide_id] = _overruled(facts[slide_id], rows, slide_id)
     notices += _shortened(list(_look_alikes(table.rows)), "pairs of values look alike")
+    if not table.rows:
+        notices.append("the cohort table has no rows beneath its header")
     if table.missing_columns and table.ignored_columns:
         notices.append(
             f"the cohort table has no {' or '.join(table.missing_columns)} column; "
@@ -130,13 +133,20 @@ def _overruled(facts: SlideFacts, rows: Sequence[Row], slide_id: str) -> SlideFa
 
 
 def _look_alikes(rows: Sequence[Row]) -> Iterator[str]:
-    """Values that differ only as typing and spreadsheets make them differ: in case, spaces or leading zeros."""
+    """Values that differ only as typing and spreadsheets make them differ."""
     for column in ("centre", "patient", "label"):
         first_like: dict[str, str] = {}
         for value in dict.fromkeys(filter(None, (getattr(row, column) for row in rows))):
-            first = first_like.setdefault("".join(value.casefold().split()).lstrip("0"), value)
+            first = first_like.setdefault(_gist(value), value)
             if first != value:
-                yield f"the cohort table's {first!r} and {value!r} count as two {column}s; if they are one, spell them alike"
+                yield (
+                    f"the cohort table's {first!r} and {value!r} count as two {column}s; "
+                    "if they are one, spell them alike"
+                )
+
+
+def _gist(value: str) -> str:
+    return re.sub(r"^0+|[\s'\u2019]|\.$", "", unicodedata.normalize("NFKC", value).casefold())
 
 
 def _cite(row: Row) -> str:

@@ -7,15 +7,17 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from stainops.archive import keys, series
 from stainops.archive.identities import Identities, digest
 from stainops.archive.triage import DICOM_SUFFIXES, Kind, split_suffix, triage
 from stainops.errors import MissingError, SetupError, StorageError
-from stainops.slides.formats.recognition import DICOM, OTHER_DICOM, SLIDE_SUFFIXES, Identity
+from stainops.slides.formats.recognition import DICOM, OTHER_DICOM, SLIDE_SUFFIXES
 from stainops.storage import Entry, Location
 from stainops.storage.retrying import request
 
+_WEB = ("http", "https")
 _NO_LEVELS = "its DICOM series holds only a label or an overview; copy the rest of the series"
 
 
@@ -72,15 +74,22 @@ def list_slides(
 
 
 def _files_under(source: Location, exclude: Location | None) -> dict[str, Entry]:
-    excluded = exclude and _resolved(exclude / "any").key_under(_resolved(source))
-    if excluded == "any":
-        raise SetupError(f"SOURCE and DEST are both {source}; give DEST a folder of its own")
-    prefix = excluded and excluded.removesuffix("any")
+    if source.protocol in _WEB:  # which has no listings
+        return {}
+    excluded = _prefixes_of(exclude, source) if exclude else ()
     try:
         found = ((entry.location.key_under(source), entry) for entry in source.entries())
-        return {key: entry for key, entry in found if key and not (prefix and key.startswith(prefix))}
+        return {key: entry for key, entry in found if key and not key.startswith(excluded)}
     except MissingError as error:
         raise SetupError(str(error)) from None
+
+
+def _prefixes_of(dest: Location, source: Location) -> tuple[str, ...]:
+    """How the keys of DEST's files begin, whether or not links lead to either folder."""
+    real_dest, real_source = _resolved(dest), _resolved(source)
+    if real_dest == real_source and dest.access.endpoint_url == source.access.endpoint_url:
+        raise SetupError(f"SOURCE and DEST are both {source}; give DEST a folder of its own")
+    return tuple(f"{key}/" for key in (dest.key_under(source), real_dest.key_under(real_source)) if key)
 
 
 def _resolved(location: Location) -> Location:
@@ -115,14 +124,14 @@ def _by_content(files: Mapping[str, Entry], identities: Identities) -> Iterator[
 
 def _single_slide(file: Entry, identities: Identities) -> ListedSlide | None:
     """The slide that the user named, however hidden or oddly suffixed; None if the file is no slide."""
-    name = file.location.name
+    name = unquote(file.location.name) if file.location.protocol in _WEB else file.location.name
     files = {name: file}
     if _has_slide_suffix(name) and not name.lower().endswith(DICOM_SUFFIXES):
         return _listed([name], files)
     answer = identities.of(files)[name]
     if isinstance(answer, StorageError):
         raise answer
-    if isinstance(answer, Identity) and answer.format == DICOM and answer.is_volume:
+    if answer and answer.format == DICOM and answer.is_volume and file.location.protocol not in _WEB:
         files |= _files_beside(file)
     slides = list(_by_content(files, identities))
     return next((slide for slide in slides if file in slide.files), None)

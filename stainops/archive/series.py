@@ -21,7 +21,7 @@ def gather(instances: Mapping[str, Identity], led_before: Callable[[str], bool])
 
 
 def without_levels(instances: Mapping[str, Identity]) -> Iterator[str]:
-    """One key for each series that is only labels and overviews, unless they belong to a slide beside them."""
+    """One key for each series that is only labels and overviews, unless a slide lies beside them."""
     levels = [key for key, identity in instances.items() if identity.is_volume]
     series, folders = {instances[key].series for key in levels}, set(map(_folder, levels))
     alone = sorted(

@@ -19,9 +19,8 @@ _OTHER_SUFFIXES = frozenset(
 )
 _PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 
-_HIDDEN = re.compile(
-    r"(^|/)(\.(?!\.?/)|(__macosx|@eadir|[#@]recycle|#snapshot|~snapshot|\$recycle\.bin|system volume information)/)"
-)
+_SYSTEM_FOLDERS = r"__macosx|@eadir|[#@]recycle|[#~]snapshot|\$recycle\.bin|system volume information"
+_HIDDEN = re.compile(rf"(^|/)(\.[^./\\]|({_SYSTEM_FOLDERS})/)")
 _ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
 _MIRAX_INDEX = "slidedat.ini"
 _SIDE_IMAGE = re.compile(r"(.+)[-_. ](label|macro|overview|preview|thumb|thumbnail|map\d*)")
@@ -60,7 +59,10 @@ class _Archive:
         vsi = (stem.rpartition("/") for stem in self._stems_of(".vsi"))
         ledgers = {key[: key.rindex("/ledger/") + 1] for key in keys if "/ledger/" in key}
         self._closed = {f"{folder}{slash}_{name}_/" for folder, slash, name in vsi}
-        self._closed |= ledgers & _folders_holding(keys, "dataset.json")
+        datasets = _folders_holding(keys, "dataset.json")
+        self._closed |= datasets & ledgers
+        if "" in datasets:  # SOURCE itself was once a DEST, and may hold slides besides
+            self._closed.add("ledger/")
 
     def kind_of(self, key: str) -> Kind | None:
         stem, suffix = split_suffix(key)
