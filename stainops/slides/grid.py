@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
-from stainops.stains.density import Mask
+from stainops.stains.density import Floats, Mask
 
 T = TypeVar("T", bound=np.generic)
 
@@ -31,6 +31,13 @@ def block_max(plane: NDArray[T], side: int) -> NDArray[T]:
 def enlarge(blocks: NDArray[T], side: int, shape: tuple[int, ...]) -> NDArray[T]:
     """Give each pixel of an image of `shape` the value of its block."""
     return blocks.repeat(side, axis=1)[:, : shape[1]].repeat(side, axis=0)[: shape[0]]
+
+
+def smooth(plane: Floats) -> Floats:
+    """The mean of each pixel and its eight neighbours."""
+    padded = np.pad(plane, 1, mode="edge")
+    rows = padded[:-2] + padded[1:-1] + padded[2:]
+    return (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]) / 9
 
 
 def dilate(plane: NDArray[T], radius: int) -> NDArray[T]:

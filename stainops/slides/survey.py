@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from stainops.slides.artefacts import artefact_mask, ink_mask
+from stainops.slides.artefacts import find_artefacts
 from stainops.slides.masks import content_mask, tissue_mask
 from stainops.slides.resampling import read_scaled
 from stainops.slides.slide import Box, Slide
@@ -45,9 +45,9 @@ def survey(slide: Slide) -> Survey:
     overview = _read_overview(slide, downsample)
     mpp = slide.mpp * downsample if slide.mpp else None
     white = white_level(overview)
-    ink, artefacts = ink_mask(overview, white, mpp), artefact_mask(overview, white, mpp)
-    tissue = tissue_mask(overview, white) & ~artefacts
-    content = content_mask(overview, white, mpp or USUAL_MPP * downsample) | tissue
+    ink, artefacts = find_artefacts(overview, white, mpp)
+    content = content_mask(overview, white, mpp or USUAL_MPP * downsample)
+    tissue = tissue_mask(overview, white) & content & ~artefacts
     return Survey(overview, downsample, mpp, white, tissue, ink, artefacts, content)
 
 

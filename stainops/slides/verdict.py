@@ -6,38 +6,153 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stainops.errors import RejectedError
+from stainops.slides.grid import block_max, block_mean, dilate, smooth
+from stainops.slides.hue import MIN_GREEN, Hue
+from stainops.slides.masks import tissue_mask
 from stainops.slides.survey import Survey
+from stainops.slides.white import SATURATED
 from stainops.stains.density import RGB, Mask, optical_density
+
+MIN_TISSUE = 16**2  # Level-0 pixels: about one nucleus.
+MAX_JUDGED = 200_000  # Pixels whose colour is looked at.
+
+# Shares of the clean tissue's area.
+MUCH_PEN = 0.05
+MANY_ARTEFACTS = 0.25
+SOME_EOSIN = 0.15
+SOME_BROWN = 0.02
+
+FADED = 0.18  # The P99 of green density.
+ONE_STAIN, ONE_COLOUR = 0.1, 0.04  # Ranges of hue, on a scale where the two stains are about 0.4 apart.
+USUAL_GREEN = (0.41, 0.8)  # Green's share of the density.
+BLURRED = 0.3
+FINEST_MPP = 0.25  # Below this, even a sharp scan is smooth from pixel to pixel.
+
+_BLANK = "blank: no stained tissue was found"
 
 
 def judge_survey(survey: Survey) -> tuple[str, ...]:
     """Flags from the overview. Raises `RejectedError`."""
-    if (survey.overview.max(axis=-1) < 40).mean() > 0.5 and survey.white.min() == 255:
-        raise RejectedError("fluorescence: the background is dark, and only brightfield H&E is handled")
-    if survey.tissue.sum() < min(4, survey.tissue.size):
-        raise RejectedError("blank: no stained tissue was found")
-    return ("pen",) if survey.ink.sum() > 0.05 * survey.tissue.sum() else ()
+    if _is_dark_field(survey.overview):
+        raise RejectedError(
+            "fluorescence: the background is dark, and only brightfield H&E can be normalised"
+        )
+    _require_stained_tissue(survey)
+    tissue, ink = np.count_nonzero(survey.tissue), np.count_nonzero(survey.ink)
+    others = np.count_nonzero(survey.artefacts) - ink
+    return _raised({"pen": ink > MUCH_PEN * tissue, "artefacts": others > MANY_ARTEFACTS * tissue})
 
 
 def judge_sample(
     patches: Sequence[RGB], masks: Sequence[Mask], white: ArrayLike, mpp: float | None
 ) -> tuple[str, ...]:
     """Flags from patches of tissue and their masks of clean tissue. Raises `RejectedError`."""
-    if not any(mask.any() for mask in masks):
-        raise RejectedError("blank: no stained tissue was found")
-    pixels = np.concatenate([patch[mask] for patch, mask in zip(patches, masks, strict=True)])
-    density = optical_density(pixels, white)
-    if density[:, 1].sum() < 0.37 * density.sum():
+    pairs = [(patch, mask) for patch, mask in zip(patches, masks, strict=True) if mask.any()]
+    if not pairs:
+        raise RejectedError(_BLANK)
+    pixels = np.concatenate([patch[mask] for patch, mask in pairs])
+    hue = Hue.of(optical_density(pixels[:: len(pixels) // MAX_JUDGED + 1], white))
+    green = hue.green.sum() / max(hue.total.sum(), 1e-6)
+    if green < MIN_GREEN:
         raise RejectedError("not H&E: the tissue is neither pink nor purple")
-    return ("faded",) if np.percentile(density[:, 1], 99) < 0.18 else ()
+    hue_range = _hue_range(pairs, white)
+    haematoxylin, eosin = hue.tilt.sum() > 0.05 * hue.total.sum(), hue.red.sum() < 0.4 * hue.green.sum()
+    if hue_range < ONE_COLOUR and not (haematoxylin or eosin):
+        raise RejectedError("not H&E: the tissue has a single colour, which is that of neither stain")
+    side = max(round(FINEST_MPP / mpp), 1) if mpp else 1
+    focus = [sharpness(block_mean(patch, side), mask[::side, ::side]) for patch, mask in pairs[::3]]
+    return _raised(
+        {
+            "faded": np.percentile(hue.green, 99) < FADED,
+            "one stain": hue_range < ONE_STAIN,
+            "unusual colour": not USUAL_GREEN[0] < green < USUAL_GREEN[1],
+            "blurred": np.median(focus) < BLURRED,
+        }
+    )
 
 
 def sharpness(rgb: RGB, mask: Mask) -> float:
-    """From 0 to 1: detail at one pixel, over detail at three, within the mask."""
-    green = np.log(rgb[..., 1] + np.float32(16))
-    fine = coarse = 0.0
+    """From 0 (a smooth blur, or nothing to see) to 1, within the mask. Crisp edges give 2/3 or more.
+
+    In a blur, squared differences grow with the square of the distance; across edges, more slowly.
+    Their growth is used, not their size, so that neither stain strength nor noise counts.
+    """
+    green = np.log(rgb[..., 1] + np.float32(32))
+    energy = np.zeros(3)
     for plane, inside in ((green, mask), (green.T, mask.T)):
-        centre, inside = 2 * plane[3:-3], inside[3:-3]
-        fine += float(np.abs(plane[2:-4] + plane[4:-2] - centre)[inside].sum())
-        coarse += float(np.abs(plane[:-6] + plane[6:] - centre)[inside].sum())
-    return min(fine / coarse, 1.0) if coarse else 0.0
+        # Pairs share their middle, so that all three distances see the same edges.
+        steps = plane[4:-4] - plane[3:-5], plane[5:-3] - plane[3:-5], plane[8:] - plane[:-8]
+        energy += [np.sum(step**2 * inside[4:-4]) for step in steps]
+    near, far = energy[1:] - energy[0]
+    in_a_blur = (2**2 - 1) / (8**2 - 1)
+    return float(np.clip(1 - in_a_blur * far / near, 0, 1)) if near > 0 else 0.0
+
+
+def _raised(flags: dict[str, bool | np.bool_]) -> tuple[str, ...]:
+    return tuple(flag for flag, raised in flags.items() if raised)
+
+
+def _is_dark_field(overview: RGB) -> bool:
+    """Much is black, and the rest glows in pure colours. Beside black padding or ink, H&E lets all through."""
+    pixels = overview.reshape(-1, 3)[:: overview.size // (3 * MAX_JUDGED) + 1]
+    pixels = pixels[pixels.min(axis=1) < SATURATED]
+    black = np.count_nonzero(pixels.max(axis=1) < 40)
+    lit = np.count_nonzero((pixels.min(axis=1) > 60) & (pixels[:, 0] > 110))
+    return bool(black > max(0.25 * len(pixels), MIN_TISSUE) and lit <= 0.1 * (len(pixels) - black))
+
+
+def _require_stained_tissue(survey: Survey) -> None:
+    """Clean tissue with eosin always passes, however much else is on the slide."""
+    stained = tissue_mask(survey.overview, survey.white)
+    solid = smooth(survey.tissue.astype(np.float32)) > 0.5  # Noise and specks are not.
+    tissue = _hue_within(survey, survey.tissue & solid)
+    enough = (
+        np.count_nonzero(solid) * survey.downsample**2 >= min(MIN_TISSUE, solid.size) and tissue.total.size
+    )
+    if enough and tissue.pink.mean() >= SOME_EOSIN:
+        return
+
+    stained &= smooth(stained.astype(np.float32)) > 0.5
+    if np.count_nonzero(stained) * survey.downsample**2 < MIN_TISSUE:
+        raise RejectedError(_BLANK)
+    everything = _hue_within(survey, stained)
+    if not enough or np.count_nonzero(solid) < 0.25 * np.count_nonzero(stained):
+        if not _is_textured(survey.overview, stained):
+            raise RejectedError(f"{_BLANK}, only pen or shading")
+        if stained.mean() < 0.02 and np.median(abs(everything.tilt) / everything.total) < 0.08:
+            raise RejectedError(f"{_BLANK}, only dirt")
+    if everything.brown.mean() > SOME_BROWN:
+        raise RejectedError("not H&E: there is brown and no eosin, as in immunohistochemistry")
+    if not enough or np.median(everything.green / everything.total) < MIN_GREEN:
+        raise RejectedError("not H&E: the tissue is neither pink nor purple")
+
+
+def _hue_within(survey: Survey, mask: Mask) -> Hue:
+    chosen = np.flatnonzero(mask)
+    pixels = survey.overview.reshape(-1, 3)[chosen[:: len(chosen) // MAX_JUDGED + 1]]
+    return Hue.of(optical_density(pixels, survey.white))
+
+
+def _is_textured(overview: RGB, mask: Mask) -> bool:
+    green = overview[..., 1]
+    return bool(np.median((dilate(green, 1) - green)[mask]) > 4)
+
+
+def _hue_range(pairs: Sequence[tuple[RGB, Mask]], white: ArrayLike) -> float:
+    """How far apart the bluest and the pinkest tissue are, in the denser half, where noise counts least."""
+    totals, greens, tilts = [], [], []
+    for patch, mask in pairs:
+        # JPEG keeps colour more coarsely than brightness, which spreads the hue of single pixels.
+        hue = Hue.of(optical_density(block_mean(patch, 4), white))
+        mask = ~block_max(~mask, 4)
+        totals.append(hue.total[mask])
+        greens.append(hue.green[mask])
+        tilts.append(hue.tilt[mask])
+    total = np.maximum(np.concatenate(totals), 1e-6)
+    if not total.size:
+        return np.inf
+    colours = (np.array([np.concatenate(greens), np.concatenate(tilts)]) / total)[
+        :, total >= np.median(total)
+    ]
+    low, high = np.percentile(colours, [1, 99], axis=1)
+    return float(np.linalg.norm(high - low))

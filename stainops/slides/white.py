@@ -9,10 +9,11 @@ from stainops.stains.density import RGB, Floats, Mask
 # All in 8-bit levels.
 SATURATED = 254  # Scanner padding, or glass that overexposes the camera.
 DIMMEST_GLASS = 160
-DIMMEST_LUMEN = 215
+DIMMEST_LUMEN = 225
 MAX_TINT = 40  # Between the brightest and the dimmest channel.
-MAX_PINK = 7  # Both stains absorb green most, so a little of either shows as a dip in green.
+MAX_PINK = 8  # Both stains absorb green most, so a little of either shows as a dip in green.
 MAX_PINK_EXPANSE = 20  # Eosin can bleed into the mounting medium.
+MAX_RED = 12  # Red over green, in a lumen.
 FLAT = 3.0  # The SD within a block of open glass.
 
 BLOCK = 8
@@ -50,16 +51,21 @@ def _open_glass(rgb: RGB) -> Floats:
 
 
 def _lumina(rgb: RGB) -> Floats:
-    """The brightest pixels, if enough of them are neutral."""
-    green = rgb[..., 1]
-    enough = max(green.size // 5000, min(green.size, 8))
-    brightest = int(np.partition(green.ravel(), -enough)[-enough])
-    colours = rgb[green >= brightest - 6].astype(np.float32)
-    glass = colours[_could_be_glass(colours, DIMMEST_LUMEN, MAX_PINK)]
-    return glass if len(glass) >= max(enough, len(colours) / 4) else glass[:0]
+    """The brightest pixels, if they are neutral."""
+    colours = block_mean(rgb, 2).reshape(-1, 3)  # Sharpening overshoots the glass in single pixels.
+    top = np.percentile(colours[:, 1], 99.95)
+    colours = colours[colours[:, 1] >= top - 10].astype(np.float32)
+    pink = _pinkness(colours)
+    colours = colours[pink <= np.median(pink)]
+    typical = np.median(colours, axis=0)
+    neutral = _could_be_glass(typical, DIMMEST_LUMEN, MAX_PINK) and typical[0] - typical[1] <= MAX_RED
+    return colours if neutral else colours[:0]
 
 
 def _could_be_glass(colours: Floats, dimmest: float, pinkest: float) -> Mask:
-    red, green, blue = np.moveaxis(colours, -1, 0)
     low, high = colours.min(axis=-1), colours.max(axis=-1)
-    return (low >= dimmest) & (high - low <= MAX_TINT) & ((red + blue) / 2 - green <= pinkest)
+    return (low >= dimmest) & (high - low <= MAX_TINT) & (_pinkness(colours) <= pinkest)
+
+
+def _pinkness(colours: Floats) -> Floats:
+    return (colours[..., 0] + colours[..., 2]) / 2 - colours[..., 1]
