@@ -53,7 +53,7 @@ def separate(rgb: ArrayLike, profile: StainProfile) -> NDArray[np.float32]:
 
 
 def normalize(rgb: ArrayLike, profile: StainProfile, reference: StainProfile | None = None) -> RGB:
-    """(y, x, 3) pixels in the colours of `reference`; by default, the built-in one of the profile's method."""
+    """(y, x, 3) pixels in the colours of `reference`; by default, the built-in one for its method."""
     return kernel.normalize(_pixels(rgb), between(profile, reference or built_in(profile.method)))
 
 

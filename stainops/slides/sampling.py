@@ -40,14 +40,11 @@ def sample_patches(slide: Slide, survey: Survey, region: Mask, seed: int) -> Pat
     native = np.stack(list(slide.read_boxes(0, boxes)))
     reduced = np.stack([_reduce(patch, factor) for patch in native])
 
-    mpp = slide.mpp and slide.mpp * factor
     allowed = ~survey.artefacts & (region | ~survey.tissue)
-    clean = np.stack(
-        [
-            _under(allowed, survey.downsample, box, factor) & ~artefact_mask(patch, survey.white, mpp)
-            for box, patch in zip(boxes, reduced, strict=True)
-        ]
-    )
+    clean = np.stack([_under(allowed, survey.downsample, box, factor) for box in boxes])
+    if survey.downsample > factor:  # the patches show smaller artefacts than the overview did
+        mpp = slide.mpp and slide.mpp * factor
+        clean &= ~np.stack([artefact_mask(patch, survey.white, mpp) for patch in reduced])
     clean_native = clean.repeat(factor, axis=2).repeat(factor, axis=1)[
         :, : native.shape[1], : native.shape[2]
     ]
@@ -85,7 +82,7 @@ def _choose_boxes(slide: Slide, downsample: float, region: Mask, seed: int) -> l
 
 
 def _side(extent: int) -> int:
-    """Few patches are shrunk to cover the extent; many keep to the grid of tiles, and skip the last sliver."""
+    """Few patches shrink to cover the extent; many keep to the grid of tiles, and skip the last sliver."""
     count = math.ceil(extent / PATCH_SIDE)
     return PATCH_SIDE if count > 16 else extent // count
 

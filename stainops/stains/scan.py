@@ -4,6 +4,7 @@ Salvi, Michielli and Molinari, Computer Methods and Programs in Biomedicine 193 
 Its last step, the floor on concentrations, is `Transform.non_negative`.
 """
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -19,13 +20,25 @@ GABOR_ANGLES, GABOR_WAVELENGTH, GABOR_SIGMA, GABOR_ASPECT = 8, 10, 1, 1.2
 WHITE_SHARE = 0.9
 WIENER_WINDOW = (1, 5, 5)
 THRESHOLDS = 128
-MIN_CLASS_SHARE = 0.02
+MIN_CLASS_SHARE = 0.01
+BLUEST_SHARE = 0.3
 SETTLED_DENSITY = 0.10
 MAX_ROUNDS = 10
 
 
 def estimate(sample: Sample) -> Estimate:
+    """The paper's rounds, and then a purer reading of the nuclei and the stroma that they end with."""
     stained = stained_mask(sample)
+    rough = medians(sample, stained)
+    nuclei, stroma = (sample.density[mask] for mask in structures(sample, stained, rough.matrix))
+    # Nuclei take up eosin too, so the median nucleus is pinker than haematoxylin.
+    blueness = (rough.matrix[:, 0] - rough.matrix[:, 1]) @ unit(nuclei.T)
+    bluest = nuclei[blueness >= np.quantile(blueness, 1 - BLUEST_SHARE)]
+    return replace(rough, matrix=unit(np.column_stack([_median_hue(bluest), _median_hue(stroma)])))
+
+
+def medians(sample: Sample, stained: Mask) -> Estimate:
+    """The vectors as the paper defines them."""
     densities = sample.density[stained]
     vectors = macenko.extremes(densities[:: len(densities) // macenko.MAX_PIXELS + 1].astype(np.float64))
     for done in range(1, MAX_ROUNDS + 1):
@@ -109,3 +122,13 @@ def _above(score: Floats, threshold: float, within: Mask) -> Mask:
     if mask.sum() < MIN_CLASS_SHARE * within.sum():
         return within & (score >= np.quantile(score[within], 1 - MIN_CLASS_SHARE))
     return mask
+
+
+def _median_hue(densities: Floats) -> Floats:
+    """The median direction of (n, 3) densities.
+
+    Noise, or a wrong white level, turns a pixel by an angle that falls with its density. So each counts
+    by its density squared.
+    """
+    weights = np.sum(densities**2, axis=1, dtype=np.float64) + 1e-12
+    return np.quantile(unit(densities.T), 0.5, axis=1, weights=weights, method="inverted_cdf")
