@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.proxy import proxy_to
 from tests.support.s3 import s3_server
 
 # The tests contact nothing outside this machine, and never use the developer's own accounts.
@@ -42,3 +43,11 @@ def bucket(s3, monkeypatch):
     for name, value in s3.environment.items():
         monkeypatch.setenv(name, value)
     return s3.new_bucket()
+
+
+@pytest.fixture
+def proxy(s3, bucket, monkeypatch):
+    """Puts a proxy between stainops and the S3 server."""
+    with proxy_to(s3) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy

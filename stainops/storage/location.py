@@ -209,6 +209,6 @@ def _local_entry(location: Location, stat: os.stat_result) -> Entry:
 
 def _remote_entry(location: Location, info: dict[str, Any]) -> Entry:
     size = info["size"] or 0
-    marks = (info.get(name) for name in ("ETag", "etag", "generation", "mtime", "created"))
+    marks = (info.get(name) for name in ("ETag", "etag", "generation", "Last-Modified", "mtime", "created"))
     mark = str(next(filter(None, marks), "")).strip('"')
     return Entry(location, size, f"{size}-{mark}")

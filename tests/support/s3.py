@@ -1,5 +1,6 @@
 """A real S3 server for the tests: moto's, or MinIO if STAINOPS_TEST_MINIO names its executable."""
 
+import json
 import os
 import socket
 import subprocess
@@ -56,6 +57,16 @@ class S3Server:
         name = f"test-{uuid.uuid4().hex[:12]}"
         self.client().create_bucket(Bucket=name)
         return f"s3://{name}"
+
+    def make_public(self, name):
+        reading = {
+            "Effect": "Allow",
+            "Principal": "*",
+            "Action": ["s3:GetObject", "s3:ListBucket"],
+            "Resource": [f"arn:aws:s3:::{name}", f"arn:aws:s3:::{name}/*"],
+        }
+        policy = {"Version": "2012-10-17", "Statement": [reading]}
+        self.client().put_bucket_policy(Bucket=name, Policy=json.dumps(policy))
 
     def upload(self, folder, url):
         """Copy every file under a local folder to an s3:// prefix."""

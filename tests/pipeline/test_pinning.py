@@ -1,0 +1,75 @@
+"""A dataset never mixes settings or references, and a run that cannot start leaves nothing."""
+
+import json
+
+import pytest
+
+import stainops
+from stainops.errors import SetupError
+from stainops.store.dataset import Dataset
+from tests.support.archives import field, put_slide, stamps
+from tests.support.datasets import build_dataset, run_here
+
+
+@pytest.fixture
+def source(tmp_path):
+    return put_slide(tmp_path / "in/a.tiff").parent
+
+
+def save_profile(path, centre):
+    path.write_text(stainops.fit(field(centre)).model_dump_json())
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("other", "named"),
+    [
+        ({"method": "macenko"}, "method sg-l1, not macenko"),
+        ({"mpp": 2, "residual": True}, "residual False, not True; mpp left to its default, not 2.0"),
+        ({"outputs": "none"}, "outputs concentrations,normalized, not none"),
+        ({"reference": "cohort"}, "reference left to its default, not cohort"),
+    ],
+)
+def test_a_conflicting_run_is_refused_naming_the_difference(source, tmp_path, other, named):
+    run_here(source, tmp_path / "out")
+    before = stamps(tmp_path / "out")
+    with pytest.raises(SetupError, match=named):
+        run_here(source, tmp_path / "out", **other)
+    assert stamps(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("role", ["reference", "prior"])
+def test_a_profile_is_pinned_by_its_content_not_its_name(source, tmp_path, role):
+    dest, first = tmp_path / "out", save_profile(tmp_path / "first.json", "centre-b")
+    pinned = getattr(build_dataset(source, dest, **{role: first}).manifest, role)
+    assert pinned == stainops.fit(field("centre-b"))
+    run_here(source, dest, **{role: save_profile(tmp_path / "copy.json", "centre-b")})
+    with pytest.raises(SetupError, match="whose profile is not"):
+        run_here(source, dest, **{role: save_profile(tmp_path / "first.json", "centre-c")})
+    (tmp_path / "first.json").unlink()
+    assert run_here(source, dest, **{role: first}).succeeded
+
+
+def test_a_newer_format_is_refused_clearly(source, tmp_path):
+    run_here(source, tmp_path / "out")
+    (tmp_path / "out/dataset.json").write_text(json.dumps({"format_version": 99, "unheard": "of"}))
+    for attempt in (lambda: run_here(source, tmp_path / "out"), lambda: Dataset.open(tmp_path / "out")):
+        with pytest.raises(SetupError, match=r"format version 99.*upgrade"):
+            attempt()
+
+
+def test_no_dest_is_taken_that_would_overwrite_the_users_files(source, tmp_path):
+    put_slide(tmp_path / "slides/a.tiff")
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/report.html").write_text("mine")
+    before = stamps(tmp_path)
+    for places in [(source, source), (tmp_path / "slides", tmp_path), (source, tmp_path / "other")]:
+        with pytest.raises(SetupError, match="DEST"):
+            run_here(*places)
+    assert stamps(tmp_path) == before
+
+
+def test_a_bad_reference_stops_the_run_before_it_writes(source, tmp_path):
+    with pytest.raises(SetupError, match="as the reference"):
+        run_here(source, tmp_path / "out", reference=str(tmp_path / "nothing.png"))
+    assert not (tmp_path / "out").exists()

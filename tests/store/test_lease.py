@@ -1,0 +1,61 @@
+import json
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from stainops.errors import SetupError, StainopsError
+from stainops.storage import Location
+from stainops.store.lease import Lease
+
+
+@pytest.fixture(params=["folder", "bucket"])
+def root(request, tmp_path):
+    return Location.parse(tmp_path if request.param == "folder" else request.getfixturevalue("bucket"))
+
+
+def test_contenders_hold_it_one_at_a_time(root):
+    counter = root / "counter"
+    counter.write(b"0")
+
+    def add_one(_):
+        with Lease(root, silence=5):
+            seen = int(counter.read())
+            time.sleep(0.05)
+            counter.write(b"%d" % (seen + 1))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add_one, range(4)))
+    assert counter.read() == b"4"
+
+
+def test_a_living_holder_is_not_displaced_however_long_it_works(root):
+    with Lease(root, silence=1), pytest.raises(SetupError, match="another run"):
+        Lease(root, silence=2, patience=2.5).__enter__()
+
+
+def test_a_killed_holder_on_this_machine_is_succeeded_without_waiting(tmp_path):
+    script = (
+        "import os, sys; from stainops.storage import Location; from stainops.store.lease import Lease;"
+        "Lease(Location.parse(sys.argv[1])).__enter__(); os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, tmp_path], check=False).returncode == -9
+    with Lease(Location.parse(tmp_path), patience=0):
+        assert [path.name for path in (tmp_path / "ledger/lease").iterdir()] == ["2"]
+
+
+def test_a_silent_holder_elsewhere_is_succeeded(root):
+    holder = {"host": "elsewhere", "pid": 1, "pid_space": "", "beat": "0"}
+    (root / "ledger/lease/7").write(json.dumps(holder).encode())
+    with Lease(root, silence=0.3):
+        assert [entry.location.name for entry in (root / "ledger/lease").entries()] == ["8"]
+
+
+def test_a_holder_that_was_displaced_finds_out(root):
+    with Lease(root, silence=0.4) as lease:
+        (root / "ledger/lease/2").write(b"")
+        time.sleep(0.5)
+        with pytest.raises(StainopsError, match="took over"):
+            lease.check()
