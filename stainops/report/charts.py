@@ -1,0 +1,125 @@
+"""Where each mark of a chart goes, and in what colour. The templates draw them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from skimage.color import lab2rgb
+
+from stainops.report.groups import Change, Group, Grouping
+from stainops.report.selection import evenly
+from stainops.stains.density import Floats, transmitted
+from stainops.stains.sample import Matrix
+
+MAX_DOTS = 400  # in a scatter plot
+MAX_STRIP_DOTS = 20  # beyond it, a strip shows percentiles
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+LABEL_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_STAIN_DENSITIES = (0.9, 0.55)  # at which haematoxylin and eosin look as they do in tissue
+# Axes never zoom in further than these, so that a trifle looks like one.
+_LEAST_NMI, _LEAST_LAB, _LEAST_SHARE = 0.1, 10, 10
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    step: float
+
+    @classmethod
+    def around(cls, values: Floats, least_span: float) -> Self:
+        """An axis that holds all values, with ticks at round numbers."""
+        middle = float(values.min() + values.max()) / 2
+        span = 1.1 * max(float(np.ptp(values)), least_span)
+        power = 10 ** math.floor(math.log10(span / 7))
+        step = next(size * power for size in (1, 2, 5, 10) if size * power >= span / 7)
+        return cls(middle - span / 2, middle + span / 2, step)
+
+    def at(self, value: float) -> float:
+        """In per cent of the axis's length."""
+        return round(100 * (float(value) - self.low) / (self.high - self.low), 1)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        steps = range(math.ceil(self.low / self.step), math.floor(self.high / self.step) + 1)
+        return [(self.at(i * self.step), f"{i * self.step:g}") for i in steps]
+
+
+class Dot(NamedTuple):
+    x: float
+    y: float
+    colour: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Scatter:
+    x: Axis
+    y: Axis
+    dots: list[Dot]
+    crosses: Sequence[Dot] = ()
+
+
+class Strip(NamedTuple):
+    """A few values as dots, or many as their 5th, 25th, 50th, 75th and 95th percentiles."""
+
+    dots: list[float]
+    box: list[float]
+
+
+def nmi_axis(slides: Group) -> Axis:
+    return Axis.around(np.concatenate(slides.nmi), _LEAST_NMI)
+
+
+def strip(values: Floats, axis: Axis) -> Strip:
+    if len(values) <= MAX_STRIP_DOTS:
+        return Strip([axis.at(value) for value in values], [])
+    return Strip([], [axis.at(value) for value in np.percentile(values, (5, 25, 50, 75, 95))])
+
+
+def colour_map(slides: Group, paints: dict[str, str] | None = None) -> Change[Scatter]:
+    """Slides by yellowness and lightness, on the same axes before and after.
+
+    A dot has the slide's own colour or, given `paints`, its label's.
+    """
+    shown = evenly([i for i, row in enumerate(slides.rows) if not paints or row.label in paints], MAX_DOTS)
+    rows, labs = [slides.rows[i] for i in shown], [lab[shown, :3] for lab in slides.lab]
+    x, y = (Axis.around(np.vstack(labs)[:, column], _LEAST_LAB) for column in (2, 0))
+
+    def scatter(lab: Floats) -> Scatter:
+        colours = [paints[row.label or ""] for row in rows] if paints else tissue_colours(lab)
+        return Scatter(x, y, list(map(Dot, lab[:, 2], lab[:, 0], colours, (row.slide_id for row in rows))))
+
+    return Change(*map(scatter, labs))
+
+
+def label_paints(labels: Grouping) -> dict[str, str]:
+    names = (group.name for group in labels.largest(len(LABEL_COLOURS)))
+    return dict(zip(names, LABEL_COLOURS, strict=False))
+
+
+def stain_maps(centres: Sequence[Group], reference: Matrix) -> list[Scatter]:
+    """For each stain, the centres by how much of the light it absorbs is blue, and how much red."""
+    names = [*(centre.name for centre in centres), "reference"]
+    matrices = np.array([*(centre.mean_stains for centre in centres), reference[:, :2]])
+    shares = 100 * matrices / np.abs(matrices).sum(axis=1, keepdims=True)
+    colours = zip(*map(stain_colours, matrices), strict=True)
+    maps = []
+    for (red, _, blue), paints in zip(shares.T, colours, strict=True):
+        dots = list(map(Dot, blue, red, paints, names))
+        maps.append(Scatter(*(Axis.around(side, _LEAST_SHARE) for side in (blue, red)), dots[:-1], dots[-1:]))
+    return maps
+
+
+def tissue_colours(lab: Sequence[Floats] | Floats) -> list[str]:
+    return _hex(np.rint(255 * lab2rgb(np.array(lab))))
+
+
+def stain_colours(matrix: Matrix) -> list[str]:
+    return _hex(transmitted((matrix[:, :2] * _STAIN_DENSITIES).T).astype(float))
+
+
+def _hex(colours: Floats) -> list[str]:
+    return [f"#{colour.tobytes().hex()}" for colour in colours.astype(np.uint8)]

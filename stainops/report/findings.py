@@ -1,0 +1,62 @@
+"""What the figures come to, in plain words."""
+
+from typing import Literal, NamedTuple
+
+from stainops.report.groups import Change, Group, Grouping
+
+# Ratios of after to before.
+MUCH_LESS = 0.6
+LESS = 0.9
+MORE = 1.1
+UNSEEN = 1.0  # a ΔE that the eye cannot tell from none
+MUCH_LOST = 0.5  # of the lead over chance
+
+
+class Finding(NamedTuple):
+    tone: Literal["good", "neutral", "doubt"]
+    text: str
+
+
+def overall(slides: Group | None) -> Finding:
+    """Judged by the spread of colour and the CV of NMI together."""
+    if slides is None:
+        return Finding("doubt", "No slide has been normalised.")
+    nmi, spread = slides.nmi_summary, slides.spread
+    if nmi.nmi_before_cv is None or nmi.nmi_after_cv is None:
+        return Finding("neutral", "One slide is normalised, so there is nothing to compare it with yet.")
+    if max(spread) < UNSEEN:
+        return Finding("neutral", "The slides were alike in colour already, and still are.")
+    changes = [spread, Change(nmi.nmi_before_cv, nmi.nmi_after_cv)]
+    if all(after < MUCH_LESS * before for before, after in changes):
+        return Finding("good", "The slides now look much more alike.")
+    if not any(after < LESS * before for before, after in changes):
+        return Finding("doubt", "The slides look no more alike than before.")
+    if any(after > MORE * before for before, after in changes):
+        return Finding("doubt", "The slides look more alike by one measure, and less by the other.")
+    return Finding("good", "The slides now look more alike.")
+
+
+def about_centres(centres: Grouping) -> Finding:
+    if centres.prediction is None:
+        return Finding("neutral", "There are too few centres or patients to tell if colour shows the centre.")
+    before, after = centres.prediction
+    if after.beats_chance:
+        if after.score.high < before.score.low:
+            return Finding("neutral", "Colour shows the centre less than it did, but still beats chance.")
+        return Finding("doubt", "Colour still shows which centre a slide is from.")
+    if before.beats_chance:
+        return Finding("good", "Colour no longer clearly shows which centre a slide is from.")
+    return Finding("neutral", "Colour does not clearly show the centre, before or after.")
+
+
+def about_labels(labels: Grouping) -> Finding:
+    if labels.prediction is None:
+        return Finding("neutral", "There are too few labels or patients to tell if the labels differ.")
+    before, after = labels.prediction
+    if after.beats_chance:
+        if after.score.value - after.chance < MUCH_LOST * (before.score.value - before.chance):
+            return Finding("doubt", "The labels still differ in colour, but much less than they did.")
+        return Finding("good", "The labels still differ in colour after normalisation.")
+    if before.beats_chance:
+        return Finding("doubt", "The labels differed in colour before, and no longer clearly do.")
+    return Finding("neutral", "Colour alone does not clearly tell the labels apart, before or after.")

@@ -1,0 +1,55 @@
+"""Which few slides to show. Only the table is consulted, never storage."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain, zip_longest
+from typing import TypeVar
+
+import numpy as np
+
+from stainops.report.groups import Group
+from stainops.stains.density import Floats
+from stainops.store.tables import SlideRow
+
+T = TypeVar("T")
+
+
+def evenly(items: Sequence[T], count: int) -> list[T]:
+    """At most `count` items, from the first to the last."""
+    return [items[i] for i in np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)]
+
+
+def typical(groups: Sequence[Group], count: int) -> list[SlideRow]:
+    """The most typical slide of each group, then the next of each, up to `count`.
+
+    Of too many groups, the choice runs from the darkest to the palest. It never looks at the result.
+    """
+    chosen = evenly(sorted(groups, key=lambda group: group.colour.before[0]), count)
+    chosen.sort(key=lambda group: group.name)
+    labels = Counter(row.label for group in chosen for row in group.rows)
+    turns = zip_longest(*(_typical_first(group, labels)[:count] for group in chosen))
+    return [row for row in chain.from_iterable(turns) if row][:count]
+
+
+def furthest(slides: Group, count: int) -> list[tuple[SlideRow, float]]:
+    """The slides whose normalised colour is furthest from the median slide's, each with that ΔE."""
+    distances = _from_median(slides.lab.after)
+    return [(slides.rows[i], float(distances[i])) for i in np.argsort(-distances, kind="stable")[:count]]
+
+
+def varied_flags(rows: Sequence[SlideRow], count: int) -> list[SlideRow]:
+    """Flagged slides: first one for each flag, commonest flag first."""
+    flags = Counter(flag for row in rows for flag in row.flags).most_common()
+    turns = zip_longest(*([row for row in rows if flag in row.flags][:count] for flag, _ in flags))
+    return list({row.slide_id: row for row in chain.from_iterable(turns) if row}.values())[:count]
+
+
+def _typical_first(group: Group, labels: Counter[str | None]) -> list[SlideRow]:
+    """Unflagged slides of the commonest label lead, so that like is shown beside like."""
+    flagged = [bool(row.flags) for row in group.rows]
+    rarity = [-labels[row.label] for row in group.rows]
+    return [group.rows[i] for i in np.lexsort((_from_median(group.lab.before), rarity, flagged))]
+
+
+def _from_median(lab: Floats) -> Floats:
+    return np.linalg.norm(lab[:, :3] - np.median(lab[:, :3], axis=0), axis=1)
