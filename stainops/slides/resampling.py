@@ -123,7 +123,8 @@ def _average(
     top: int,
 ) -> None:
     """Sum down the columns, then across. `sums` carries a row that the next source has to finish."""
-    firsts, lasts = columns[:, 0] // unit, (columns[:, 1] - 1) // unit
+    firsts, shares, per_width = _taps(columns, unit, len(sums) // 3)
+    one, two, three = np.uint64(1), np.uint64(2), np.uint64(3)  # an unsigned index is not tested for its sign
     for y in range(len(rows)):
         start, stop = rows[y]
         for row in range(max(start // unit, 0), min((stop - 1) // unit + 1, len(source))):
@@ -134,17 +135,39 @@ def _average(
         if stop > len(source) * unit:
             return
         out = pixels[top + y, left:]
+        per_height = (1 + 1e-12) / (stop - start)  # so that an exact half rounds up
         for x in range(len(columns)):
-            begin, end = columns[x, 0], columns[x, 1]
             red = green = blue = 0
-            for column in range(firsts[x], lasts[x] + 1):
-                share = min(end, (column + 1) * unit) - max(begin, column * unit)
-                at = np.uint64(3 * column)  # unsigned, which spares the test for a negative index
-                red += share * sums[at]
-                green += share * sums[at + np.uint64(1)]
-                blue += share * sums[at + np.uint64(2)]
-            per_area = (1 + 1e-12) / ((end - begin) * (stop - start))  # so that an exact half rounds up
+            at = firsts[x] * three
+            for tap in range(shares.shape[1]):
+                red += shares[x, tap] * sums[at]
+                green += shares[x, tap] * sums[at + one]
+                blue += shares[x, tap] * sums[at + two]
+                at += three
+            per_area = per_width[x] * per_height
             out[x, 0] = int(red * per_area + 0.5)
             out[x, 1] = int(green * per_area + 0.5)
             out[x, 2] = int(blue * per_area + 0.5)
         sums[:] = 0
+
+
+@numba.njit(cache=True, nogil=True)
+def _taps(
+    columns: Edges, unit: int, width: int
+) -> tuple[NDArray[np.uint64], NDArray[np.int64], NDArray[np.float64]]:
+    """Each footprint's first source column, its shares of the columns from there on, and 1 / their sum.
+
+    All have as many shares, some of them 0, because a loop of varying length is slow.
+    """
+    count = 1
+    for begin, end in columns:
+        count = max(count, (end - 1) // unit - begin // unit + 1)
+    firsts, per_width = np.empty(len(columns), np.uint64), np.empty(len(columns))
+    shares = np.empty((len(columns), count), np.int64)
+    for x in range(len(columns)):
+        begin, end = columns[x]
+        first = min(begin // unit, width - count)
+        firsts[x], per_width[x] = first, 1 / (end - begin)
+        for tap in range(count):
+            shares[x, tap] = max(min(end, (first + tap + 1) * unit) - max(begin, (first + tap) * unit), 0)
+    return firsts, shares, per_width

@@ -6,7 +6,6 @@ import traceback
 
 import numpy as np
 import openslide
-import pydicom
 import pytest
 import tifffile
 from hypothesis import given
@@ -61,7 +60,7 @@ def sound(request, tmp_path_factory):
         ("slides/CMU-1-Small-Region.jpeg.tiff", "TIFF", None),
         ("not-he/fluorescence_test3-DAPI.ndpi", "Hamamatsu NDPI", 0.2282),
         ("not-he/cytology_4scanners_NanoZoomerS210_N1_BB_563479_1.ndpi", "TIFF", None),
-        ("slides/camelyon_jpeg.dcm", "DICOM WSI", 28.968),
+        ("slides/camelyon_jpeg.dcm", "DICOM WSI", 28.9685),
     ],
 )
 def test_real_slides_agree_with_openslide(data, name, format, mpp):
@@ -84,14 +83,11 @@ def test_real_slides_that_openslide_cannot_open_agree_with_tifffile(data, name):
     assert np.array_equal(whole(opened(data / "slides" / name)), tifffile.imread(data / "slides" / name))
 
 
-def test_a_real_dicom_series_agrees_with_pydicom_and_its_svs_twin(data):
-    paths = sorted((data / "slides/CMU-1-Small-Region_dicom").iterdir())
-    slide = opened(*paths)
+def test_a_real_dicom_series_equals_the_svs_whose_tiles_it_holds(data):
+    """Its header calls the frames YCbCr, and the frames themselves rightly say RGB."""
+    slide = opened(*(data / "slides/CMU-1-Small-Region_dicom").iterdir())
     assert (len(slide.levels), slide.mpp) == (1, pytest.approx(0.499))
-    frame = pydicom.pixels.pixel_array(paths[0], index=54)
-    assert difference(slide.read(0, Box(4 * 240, 5 * 240, 240, 240)), frame) <= 2
-    twin = whole(opened(data / "slides/CMU-1-Small-Region.svs"))
-    assert np.abs(whole(slide).astype(int) - twin).mean() < 3
+    assert np.array_equal(whole(slide), openslide_pixels(data / "slides/CMU-1-Small-Region.svs"))
 
 
 def test_a_real_pyramid_lines_up(data):
@@ -118,7 +114,7 @@ def test_an_empty_file(tmp_path):
 def test_a_truncated_file_fails_at_open(sound, tmp_path, share):
     content = sound.read_bytes()
     (tmp_path / "a").write_bytes(content[: int(len(content) * share)])
-    with pytest.raises(UnreadableError, match="truncated" if share > 0.1 else "truncated|damaged"):
+    with pytest.raises(UnreadableError, match="truncated" if share > 0.1 else r"truncated|damaged"):
         opened(tmp_path / "a")
 
 

@@ -43,8 +43,14 @@ def decode_jpeg(
             if any(words in str(error) for words in _DAMAGE):
                 raise
     # What remains is valid but rare, such as 12 bits or an odd subsampling.
-    _check_end(scan)
+    if not _has_end(scan):
+        raise ValueError("ends early")
     return np.atleast_3d(imagecodecs.jpeg8_decode(complete))
+
+
+def is_whole_jpeg(stream: Stream) -> bool:
+    *_, scan = _jpeg_parts(stream)
+    return _has_end(scan)
 
 
 def _jpeg_parts(stream: Stream) -> Iterator[Stream]:
@@ -71,9 +77,8 @@ def decode_jpeg2000(stream: Stream, largest: tuple[int, int], is_ycbcr: bool = F
     right, bottom, left, top = struct.unpack_from(">4I", stream, start + 8)
     (components,) = struct.unpack_from(">H", stream, start + 40)
     _check_size(bottom - top, right - left, largest)
-    _check_end(stream)
-    if components > 4:
-        raise ValueError("too many components")
+    if components > 4 or not _has_end(stream):
+        raise ValueError("not a whole colour image")
     samples = np.atleast_3d(imagecodecs.jpeg2k_decode(stream, planar=False, numthreads=1))
     # The codec takes subsampled components for YCbCr by itself, and a JP2 wrapper names its colours.
     is_converted = start > 0 or max(stream[start + 43 : start + 42 + 3 * components : 3]) > 1
@@ -85,7 +90,6 @@ def _check_size(height: int, width: int, largest: tuple[int, int]) -> None:
         raise ValueError("larger than its tile")
 
 
-def _check_end(stream: Stream) -> None:
+def _has_end(stream: Stream) -> bool:
     """Both kinds of stream close with the same marker, which compressed data cannot hold."""
-    if bytes(stream).rfind(END_OF_IMAGE) < 0:
-        raise ValueError("ends early")
+    return bytes(stream).rfind(END_OF_IMAGE) >= 0

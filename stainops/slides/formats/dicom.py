@@ -30,7 +30,7 @@ def open_dicom(files: Sequence[HeaderFile]) -> TiledSlide:
     for scan in scans:
         by_size[scan.size].append(scan)
     levels = pyramid.stack([_grids_of_level(instances) for instances in by_size.values()])
-    return TiledSlide(DICOM, levels, base.mpp, ICC_TREATMENT if base.has_icc else None)
+    return TiledSlide(DICOM, pyramid.without_holes(levels), base.mpp, ICC_TREATMENT if base.has_icc else None)
 
 
 def _read_if_scan(file: HeaderFile) -> Instance | None:

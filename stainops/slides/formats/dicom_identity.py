@@ -1,6 +1,6 @@
 """Which slide a DICOM file belongs to, from the start of its header."""
 
-from pydicom import Dataset, uid
+from pydicom import Dataset, config, uid
 from pydicom.filereader import read_partial
 from pydicom.tag import Tag
 
@@ -9,6 +9,9 @@ from stainops.slides.formats.header_file import HeaderFile
 from stainops.slides.formats.recognition import DICOM, OTHER_DICOM, Identity
 
 _OPTICAL_PATHS = Tag("OpticalPathSequence")
+
+# Else pydicom warns of each value that breaks the standard, and quotes it. It may be a patient's name.
+config.settings.reading_validation_mode = config.IGNORE
 
 
 def read_header(file: HeaderFile) -> Dataset:

@@ -58,7 +58,7 @@ def read_instance(file: HeaderFile, header: Dataset) -> Instance:
     """`file` stands where `read_header` left it, at the optical paths."""
     has_icc = _ICC_PROFILE in file.at(file.tell(), 4096)  # wsidicom could tell only by fetching all of it
     try:
-        reader = WsiDicomReader(WsiDicomReadIO(file, _NO_PATH))  # type: ignore[arg-type]
+        reader = WsiDicomReader(WsiDicomReadIO(file, _NO_PATH))
     except WsiDicomNotSupportedError:
         raise faults.not_read("DICOM with this compression or kind of pixel") from None
     dataset = reader.dataset
@@ -68,7 +68,7 @@ def read_instance(file: HeaderFile, header: Dataset) -> Instance:
     limits.check_tile_count(dataset.frame_count)
     frames = _frames(reader, grid)
     spacing = dataset.pixel_spacing
-    origin = next(iter(dataset.total_pixel_matrix_origin), {})
+    origin = next(iter(dataset.total_pixel_matrix_origin), Dataset())
     return Instance(
         grid,
         frames,

@@ -56,7 +56,8 @@ def open_png(file: HeaderFile) -> TiledSlide:
 
 def _png_chunks(file: HeaderFile) -> dict[bytes, bytes]:
     """Those ahead of the pixels. Pillow would refuse an ICC profile as large as a scanner's."""
-    chunks, at = {}, 8
+    chunks: dict[bytes, bytes] = {}
+    at = 8
     while True:
         size, name = struct.unpack(">I4s", file.exactly(at, 8))
         if name == b"IDAT":
@@ -70,7 +71,7 @@ def _png_chunks(file: HeaderFile) -> dict[bytes, bytes]:
 def _decode_png(stream: memoryview) -> Samples:
     if b"IEND" not in bytes(stream[-_TRAILER:]):
         raise faults.truncated()
-    samples = imagecodecs.png_decode(stream)
+    samples = imagecodecs.png_decode(stream)  # type: ignore[arg-type]
     bits = bits_in_use(int(samples[..., :3].max())) if samples.itemsize > 1 else 8
     return Colours(bits=bits, alpha="straight").to_rgb(samples)
 
@@ -92,6 +93,8 @@ def open_jpeg(file: HeaderFile) -> TiledSlide:
 
 
 def _decode_jpeg(stream: memoryview, shape: tuple[int, int]) -> Samples:
+    if not codecs.is_whole_jpeg(stream):
+        raise faults.truncated()
     samples = codecs.decode_jpeg(stream, shape)
     if samples.shape[2] == 3:
         return samples

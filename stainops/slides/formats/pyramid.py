@@ -4,6 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+from numpy.typing import NDArray
+
 from stainops.slides.formats.tiles import TileGrid
 from stainops.slides.slide import Level
 
@@ -31,6 +34,30 @@ def reduced(image: Sequence[TileGrid], base: TileGrid, downsample: float) -> tup
 
     width, height = side(image[0].width, base.width), side(image[0].height, base.height)
     return Level(width, height, downsample), [replace(grid, width=width, height=height) for grid in image]
+
+
+def without_holes(pyramid: Pyramid) -> Pyramid:
+    """Leave out a level that lacks a tile where level 0 has one, as Aperio's encoder has been seen to write.
+
+    Tissue there would pass for glass, and never be written.
+    """
+    base = pyramid[0][1]
+    rows, columns = np.nonzero(_present(base))
+    x, y = (columns + 0.5) * base[0].tile_width, (rows + 0.5) * base[0].tile_height
+
+    def is_whole(level: Level, image: Sequence[TileGrid]) -> bool:
+        present = _present(image)
+        if present.all():
+            return True
+        row = np.minimum(y / level.downsample, level.height - 1) // image[0].tile_height
+        column = np.minimum(x / level.downsample, level.width - 1) // image[0].tile_width
+        return bool(present[row.astype(int), column.astype(int)].all())
+
+    return [pyramid[0], *(level for level in pyramid[1:] if is_whole(*level))]
+
+
+def _present(image: Sequence[TileGrid]) -> NDArray[np.bool_]:
+    return np.any([grid.sizes.any(axis=2) for grid in image], axis=0)
 
 
 def in_proportion(size: tuple[int, int], full: tuple[int, int]) -> bool:

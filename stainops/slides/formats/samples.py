@@ -17,6 +17,7 @@ ICC_TREATMENT = "embedded, not applied"
 
 _CAMERA_DEPTHS = (8, 10, 12, 14, 16)
 _BAND_PIXELS = 1 << 19
+_NEUTRAL_YCBCR = np.array([0, 128, 128], np.float32)
 _FROM_YCBCR = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
 
 
@@ -55,7 +56,7 @@ class Colours:
                 "so its white is unknown; save it with 8 bits"
             )
         if self.model == "ycbcr":
-            colour = np.rint((colour - np.float32([0, 128, 128])) @ _FROM_YCBCR).clip(0, 255)
+            colour = np.rint((colour - _NEUTRAL_YCBCR) @ _FROM_YCBCR).clip(0, 255)
         elif self.model == "cmyk":
             light = 255 - colour.astype(np.uint16)
             colour = (light[..., :3] * light[..., 3:] + 127) // 255

@@ -52,7 +52,8 @@ def _slide_of(file: Entry, pages: Sequence[TiffPage]) -> TiledSlide:
     layout = layout_of(pages)
     channels = layout.regions[0].images[0]
     _check_channels(channels)
-    levels = _place(layout, [_pyramid_of(file, region, layout.downsamples) for region in layout.regions])
+    pyramids = [_pyramid_of(file, region, layout.downsamples) for region in layout.regions]
+    levels = _place(layout, list(map(pyramid.without_holes, pyramids)))
     if channels[0].bitspersample == 16 and channels[0].photometric != PHOTOMETRIC.PALETTE:
         levels = _with_bits_in_use(levels)
     if channels[0].photometric in _GREYS and not _is_brightfield(levels[-1][1][0]):

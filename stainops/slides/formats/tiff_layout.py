@@ -14,7 +14,7 @@ Channels = Sequence[TiffPage]
 ASSOCIATED = r"label|macro|overview|thumbnail"
 """What vendors call the pictures that come with a scan. The first three can show a patient's name."""
 
-_MICRONS_PER_UNIT = {
+_MICRONS_PER_UNIT: dict[int, int] = {
     RESUNIT.INCH: MICRONS_PER_INCH,
     RESUNIT.CENTIMETER: 10_000,
     RESUNIT.MILLIMETER: 1000,

@@ -195,7 +195,7 @@ class _ByteDecoder:
         if self.bits in (8, 16):
             flat = np.frombuffer(stream, self.dtype)
         else:
-            flat = imagecodecs.packints_decode(stream, self.dtype, self.bits, runlen=width * samples)
+            flat = imagecodecs.packints_decode(bytes(stream), self.dtype, self.bits, runlen=width * samples)
         tile = flat.reshape(-1, width, samples).astype(self.dtype.newbyteorder("="), copy=False)
         if self.predictor == 1:
             return tile

@@ -28,6 +28,8 @@ Pages = Sequence[TiffPage]
 _NAMED_AS_ASSOCIATED = re.compile(rf'(^|"name": ")({ASSOCIATED})(?![a-z])', re.IGNORECASE | re.MULTILINE)
 _NDPI_MAGNIFICATION, _NDPI_FOCUS = 65421, 65424
 _XMP = 700
+_TILED_ODDS = 4  # a tiled page is the scan rather than a somewhat larger one in strips
+_OVERVIEW_SCALE = 8  # times coarser than the finest region
 
 
 def layout_of(pages: Pages) -> Layout:
@@ -57,7 +59,7 @@ def _generic(pages: Pages, format: str) -> Layout:
     pages = [page for page in pages if not (_is_associated(page) or page.is_mask)]
     if not pages:
         raise faults.no_scan()
-    base = max(pages, key=lambda page: (page.is_tiled and not page.is_reduced, area_of(page)))
+    base = max(pages, key=lambda page: area_of(page) * (_TILED_ODDS if page.is_tiled else 1))
     others = [page for page in pages if page is not base]
     twins = [page for page in others if size_of(page) == size_of(base) and not page.is_reduced]
     if twins and base.samplesperpixel == 1 and base.photometric != PHOTOMETRIC.PALETTE:
@@ -145,9 +147,9 @@ def _leica(pages: Pages) -> Layout:
         scans.append((levels, x, y, width / levels[0].imagewidth))
     if not scans:
         raise faults.no_scan()
-    scales = [scale for *_, scale in scans]
-    nanometres = min(scales)
-    if max(scales) > nanometres * 1.02:
+    nanometres = min(scale for *_, scale in scans)
+    scans = [scan for scan in scans if scan[-1] < nanometres * _OVERVIEW_SCALE]
+    if any(scale > nanometres * 1.02 for *_, scale in scans):
         raise faults.not_read("Leica SCN whose regions differ in magnification")
     regions = [
         Region([[page] for page in levels], x / nanometres, y / nanometres) for levels, x, y, _ in scans

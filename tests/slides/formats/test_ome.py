@@ -78,7 +78,8 @@ def test_a_second_scene_is_not_dropped_in_silence(path):
 
 def test_planes_in_another_file_are_refused_by_name(path):
     xml = (
-        '<?xml version="1.0"?><OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" UUID="urn:uuid:1">'
+        '<?xml version="1.0"?>'
+        '<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" UUID="urn:uuid:1">'
         '<Image><Pixels DimensionOrder="XYCZT" SizeC="3" SizeZ="1" SizeT="1">'
         + "".join(
             f'<TiffData FirstC="{c}" IFD="0"><UUID>urn:uuid:{c + 1}</UUID></TiffData>' for c in range(3)

@@ -104,6 +104,15 @@ def test_a_missing_tile_is_glass(path):
     assert np.array_equal(whole(opened(path)), expected)
 
 
+def test_a_level_is_left_out_if_it_lacks_a_tile_over_tissue(path):
+    write_pyramid(path, RGB)
+    drop_tile(path, 0, page=1)
+    assert [level.downsample for level in opened(path).levels] == [1, 4]
+    for index in (0, 1, 5, 6):
+        drop_tile(path, index)
+    assert [level.downsample for level in opened(path).levels] == [1, 2, 4]
+
+
 @pytest.mark.parametrize("byteorder", "<>")
 @pytest.mark.parametrize("full_scale", [255, 1023, 4095, 16383, 65280, 65535])
 def test_sixteen_bits_are_scaled_by_the_depth_in_use(path, full_scale, byteorder):

@@ -125,12 +125,14 @@ def write_scn(path, regions, canvas=(2048, 1536), illumination="brightfield"):
             dimensions += f'<dimension {size} r="{number}" ifd="{len(pages)}"/>'
             pages.append(level)
         images.append(
-            f'<image name="{SECRET}"><creationDate>2020-01-01</creationDate><device model="SCN400" version="1"/>'
+            f'<image name="{SECRET}"><creationDate>2020-01-01</creationDate>'
+            '<device model="SCN400" version="1"/>'
             f'<pixels sizeX="{width}" sizeY="{height}">{dimensions}</pixels>'
             f'<view sizeX="{width * nm}" sizeY="{height * nm}" offsetX="{x * nm}" offsetY="{y * nm}"/>'
             "<scanSettings><objectiveSettings><objective>20</objective></objectiveSettings>"
             "<illuminationSettings><numericalAperture>0.4</numericalAperture>"
-            f"<illuminationSource>{illumination}</illuminationSource></illuminationSettings></scanSettings></image>"
+            f"<illuminationSource>{illumination}</illuminationSource>"
+            "</illuminationSettings></scanSettings></image>"
         )
     xml = (
         '<?xml version="1.0"?><scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">'
@@ -169,10 +171,10 @@ def tile_table(path, page=0):
         return list(tiff.pages[page].dataoffsets), list(tiff.pages[page].databytecounts)
 
 
-def drop_tile(path, index):
-    offsets, sizes = tile_table(path)
+def drop_tile(path, index, page=0):
+    offsets, sizes = tile_table(path, page)
     offsets[index] = sizes[index] = 0
-    set_tags(path, TileOffsets=offsets, TileByteCounts=sizes)
+    set_tags(path, page, TileOffsets=offsets, TileByteCounts=sizes)
 
 
 def overwrite(path, offset, content):
