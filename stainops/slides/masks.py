@@ -4,21 +4,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import ndimage
 
-from stainops.slides.grid import block_max, block_mean, closed, connected, dilate, enlarge
+from stainops.slides.grid import block_max, block_mean, closed, connected, dilate, enlarge, opened, smooth
 from stainops.slides.white import SATURATED
 from stainops.stains.density import RGB, Floats, Mask
 
 TISSUE_DENSITY = 0.06  # In any channel: 13% darker than glass.
 
 # The least that counts as content, in 8-bit levels. Noisy glass raises these.
-SPECK_DARKER, SPECK_PINKER = 6.0, 5.0  # A pixel, than the glass around it.
-HAZE_DARKER, HAZE_PINKER = 2.0, 1.5  # A cell's mean, where it adjoins surer content.
-FILM_PINKER = 3.5  # A cell's mean, anywhere.
-SPOT_NOISE = 2.0  # The largest SD that glass is believed to have.
+SPECK_DARKER, SPECK_PINKER = 6.0, 5.0  # A spot, than the glass around it.
+FILM_PINKER = 3.5  # A cell's mean.
+WISP_DARKER, WISP_PINKER = 2.5, 1.2  # A spot that is both, where it adjoins surer content.
+HAZE_PINKER = 1.5  # A cell's mean, likewise.
+MEDIAN_STEP = 0.954  # Between two samples of Gaussian noise, in SDs.
+GREY_NOISE = 2.0  # The largest SD of a spot of glass in brightness alone.
 
-CELL_MICRONS = 32  # Content is decided by cells of this size, and has a margin of one.
+CELL_MICRONS = 32  # Content is decided by cells of 2 x 2 spots, and has a margin of one cell.
 GAP_CELLS = 4  # Gaps up to twice this are closed: fat cells are as empty as glass.
-LONE_CELLS = 6
+LONE_CELLS = 6  # A speck of up to this many is not joined to its neighbours.
 HOLE_CELLS = 4000  # Enclosed holes up to 4 mm² are filled.
 LIGHTING_CELLS = 3  # Lighting is taken to be even within this radius.
 
@@ -29,47 +31,60 @@ def tissue_mask(rgb: RGB, white: ArrayLike) -> Mask:
     return (rgb[..., 0] < red) | (rgb[..., 1] < green) | (rgb[..., 2] < blue)
 
 
+def faint_tissue_mask(rgb: RGB, white: ArrayLike) -> Mask:
+    """Areas that are pinker than glass, however pale."""
+    _, pink = _green_and_pink(rgb, white)
+    return opened(smooth(pink) > FILM_PINKER, 2)
+
+
 def content_mask(overview: RGB, white: ArrayLike, mpp: float) -> Mask:
     """Everything that is not surely glass, with a margin.
 
     Uneven lighting changes brightness slowly and colour hardly at all. So faint content is what is darker
     than its own surroundings, or pinker than the glass.
     """
-    # Dust is averaged away in spots, while a 50 µm fragment fills one.
-    spot = max(round(CELL_MICRONS / 2 / mpp), 1)
-    spots = block_mean(overview, spot)
-    white = np.broadcast_to(white, 3).astype(np.float32)
-    red, green, blue = (spots[..., i] * (255 / white[i]) for i in range(3))
-    padding = (spots[..., 0] & spots[..., 1] & spots[..., 2]) >= SATURATED
-    pink = np.where(padding, 0, (red + blue) / 2 - green)
-    cell_green, cell_pink = block_mean(green, 2), block_mean(pink, 2)
+    # Dust is averaged away in a spot, while a 50 µm fragment fills one.
+    side = max(round(CELL_MICRONS / 2 / mpp), 1)
+    spots = block_mean(overview, side)
+    green, pink = _green_and_pink(spots, white)
+    cell_pink = block_mean(pink, 2)
 
-    # Padding is brighter than glass, which must not look dark beside it.
     stained = block_max(tissue_mask(spots, white), 2)
-    bare = ~stained & ~dilate(block_max(padding, 2), 1) if white.min() < SATURATED else ~stained
-    lighting = np.where(bare, closed(np.where(bare, cell_green, 0), LIGHTING_CELLS), 255)
+    bare = ~stained
+    if np.min(white) < SATURATED:  # Glass must not look dark beside brighter padding.
+        bare &= ~dilate(block_max(_is_padding(spots), 2), 1)
+    lighting = np.where(bare, closed(np.where(bare, block_mean(green, 2), 0), LIGHTING_CELLS), 255)
     darker = enlarge(lighting, 2, green.shape) - green
 
     glass = enlarge(bare, 2, green.shape)
-    specks = (darker > max(SPECK_DARKER, 6 * _noise(green, glass, SPOT_NOISE))) | (
-        pink > max(SPECK_PINKER, 6 * _noise(pink, glass, SPOT_NOISE))
-    )
-    pink_noise = _noise(cell_pink, bare, SPOT_NOISE / 2)
-    sure = stained | block_max(specks, 2) | (cell_pink > max(FILM_PINKER, 6 * pink_noise))
-    haze = (lighting - cell_green > max(HAZE_DARKER, 5 * _noise(cell_green, bare, SPOT_NOISE / 2))) | (
-        cell_pink > max(HAZE_PINKER, 3 * pink_noise)
-    )
-    cells = dilate(_fill_in(connected(haze, sure)), 1)
-    return enlarge(cells, 2 * spot, overview.shape)
+    pink_noise = _noise(pink, glass)
+    cell_noise = min(_noise(cell_pink, bare), pink_noise)
+    # Noise varies colour as much as brightness. The texture of fat does not, and must not pass for noise.
+    green_noise = min(_noise(green, glass), max(GREY_NOISE, pink_noise))
+    specks = (darker > max(SPECK_DARKER, 6 * green_noise)) | (pink > max(SPECK_PINKER, 6 * pink_noise))
+    sure = stained | block_max(specks, 2) | (cell_pink > max(FILM_PINKER, 6 * cell_noise))
+    wisps = (darker > max(WISP_DARKER, 4 * green_noise)) & (pink > max(WISP_PINKER, 2 * pink_noise))
+    doubtful = block_max(wisps, 2) | (cell_pink > max(HAZE_PINKER, 3 * cell_noise))
+    return enlarge(dilate(_fill_in(connected(doubtful, sure)), 1), 2 * side, overview.shape)
 
 
-def _noise(plane: Floats, glass: Mask, most: float) -> float:
+def _green_and_pink(rgb: RGB, white: ArrayLike) -> tuple[Floats, Floats]:
+    """Green, and how far it dips below red and blue, in levels of an image whose glass is pure white."""
+    gains = (255 / np.broadcast_to(white, 3)).astype(np.float32)
+    red, green, blue = (rgb[..., channel] * gain for channel, gain in enumerate(gains))
+    return green, np.where(_is_padding(rgb), 0, (red + blue) / 2 - green)
+
+
+def _is_padding(rgb: RGB) -> Mask:
+    return np.minimum(np.minimum(rgb[..., 0], rgb[..., 1]), rgb[..., 2]) >= SATURATED
+
+
+def _noise(plane: Floats, glass: Mask) -> float:
     """The SD of the glass, from differences that are far enough apart to outlast JPEG's smoothing."""
     rows = slice(None, None, max(plane.size // 100_000, 1))
     plane, glass = plane[rows], glass[rows]
     steps = np.abs(plane[:, 3:] - plane[:, :-3])[glass[:, 3:] & glass[:, :-3]]
-    # The cap keeps the texture of fat or faint tissue from passing for noise.
-    return min(float(np.median(steps)) * 1.05, most) if steps.size else 0.0
+    return float(np.median(steps)) / MEDIAN_STEP if steps.size else 0.0
 
 
 def _fill_in(cells: Mask) -> Mask:

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.slides.artefacts import find_artefacts
-from stainops.slides.masks import content_mask, tissue_mask
+from stainops.slides.grid import erode
+from stainops.slides.masks import content_mask, faint_tissue_mask, tissue_mask
 from stainops.slides.resampling import read_scaled
 from stainops.slides.slide import Box, Slide
 from stainops.slides.white import white_level
@@ -48,6 +49,8 @@ def survey(slide: Slide) -> Survey:
     ink, artefacts = find_artefacts(overview, white, mpp)
     content = content_mask(overview, white, mpp or USUAL_MPP * downsample)
     tissue = tissue_mask(overview, white) & content & ~artefacts
+    if not erode(tissue, 1).any():  # Fat and faded tissue may show their stain only at full resolution.
+        tissue |= faint_tissue_mask(overview, white) & content & ~artefacts
     return Survey(overview, downsample, mpp, white, tissue, ink, artefacts, content)
 
 

@@ -15,6 +15,7 @@ from stainops.stains.density import RGB, Mask, optical_density
 
 MIN_TISSUE = 16**2  # Level-0 pixels: about one nucleus.
 MAX_JUDGED = 200_000  # Pixels whose colour is looked at.
+MIN_BLOCKS = 100  # Fewer show no range of hue.
 
 # Shares of the clean tissue's area.
 MUCH_PEN = 0.05
@@ -23,7 +24,8 @@ SOME_EOSIN = 0.15
 SOME_BROWN = 0.02
 
 FADED = 0.18  # The P99 of green density.
-ONE_STAIN, ONE_COLOUR = 0.1, 0.04  # Ranges of hue, on a scale where the two stains are about 0.4 apart.
+# Ranges of hue, on a scale where the two stains are about 0.4 apart. Eosin is paler, and so noisier.
+ONE_COLOUR, ONE_STAIN, EOSIN_ALONE = 0.04, 0.085, 0.12
 USUAL_GREEN = (0.41, 0.8)  # Green's share of the density.
 BLURRED = 0.3
 FINEST_MPP = 0.25  # Below this, even a sharp scan is smooth from pixel to pixel.
@@ -57,14 +59,15 @@ def judge_sample(
         raise RejectedError("not H&E: the tissue is neither pink nor purple")
     hue_range = _hue_range(pairs, white)
     haematoxylin, eosin = hue.tilt.sum() > 0.05 * hue.total.sum(), hue.red.sum() < 0.4 * hue.green.sum()
-    if hue_range < ONE_COLOUR and not (haematoxylin or eosin):
+    faded = np.percentile(hue.green, 99) < FADED
+    if hue_range < ONE_COLOUR and not (haematoxylin or eosin or faded):
         raise RejectedError("not H&E: the tissue has a single colour, which is that of neither stain")
     side = max(round(FINEST_MPP / mpp), 1) if mpp else 1
     focus = [sharpness(block_mean(patch, side), mask[::side, ::side]) for patch, mask in pairs[::3]]
     return _raised(
         {
-            "faded": np.percentile(hue.green, 99) < FADED,
-            "one stain": hue_range < ONE_STAIN,
+            "faded": faded,
+            "one stain": not faded and hue_range < (EOSIN_ALONE if eosin else ONE_STAIN),
             "unusual colour": not USUAL_GREEN[0] < green < USUAL_GREEN[1],
             "blurred": np.median(focus) < BLURRED,
         }
@@ -93,7 +96,7 @@ def _raised(flags: dict[str, bool | np.bool_]) -> tuple[str, ...]:
 
 
 def _is_dark_field(overview: RGB) -> bool:
-    """Much is black, and the rest glows in pure colours. Beside black padding or ink, H&E lets all through."""
+    """Much is black and the rest glows in pure colours, unlike H&E beside black padding or ink."""
     pixels = overview.reshape(-1, 3)[:: overview.size // (3 * MAX_JUDGED) + 1]
     pixels = pixels[pixels.min(axis=1) < SATURATED]
     black = np.count_nonzero(pixels.max(axis=1) < 40)
@@ -149,7 +152,7 @@ def _hue_range(pairs: Sequence[tuple[RGB, Mask]], white: ArrayLike) -> float:
         greens.append(hue.green[mask])
         tilts.append(hue.tilt[mask])
     total = np.maximum(np.concatenate(totals), 1e-6)
-    if not total.size:
+    if total.size < MIN_BLOCKS:
         return np.inf
     colours = (np.array([np.concatenate(greens), np.concatenate(tilts)]) / total)[
         :, total >= np.median(total)

@@ -9,7 +9,8 @@ from stainops.stains.density import RGB, Floats, Mask
 # All in 8-bit levels.
 SATURATED = 254  # Scanner padding, or glass that overexposes the camera.
 DIMMEST_GLASS = 160
-DIMMEST_LUMEN = 225
+DIMMEST_LUMEN = 190
+BRIGHT_LUMEN = 225  # A dimmer one may be pale tissue, so it must be more neutral.
 MAX_TINT = 40  # Between the brightest and the dimmest channel.
 MAX_PINK = 8  # Both stains absorb green most, so a little of either shows as a dip in green.
 MAX_PINK_EXPANSE = 20  # Eosin can bleed into the mounting medium.
@@ -29,15 +30,16 @@ def white_level(rgb: RGB) -> NDArray[np.float64]:
 
 def _open_glass(rgb: RGB) -> Floats:
     """The colours of the blocks that are flat, bright and nearly neutral."""
-    green = block_mean(rgb[..., 1].astype(np.float32), 2)  # Halved, so that noise counts less than texture.
-    mean = block_mean(green, BLOCK // 2)
-    flat = block_mean(green**2, BLOCK // 2) - mean**2 <= FLAT**2
+    halved = block_mean(rgb, 2).astype(np.float32)
+    # Noise varies colour as much as it varies brightness, and tissue does not.
+    flat = _variance(halved[..., 1]) <= FLAT**2 + _variance(halved[..., 0] - halved[..., 2]) * 0.75
     colours = block_mean(rgb, BLOCK).astype(np.float32)
     scanned = colours.min(axis=-1) < SATURATED
     glass = flat & scanned & _could_be_glass(colours, DIMMEST_GLASS, MAX_PINK)
 
     if (~scanned).mean() > 0.01:
-        # Pure white is padding if a fair share of the rest is glass too.
+        # Pure white is padding if a fair share of the rest is glass too, and not a faint stain on it.
+        glass &= (colours.max(axis=-1) < SATURATED - 6) | (_pinkness(colours) <= MAX_PINK / 4)
         if glass.sum() <= 0.03 * scanned.sum():
             return colours[~scanned]
     elif glass.mean() < 0.02:
@@ -46,8 +48,12 @@ def _open_glass(rgb: RGB) -> Floats:
             return colours[:0, 0]
 
     # Nothing is much brighter than glass: what is dimmer is a shadow, a label or pale tissue.
-    brightest = np.percentile(mean[scanned], 99)
-    return colours[glass & (mean >= brightest - 15)]
+    brightest = np.percentile(colours[scanned, 1], 99)
+    return colours[glass & (colours[..., 1] >= brightest - 15)]
+
+
+def _variance(halved: Floats) -> Floats:
+    return block_mean(halved**2, BLOCK // 2) - block_mean(halved, BLOCK // 2) ** 2
 
 
 def _lumina(rgb: RGB) -> Floats:
@@ -58,7 +64,8 @@ def _lumina(rgb: RGB) -> Floats:
     pink = _pinkness(colours)
     colours = colours[pink <= np.median(pink)]
     typical = np.median(colours, axis=0)
-    neutral = _could_be_glass(typical, DIMMEST_LUMEN, MAX_PINK) and typical[0] - typical[1] <= MAX_RED
+    pinkest = MAX_PINK if typical[1] >= BRIGHT_LUMEN else MAX_PINK / 4
+    neutral = _could_be_glass(typical, DIMMEST_LUMEN, pinkest) and typical[0] - typical[1] <= MAX_RED
     return colours if neutral else colours[:0]
 
 

@@ -1,0 +1,143 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy.ndimage import gaussian_filter
+
+from stainops.errors import RejectedError
+from stainops.slides.memory import ArraySlide
+from stainops.slides.opening import open_slide
+from stainops.slides.sampling import sample_patches
+from stainops.slides.survey import survey
+from stainops.slides.synthetic import CENTRES, render, tissue
+from stainops.slides.verdict import judge_sample, judge_survey, sharpness
+from stainops.storage import Location
+from tests.support.marks import PENS, painted, stroke
+
+STAINING = CENTRES["centre-a"]
+SECTION = tissue(500, 500, seed=1)
+HE = render(SECTION, STAINING)
+GLASS = render(0 * SECTION, STAINING)
+
+
+def verdict(image):
+    """The flags of an array or a file, or the reason for its rejection."""
+    try:
+        if isinstance(image, np.ndarray):
+            slide = ArraySlide(np.ascontiguousarray(image))
+        else:
+            slide = open_slide([Location.parse(str(image)).entry()])
+        seen = survey(slide)
+        flags = judge_survey(seen)
+        sample = sample_patches(slide, seen, seen.tissue, 0).native
+        return flags + judge_sample(list(sample.rgb), list(sample.tissue), seen.white, slide.mpp)
+    except RejectedError as error:
+        return str(error)
+
+
+def stained(first, second):
+    return render(SECTION, replace(STAINING, matrix=np.column_stack([first, second])))
+
+
+def with_dots(rgb, dots, side, colour):
+    rgb = rgb.copy()
+    for y, x in np.random.default_rng(0).integers(490, size=(dots, 2)):
+        rgb[y : y + side, x : x + side] = colour
+    return rgb
+
+
+def glowing(*colour):
+    return (SECTION[..., :1].clip(0, 1) * colour).astype(np.uint8)
+
+
+REJECTED = {
+    "white": (np.full_like(HE, 255), "blank"),
+    "one white pixel": (np.full((1, 1, 3), 255, np.uint8), "blank"),
+    "two dark pixels": (with_dots(np.full_like(HE, 255), 2, 1, (60, 20, 90)), "blank"),
+    "noisy glass": (render(0 * SECTION, replace(STAINING, noise=12)), "blank"),
+    "dusty glass": (with_dots(GLASS, 40, 5, (70, 70, 70)), "blank"),
+    "grey ramp": (np.broadcast_to(np.arange(256, dtype=np.uint8)[:, None], (256, 256, 3)), "blank"),
+    **{f"{pen} pen": (painted(GLASS, stroke(HE.shape), PENS[pen]), "blank") for pen in PENS},
+    "DAPI": (glowing(0, 0, 255), "fluorescence"),
+    "magenta fluorescence": (glowing(255, 20, 255), "fluorescence"),
+    "DAB": (stained([0.65, 0.70, 0.29], [0.27, 0.57, 0.78]), "not H&E"),
+    "greyscale": (HE[..., [1, 1, 1]], "not H&E"),
+    "green": (HE[..., [1, 0, 2]], "not H&E"),
+    "two stains 1° apart": (stained([0.41, 0.79, 0.46], [0.425, 0.785, 0.452]), "not H&E"),
+}
+DONE = {
+    **{centre: (render(SECTION, staining), ()) for centre, staining in CENTRES.items()},
+    "tissue on 0.5%": (
+        np.pad(HE[170:270, 170:270], ((700, 700), (700, 700), (0, 0)), constant_values=244),
+        (),
+    ),
+    "yellowed": (render(SECTION * 0.6, replace(STAINING, white=(240, 230, 205))), ()),
+    "no haematoxylin": (render(SECTION * [0, 1], STAINING), ("one stain",)),
+    "haematoxylin at 2%": (render(SECTION * [0.02, 1], STAINING), ("one stain",)),
+    "eosin at 2%": (render(SECTION * [1, 0.02], STAINING), ("one stain",)),
+    "faded": (render(SECTION * 0.15, STAINING), ("faded",)),
+    "blurred": (gaussian_filter(HE, (5, 5, 0)), ("blurred",)),
+    "pen": (painted(HE, stroke(HE.shape), PENS["green"]), ("pen",)),
+    "mostly black padding": (np.pad(HE, ((0, 0), (0, 2000), (0, 0))), ("pen",)),
+}
+
+
+@pytest.mark.parametrize("case", REJECTED)
+def test_unsuitable_images_are_rejected_by_name(case):
+    rgb, reason = REJECTED[case]
+    assert str(verdict(rgb)).startswith(f"{reason}: ")
+
+
+@pytest.mark.parametrize("case", DONE)
+def test_he_is_done_with_the_right_flags(case):
+    rgb, flags = DONE[case]
+    assert verdict(rgb) == flags
+
+
+def test_sharpness_falls_with_blur_but_not_with_stain_and_noise_does_not_raise_it():
+    mask = SECTION.any(axis=-1)
+
+    def score(blur=0, strength=1, noise=1.5):
+        section = gaussian_filter(SECTION, (blur, blur, 0)) * strength
+        return sharpness(render(section, replace(STAINING, noise=noise)), mask)
+
+    assert 1 >= score() > score(1) > score(2) > score(4) >= 0
+    assert score(strength=0.3) == pytest.approx(score(), abs=0.05)
+    assert score(4, noise=4) == pytest.approx(score(4), abs=0.08)
+    assert sharpness(HE, ~np.ones_like(mask)) == sharpness(HE[:1, :1], mask[:1, :1]) == 0
+
+
+def real(data, *patterns):
+    paths = [path for pattern in patterns for path in sorted(data.glob(pattern))]
+    assert paths
+    return {path.name: verdict(path) for path in paths}
+
+
+def test_real_he_is_done_and_seldom_flagged(data):
+    verdicts = real(data, "slides/*.*", "centres/*/*", "scanners/*", "wssb/*.png", "reference/*")
+    assert {name: reason for name, reason in verdicts.items() if isinstance(reason, str)} == {}
+    assert sum(map(bool, verdicts.values())) <= 3, verdicts
+
+
+def test_real_slides_that_are_not_he_are_rejected(data):
+    for name, reason in real(data, "not-he/*").items():
+        assert ("fluorescence" if "fluorescence" in name else "not H&E: ") in reason, name
+
+
+def test_real_artefacts_reject_a_slide_only_if_it_has_no_tissue(data):
+    verdicts = real(data, "artefacts/*")
+    assert verdicts.pop("pen_black_histoqc.png").startswith("blank")
+    assert all(isinstance(flags, tuple) for flags in verdicts.values()), verdicts
+    assert "pen" in verdicts["pen_green_histoqc.png"]
+    assert "pen" in verdicts["tcga-red-pen.png"]
+
+
+@pytest.mark.parametrize("gain", [(1, 0.96, 0.85), (0.9, 0.95, 1), (0.85, 0.85, 0.85)])
+@pytest.mark.parametrize("strength", [0.5, 1.8])
+def test_real_he_survives_other_scanners_and_strengths(data, gain, strength):
+    for path in sorted(data.glob("centres/*/*")):
+        light = np.array(Image.open(path).convert("RGB").reduce(4)) / 245
+        assert isinstance(verdict((245 * light.clip(0, 1) ** strength * gain).astype(np.uint8)), tuple), (
+            path.name
+        )
