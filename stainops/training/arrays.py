@@ -1,0 +1,96 @@
+"""A finished slide as lazy arrays."""
+
+import operator
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from stainops.settings import Output
+from stainops.slides.slide import Box
+from stainops.store.dataset import Dataset
+from stainops.store.layout import CHUNK
+from stainops.store.records import Record
+from stainops.store.shards import Pixels
+from stainops.training.pixels import SlidePixels
+
+
+class LazyArray:
+    """One level of an image, as (c, y, x). Slicing reads only what is asked for, and gives a NumPy array."""
+
+    ndim = 3
+
+    def __init__(self, slide: SlidePixels, output: Output, level: int) -> None:
+        self._slide, self._output, self._level = slide, output, level
+        pixels = Pixels.of(output, slide.transform.channels)
+        width, height = slide.layout.size(level)
+        self.shape = pixels.channels, height, width
+        self.chunks = pixels.channels, CHUNK, CHUNK
+        self.dtype = np.dtype(pixels.dtype)
+
+    def __repr__(self) -> str:
+        return f"<LazyArray {self._output} level {self._level}: {self.shape} {self.dtype}>"
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self[...], dtype)
+
+    def __getitem__(self, key: Any) -> NDArray[Any]:
+        channels, *area = _one_per_axis(key)
+        (rows, in_rows), (columns, in_columns) = map(_covered, area, self.shape[1:])
+        if rows and columns:
+            box = Box(columns.start, rows.start, len(columns), len(rows))
+            planes = self._slide.read(self._output, self._level, box)
+        else:
+            planes = np.empty((len(self), len(rows), len(columns)), self.dtype)
+        return planes[channels][..., in_rows, in_columns]
+
+
+@dataclass(frozen=True)
+class SlideArrays:
+    """Each image is a pyramid: level 0 first, and each level half the size of the one before."""
+
+    normalized: tuple[LazyArray, ...]
+    concentrations: tuple[LazyArray, ...]
+    record: Record = field(repr=False)
+    """Has the slide's `mpp`, `profile`, `centre`, `patient`, `label` and `flags`."""
+
+
+def open_slide(dest: str | os.PathLike[str], slide_id: str) -> SlideArrays:
+    """Open a finished slide without reading a pixel. What is not stored is computed as it is read."""
+    slide = SlidePixels(Dataset.open(dest), slide_id)
+
+    def pyramid(output: Output) -> tuple[LazyArray, ...]:
+        return tuple(LazyArray(slide, output, level) for level in range(slide.layout.levels))
+
+    return SlideArrays(pyramid("normalized"), pyramid("concentrations"), slide.record)
+
+
+def _one_per_axis(key: Any) -> list[int | slice]:
+    parts = list(key) if isinstance(key, tuple) else [key]
+    gap = next((i for i, part in enumerate(parts) if part is ...), len(parts))
+    del parts[gap : gap + 1]
+    if len(parts) > LazyArray.ndim:
+        raise IndexError("too many indices: the axes are (c, y, x)")
+    parts[gap:gap] = [slice(None)] * (LazyArray.ndim - len(parts))
+    try:
+        return [part if isinstance(part, slice) else operator.index(part) for part in parts]
+    except TypeError:
+        raise IndexError(
+            "a lazy array takes integers and slices; slice first, then index the result"
+        ) from None
+
+
+def _covered(part: int | slice, length: int) -> tuple[range, int | slice]:
+    """The pixels to read along an axis, and how to index them once read."""
+    chosen = range(length)[part]
+    if isinstance(chosen, int):
+        return range(chosen, chosen + 1), 0
+    if not chosen:
+        return range(0), slice(None)
+    first, last = sorted((chosen[0], chosen[-1]))
+    return range(first, last + 1), slice(None, None, chosen.step)

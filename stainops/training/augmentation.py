@@ -1,0 +1,30 @@
+"""Stain augmentation, straight from the concentrations."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stainops.errors import SetupError
+
+
+@dataclass(frozen=True)
+class StainJitter:
+    """A random linear map of haematoxylin and eosin. Glass has neither, so it stays white."""
+
+    strength: float = 0.25
+    """Each stain is scaled by up to this share, either way."""
+    bleed: float = 0.1
+    """Each stain gains or loses up to this share of the other, which shifts its hue."""
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.strength < 1 and 0 <= self.bleed < 1):
+            raise SetupError(f"{self}: strength and bleed must each be at least 0 and under 1")
+
+    def matrix(self, rng: np.random.Generator, gain: NDArray[np.float64]) -> NDArray[np.float64]:
+        """One draw, for concentrations that `gain` scales to the reference. A residual is left alone."""
+        reach = np.array([[self.strength, self.bleed], [self.bleed, self.strength]])
+        # Bleed is reckoned at the reference's strengths, so that it looks the same on every slide.
+        matrix = np.eye(len(gain))
+        matrix[:2, :2] += rng.uniform(-reach, reach) * gain[:2] / gain[:2, None]
+        return matrix

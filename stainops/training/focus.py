@@ -1,0 +1,79 @@
+"""A map of a slide's focus, measured once at a bounded number of places and kept for every later index."""
+
+import hashlib
+import io
+import math
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from stainops.errors import MissingError
+from stainops.slides.grid import block_max
+from stainops.slides.masks import tissue_mask
+from stainops.slides.verdict import FINEST_MPP, sharpness
+from stainops.stains.density import Floats
+from stainops.store.dataset import Dataset
+from stainops.store.layout import CHUNK, Cell
+from stainops.training.grid import Grid, level_for
+from stainops.training.pixels import SlidePixels
+
+_LEAST_TISSUE = 0.05  # of a chunk, for its sharpness to mean something
+_LEAST_SIDE = 32
+
+
+def tile_sharpness(
+    dataset: Dataset, slide: SlidePixels, tissue: Floats, grid: Grid, samples: int
+) -> NDArray[np.float32]:
+    """(rows, columns) sharpness of the tissue under each tile; NaN if nothing was measured."""
+    mpp = slide.record.mpp
+    level = level_for(math.sqrt(2) * FINEST_MPP / mpp, slide.layout) if mpp else 0
+    cell = CHUNK << level
+    rows, columns = slide.layout.kept_at(level).shape
+    chunks = Grid(np.arange(columns) * cell, np.arange(rows) * cell, cell, grid.width, grid.height)
+    weights = chunks.means(tissue).clip(0)
+    focus = _focus_map(dataset, slide, level, _spread_out(weights, samples))
+    if np.isnan(focus).all():
+        return np.full((len(grid.ys), len(grid.xs)), np.nan, np.float32)
+    nearest = ndimage.distance_transform_edt(np.isnan(focus), return_distances=False, return_indices=True)
+    weights += 1e-3  # so that a tile of glass takes its neighbours' value
+    return grid.means(focus[tuple(nearest)] * weights, cell) / grid.means(weights, cell)
+
+
+def _spread_out(tissue: Floats, samples: int) -> list[Cell]:
+    """Every chunk with tissue or, if they are too many, the fullest of each square of chunks."""
+    if not samples:
+        return []
+    side = 1
+    while np.count_nonzero(block_max(tissue, side) >= _LEAST_TISSUE) > samples:
+        side += 1
+    cells = []
+    for top, left in side * np.argwhere(block_max(tissue, side) >= _LEAST_TISSUE):
+        square = tissue[top : top + side, left : left + side]
+        row, column = np.unravel_index(square.argmax(), square.shape)
+        cells.append((int(top + row), int(left + column)))
+    return cells
+
+
+def _focus_map(dataset: Dataset, slide: SlidePixels, level: int, cells: list[Cell]) -> Floats:
+    """The sharpness of these chunks, and NaN for the others."""
+    focus = np.full(slide.layout.kept_at(level).shape, np.nan, np.float32)
+    if not cells:
+        return focus
+    # Outside the slide's own ledger, which a run may be erasing.
+    kept = dataset.root / f"ledger/focus/{dataset.ledger(slide.record.slide_id).name}"
+    key = hashlib.sha256(repr((slide.record.source_version, level, cells)).encode()).digest()
+    with suppress(MissingError, ValueError, EOFError):
+        if (content := kept.read()).startswith(key):
+            focus[tuple(np.transpose(cells))] = np.load(io.BytesIO(content.removeprefix(key)))
+            return focus
+
+    def measure(cell: Cell) -> float:
+        rgb = slide.read("normalized", level, slide.layout.box(level, cell)).transpose(1, 2, 0)
+        return sharpness(rgb, tissue_mask(rgb, 255)) if min(rgb.shape[:2]) >= _LEAST_SIDE else math.nan
+
+    focus[tuple(np.transpose(cells))] = measured = np.array(dataset.root.each(measure, cells), np.float32)
+    np.save(buffer := io.BytesIO(), measured)
+    kept.write(key, buffer.getvalue())
+    return focus

@@ -1,0 +1,84 @@
+"""From a slide's polygons to a label for each of its tiles."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from stainops.training.annotations import Region
+from stainops.training.grid import Integers
+
+_ROUNDING = 1e-6
+
+
+def renamed(regions: Sequence[Region], names: Mapping[str, str]) -> list[Region]:
+    """A class that is renamed to nothing is left out."""
+    named = [Region(label and names.get(label, label), shape) for label, shape in regions]
+    return [region for region in named if region.label != ""]
+
+
+def areas_by_class(regions: Sequence[Region]) -> dict[str, shapely.Geometry]:
+    """Areas that do not overlap. A smaller region lies on top of a larger one, as it was drawn inside it.
+
+    A hole is cut out of every region but the islands that lie wholly within it.
+    """
+    stack = sorted(regions, key=lambda region: -region.shape.area)
+    tree = shapely.STRtree([region.shape for region in stack])
+    parts = defaultdict(list)
+    for depth, (label, shape) in enumerate(stack):
+        if label is None:
+            continue
+        above = [
+            other.shape
+            for i in tree.query(shape)
+            if (other := stack[i]).label != label
+            and (i > depth if other.label else not other.shape.contains_properly(shape))
+        ]
+        parts[label].append(shape.difference(shapely.union_all(above)) if above else shape)
+    return {label: shapely.union_all(shapes) for label, shapes in sorted(parts.items())}
+
+
+def tile_labels(
+    areas: Mapping[str, shapely.Geometry],
+    xs: NDArray[np.float64],
+    ys: NDArray[np.float64],
+    span: float,
+    *,
+    background: str | None,
+    least: float,
+) -> tuple[list[str | None], Integers, NDArray[np.float32]]:
+    """The possible labels, and each tile's index into them and the share of the tile that its label covers.
+
+    Tiles come row by row, in the polygons' pixels. A tile takes the class that covers most of it, if that
+    is at least `least`, and otherwise `background`, if that covers as much.
+    """
+    drawn = [label for label in areas if label != background]
+    best, share, covered = np.zeros(len(xs), np.int64), np.zeros(len(xs)), np.zeros(len(xs))
+    for number, label in enumerate(drawn):
+        own = _shares(areas[label], xs, ys, span)
+        best[own > share] = number
+        share = np.maximum(share, own)
+        covered += own
+    outside = share < max(least - _ROUNDING, _ROUNDING)
+    best[outside], share[outside] = len(drawn), 1 - covered[outside]
+    unlabelled = outside & ((share < least - _ROUNDING) | (background is None))
+    best[unlabelled], share[unlabelled] = len(drawn) + 1, np.nan
+    return [*drawn, background, None], best, share.astype(np.float32)
+
+
+def _shares(
+    area: shapely.Geometry, xs: NDArray[np.float64], ys: NDArray[np.float64], span: float
+) -> NDArray[np.float64]:
+    """The area is cut into rows first, so that a tile meets few of its vertices."""
+    shares = np.zeros(len(xs))
+    parts = shapely.STRtree(shapely.get_parts(area))
+    for row in np.split(np.arange(len(xs)), np.flatnonzero(np.diff(ys)) + 1) if len(xs) else []:
+        top = ys[row[0]]
+        strip = shapely.box(xs[row].min(), top, xs[row].max() + span, top + span)
+        pieces = shapely.get_parts(shapely.intersection(parts.geometries[parts.query(strip)], strip))
+        tiles = shapely.box(xs[row], top, xs[row] + span, top + span)
+        piece, tile = shapely.STRtree(tiles).query(pieces, predicate="intersects")
+        np.add.at(shares, row[tile], shapely.area(shapely.intersection(pieces[piece], tiles[tile])) / span**2)
+    return shares

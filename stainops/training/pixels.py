@@ -1,0 +1,122 @@
+"""One slide's pixels at any level, from the store or, where it lacks them, from the source."""
+
+import itertools
+from collections.abc import Callable
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stainops.errors import SetupError, StainopsError
+from stainops.settings import Output
+from stainops.slides import opening
+from stainops.slides.resampling import read_scaled
+from stainops.slides.slide import Box, Slide
+from stainops.stains.transform import Transform
+from stainops.store.dataset import Dataset
+from stainops.store.halving import Planes, halve
+from stainops.store.images import StoredImage, kept_chunks, paste_chunk, transformed_chunks
+from stainops.store.shards import Pixels
+from stainops.training.stamps import stamp
+
+Image = Literal["normalized", "concentrations", "raw"]
+
+_PIECE = 2048  # the side of the most of level 0 that is held at once
+
+
+def mixed(matrix: NDArray[np.float64], planes: Planes) -> NDArray[np.float32]:
+    """`matrix` times each pixel. BLAS would start threads in every DataLoader worker."""
+    return np.einsum("ij,jyx->iyx", matrix.astype(np.float32), planes.astype(np.float32, copy=False))
+
+
+def painted(concentrations: Planes, transform: Transform) -> Planes:
+    """The normalised RGB of a slide's own concentrations."""
+    exponents = mixed(-np.log(10) * transform.remix[:, : len(concentrations)], concentrations)
+    light = np.exp(np.minimum(exponents, 0, out=exponents), out=exponents)
+    return (light * 255 + 0.5).astype(np.uint8)
+
+
+class SlidePixels:
+    """Reads a finished slide as it was when opened, or raises. It holds no open file."""
+
+    def __init__(self, dataset: Dataset, slide_id: str) -> None:
+        self._dataset = dataset
+        self._marker = dataset.folder(slide_id) / "zarr.json"
+        self._marker_seen = self._marker.entry()
+        plan = dataset.finished(slide_id)
+        self.record, self.layout = plan.record, plan.layout()
+        self.transform = dataset.transform(plan.profile)
+        self._stored = {
+            pixels.name: StoredImage(self._marker.parent, self.layout, pixels)
+            for pixels in dataset.images(plan.profile)
+        }
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_source"}
+
+    def read(self, image: Image, level: int, box: Box) -> Planes:
+        """(c, y, x) pixels of a box within a level."""
+        if image in self._stored:
+            return _vouched(lambda: self._stored[image].read(level, box), self._check_record)
+        if image == "normalized" and self._stored:
+            return painted(self.read("concentrations", level, box), self.transform)
+        if image == "raw":
+            return _vouched(lambda: self._raw(level, box), self.record.unchanged_source)
+        return _vouched(lambda: self._computed(image, level, box), self.record.unchanged_source)
+
+    def _check_record(self) -> None:
+        if (entry := self._marker.entry()) != self._marker_seen:
+            record = self._dataset.record(self.record.slide_id)
+            if record is None or stamp(record) != stamp(self.record):
+                raise SetupError(
+                    f"{self.record.slide_id} has changed since it was opened; open it again, "
+                    "after `stainops tiles` if you read it by tiles"
+                )
+            self._marker_seen = entry
+
+    @cached_property
+    def _source(self) -> Slide:
+        return opening.open_slide(self.record.unchanged_source())
+
+    def _raw(self, level: int, box: Box) -> Planes:
+        rgb = next(read_scaled(self._source, self.record.downsample * 2**level, [box]))
+        return np.ascontiguousarray(rgb.transpose(2, 0, 1))
+
+    def _computed(self, output: Output, level: int, box: Box) -> Planes:
+        """Level 0 is transformed and then halved, as in a run: the other order gives other colours."""
+        pixels = Pixels.of(output, self.transform.channels)
+        planes = pixels.blank(box.width, box.height)
+        side = max(_PIECE >> level, 1)
+        for top, left in itertools.product(range(0, box.height, side), range(0, box.width, side)):
+            target = planes[:, top : top + side, left : left + side]
+            x, y = (box.x + left) << level, (box.y + top) << level
+            width = min(target.shape[2] << level, self.layout.width - x)
+            height = min(target.shape[1] << level, self.layout.height - y)
+            if (piece := self._transformed(pixels, Box(x, y, width, height))) is not None:
+                for _ in range(level):
+                    piece = halve(piece)
+                target[:] = piece
+        return planes
+
+    def _transformed(self, pixels: Pixels, box: Box) -> Planes | None:
+        """A box of level 0, or None if it is all glass."""
+        if not (cells := kept_chunks(self.layout, 0, box)):
+            return None
+        planes = pixels.blank(box.width, box.height)
+        for cell, chunks in transformed_chunks(
+            self._source, self.record.downsample, self.transform, self.layout, cells, [pixels]
+        ):
+            paste_chunk(chunks[pixels.name], cell, planes, box)
+        return planes
+
+
+def _vouched(read: Callable[[], Planes], check: Callable[[], object]) -> Planes:
+    """The check comes after the read, to catch a change during it, and may explain why a read failed."""
+    try:
+        planes = read()
+    except StainopsError:
+        check()
+        raise
+    check()
+    return planes
