@@ -14,12 +14,15 @@ from stainops.stains.density import Floats, transmitted
 from stainops.stains.sample import Matrix
 
 MAX_DOTS = 400  # in a scatter plot
+MAX_NAMES = 12  # written beside the dots of a scatter plot
 MAX_STRIP_DOTS = 20  # beyond it, a strip shows percentiles
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 LABEL_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _STAIN_DENSITIES = (0.9, 0.55)  # at which haematoxylin and eosin look as they do in tissue
 # Axes never zoom in further than these, so that a trifle looks like one.
 _LEAST_NMI, _LEAST_LAB, _LEAST_SHARE = 0.1, 10, 10
+_NAME_LETTERS = 14
+_LETTER_WIDTH, _LINE_HEIGHT = 1.5, 5.5  # in per cent of a plot
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,28 @@ class Scatter:
     y: Axis
     dots: list[Dot]
     crosses: Sequence[Dot] = ()
+
+    def place(self, dot: Dot) -> tuple[float, float]:
+        """In per cent, from the top left."""
+        return self.x.at(dot.x), round(100 - self.y.at(dot.y), 1)
+
+    @property
+    def names(self) -> list[tuple[float, float, str]]:
+        """Names above or below their marks, the outermost dots first, where they would cover nothing."""
+        places = np.array([self.place(dot) for dot in self.dots])
+        remoteness = np.linalg.norm(places - np.median(places, axis=0), axis=1)
+        marks = [*self.crosses, *(self.dots[i] for i in np.argsort(-remoteness, kind="stable"))]
+        taken = [(*self.place(mark), _LETTER_WIDTH) for mark in marks]  # each a middle and half a width
+        names = []
+        for mark in marks[: len(self.crosses) + 2 * MAX_NAMES]:
+            text = mark.name if len(mark.name) <= _NAME_LETTERS else f"…{mark.name[1 - _NAME_LETTERS :]}"
+            (x, middle), reach = self.place(mark), len(text) * _LETTER_WIDTH / 2
+            for y in (middle - _LINE_HEIGHT, middle + _LINE_HEIGHT):
+                if all(abs(x - u) > reach + half or abs(y - v) > 0.9 * _LINE_HEIGHT for u, v, half in taken):
+                    taken.append((x, y, reach))
+                    names.append((x, round(y, 1), text))
+                    break
+        return names[: len(self.crosses) + MAX_NAMES]
 
 
 class Strip(NamedTuple):

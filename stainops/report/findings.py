@@ -17,10 +17,12 @@ class Finding(NamedTuple):
     text: str
 
 
-def overall(slides: Group | None) -> Finding:
-    """Judged by the spread of colour and the CV of NMI together."""
+def overall(slides: Group | None, total: int) -> Finding:
+    """Judged by the spread of colour and the CV of NMI together. `total` counts slides of any status."""
     if slides is None:
         return Finding("doubt", "No slide has been normalised.")
+    if len(slides.rows) < total / 2:
+        return Finding("doubt", "Most slides were not normalised.")
     nmi, spread = slides.nmi_summary, slides.spread
     if nmi.nmi_before_cv is None or nmi.nmi_after_cv is None:
         return Finding("neutral", "One slide is normalised, so there is nothing to compare it with yet.")
@@ -40,12 +42,15 @@ def about_centres(centres: Grouping) -> Finding:
     if centres.prediction is None:
         return Finding("neutral", "There are too few centres or patients to tell if colour shows the centre.")
     before, after = centres.prediction
+    fell = after.clearly_below(before)
+    if after.beats_chance and fell:
+        return Finding("neutral", "Colour shows the centre less than it did, but still beats chance.")
     if after.beats_chance:
-        if after.score.high < before.score.low:
-            return Finding("neutral", "Colour shows the centre less than it did, but still beats chance.")
-        return Finding("doubt", "Colour still shows which centre a slide is from.")
-    if before.beats_chance:
+        return Finding("doubt", "Colour shows which centre a slide is from, even after normalisation.")
+    if before.beats_chance and fell:
         return Finding("good", "Colour no longer clearly shows which centre a slide is from.")
+    if before.beats_chance:
+        return Finding("neutral", "Colour showed the centre before. More patients would tell if it still does.")
     return Finding("neutral", "Colour does not clearly show the centre, before or after.")
 
 
@@ -53,10 +58,13 @@ def about_labels(labels: Grouping) -> Finding:
     if labels.prediction is None:
         return Finding("neutral", "There are too few labels or patients to tell if the labels differ.")
     before, after = labels.prediction
+    fell = after.clearly_below(before)
     if after.beats_chance:
-        if after.score.value - after.chance < MUCH_LOST * (before.score.value - before.chance):
+        if fell and after.score.value - after.chance < MUCH_LOST * (before.score.value - before.chance):
             return Finding("doubt", "The labels still differ in colour, but much less than they did.")
-        return Finding("good", "The labels still differ in colour after normalisation.")
-    if before.beats_chance:
+        return Finding("good", "The labels differ in colour after normalisation.")
+    if before.beats_chance and fell:
         return Finding("doubt", "The labels differed in colour before, and no longer clearly do.")
+    if before.beats_chance:
+        return Finding("neutral", "The labels differed before. More patients would tell if they still do.")
     return Finding("neutral", "Colour alone does not clearly tell the labels apart, before or after.")

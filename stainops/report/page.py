@@ -17,7 +17,9 @@ from stainops.store.dataset import Dataset
 from stainops.store.tables import SlideRow
 
 PAIRS = 12
-CARDS = 4  # of each kind: furthest, flagged and typical
+CARDS = 4  # in a row
+MAX_FURTHEST = 100
+SHORT_LIST = 20  # rows that are taken in at a glance
 MAX_GROUPS = 500
 MAX_LISTED = 20_000  # slides of each kind: failed, rejected and flagged
 
@@ -31,7 +33,7 @@ def write_report(dataset: Dataset, rows: Sequence[SlideRow]) -> Location:
         written=datetime.now(UTC),
         total=len(rows),
         concerns=concerns(rows),
-        verdict=findings.overall(slides),
+        verdict=findings.overall(slides, len(rows)),
         slides=slides,
         **(_evidence(dataset, slides) if slides else {}),
     )
@@ -42,17 +44,20 @@ def write_report(dataset: Dataset, rows: Sequence[SlideRow]) -> Location:
 
 def _evidence(dataset: Dataset, slides: Group) -> dict[str, Any]:
     centres, labels = Grouping.of(slides, "centre"), Grouping.of(slides, "label")
-    pairs = selection.typical(centres.groups, PAIRS)
-    furthest = selection.furthest(slides, min(CARDS, len(slides.rows) // 2))
+    pairs = sorted(selection.typical(centres.groups, PAIRS), key=lambda row: row.centre)
+    cards = CARDS if len(slides.rows) <= MAX_FURTHEST else 2 * CARDS
+    ranked = selection.furthest(slides, min(MAX_FURTHEST, len(slides.rows) // 2))
+    furthest = ranked[:cards]
     shown = {row.slide_id for row, _ in furthest}
     flagged = selection.varied_flags(
-        [row for row in slides.rows if row.flags and row.slide_id not in shown], CARDS
+        [row for row in slides.rows if row.flags and row.slide_id not in shown], cards
     )
     ordinary = selection.evenly([row for row in pairs if not row.flags and row.slide_id not in shown], CARDS)
     return {
         "centres": centres,
         "labels": labels,
         "pairs": pairs,
+        "ranked": ranked,
         "furthest": furthest,
         "flagged": flagged,
         "ordinary": ordinary,
@@ -72,11 +77,13 @@ def _template() -> jinja2.Template:
     environment.globals |= {
         "charts": charts,
         "findings": findings,
+        "selection": selection,
         "FLAG_MEANINGS": FLAG_MEANINGS,
         "MASK_COLOURS": MASK_COLOURS,
         "MAX_GROUPS": MAX_GROUPS,
         "MAX_LISTED": MAX_LISTED,
         "MIN_PATIENTS": MIN_PATIENTS,
+        "SHORT_LIST": SHORT_LIST,
     }
     environment.filters |= {"counted": _counted, "figure": _figure}
     return environment.get_template("page.html")

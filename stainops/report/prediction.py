@@ -43,6 +43,11 @@ class Prediction:
     def beats_chance(self) -> bool:
         return self.score.low > self.chance
 
+    def clearly_below(self, other: "Prediction") -> bool:
+        """Whether the gap between two scores is more than their intervals explain, by Newcombe's rule."""
+        own, others = self.score, other.score
+        return others.value - own.value > math.hypot(own.high - own.value, others.value - others.low)
+
 
 def predict(colours: Floats, groups: Sequence[str], patients: Sequence[Hashable]) -> Prediction | None:
     """Guess each slide's group from its row of `colours`, having seen only other patients.

@@ -31,6 +31,12 @@ def typical(groups: Sequence[Group], count: int) -> list[SlideRow]:
     return [row for row in chain.from_iterable(turns) if row][:count]
 
 
+def oddest_first(groups: Sequence[Group]) -> list[Group]:
+    """By how far their normalised NMI is from the median group's. Those too small to judge come last."""
+    usual = np.median([group.nmi.after.mean() for group in groups])
+    return sorted(groups, key=lambda group: (group.is_small, -abs(group.nmi.after.mean() - usual)))
+
+
 def furthest(slides: Group, count: int) -> list[tuple[SlideRow, float]]:
     """The slides whose normalised colour is furthest from the median slide's, each with that ΔE."""
     distances = _from_median(slides.lab.after)

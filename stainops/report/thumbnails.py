@@ -4,13 +4,15 @@ import base64
 import io
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import Image, ImageColor, ImageFilter
+from scipy import ndimage
 
 from stainops.errors import StorageError
 from stainops.report.groups import Change
-from stainops.stains.density import Floats
+from stainops.stains.density import Floats, Mask
 from stainops.store.dataset import Dataset
 from stainops.store.previews import Preview, Shares, read_preview, read_shares
 from stainops.store.tables import SlideRow
@@ -19,7 +21,14 @@ from stainops.store.tables import SlideRow
 UNAVAILABLE = (StorageError, OSError, SyntaxError, ValueError)
 MASK_COLOURS = {"tissue": "#00875a", "artefacts": "#ffb000", "ink": "#00b4ff"}
 _SIDE = 256
-_WASH = 150  # opacity, of 255
+_HATCH = 6  # pixels from one line to the next
+
+
+class Overview(NamedTuple):
+    """A whole slide, and its masks as a transparent layer, so that the reader can look beneath them."""
+
+    slide: str
+    masks: str | None
 
 
 class Thumbnails:
@@ -33,14 +42,17 @@ class Thumbnails:
 
     def patches(self, row: SlideRow) -> Change[str] | None:
         preview = self._previews[row.slide_id]
-        return preview and Change(_data_url(preview.before), _data_url(preview.after))
+        return preview and Change(_jpeg(preview.before), _jpeg(preview.after))
 
-    def masks(self, row: SlideRow) -> str | None:
+    def overview(self, row: SlideRow) -> Overview | None:
         """Masks are read one at a time, since a large slide's take 50 MB."""
-        if preview := self._previews[row.slide_id]:
-            with suppress(*UNAVAILABLE):
-                return _data_url(overlay(preview.thumbnail, read_shares(self._dataset.ledger(row.slide_id))))
-        return None
+        if not (preview := self._previews[row.slide_id]):
+            return None
+        masks = None
+        with suppress(*UNAVAILABLE):
+            shares = read_shares(self._dataset.ledger(row.slide_id))
+            masks = _data_url(overlay(shares, preview.thumbnail.size), "png")
+        return Overview(_jpeg(preview.thumbnail), masks)
 
 
 def preview_of(dataset: Dataset, slide_id: str) -> Preview | None:
@@ -51,28 +63,38 @@ def preview_of(dataset: Dataset, slide_id: str) -> Preview | None:
     return None
 
 
-def overlay(thumbnail: Image.Image, shares: Shares) -> Image.Image:
-    """The tissue outlined, and what was kept out of the fit washed with colour."""
-    width, height = (max(round(side * _SIDE / max(thumbnail.size)), 1) for side in thumbnail.size)
-    picture = thumbnail.convert("RGB").resize((width, height), Image.Resampling.BICUBIC)
-    for name in ("artefacts", "ink"):
-        picture.paste(MASK_COLOURS[name], mask=_scaled(getattr(shares, name), picture.size, _WASH))
-    # Blurred first, or every small gap in the tissue would get a ring.
-    tissue = _scaled(shares.tissue, picture.size, 255).filter(ImageFilter.GaussianBlur(1.5))
-    inside = np.asarray(tissue) > 255 // 3
-    padded = np.pad(inside, 1)
-    core = np.lib.stride_tricks.sliding_window_view(padded, (3, 3)).all(axis=(2, 3))
-    picture.paste(MASK_COLOURS["tissue"], mask=Image.fromarray(inside & ~core))
-    return picture
+def overlay(shares: Shares, proportions: tuple[int, int]) -> Image.Image:
+    """The tissue outlined, and what was kept out of the fit hatched: a wash would pass for pen."""
+    width, height = (max(round(side * _SIDE / max(proportions)), 1) for side in proportions)
+    # Tissue is blurred more, or every small gap in it would get a ring.
+    tissue = _covered(shares.tissue, (width, height), blur=2)
+    ink, artefacts = (_covered(share, (width, height), blur=0) for share in (shares.ink, shares.artefacts))
+    hatching = np.add.outer(np.arange(height), np.arange(width)) % _HATCH < 2
+    marks = {
+        "tissue": _edge(tissue),
+        "artefacts": _edge(artefacts) | artefacts & hatching,
+        "ink": _edge(ink) | ink & hatching,
+    }
+    layer = np.zeros((height, width, 4), np.uint8)
+    for name, mark in marks.items():
+        layer[mark] = ImageColor.getcolor(MASK_COLOURS[name], "RGBA")
+    return Image.fromarray(layer)
 
 
-def _scaled(share: Floats, size: tuple[int, int], opacity: int) -> Image.Image:
-    step = max(max(share.shape) // (2 * _SIDE), 1)
-    levels = (share[::step, ::step] * opacity).astype(np.uint8)
-    return Image.fromarray(levels).resize(size, Image.Resampling.BILINEAR)
+def _covered(share: Floats, size: tuple[int, int], blur: float) -> Mask:
+    levels = Image.fromarray((share * 255).astype(np.uint8)).resize(size, Image.Resampling.BILINEAR)
+    return np.asarray(levels.filter(ImageFilter.GaussianBlur(blur))) > 255 // 3
 
 
-def _data_url(image: Image.Image) -> str:
+def _edge(mask: Mask) -> Mask:
+    return mask & ~ndimage.binary_erosion(mask, np.ones((3, 3)))
+
+
+def _jpeg(image: Image.Image) -> str:
+    return _data_url(image, "jpeg", quality=85)
+
+
+def _data_url(image: Image.Image, format: str, **options: int) -> str:
     buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=85, subsampling=0)
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    image.save(buffer, format, **options)
+    return f"data:image/{format};base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -12,7 +12,6 @@ from stainops.stains.density import RGB, Floats
 from stainops.storage import Location
 
 THUMBNAIL = 256
-EXAMPLE = 160
 _FINEST_MASK_CELL = 8  # stored pixels
 _SHARE_STEP = 17  # sixteen shades, which compress far better than 256
 
@@ -43,7 +42,7 @@ def pictures(survey: Survey, width: int, before: RGB, after: RGB) -> dict[str, b
 
     thumbnail = Image.fromarray(survey.overview)
     thumbnail.thumbnail((THUMBNAIL, THUMBNAIL))
-    pair = Image.fromarray(np.hstack([before[:EXAMPLE, :EXAMPLE], after[:EXAMPLE, :EXAMPLE]]))
+    pair = Image.fromarray(np.hstack([before, after]))
     return {
         "masks.png": _encoded(stepped, "PNG"),
         "thumbnail.jpg": _encoded(thumbnail, "JPEG", quality=80),
