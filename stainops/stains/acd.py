@@ -6,47 +6,59 @@ import numpy as np
 
 from stainops.stains.density import Floats
 from stainops.stains.sample import Estimate, Matrix, Sample
-from stainops.stains.vectors import RUIFROK, with_residual
+from stainops.stains.vectors import RUIFROK, angle, unit
 
-MAX_PIXELS = 20_000
-MAX_ITERATIONS = 200
+# The fixed number of steps is part of the method: at the cost's true minimum the two vectors coincide.
+STEPS, LEARNING_RATE, START_ACCUMULATOR = 300, 0.05, 0.1
+BATCHES, BATCH_PIXELS = 20, 1500
 PURITY_WEIGHT, BALANCE_WEIGHT, ENERGY_WEIGHT = 0.002, 10, 1
-HAEMATOXYLIN_SHARE = 0.6
-ENERGY = 0.3
+HAEMATOXYLIN_SHARE, ENERGY = 0.6, 0.3
+DAB = unit(np.array([0.27, 0.57, 0.78]))  # where the third vector starts
+SETTLED_DEGREES = 0.5  # over the last pass through the batches
 
 
 def estimate(sample: Sample) -> Estimate:
-    """Search two angles and a weight per stain, from Ruifrok's vectors.
-
-    The residual vector is the normal of the other two: left free, it only rescales the residual.
-    """
-    from scipy.optimize import minimize  # slow to import
-
-    densities = sample.densities(MAX_PIXELS).T.copy() * math.log(10)
-    red, green, blue = RUIFROK
-    start = np.concatenate([np.arcsin(blue), np.arctan2(red, green), np.ones(2)])
-    limits = [(0, np.pi / 2)] * 4 + [(0.01, None)] * 2
-    found = minimize(
-        _cost, start, args=(densities,), method="L-BFGS-B", bounds=limits, options={"maxiter": MAX_ITERATIONS}
-    )
-    return Estimate(_matrix(found.x), int(found.nit), bool(found.success))
+    """Descend by AdaGrad on two angles for each of three vectors, and on a weight for each stain."""
+    densities = sample.densities(BATCHES * BATCH_PIXELS) * math.log(10)
+    batches = [densities[start::BATCHES].T.copy() for start in range(min(BATCHES, len(densities)))]
+    red, green, blue = np.column_stack([RUIFROK, DAB])
+    parameters = np.array([np.arcsin(blue), np.arctan2(red, green), np.ones(3)])
+    accumulated = np.full_like(parameters, START_ACCUMULATOR)
+    for step in range(STEPS):
+        if step % BATCHES == 0:
+            before = _matrix(parameters)[:, :2]
+        gradient = _gradient(parameters, batches[step % len(batches)])
+        accumulated += gradient**2
+        parameters -= LEARNING_RATE * gradient / np.sqrt(accumulated)
+    matrix = _matrix(parameters)[:, :2]
+    return Estimate(matrix, STEPS, bool(angle(matrix, before).max() < SETTLED_DEGREES))
 
 
 def _matrix(parameters: Floats) -> Matrix:
-    elevation, azimuth = parameters[:2], parameters[2:4]
+    elevation, azimuth, _ = parameters
     flat = np.cos(elevation)
     return np.array([flat * np.sin(azimuth), flat * np.cos(azimuth), np.sin(elevation)])
 
 
-def _cost(parameters: Floats, densities: Floats) -> float:
-    unmix = np.linalg.pinv(with_residual(_matrix(parameters)))
-    haematoxylin, eosin, residual = (np.append(parameters[4:], 1)[:, None] * unmix) @ densities
-    mixing = np.mean(2 * haematoxylin * eosin / (haematoxylin**2 + eosin**2 + 1e-8))
-    imbalance = (1 - HAEMATOXYLIN_SHARE) * haematoxylin.mean() - HAEMATOXYLIN_SHARE * eosin.mean()
-    shortfall = ENERGY - haematoxylin.mean() - eosin.mean()
-    return float(
-        np.mean(residual**2)
-        + PURITY_WEIGHT * mixing
-        + BALANCE_WEIGHT * imbalance**2
-        + ENERGY_WEIGHT * shortfall**2
-    )
+def _gradient(parameters: Floats, densities: Floats) -> Floats:
+    """Of mean(d²) + purity mean(2he / (h² + e²)) + balance imbalance² + energy excess².
+
+    h, e and d are the weighted concentrations of haematoxylin, eosin and the third vector.
+    """
+    elevation, azimuth, weights = parameters
+    matrix = _matrix(parameters)
+    unmix = np.linalg.pinv(matrix)
+    amounts = unmix @ densities
+    h, e, d = weights[:, None] * amounts
+    mixing = 2 * PURITY_WEIGHT * (e**2 - h**2) / (h**2 + e**2 + 1e-6) ** 2
+    imbalance = 2 * BALANCE_WEIGHT * ((1 - HAEMATOXYLIN_SHARE) * h.mean() - HAEMATOXYLIN_SHARE * e.mean())
+    excess = 2 * ENERGY_WEIGHT * (h.mean() + e.mean() - ENERGY)
+    by_h = mixing * e + (1 - HAEMATOXYLIN_SHARE) * imbalance + excess
+    by_e = -mixing * h - HAEMATOXYLIN_SHARE * imbalance + excess
+    pull = np.array([by_h, by_e, 2 * d]) @ amounts.T / len(h)
+
+    by_red, by_green, by_blue = -unmix.T @ (weights[:, None] * pull)
+    by_flat = by_red * np.sin(azimuth) + by_green * np.cos(azimuth)
+    by_elevation = by_blue * np.cos(elevation) - by_flat * np.sin(elevation)
+    by_azimuth = by_red * matrix[1] - by_green * matrix[0]
+    return np.array([by_elevation, by_azimuth, pull.diagonal() * [1, 1, 0]])

@@ -14,16 +14,20 @@ from scipy.special import xlogy
 from stainops.stains import macenko
 from stainops.stains.density import Floats, Mask
 from stainops.stains.sample import Estimate, Matrix, Sample
-from stainops.stains.vectors import unit
+from stainops.stains.vectors import RUIFROK, angle, unit
 
 GABOR_ANGLES, GABOR_WAVELENGTH, GABOR_SIGMA, GABOR_ASPECT = 8, 10, 1, 1.2
 WHITE_SHARE = 0.9
 WIENER_WINDOW = (1, 5, 5)
 THRESHOLDS = 128
 MIN_CLASS_SHARE = 0.01
-BLUEST_SHARE = 0.3
 SETTLED_DENSITY = 0.10
 MAX_ROUNDS = 10
+
+# Not in the paper. Each is a share of the way from one hue to another.
+BEYOND_NUCLEI = 0.2  # from stroma to nuclei
+TOWARD_EOSIN = 0.12  # from stroma to Ruifrok's eosin
+BLUEST_SHARE = 0.05  # of the nuclei
 
 
 def estimate(sample: Sample) -> Estimate:
@@ -31,10 +35,7 @@ def estimate(sample: Sample) -> Estimate:
     stained = stained_mask(sample)
     rough = medians(sample, stained)
     nuclei, stroma = (sample.density[mask] for mask in structures(sample, stained, rough.matrix))
-    # Nuclei take up eosin too, so the median nucleus is pinker than haematoxylin.
-    blueness = (rough.matrix[:, 0] - rough.matrix[:, 1]) @ unit(nuclei.T)
-    bluest = nuclei[blueness >= np.quantile(blueness, 1 - BLUEST_SHARE)]
-    return replace(rough, matrix=unit(np.column_stack([_median_hue(bluest), _median_hue(stroma)])))
+    return replace(rough, matrix=_pure_stains(nuclei, stroma))
 
 
 def medians(sample: Sample, stained: Mask) -> Estimate:
@@ -124,6 +125,21 @@ def _above(score: Floats, threshold: float, within: Mask) -> Mask:
     return mask
 
 
+def _pure_stains(nuclei: Floats, stroma: Floats) -> Matrix:
+    """Nuclei take up some eosin, and stroma some haematoxylin, so the stains lie a little beyond both."""
+    hues = np.column_stack([_median_hue(nuclei), _median_hue(stroma)])
+    purple, pink = hues.T
+    blueness = (purple - pink) @ unit(nuclei.T)
+    bluest = _median_hue(nuclei[blueness >= np.quantile(blueness, 1 - BLUEST_SHARE)])
+    # Nuclei that are all of one hue hold no eosin to take out.
+    haematoxylin = min(
+        purple + BEYOND_NUCLEI * (purple - pink), bluest, key=lambda hue: float(angle(hue, pink))
+    )
+    # The stroma's hue depends on what tissue is in view, and a fixed point steadies it.
+    textbook = unit(hues @ np.linalg.pinv(hues) @ RUIFROK[:, 1])
+    return unit(np.column_stack([haematoxylin, pink + TOWARD_EOSIN * (textbook - pink)]))
+
+
 def _median_hue(densities: Floats) -> Floats:
     """The median direction of (n, 3) densities.
 
@@ -131,4 +147,4 @@ def _median_hue(densities: Floats) -> Floats:
     by its density squared.
     """
     weights = np.sum(densities**2, axis=1, dtype=np.float64) + 1e-12
-    return np.quantile(unit(densities.T), 0.5, axis=1, weights=weights, method="inverted_cdf")
+    return unit(np.quantile(unit(densities.T), 0.5, axis=1, weights=weights, method="inverted_cdf"))
