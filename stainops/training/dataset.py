@@ -14,13 +14,13 @@ from PIL import Image
 
 from stainops.errors import SetupError
 from stainops.slides.slide import Box
-from stainops.storage import concurrently
+from stainops.storage import Location, concurrently
 from stainops.store.dataset import Dataset
 from stainops.store.halving import Planes
 from stainops.training import table
 from stainops.training.augmentation import StainJitter
 from stainops.training.grid import level_for
-from stainops.training.pixels import SlidePixels, mixed, painted
+from stainops.training.pixels import SlidePixels, mixed
 from stainops.training.selection import UNLABELLED, IndexedSlide, select
 from stainops.training.stamps import current_rows, stamp
 
@@ -53,7 +53,7 @@ class TileDataset:
     - "scaled": the same, with the two stains scaled to the reference's strengths;
     - "raw": uint8 RGB as scanned, read from the source.
 
-    The label is a position in `classes`, or -1. Giving `classes` fixes their order and leaves out all
+    The label is a position in `classes`, or -100. Giving `classes` fixes their order and leaves out all
     other tiles. `hold_out` makes one centre the test split. `tiles` takes the place of DEST/tiles.parquet:
     a path, or a data frame or Arrow table with its columns. `transform` is applied to each image last.
 
@@ -79,6 +79,8 @@ class TileDataset:
             raise SetupError(f"the output must be one of {', '.join(get_args(Kind))}, not {output!r}")
         if augment and output == "raw":
             raise SetupError("raw tiles cannot be augmented; ask for normalized ones")
+        if isinstance(classes, str):
+            raise SetupError(f"classes must be a list of names, such as [{classes!r}]")
         if seed < 0:
             raise SetupError(f"the seed must not be negative, as {seed} is")
         self._dataset = Dataset.open(dest)
@@ -134,10 +136,13 @@ class TileDataset:
     def __getstate__(self) -> dict[str, Any]:
         # Shared memory can be pickled only for a process that is being started.
         epoch = self._epoch if multiprocessing.context.get_spawning_popen() else self._epoch.value
-        return vars(self) | {"_epoch": epoch, "_open": None}
+        # The URL stands for the dataset, so that no credentials end up in a checkpoint.
+        dataset = self._dataset.root.url, self._dataset.manifest
+        return vars(self) | {"_dataset": dataset, "_epoch": epoch, "_open": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        url, manifest = state["_dataset"]
+        vars(self).update(state, _dataset=Dataset(Location.parse(url, "dest"), manifest))
         self._start(state["_epoch"])
 
     def _start(self, epoch: int | ctypes.c_uint64) -> None:
@@ -154,11 +159,8 @@ class TileDataset:
         return self._output == "raw" or "concentrations" not in stored
 
     def _is_remote(self, index: int) -> bool:
-        if not self._reads_sources:
-            return not self._dataset.root.is_local
-        return (
-            "://" in self._open(self._selection.slides[self._selection.tiles[index]["slide"]]).record.source
-        )
+        slide = self._open(self._selection.slides[self._selection.tiles[index]["slide"]])
+        return "://" in (slide.record.source if self._reads_sources else self._dataset.root.url)
 
     def _image(self, index: int) -> Planes:
         number, x, y, span, _ = self._selection.tiles[index].item()
@@ -171,14 +173,15 @@ class TileDataset:
         if self._output == "raw" or (self._output == "normalized" and not self._jitter):
             return _resized(slide.read(self._output, level, box), size)
 
-        planes = _resized(slide.read("concentrations", level, box).astype(np.float32), size)
-        gain = np.append(slide.transform.gain[:2], 1)[: len(planes)]
+        gain = np.append(slide.transform.gain[:2], 1)[: slide.transform.channels]
+        matrix = np.eye(len(gain))
         if self._jitter:
-            rng = np.random.default_rng([self._seed, self._epoch.value, index])
-            planes = mixed(self._jitter.matrix(rng, gain), planes)
+            matrix = self._jitter.matrix(np.random.default_rng([self._seed, self._epoch.value, index]), gain)
+        if self._output == "normalized":
+            return _resized(slide.restained(matrix, level, box), size)
         if self._output == "scaled":
-            planes *= gain.astype(np.float32)[:, None, None]
-        return painted(planes, slide.transform) if self._output == "normalized" else planes
+            matrix *= gain[:, None]
+        return _resized(mixed(matrix, slide.read("concentrations", level, box)), size)
 
 
 def _opened(dataset: Dataset, indexed: IndexedSlide) -> SlidePixels:

@@ -18,6 +18,7 @@ from stainops.store.dataset import Dataset
 from stainops.store.layout import CHUNK, Cell
 from stainops.training.grid import Grid, level_for
 from stainops.training.pixels import SlidePixels
+from stainops.training.table import LEDGER
 
 _LEAST_TISSUE = 0.05  # of a chunk, for its sharpness to mean something
 _LEAST_SIDE = 32
@@ -62,7 +63,7 @@ def _focus_map(dataset: Dataset, slide: SlidePixels, level: int, cells: list[Cel
     if not cells:
         return focus
     # Outside the slide's own ledger, which a run may be erasing.
-    kept = dataset.root / f"ledger/focus/{dataset.ledger(slide.record.slide_id).name}"
+    kept = dataset.root / f"{LEDGER}/focus/{dataset.ledger(slide.record.slide_id).name}"
     key = hashlib.sha256(repr((slide.record.source_version, level, cells)).encode()).digest()
     with suppress(MissingError, ValueError, EOFError):
         if (content := kept.read()).startswith(key):

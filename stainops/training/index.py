@@ -15,6 +15,7 @@ from stainops.errors import DamagedError, MissingError, RejectedError, SetupErro
 from stainops.stains.density import Floats
 from stainops.storage import Entry, Location
 from stainops.store.dataset import Dataset
+from stainops.store.lease import Lease
 from stainops.store.previews import read_shares
 from stainops.store.tables import SlideRow
 from stainops.training import annotations, labels, table
@@ -22,8 +23,9 @@ from stainops.training.focus import tile_sharpness
 from stainops.training.grid import Grid, Integers
 from stainops.training.options import TileOptions
 from stainops.training.pixels import SlidePixels
-from stainops.training.roster import Member, enrol, some
+from stainops.training.roster import Member, Roster, some
 from stainops.training.splits import held_out
+from stainops.training.staging import staged
 from stainops.training.stamps import current_rows, stamp
 
 _SLIDES_AT_ONCE = 4
@@ -54,8 +56,15 @@ def write_tiles(
         raise SetupError(f"{dataset.root} has no finished slide; see `stainops status`")
     result = Indexed(dataset.root / table.NAME)
     files, drawn = _survey_annotations(rows, options, result.notices)
-    members = enrol(dataset.root, rows, drawn, options, result.notices)
-    table.write_index(result.file, _parts(dataset, members, files, options, result, progress))
+    # A lease of its own, so that a run that takes all night does not hold up the index.
+    ledger = dataset.root / table.LEDGER
+    with Lease(ledger) as lease, staged(result.file) as path:
+        roster = Roster.read(ledger / "splits.json")
+        members = roster.enrol(rows, drawn, options, result.notices)
+        table.write_index(path, _parts(dataset, members, files, options, result, progress))
+        lease.check()
+        # After all that can fail, and before anyone can train on these splits.
+        (ledger / "splits.json").write(roster.model_dump_json().encode())
 
     scales = [row.mpp for row in rows if row.mpp]
     if not options.mpp and scales and max(scales) > _MIXED_SCALES * min(scales):

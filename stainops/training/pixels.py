@@ -13,7 +13,6 @@ from stainops.settings import Output
 from stainops.slides import opening
 from stainops.slides.resampling import read_scaled
 from stainops.slides.slide import Box, Slide
-from stainops.stains.transform import Transform
 from stainops.store.dataset import Dataset
 from stainops.store.halving import Planes, halve
 from stainops.store.images import StoredImage, kept_chunks, paste_chunk, transformed_chunks
@@ -30,11 +29,13 @@ def mixed(matrix: NDArray[np.float64], planes: Planes) -> NDArray[np.float32]:
     return np.einsum("ij,jyx->iyx", matrix.astype(np.float32), planes.astype(np.float32, copy=False))
 
 
-def painted(concentrations: Planes, transform: Transform) -> Planes:
-    """The normalised RGB of a slide's own concentrations."""
-    exponents = mixed(-np.log(10) * transform.remix[:, : len(concentrations)], concentrations)
-    light = np.exp(np.minimum(exponents, 0, out=exponents), out=exponents)
-    return (light * 255 + 0.5).astype(np.uint8)
+def _painted(densities: NDArray[np.float64], concentrations: Planes, under: Planes | int = 255) -> Planes:
+    """RGB `under`, seen through stains that have these (3, stains) optical densities."""
+    light = mixed(-np.log(10) * densities, concentrations)
+    np.exp(light, out=light)
+    light *= under
+    light += 0.5
+    return np.minimum(light, 255, out=light).astype(np.uint8)
 
 
 class SlidePixels:
@@ -59,11 +60,18 @@ class SlidePixels:
         """(c, y, x) pixels of a box within a level."""
         if image in self._stored:
             return _vouched(lambda: self._stored[image].read(level, box), self._check_record)
-        if image == "normalized" and self._stored:
-            return painted(self.read("concentrations", level, box), self.transform)
         if image == "raw":
             return _vouched(lambda: self._raw(level, box), self.record.unchanged_source)
-        return _vouched(lambda: self._computed(image, level, box), self.record.unchanged_source)
+        return self._computed(image, level, box)
+
+    def restained(self, matrix: NDArray[np.float64], level: int, box: Box) -> Planes:
+        """The normalised RGB of a box, had its concentrations been `matrix` times what they are."""
+        concentrations = self.read("concentrations", level, box)
+        remix = self.transform.remix[:, : len(matrix)]
+        if level == 0:
+            return _painted(remix @ matrix, concentrations)
+        # Averaged densities look darker than averaged light, so only the change is painted on.
+        return _painted(remix @ matrix - remix, concentrations, self.read("normalized", level, box))
 
     def _check_record(self) -> None:
         if (entry := self._marker.entry()) != self._marker_seen:
@@ -93,17 +101,20 @@ class SlidePixels:
             x, y = (box.x + left) << level, (box.y + top) << level
             width = min(target.shape[2] << level, self.layout.width - x)
             height = min(target.shape[1] << level, self.layout.height - y)
-            if (piece := self._transformed(pixels, Box(x, y, width, height))) is not None:
+            if kept_chunks(self.layout, 0, finest := Box(x, y, width, height)):
+                piece = self._finest(pixels, finest)
                 for _ in range(level):
                     piece = halve(piece)
                 target[:] = piece
         return planes
 
-    def _transformed(self, pixels: Pixels, box: Box) -> Planes | None:
-        """A box of level 0, or None if it is all glass."""
-        if not (cells := kept_chunks(self.layout, 0, box)):
-            return None
-        planes = pixels.blank(box.width, box.height)
+    def _finest(self, pixels: Pixels, box: Box) -> Planes:
+        if "concentrations" in self._stored:
+            return self.restained(np.eye(self.transform.channels), 0, box)
+        return _vouched(lambda: self._transformed(pixels, box), self.record.unchanged_source)
+
+    def _transformed(self, pixels: Pixels, box: Box) -> Planes:
+        planes, cells = pixels.blank(box.width, box.height), kept_chunks(self.layout, 0, box)
         for cell, chunks in transformed_chunks(
             self._source, self.record.downsample, self.transform, self.layout, cells, [pixels]
         ):

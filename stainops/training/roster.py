@@ -1,7 +1,7 @@
 """Each slide's centre, patient, label and split, and what a dataset remembers of them between indexes."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -9,7 +9,6 @@ from stainops.archive.cohort import read_table
 from stainops.archive.labelling import describe, patient_from
 from stainops.errors import SetupError
 from stainops.storage import Location
-from stainops.store.lease import Lease
 from stainops.store.tables import SlideRow
 from stainops.training.options import TileOptions
 from stainops.training.splits import Case, Splits
@@ -33,60 +32,79 @@ class Member(NamedTuple):
     home_centre: str | None = None
 
 
-class _Ledger(BaseModel):
+class Roster(BaseModel):
+    """What one index hands on to the next."""
+
     splits: Splits = Splits()
     patient_from: str | None = None
     table_patients: dict[str, str] = {}
 
+    @classmethod
+    def read(cls, file: Location) -> Self:
+        content = file.read_if_present()
+        try:
+            return cls() if content is None else cls.model_validate_json(content)
+        except ValidationError:
+            raise SetupError(f"{file} is damaged; restore it, or delete it to draw new splits") from None
 
-def some(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + (", ..." if len(names) > _NAMES_SHOWN else "")
+    def enrol(
+        self,
+        rows: Sequence[SlideRow],
+        drawn: Mapping[str, frozenset[str]],
+        options: TileOptions,
+        notices: list[str],
+    ) -> list[Member]:
+        """Describe and split the slides that have pixels. `drawn` has the classes of each one's polygons."""
+        self._adopt(options, notices)
+        members, table_patients = _described(rows, options.table, notices)
+        self.table_patients |= table_patients
+        members = [member._replace(patient=self._patient(member)) for member in members]
+        if options.hold_out is not None:
+            _require_centre(options.hold_out, members)
 
-
-def enrol(
-    root: Location,
-    rows: Sequence[SlideRow],
-    drawn: Mapping[str, frozenset[str]],
-    options: TileOptions,
-    notices: list[str],
-) -> list[Member]:
-    """Describe and split the slides that have pixels. `drawn` has the classes of each one's polygons."""
-    members, table_patients = _described(rows, options.table, notices)
-    centres = sorted({member.centre for member in members})
-    if options.hold_out is not None and (options.hold_out not in centres or len(centres) < 2):
-        raise SetupError(f"cannot hold out {options.hold_out!r}: the centres are {', '.join(centres)}")
-
-    file = root / "ledger/splits.json"
-    with Lease(root) as lease:
-        ledger = _updated(_read(file), options, notices)
-        ledger.table_patients |= table_patients
-        members = [member._replace(patient=_patient(member, ledger)) for member in members]
         cases = {
             m.slide_id: Case(m.slide_id, m.patient, m.centre, _labels(m) | drawn.get(m.slide_id, frozenset()))
             for m in members
             if m.patient
         }
-        if options.hold_out and not cases:
-            raise SetupError("no patient is known, so no centre can be held out; see --patient-from")
-        merged = ledger.splits.assign(cases.values())
-        lease.check()
-        file.write(ledger.model_dump_json().encode())
+        if merged := self.splits.assign(cases.values()):
+            notices.append(
+                f"{len(merged)} patients ({some(merged)}) had slides in several splits under other IDs; "
+                "each is now wholly in the first of train, val and test that they were in"
+            )
+        if unknown := [member.slide_id for member in members if not member.patient]:
+            notices.append(
+                f"{len(unknown)} slides ({some(unknown)}) are in no split, because their patient is unknown; "
+                "give --table, --patient-from REGEX or, if each is a patient of its own, --patient-from slide"
+            )
+        places = {slide_id: self.splits.slides[slide_id] for slide_id in cases}
+        return [
+            m._replace(split=place.split, home_centre=place.home) if (place := places.get(m.slide_id)) else m
+            for m in members
+        ]
 
-    if merged:
-        notices.append(
-            f"{len(merged)} patients ({some(merged)}) had slides in several splits under other IDs; "
-            "each is now wholly in the first of train, val and test that they were in"
-        )
-    if unknown := [member.slide_id for member in members if not member.patient]:
-        notices.append(
-            f"{len(unknown)} slides ({some(unknown)}) are in no split, because their patient is unknown; "
-            "give --table, --patient-from REGEX or, if each is a patient of its own, --patient-from slide"
-        )
-    places = {slide_id: ledger.splits.slides[slide_id] for slide_id in cases}
-    return [
-        m._replace(split=place.split, home_centre=place.home) if (place := places.get(m.slide_id)) else m
-        for m in members
-    ]
+    def _adopt(self, options: TileOptions, notices: list[str]) -> None:
+        if options.reshuffle is not None:
+            self.splits = Splits(proportions=self.splits.proportions, seed=options.reshuffle)
+        if options.splits and options.splits != self.splits.proportions:
+            self.splits.proportions = options.splits
+            if self.splits.patients:
+                notices.append("the new proportions place new patients only; --reshuffle SEED places all")
+        if options.patient_from is not None:
+            self.patient_from = options.patient_from
+            self._by_rule("")  # a bad pattern is refused even if no slide needs it yet
+
+    def _patient(self, member: Member) -> str | None:
+        return member.patient or self.table_patients.get(member.slide_id) or self._by_rule(member.slide_id)
+
+    def _by_rule(self, slide_id: str) -> str | None:
+        if not self.patient_from:
+            return None
+        return slide_id if self.patient_from == OWN_PATIENT else patient_from(self.patient_from, slide_id)
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + (", ..." if len(names) > _NAMES_SHOWN else "")
 
 
 def _described(
@@ -117,36 +135,12 @@ def _described(
     return list(members.values()), patients
 
 
-def _read(file: Location) -> _Ledger:
-    content = file.read_if_present()
-    try:
-        return _Ledger() if content is None else _Ledger.model_validate_json(content)
-    except ValidationError:
-        raise SetupError(f"{file} is damaged; restore it, or delete it to draw new splits") from None
-
-
-def _updated(ledger: _Ledger, options: TileOptions, notices: list[str]) -> _Ledger:
-    if options.reshuffle is not None:
-        ledger.splits = Splits(proportions=ledger.splits.proportions, seed=options.reshuffle)
-    if options.splits and options.splits != ledger.splits.proportions:
-        ledger.splits.proportions = options.splits
-        if ledger.splits.patients:
-            notices.append("the new proportions place new patients only; --reshuffle SEED places all afresh")
-    if options.patient_from is not None:
-        ledger.patient_from = options.patient_from
-        _by_rule(ledger.patient_from, "")  # a bad pattern is refused even if no slide needs it yet
-    return ledger
-
-
-def _patient(member: Member, ledger: _Ledger) -> str | None:
-    known = member.patient or ledger.table_patients.get(member.slide_id)
-    return known or _by_rule(ledger.patient_from, member.slide_id)
-
-
-def _by_rule(rule: str | None, slide_id: str) -> str | None:
-    if not rule:
-        return None
-    return slide_id if rule == OWN_PATIENT else patient_from(rule, slide_id)
+def _require_centre(centre: str, members: Sequence[Member]) -> None:
+    centres = sorted({member.centre for member in members})
+    if centre not in centres or len(centres) < 2:
+        raise SetupError(f"cannot hold out {centre!r}: the centres are {', '.join(centres)}")
+    if not any(member.patient for member in members if member.centre == centre):
+        raise SetupError(f"cannot hold out {centre!r}: none of its patients is known; see --patient-from")
 
 
 def _labels(member: Member) -> frozenset[str]:

@@ -13,7 +13,7 @@ from stainops.errors import SetupError
 from stainops.training.splits import held_out
 from stainops.training.table import read_index
 
-UNLABELLED = -1
+UNLABELLED = -100  # torch's cross entropy ignores it
 
 _TILE = np.dtype([("slide", "i4"), ("x", "i4"), ("y", "i4"), ("span", "i4"), ("label", "i4")])
 
@@ -76,15 +76,13 @@ def select(
 
 
 def _numbered(batch: pa.Table, slides: dict[IndexedSlide, int], labels: list[str]) -> NDArray[np.void]:
-    """Adds the batch's slides to `slides`."""
+    """Adds the batch's slides to `slides`. A label is a position in `labels`, or -1."""
     tiles = np.empty(len(batch), _TILE)
     for name in ("x", "y", "span"):
         if batch[name].null_count:
             raise SetupError(f"the tile index has rows without {name}")
         tiles[name] = batch[name].to_numpy()
-    tiles["label"] = (
-        pc.index_in(batch["label"], pa.array(labels, pa.string())).fill_null(UNLABELLED).to_numpy()
-    )
+    tiles["label"] = pc.index_in(batch["label"], pa.array(labels, pa.string())).fill_null(-1).to_numpy()
 
     rows = batch.select(IndexedSlide._fields).append_column("row", pa.array(np.arange(len(batch))))
     groups = rows.group_by(IndexedSlide._fields, use_threads=False).aggregate([("row", "list")])

@@ -30,6 +30,15 @@ class Place(NamedTuple):
     """The one centre whose leave-one-out fold tests this patient."""
 
 
+class _Groups(NamedTuple):
+    """A patient is balanced against those of the same centres and labels, of either, and against all."""
+
+    both: tuple[tuple[str, ...], tuple[str, ...]]
+    centres: object
+    labels: object
+    everyone: object = None
+
+
 class Splits(BaseModel):
     """Who is where. Nobody is forgotten, so a slide that leaves and returns finds its place."""
 
@@ -59,8 +68,9 @@ class Splits(BaseModel):
             self._place(own, split, [place.home for place in earlier])
             tally.update((group, split) for group in _groups(own))
 
-        for own in sorted(new, key=lambda own: (_groups(own)[0], self._lot(own[0].patient))):
-            split = self._neediest(_groups(own), tally)
+        sizes: Counter[object] = Counter(group for own in by_patient.values() for group in _groups(own))
+        for own in sorted(new, key=lambda own: (_groups(own).both, self._lot(own[0].patient))):
+            split = self._neediest(_groups(own), tally, sizes)
             self._place(own, split, [])
             tally.update((group, split) for group in _groups(own))
         return merged
@@ -71,25 +81,32 @@ class Splits(BaseModel):
         self.patients[own[0].patient] = place = Place(split, home)
         self.slides |= {case.slide_id: place for case in own}
 
-    def _neediest(self, groups: Sequence[object], tally: Counter[tuple[object, Split]]) -> Split:
-        """The split that is furthest below its share, summed over the groups that a patient is in."""
+    def _neediest(
+        self, groups: _Groups, tally: Counter[tuple[object, Split]], sizes: Counter[object]
+    ) -> Split:
+        """The split that is furthest below its share, summed over the groups that a patient is in.
+
+        One that is owed a patient of these labels and has none comes first: it could score no model on them.
+        """
         total = sum(1 + sum(tally[group, split] for split in SPLITS) for group in groups)
-        lack = {
-            split: share * total - sum(tally[group, split] for group in groups)
+        need = {
+            split: (
+                share * sizes[groups.labels] >= 0.5 and not tally[groups.labels, split],
+                share * total - sum(tally[group, split] for group in groups),
+            )
             for split, share in zip(SPLITS, self.proportions, strict=True)
             if share
         }
-        return max(lack, key=lack.__getitem__)
+        return max(need, key=need.__getitem__)
 
     def _lot(self, patient: str) -> bytes:
         return hashlib.sha256(f"{self.seed}/{patient}".encode()).digest()
 
 
-def _groups(own: Sequence[Case]) -> list[tuple[tuple[str, ...] | None, tuple[str, ...] | None]]:
-    """A patient is balanced against those of the same centres and labels, of either, and against all."""
+def _groups(own: Sequence[Case]) -> _Groups:
     centres = tuple(sorted({case.centre for case in own}))
     labels = tuple(sorted({label for case in own for label in case.labels}))
-    return [(centres, labels), (centres, None), (None, labels), (None, None)]
+    return _Groups((centres, labels), (centres, None), (None, labels))
 
 
 def held_out(tiles: pa.Table, centre: str) -> pa.Table:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -10,9 +11,9 @@ import pyarrow.parquet as pq
 
 from stainops.errors import SetupError
 from stainops.storage import Location
-from stainops.training.staging import staged
 
 NAME = "tiles.parquet"
+LEDGER = "ledger/tiles"  # what is kept from one index to the next
 SCHEMA = pa.schema(
     {
         "slide_id": pa.string(),
@@ -52,8 +53,8 @@ def with_constants(tiles: pa.Table, constants: Mapping[str, Any]) -> Iterator[pa
         yield pa.table(columns, schema=SCHEMA)
 
 
-def write_index(file: Location, parts: Iterable[pa.Table]) -> None:
-    with staged(file) as path, pq.ParquetWriter(path, SCHEMA, compression="zstd") as writer:
+def write_index(path: Path, parts: Iterable[pa.Table]) -> None:
+    with pq.ParquetWriter(path, SCHEMA, compression="zstd") as writer:
         waiting, rows = [], 0
         for part in parts:  # a row group for each of many small slides would swell the footer
             waiting.append(part)

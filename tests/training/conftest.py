@@ -1,0 +1,51 @@
+import shutil
+
+import pytest
+
+from stainops.slides.synthetic import write_slide
+from stainops.training.index import write_tiles
+from tests.support.archives import field, islands, put_slide
+from tests.support.datasets import build_dataset
+from tests.training.cohort import LARGE, SMALL
+
+
+@pytest.fixture(scope="session")
+def archive(tmp_path_factory):
+    """Seven small slides of three centres, and one of two blocks whose size is a multiple of nothing."""
+    folder = tmp_path_factory.mktemp("archive")
+    write_slide(folder / LARGE, islands(4701, 1103, [(0, 0), (3900, 400), (4301, 803)]))
+    lines = ["slide,patient,label", f"{LARGE},p0,tumour"]
+    for number, (slide_id, (patient, label)) in enumerate(SMALL.items()):
+        put_slide(folder / slide_id, slide_id.partition("/")[0], seed=number % 2)
+        lines.append(f"{slide_id},{patient},{label}")
+    (folder / "cohort.csv").write_text("\n".join(lines))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def built(archive, tmp_path_factory):
+    """Makes the archive's dataset with some `outputs`, once, with an index of 64 px tiles."""
+    made = {}
+
+    def build(outputs="concentrations,normalized"):
+        if outputs not in made:
+            made[outputs] = dest = tmp_path_factory.mktemp("dataset")
+            build_dataset(archive, dest, outputs=outputs, table=str(archive / "cohort.csv"), method="macenko")
+            write_tiles(dest, size=64)
+        return made[outputs]
+
+    return build
+
+
+@pytest.fixture
+def dest(built, tmp_path):
+    """A copy of the dataset with both outputs, to be changed."""
+    return shutil.copytree(built(), tmp_path / "dest")
+
+
+@pytest.fixture
+def source(tmp_path):
+    """An archive of two slides whose patients are unknown, to be changed."""
+    for name, seed in (("case1_a", 0), ("case1_b", 1)):
+        write_slide(tmp_path / f"source/centre-a/{name}.tiff", field(seed=seed))
+    return tmp_path / "source"

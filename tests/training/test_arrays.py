@@ -1,0 +1,66 @@
+import dataclasses
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stainops import open_slide
+from stainops.errors import DamagedError, SetupError
+from stainops.store.shards import Pixels
+from tests.support.datasets import build_dataset
+from tests.training.cohort import LARGE, plain
+
+
+@pytest.fixture(scope="module")
+def pair(built):
+    return open_slide(built(), LARGE).normalized[1], plain(built(), LARGE, level=1)
+
+
+def along(length):
+    return st.slices(length) | st.integers(-length, length - 1)
+
+
+@given(st.tuples(along(3), along(552), along(2351)), st.integers(0, 3))
+def test_indexing_is_numpys(pair, key, axes):
+    lazy, whole = pair
+    assert np.array_equal(lazy[key[:axes]], whole[key[:axes]])
+    assert np.array_equal(lazy[..., *key[axes:]], whole[..., *key[axes:]])
+
+
+@pytest.mark.parametrize("outputs", ["concentrations,normalized", "none"])
+@pytest.mark.parametrize("output", ["normalized", "concentrations"])
+def test_every_level_is_what_zarr_reads(built, outputs, output):
+    pyramid = getattr(pickle.loads(pickle.dumps(open_slide(built(outputs), LARGE))), output)
+    assert len(pyramid) == 5
+    for level, array in enumerate(pyramid):
+        expected = plain(built(), LARGE, output, level)
+        assert (array.shape, array.dtype) == (expected.shape, expected.dtype)
+        assert np.array_equal(np.asarray(array), expected)
+
+
+@pytest.mark.parametrize("compressor", ["lz4", "zstd"])
+def test_chunks_are_read_whatever_compressed_them(source, tmp_path, monkeypatch, compressor):
+    usual = Pixels.of
+    with monkeypatch.context() as patch:
+        patch.setattr(Pixels, "of", lambda *given: dataclasses.replace(usual(*given), compressor=compressor))
+        build_dataset(source, dest := tmp_path / "dest", method="macenko")
+    slide_id = "centre-a/case1_a.tiff"
+    assert compressor in (dest / f"slides/{slide_id}.zarr/normalized/0/zarr.json").read_text()
+    assert np.array_equal(open_slide(dest, slide_id).normalized[0], plain(dest, slide_id))
+
+
+def test_a_flipped_byte_is_noticed(dest):
+    shard = dest / f"slides/{LARGE}.zarr/normalized/0/c/0/0/1"
+    content = bytearray(shard.read_bytes())
+    content[len(content) // 2] ^= 1
+    shard.write_bytes(content)
+    with pytest.raises(DamagedError, match="checksum"):
+        open_slide(dest, LARGE).normalized[0][:]
+
+
+def test_a_slide_without_its_record_does_not_open(dest):
+    (dest / f"slides/{LARGE}.zarr/zarr.json").unlink()
+    with pytest.raises(SetupError, match="no finished slide"):
+        open_slide(dest, LARGE)

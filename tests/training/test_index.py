@@ -1,0 +1,154 @@
+import shutil
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from stainops.errors import SetupError
+from stainops.slides.synthetic import write_slide
+from stainops.store.dataset import Dataset
+from stainops.store.lease import Lease
+from stainops.training.index import write_tiles
+from tests.support.archives import field, put_slide
+from tests.support.commands import stainops
+from tests.support.datasets import build_dataset
+from tests.support.marks import PENS, painted
+from tests.training.cohort import LARGE, SMALL, index
+
+
+def splits_of(dest):
+    return index(dest).groupby("slide_id").split.first().to_dict()
+
+
+def test_the_command_needs_no_options(dest):
+    said = stainops("tiles", dest).stdout
+    tiles = index(dest)
+    assert f"{len(tiles)} tiles of 8 slides" in said
+    assert {*tiles["size"], *tiles.span} == {256}
+    assert np.allclose(tiles.mpp, 0.5)
+    small = tiles[tiles.slide_id != LARGE]
+    assert {row.slide_id: (row.patient, row.label) for row in small.itertuples()} == SMALL
+    assert (tiles.centre == tiles.slide_id.str.partition("/")[0]).all()
+    assert tiles.groupby("patient").split.nunique().eq(1).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "span", "step"),
+    [
+        ({"size": 100, "stride": 50}, 100, 50),
+        ({"size": 50, "mpp": 1.01}, 100, 100),
+        ({"size": 64, "mpp": 0.75}, 96, 96),
+    ],
+)
+def test_tiles_cover_a_slide_and_know_their_share_of_tissue(dest, options, span, step):
+    write_tiles(dest, min_tissue=0, **options)
+    tiles = index(dest).query("slide_id == @LARGE")
+    assert set(tiles.span) == {span}
+    assert sorted(zip(tiles.y, tiles.x, strict=True)) == [
+        (y, x) for y in range(0, 1103 - span + 1, step) for x in range(0, 4701 - span + 1, step)
+    ]
+    truth = np.zeros((1103, 4701), bool)
+    truth[:300, :400] = truth[400:700, 3900:4300] = truth[803:, 4301:] = True
+    shares = np.array([truth[t.y : t.y + span, t.x : t.x + span].mean() for t in tiles.itertuples()])
+    assert (tiles.tissue - shares).max() < 0.15
+    assert np.corrcoef(tiles.tissue, shares)[0, 1] > 0.95  # the lumen of a gland is no tissue
+
+    write_tiles(dest, **options)
+    assert len(index(dest).query("slide_id == @LARGE")) == (tiles.tissue >= 0.5).sum()
+
+
+def test_pen_and_blur_are_scored_where_they_lie(tmp_path):
+    rgb = field(size=(1024, 768)).copy()
+    rgb[:, 768:] = ndimage.gaussian_filter(rgb[:, 768:], (3, 3, 0))
+    cover = np.zeros(rgb.shape[:2], np.float32)
+    cover[560:688, :256] = 1
+    write_slide(tmp_path / "source/a.tiff", painted(rgb, cover, PENS["green"]))
+    build_dataset(tmp_path / "source", dest := tmp_path / "dest", method="macenko")
+    write_tiles(dest, min_tissue=0)
+    tiles = index(dest)
+    marked, blurred = (tiles.x == 0) & (tiles.y == 512), tiles.x == 768
+    assert 0.45 < tiles.pen[marked].item() < 0.75
+    assert tiles.pen[~marked].max() < 0.1
+    assert tiles.sharpness[blurred].max() + 0.2 < tiles.sharpness[~blurred].min()
+
+    shutil.rmtree(dest / "slides/a.tiff.zarr/normalized")  # a second index reads no pixels
+    write_tiles(dest, min_tissue=0)
+    assert index(dest).equals(tiles)
+
+
+def test_splits_keep_their_members_as_slides_arrive(source, tmp_path):
+    build_dataset(source, dest := tmp_path / "dest", method="macenko")
+    write_tiles(dest, patient_from=r"(?P<patient>case\d+)", splits="1,1,1")
+    before = splits_of(dest)
+    for name in ("case0_a", "case1_c", "case2_a"):
+        put_slide(source / f"centre-b/{name}.tiff", "centre-b")
+    build_dataset(source, dest, method="macenko")
+    write_tiles(dest, size=128)
+    assert before.items() < splits_of(dest).items()
+    by_patient = index(dest).groupby("patient").split.unique()
+    assert sorted(split for splits in by_patient for split in splits) == ["test", "train", "val"]
+
+
+@pytest.mark.parametrize(
+    ("options", "patients"),
+    [
+        ({"patient_from": "slide"}, {"centre-a/case1_a.tiff", "centre-a/case1_b.tiff"}),
+        ({"patient_from": r"case(?P<patient>\d+)"}, {"1"}),
+        ({"table": "patients.csv"}, {"007"}),
+    ],
+)
+def test_unknown_patients_get_no_split_until_they_are_named(source, tmp_path, monkeypatch, options, patients):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "patients.csv").write_text("Slide;Patient\ncase1_a;007\ncase1_b;007\n")
+    build_dataset(source, dest := tmp_path / "dest", method="macenko")
+    assert "--patient-from" in write_tiles(dest).notices[0]
+    assert index(dest).split.isna().all()
+    for given in (options, {}):
+        write_tiles(dest, **given)
+        assert set(index(dest).patient) == patients
+        assert index(dest).split.notna().all()
+
+
+def test_a_centre_can_be_held_out_and_the_usual_splits_return(dest):
+    before = splits_of(dest)
+    write_tiles(dest, hold_out="centre-a")
+    tiles = index(dest)
+    assert ((tiles.split == "test") == (tiles.centre == "centre-a")).all()
+    write_tiles(dest)
+    assert splits_of(dest) == before
+
+
+def test_an_unfinished_slide_is_left_out_and_a_run_does_not_hold_up_the_index(dest):
+    (dest / f"slides/{LARGE}.zarr/zarr.json").unlink()
+    with Lease(Dataset.open(dest).root):
+        write_tiles(dest)
+    assert set(index(dest).slide_id) == set(SMALL)
+
+
+def test_a_damaged_slide_fails_alone(dest):
+    shutil.rmtree(dest / "ledger/tiles/focus")
+    (dest / f"slides/{LARGE}.zarr/normalized/0/c/0/0/0").unlink()
+    assert "verify --repair" in write_tiles(dest).failures[LARGE]
+    assert set(index(dest).slide_id) == set(SMALL)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"size": 0}, "size"),
+        ({"size": 8000, "reshuffle": 5, "splits": "1,1,1"}, "no slide gives a tile"),
+        ({"mpp": 0.06}, "coarser than --mpp"),
+        ({"splits": "80,20"}, "70,15,15"),
+        ({"hold_out": "centre-x"}, "centre-a, centre-b, centre-c"),
+        ({"patient_from": "(case)"}, "no group named patient"),
+        ({"background": "normal"}, "--annotations"),
+        ({"annotations": "nowhere"}, "named after a slide"),
+    ],
+)
+def test_bad_options_are_named_and_lose_nothing(dest, options, cause):
+    kept = [dest / "tiles.parquet", dest / "ledger/tiles/splits.json"]
+    before = [path.read_bytes() for path in kept]
+    with pytest.raises(SetupError, match=cause):
+        write_tiles(dest, **options)
+    assert [path.read_bytes() for path in kept] == before
+    assert not list(dest.glob("*.partial"))
