@@ -1,6 +1,7 @@
 """A place in storage, and the few things that stainops does with one."""
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
-from urllib.parse import urlsplit
 
 import fsspec
 
@@ -19,6 +19,9 @@ from stainops.storage.retrying import already_exists, request
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+# A login before the host; one whose password has a slash, as half of all AWS secrets do; a signed link.
+CREDENTIALS_IN_URL = r"://[^/]*@|://[^/:\[]*:(?!\d+/)[^@]*@|https?://.*\?"
 
 _MERGE_GAP = 16 << 10  # bytes between two ranges that cost less to fetch than a second request
 _MERGE_LIMIT = 16 << 20
@@ -54,7 +57,7 @@ class Location:
         protocol, separator, rest = text.partition("://")
         if not separator or protocol in ("file", "local"):
             return cls("file", os.path.abspath(Path(rest or text).expanduser()))  # noqa: PTH100
-        if "@" in rest.partition("/")[0] or (protocol in ("http", "https") and urlsplit(text).query):
+        if re.search(CREDENTIALS_IN_URL, text):
             raise SetupError("a URL must not hold credentials or a query; set them in the environment")
         if protocol in ("s3", "s3a"):
             return cls("s3", rest.rstrip("/"), Access.from_environment(role))

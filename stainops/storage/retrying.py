@@ -1,6 +1,7 @@
 """Which storage errors pass by themselves, and what to tell the user about those that do not."""
 
 import errno
+import re
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -39,6 +40,7 @@ def request(action: str, url: str, call: Callable[[], T]) -> T:
         raise StorageError(f"cannot {action} {url}: permission denied{hint}") from None
     except Exception as error:  # noqa: BLE001 - each fsspec backend has exceptions of its own
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        cause = re.sub(r"://\S*@", "://", cause)  # an endpoint or a proxy may be given with a login
         raise StorageError(f"cannot {action} {url}: {cause}") from None
 
 
