@@ -1,27 +1,34 @@
 """The main job as a Prefect flow: one task for each stage, never one for each slide or tile."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 from prefect import flow, get_run_logger, task
 from prefect.artifacts import create_table_artifact
 from prefect.events import emit_event
 from prefect.states import Completed, Failed, State
 
+from flows.credentials import PlainSettings, PlainUrl
+from flows.guard import guarded
+from stainops.errors import SetupError
 from stainops.pipeline.run import started
 from stainops.pipeline.summarize import Summary
 from stainops.settings import Settings
 
+T = TypeVar("T")
+
 DRIFT_EVENT = "stainops.centre.drifted"
 _FAILURES_LISTED = 1000
 _FAILURES_NAMED = 3
+_DEFAULTS = Settings()
 
 
+@guarded
 @flow(name="stainops", persist_result=False)
-def normalize_archive(source: str, dest: str, settings: Settings = Settings()) -> State[Any]:  # noqa: B008
+def normalize_archive(source: PlainUrl, dest: PlainUrl, settings: PlainSettings = _DEFAULTS) -> State[Any]:
     """Separate and normalise the new and changed slides of an archive.
 
     Args:
@@ -29,20 +36,28 @@ def normalize_archive(source: str, dest: str, settings: Settings = Settings()) -
         dest: The dataset to create or add to.
         settings: The options of `stainops run`.
     """
-    with _logging_to_prefect(), started(source, dest, settings) as run:
-        # The stages share `run` by closure: Prefect would walk through arguments, slide by slide.
-        backlog = task(lambda: run.discover(), name="discover", persist_result=False)()
-        task(lambda: run.process(backlog), name="estimate and apply", persist_result=False)()
-        summary = task(lambda: run.summarize(), name="summarize", persist_result=False)()
+    try:
+        with _logging_to_prefect(), started(source, dest, settings) as run:
+            backlog = _stage("discover", run.discover)
+            _stage("estimate and apply", lambda: run.process(backlog))
+            summary = _stage("summarize", run.summarize)
+    except SetupError as error:
+        return Failed(name="CouldNotStart", message=str(error))
     _publish(summary, dest)
     return _state(summary)
 
 
+def _stage(name: str, work: Callable[[], T]) -> T:
+    """Stages share their data by closure: Prefect would walk through arguments, slide by slide."""
+    return task(work, name=name, persist_result=False)()
+
+
 def _publish(summary: Summary, dest: str) -> None:
-    centres = [centre._asdict() for centre in summary.centres]
+    centres = [centre._asdict() for centre in filter(None, [*summary.centres, summary.overall])]
     create_table_artifact(centres, key="nmi-by-centre", description="NMI before and after, by centre")
-    failures = [{"slide": row.slide_id, "reason": row.reason} for row in summary.failures]
-    create_table_artifact(failures[:_FAILURES_LISTED], key="failed-slides", description=summary.headline)
+    failures = [{"slide": row.slide_id, "reason": row.reason} for row in summary.failures[:_FAILURES_LISTED]]
+    description = f"{len(failures)} of {len(summary.failures)} failed slides; `stainops status` lists all"
+    create_table_artifact(failures, key="failed-slides", description=description)
     for drift in summary.drifts:
         resource = {"prefect.resource.id": f"stainops.centre.{drift.centre}", "stainops.dataset": dest}
         emit_event(DRIFT_EVENT, resource, payload=asdict(drift))

@@ -1,0 +1,276 @@
+"""The flow and its deployments, on one real Prefect server and worker, with data only in S3."""
+
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+import threading
+from contextlib import closing
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import pytest
+
+from stainops.storage import Location
+from tests.flows.service import FINAL, PROJECT, eventually, serving
+from tests.support.archives import contents, put_slide, table
+from tests.support.commands import alive, titled
+from tests.support.datasets import run_here
+from tests.support.proxy import proxy_to
+
+RARELY = "0 2 29 2 *"
+PASSWORD = "wJal/hunter2"
+
+
+@pytest.fixture(scope="module")
+def archive(s3):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in s3.environment.items():
+            patch.setenv(name, value)
+        yield s3.new_bucket()
+
+
+@pytest.fixture(scope="module")
+def service(s3, archive, tmp_path_factory):
+    options = [f"--cron={RARELY}", "--timezone=Europe/Oslo", "--seed=7"]
+    home = tmp_path_factory.mktemp("prefect")
+    with serving(home, f"{archive}/in", f"{archive}/out", *options, env=s3.environment) as service:
+        yield service
+
+
+def fall_due(service):
+    """Make the schedule fire until a run works and a later one has met it. Returns both, once ended."""
+    deployment = service.deployment("scheduled")
+    (schedule,) = deployment["schedules"]
+    path = f"deployments/{deployment['id']}/schedules/{schedule['id']}"
+    earlier = [run["id"] for run in service.runs(state={"type": {"any_": FINAL}})]
+
+    def first(state):
+        return eventually(lambda: service.runs(id={"not_any_": earlier}, state={"type": {"any_": state}}))[0]
+
+    service.ask("PATCH", path, schedule={"cron": "* * * * * */3"})
+    working, dropped = first(["RUNNING", "COMPLETED", "FAILED", "CRASHED"]), first(["CANCELLED"])
+    service.ask("PATCH", path, schedule=schedule["schedule"])
+    return service.ended(working), dropped
+
+
+@pytest.fixture(scope="module")
+def nights(s3, archive, service, tmp_path_factory):
+    """Three slides and a broken file on the first night. Then the file goes, and an odd slide comes."""
+    folder = tmp_path_factory.mktemp("slides")
+    for seed in range(3):
+        put_slide(folder / f"first/oslo/{seed}.tiff", "centre-a", seed)
+    (folder / "first/oslo/broken.svs").write_bytes((folder / "first/oslo/0.tiff").read_bytes()[:5000])
+    s3.upload(folder / "first", f"{archive}/in")
+    first, dropped = fall_due(service)
+
+    def written():
+        objects = s3.client().list_objects_v2(Bucket=archive.removeprefix("s3://"), Prefix="out/slides/")
+        return {item["Key"]: item["LastModified"] for item in objects["Contents"]}
+
+    before = written()
+    Location.parse(f"{archive}/in/oslo/broken.svs").delete()
+    put_slide(folder / "second/oslo/late.tiff", "centre-c")
+    s3.upload(folder / "second", f"{archive}/in")
+    second, _ = fall_due(service)
+    changed = {key for key, _ in written().items() ^ before.items()}
+    return SimpleNamespace(first=first, dropped=dropped, second=second, changed=changed)
+
+
+def test_both_deployments_carry_the_options_given(service, archive):
+    scheduled, ad_hoc = service.deployment("scheduled"), service.deployment("ad-hoc")
+    expected = {"source": f"{archive}/in", "dest": f"{archive}/out", "settings": {"seed": 7}}
+    assert scheduled["parameters"] == ad_hoc["parameters"] == expected
+    (timing,) = [schedule["schedule"] for schedule in scheduled["schedules"]]
+    assert (timing["cron"], timing["timezone"]) == (RARELY, "Europe/Oslo")
+    assert not ad_hoc["schedules"]
+
+
+def test_the_api_needs_the_login_that_only_its_owner_can_read(service):
+    assert httpx.post(f"{service.api.base_url}deployments/filter").status_code == 401
+    assert (service.home / "stainops-login").stat().st_mode & 0o077 == 0
+
+
+def test_a_scheduled_run_writes_what_a_run_without_prefect_does(nights, archive, tmp_path):
+    assert nights.first["auto_scheduled"]
+    run_here(f"{archive}/in", tmp_path, seed=7)
+    assert contents(f"{archive}/out") == contents(tmp_path) != {}
+
+
+def test_a_failed_slide_shows_in_the_state_and_in_an_artifact(service, nights):
+    state = nights.first["state"]
+    assert (state["type"], state["name"]) == ("FAILED", "SlidesFailed")
+    assert state["message"].startswith("3 done, 0 rejected, 1 failed")
+    (failure,) = service.artifact(nights.first, "failed-slides")
+    assert failure["slide"] == "oslo/broken.svs"
+    assert f"oslo/broken.svs: {failure['reason']}" in state["message"]
+    assert service.artifact(nights.second, "failed-slides") == []
+
+
+def test_a_run_that_falls_due_during_another_is_dropped(nights):
+    assert "concurrency limit" in nights.dropped["state"]["message"]
+    assert nights.dropped["run_count"] == 0
+
+
+def test_the_next_run_processes_only_the_slide_added_since(nights):
+    assert nights.second["auto_scheduled"]
+    assert nights.second["state_type"] == "COMPLETED"
+    assert nights.second["state"]["message"] == "1 done, 0 rejected, 0 failed, 3 already finished"
+    assert {key.partition(".zarr")[0] for key in nights.changed} == {"out/slides/oslo/late.tiff"}
+
+
+def test_the_artifact_has_the_statistics_of_the_slides_table(service, nights, archive):
+    oslo, overall = service.artifact(nights.second, "nmi-by-centre")
+    assert (oslo["centre"], oslo["slides"], overall["centre"]) == ("oslo", 4, "all centres")
+    for when in ("before", "after"):
+        nmi = [row[f"nmi_{when}"] for row in table(f"{archive}/out").values()]
+        assert oslo[f"nmi_{when}_mean"] == pytest.approx(np.mean(nmi))
+        assert oslo[f"nmi_{when}_cv"] == pytest.approx(np.std(nmi, ddof=1) / np.mean(nmi))
+
+
+def test_there_is_a_task_for_each_stage_and_none_for_a_slide(service, nights):
+    tasks = eventually(lambda: (found := service.of_run("task_runs", nights.first))[2:] and found)
+    names = sorted(task["name"].rpartition("-")[0] for task in tasks)
+    assert names == ["discover", "estimate and apply", "summarize"]
+
+
+def test_drift_is_a_warning_and_an_event(service, nights):
+    def warnings(run):
+        logs = service.of_run("logs", run)
+        return [log["message"] for log in logs if log["level"] == 30 and "drifted" in log["message"]]
+
+    assert eventually(lambda: warnings(nights.second), 30)[0].startswith("centre oslo has drifted")
+    assert not warnings(nights.first)
+    events = eventually(lambda: service.events("stainops.centre.drifted"), 30)
+    for event in events:
+        assert event["resource"]["prefect.resource.id"] == "stainops.centre.oslo"
+        assert f"prefect.flow-run.{nights.second['id']}" in str(event["related"])
+        assert event["payload"]["shift"] > event["payload"]["limit"]
+        assert (event["payload"]["new_slides"], event["payload"]["earlier_slides"]) == (1, 3)
+
+
+def test_real_slides_go_from_bucket_to_bucket(service, s3, data, bucket, tmp_path):
+    shutil.copytree(data / "centres", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "svs").mkdir()
+    for path in (data / "slides").glob("*.svs"):
+        shutil.copy(path, tmp_path / "svs")
+    s3.upload(tmp_path, bucket)
+    dest = s3.new_bucket()
+
+    run = service.ended(service.request_run(parameters={"source": bucket, "dest": dest}).json())
+    assert run["state"]["message"] == "26 done, 0 rejected, 0 failed, 0 already finished"
+    assert set(table(dest)) == {str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/*")}
+    *centres, overall = service.artifact(run, "nmi-by-centre")
+    assert {row["centre"] for row in centres} == {path.name for path in tmp_path.iterdir()}
+    assert overall["nmi_after_cv"] < overall["nmi_before_cv"] / 2
+
+
+@pytest.fixture
+def stuck(service, s3, bucket, tmp_path):
+    """A run whose Ray worker is waiting on a write, and the processes of that run."""
+    put_slide(tmp_path / "a.tiff")
+    s3.upload(tmp_path, f"{bucket}/in")
+    writing, released = threading.Event(), threading.Event()
+
+    def hold_up_the_pixels(method, path):
+        if method == "PUT" and "/normalized/0/c/" in path:
+            writing.set()
+            released.wait(300)
+
+    with proxy_to(s3) as proxy:
+        proxy.before = hold_up_the_pixels
+        try:
+            run = service.request_run(
+                parameters={"source": f"{bucket}/in", "dest": f"{bucket}/out"},
+                job_variables={"env": {"AWS_ENDPOINT_URL": proxy.endpoint}},
+            ).json()
+            assert writing.wait(300)
+            (driver,) = [
+                child for child in service.process.children(True) if child.pid == pid_of(service, run)
+            ]
+            assert titled(driver, "ray::dask")
+            yield run, [driver, *driver.children(recursive=True)]
+        finally:
+            released.set()
+
+
+def pid_of(service, run):
+    return int(service.ask("GET", f"flow_runs/{run['id']}")["infrastructure_pid"])
+
+
+def is_leased(dest):
+    (lease,) = Location.parse(f"{dest}/ledger/lease").entries()
+    return lease.size > 0
+
+
+def test_cancelling_leaves_no_process_and_frees_the_dataset(service, stuck, bucket):
+    run, family = stuck
+    assert is_leased(f"{bucket}/out")
+    service.ask("POST", f"flow_runs/{run['id']}/set_state", state={"type": "CANCELLING"})
+    assert service.ended(run)["state_type"] == "CANCELLED"
+    eventually(lambda: not alive(family), 40)
+    assert not is_leased(f"{bucket}/out")
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"source": f"s3://key:{PASSWORD}@slides"},
+        {"dest": "s3://key:hunter2@datasets"},
+        {"settings": {"table": "https://127.0.0.1/cohort.csv?token=hunter2"}},
+        {"settings": {"address": f"me:{PASSWORD}@127.0.0.1:6379"}},
+    ],
+)
+def test_the_server_makes_no_run_of_a_url_with_a_password(service, parameters):
+    answer = service.request_run(parameters=parameters)
+    assert answer.status_code == 409
+    assert "must not hold credentials" in answer.text
+    assert not service.remembers("hunter2")
+
+
+def test_called_from_python_the_flow_says_why_it_cannot_start_and_gives_no_password_away(service, s3):
+    script = f"""
+import os
+from flows.normalize import normalize_archive
+from stainops.errors import SetupError
+from stainops.settings import Settings
+
+for flow in normalize_archive, normalize_archive.with_options(retries=1):
+    try:
+        flow("in", "out", Settings(table="s3://key:{PASSWORD}@tables/cohort.csv"))
+    except SetupError as error:
+        print(error)
+state = normalize_archive("s3://no-such-bucket", "s3://no-such-bucket/out", return_state=True)
+print(state.name, state.message)
+"""
+    environment = os.environ | service.environment | s3.environment
+    result = subprocess.run(
+        [sys.executable, "-c", script], cwd=PROJECT, env=environment, capture_output=True, text=True
+    )
+    first, second, third = result.stdout.splitlines()
+    assert (
+        first == second == "table must not hold credentials or a query; set them in the worker's environment"
+    )
+    assert third.startswith("CouldNotStart")
+    assert service.remembers(third.removeprefix("CouldNotStart "))
+    assert not service.remembers("hunter2")
+
+
+def test_the_storage_keys_never_reach_prefect(service, nights, s3):
+    assert service.remembers("oslo/late.tiff")
+    assert not service.remembers(s3.key)
+    assert not service.remembers(s3.secret)
+
+
+# This one comes last, because it ends the service that the others share.
+def test_stopping_the_service_ends_its_run_and_leaves_no_process(service, stuck, bucket):
+    family = service.process.children(recursive=True)
+    service.process.terminate()
+    assert service.process.wait(90) == 0
+    eventually(lambda: not alive(family), 5)
+    assert not is_leased(f"{bucket}/out")
+    with closing(sqlite3.connect(service.home / "prefect.db")) as database:
+        states = database.execute("SELECT state_type FROM flow_run WHERE id = ?", [stuck[0]["id"]]).fetchall()
+    assert states == [("CRASHED",)]
