@@ -9,7 +9,6 @@ import numpy as np
 from skimage.color import lab2rgb
 
 from stainops.report.groups import Change, Group, Grouping
-from stainops.report.selection import evenly
 from stainops.stains.density import Floats, transmitted
 from stainops.stains.sample import Matrix
 
@@ -22,7 +21,8 @@ _STAIN_DENSITIES = (0.9, 0.55)  # at which haematoxylin and eosin look as they d
 # Axes never zoom in further than these, so that a trifle looks like one.
 _LEAST_NMI, _LEAST_LAB, _LEAST_SHARE = 0.1, 10, 10
 _NAME_LETTERS = 14
-_LETTER_WIDTH, _LINE_HEIGHT = 1.5, 5.5  # in per cent of a plot
+_ROOM_FOR_NAMES = 1.3
+_LETTER_WIDTH, _LINE_HEIGHT = 1.5, 6  # in per cent of a plot
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ class Axis:
     step: float
 
     @classmethod
-    def around(cls, values: Floats, least_span: float) -> Self:
+    def around(cls, values: Floats, least_span: float, room: float = 1.1) -> Self:
         """An axis that holds all values, with ticks at round numbers."""
         middle = float(values.min() + values.max()) / 2
-        span = 1.1 * max(float(np.ptp(values)), least_span)
+        span = room * max(float(np.ptp(values)), least_span)
         power = 10 ** math.floor(math.log10(span / 7))
         step = next(size * power for size in (1, 2, 5, 10) if size * power >= span / 7)
         return cls(middle - span / 2, middle + span / 2, step)
@@ -70,7 +70,7 @@ class Scatter:
 
     @property
     def names(self) -> list[tuple[float, float, str]]:
-        """Names above or below their marks, the outermost dots first, where they would cover nothing."""
+        """Names next to their marks, the outermost dots first, where they would cover nothing."""
         places = np.array([self.place(dot) for dot in self.dots])
         remoteness = np.linalg.norm(places - np.median(places, axis=0), axis=1)
         marks = [*self.crosses, *(self.dots[i] for i in np.argsort(-remoteness, kind="stable"))]
@@ -78,11 +78,13 @@ class Scatter:
         names = []
         for mark in marks[: len(self.crosses) + 2 * MAX_NAMES]:
             text = mark.name if len(mark.name) <= _NAME_LETTERS else f"…{mark.name[1 - _NAME_LETTERS :]}"
-            (x, middle), reach = self.place(mark), len(text) * _LETTER_WIDTH / 2
-            for y in (middle - _LINE_HEIGHT, middle + _LINE_HEIGHT):
+            (left, top), reach = self.place(mark), len(text) * _LETTER_WIDTH / 2
+            aside = reach + 1.5 * _LETTER_WIDTH
+            for dx, dy in ((0, -_LINE_HEIGHT), (0, _LINE_HEIGHT), (aside, 0), (-aside, 0)):
+                x, y = left + dx, top + dy
                 if all(abs(x - u) > reach + half or abs(y - v) > 0.9 * _LINE_HEIGHT for u, v, half in taken):
                     taken.append((x, y, reach))
-                    names.append((x, round(y, 1), text))
+                    names.append((round(x, 1), round(y, 1), text))
                     break
         return names[: len(self.crosses) + MAX_NAMES]
 
@@ -109,7 +111,8 @@ def colour_map(slides: Group, paints: dict[str, str] | None = None) -> Change[Sc
 
     A dot has the slide's own colour or, given `paints`, its label's.
     """
-    shown = evenly([i for i, row in enumerate(slides.rows) if not paints or row.label in paints], MAX_DOTS)
+    drawable = [i for i, row in enumerate(slides.rows) if not paints or row.label in paints]
+    shown = np.random.default_rng(0).permutation(drawable)[:MAX_DOTS]
     rows, labs = [slides.rows[i] for i in shown], [lab[shown, :3] for lab in slides.lab]
     x, y = (Axis.around(np.vstack(labs)[:, column], _LEAST_LAB) for column in (2, 0))
 
@@ -134,7 +137,8 @@ def stain_maps(centres: Sequence[Group], reference: Matrix) -> list[Scatter]:
     maps = []
     for (red, _, blue), paints in zip(shares.T, colours, strict=True):
         dots = list(map(Dot, blue, red, paints, names))
-        maps.append(Scatter(*(Axis.around(side, _LEAST_SHARE) for side in (blue, red)), dots[:-1], dots[-1:]))
+        x, y = (Axis.around(side, _LEAST_SHARE, _ROOM_FOR_NAMES) for side in (blue, red))
+        maps.append(Scatter(x, y, dots[:-1], dots[-1:]))
     return maps
 
 

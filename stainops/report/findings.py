@@ -9,7 +9,9 @@ MUCH_LESS = 0.6
 LESS = 0.9
 MORE = 1.1
 UNSEEN = 1.0  # a ΔE that the eye cannot tell from none
-MUCH_LOST = 0.5  # of the lead over chance
+# Shares of the lead over chance that is left.
+MUCH_LOST = 0.5
+NEARLY_GONE = 0.1
 
 
 class Finding(NamedTuple):
@@ -44,13 +46,15 @@ def about_centres(centres: Grouping) -> Finding:
     before, after = centres.prediction
     fell = after.clearly_below(before)
     if after.beats_chance and fell:
+        if after.lead < NEARLY_GONE * before.lead:
+            return Finding("good", "Colour now shows the centre only a little better than chance.")
         return Finding("neutral", "Colour shows the centre less than it did, but still beats chance.")
     if after.beats_chance:
         return Finding("doubt", "Colour shows which centre a slide is from, even after normalisation.")
     if before.beats_chance and fell:
         return Finding("good", "Colour no longer clearly shows which centre a slide is from.")
     if before.beats_chance:
-        return Finding("neutral", "Colour showed the centre before. More patients would tell if it still does.")
+        return Finding("neutral", "Too few patients to tell if colour still shows the centre, as it did.")
     return Finding("neutral", "Colour does not clearly show the centre, before or after.")
 
 
@@ -60,11 +64,11 @@ def about_labels(labels: Grouping) -> Finding:
     before, after = labels.prediction
     fell = after.clearly_below(before)
     if after.beats_chance:
-        if fell and after.score.value - after.chance < MUCH_LOST * (before.score.value - before.chance):
+        if fell and after.lead < MUCH_LOST * before.lead:
             return Finding("doubt", "The labels still differ in colour, but much less than they did.")
         return Finding("good", "The labels differ in colour after normalisation.")
     if before.beats_chance and fell:
         return Finding("doubt", "The labels differed in colour before, and no longer clearly do.")
     if before.beats_chance:
-        return Finding("neutral", "The labels differed before. More patients would tell if they still do.")
+        return Finding("neutral", "Too few patients to tell if the labels still differ, as they did.")
     return Finding("neutral", "Colour alone does not clearly tell the labels apart, before or after.")

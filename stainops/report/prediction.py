@@ -40,6 +40,10 @@ class Prediction:
         return 1 / self.groups
 
     @property
+    def lead(self) -> float:
+        return self.score.value - self.chance
+
+    @property
     def beats_chance(self) -> bool:
         return self.score.low > self.chance
 

@@ -54,7 +54,7 @@ def _typical_first(group: Group, labels: Counter[str | None]) -> list[SlideRow]:
     """Unflagged slides of the commonest label lead, so that like is shown beside like."""
     flagged = [bool(row.flags) for row in group.rows]
     rarity = [-labels[row.label] for row in group.rows]
-    return [group.rows[i] for i in np.lexsort((_from_median(group.lab.before), rarity, flagged))]
+    return [group.rows[i] for i in np.lexsort(np.array([_from_median(group.lab.before), rarity, flagged]))]
 
 
 def _from_median(lab: Floats) -> Floats:

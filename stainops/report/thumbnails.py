@@ -42,7 +42,7 @@ class Thumbnails:
 
     def patches(self, row: SlideRow) -> Change[str] | None:
         preview = self._previews[row.slide_id]
-        return preview and Change(_jpeg(preview.before), _jpeg(preview.after))
+        return Change(_jpeg(preview.before), _jpeg(preview.after)) if preview else None
 
     def overview(self, row: SlideRow) -> Overview | None:
         """Masks are read one at a time, since a large slide's take 50 MB."""

@@ -1,0 +1,82 @@
+import pytest
+
+from stainops.report import findings
+from stainops.report.groups import Change, Grouping, done_slides
+from stainops.report.prediction import Prediction, Score
+from tests.support.slide_rows import made_up_rows, slide_row
+
+
+def cohort(**effects):
+    return done_slides(made_up_rows(400, 8, **effects))
+
+
+@pytest.mark.parametrize(
+    ("centre_effect", "tone", "words"),
+    [
+        ((12, 0), "good", "much more alike"),
+        ((12, 9), "good", "look more alike"),
+        ((6, 6), "doubt", "no more alike"),
+        ((0, 6), "doubt", "no more alike"),
+    ],
+)
+def test_the_headline_follows_the_true_effect(centre_effect, tone, words):
+    finding = findings.overall(cohort(centre_effect=centre_effect), 400)
+    assert finding.tone == tone
+    assert words in finding.text
+
+
+def test_a_good_result_on_a_minority_is_no_good_headline():
+    assert findings.overall(cohort(centre_effect=(12, 0)), 1000) == (
+        "doubt",
+        "Most slides were not normalised.",
+    )
+
+
+def test_identical_slides_are_neither_better_nor_worse():
+    assert "alike in colour already" in findings.overall(done_slides(map(slide_row, "xyz")), 3).text
+
+
+@pytest.mark.parametrize(
+    ("effect", "tone", "words"),
+    [
+        ((6, 0), "good", "no longer"),
+        ((6, 1.5), "neutral", "less than it did"),
+        ((6, 6), "doubt", "even after"),
+        ((0, 6), "doubt", "even after"),
+        ((0, 0), "neutral", "before or after"),
+    ],
+)
+def test_what_is_said_of_centres_follows_the_true_effect(effect, tone, words):
+    finding = findings.about_centres(Grouping.of(cohort(centre_effect=effect), "centre"))
+    assert finding.tone == tone
+    assert words in finding.text
+
+
+@pytest.mark.parametrize(
+    ("effect", "tone", "words"),
+    [
+        ((5, 5), "good", "differ in colour after"),
+        ((5, 1), "doubt", "much less"),
+        ((5, 0), "doubt", "no longer"),
+        ((0, 0), "neutral", "before or after"),
+    ],
+)
+def test_what_is_said_of_labels_follows_the_true_effect(effect, tone, words):
+    finding = findings.about_labels(Grouping.of(cohort(centre_effect=(0, 0), label_effect=effect), "label"))
+    assert finding.tone == tone
+    assert words in finding.text
+
+
+def scored(before, after, groups):
+    return Grouping("centre", [], Change(*(Prediction(Score(*s), groups, 16) for s in (before, after))))
+
+
+@pytest.mark.parametrize("about", [findings.about_centres, findings.about_labels])
+def test_slipping_under_significance_is_not_taken_for_a_fall(about):
+    finding = about(scored((0.53, 0.30, 0.75), (0.42, 0.21, 0.66), groups=4))
+    assert finding.tone == "neutral"
+    assert "Too few patients" in finding.text
+
+
+def test_a_trace_that_only_a_huge_cohort_shows_is_a_good_result():
+    assert findings.about_centres(scored((0.54, 0.53, 0.55), (0.007, 0.006, 0.008), 400)).tone == "good"
