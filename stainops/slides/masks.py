@@ -15,12 +15,14 @@ SPECK_DARKER, SPECK_PINKER = 6.0, 5.0  # A spot, than the glass around it.
 FILM_PINKER = 3.5  # A cell's mean.
 WISP_DARKER, WISP_PINKER = 2.5, 1.2  # A spot that is both, where it adjoins surer content.
 HAZE_PINKER = 1.5  # A cell's mean, likewise.
+STAINED_SHARE = 0.1  # Of a spot's pixels: pale nuclei, which its mean would hide.
 MEDIAN_STEP = 0.954  # Between two samples of Gaussian noise, in SDs.
 GREY_NOISE = 2.0  # The largest SD of a spot of glass in brightness alone.
 
 CELL_MICRONS = 32  # Content is decided by cells of 2 x 2 spots, and has a margin of one cell.
 GAP_CELLS = 4  # Gaps up to twice this are closed: fat cells are as empty as glass.
 LONE_CELLS = 6  # A speck of up to this many is not joined to its neighbours.
+HAZE_CELLS = 40  # So many doubtful cells in one piece are no noise.
 HOLE_CELLS = 4000  # Enclosed holes up to 4 mm² are filled.
 LIGHTING_CELLS = 3  # Lighting is taken to be even within this radius.
 
@@ -49,13 +51,15 @@ def content_mask(overview: RGB, white: ArrayLike, mpp: float) -> Mask:
     green, pink = _green_and_pink(spots, white)
     cell_pink = block_mean(pink, 2)
 
-    stained = block_max(tissue_mask(spots, white), 2)
+    stained_share = block_mean(tissue_mask(overview, white).astype(np.float32), side)
+    stained = block_max(stained_share > STAINED_SHARE, 2)
     bare = ~stained
     if np.min(white) < SATURATED:  # Glass must not look dark beside brighter padding.
         bare &= ~dilate(block_max(_is_padding(spots), 2), 1)
     lighting = np.where(bare, closed(np.where(bare, block_mean(green, 2), 0), LIGHTING_CELLS), 255)
     darker = enlarge(lighting, 2, green.shape) - green
 
+    bare &= cell_pink <= FILM_PINKER  # Or the texture of pale tissue would count as noise.
     glass = enlarge(bare, 2, green.shape)
     pink_noise = _noise(pink, glass)
     cell_noise = min(_noise(cell_pink, bare), pink_noise)
@@ -65,7 +69,8 @@ def content_mask(overview: RGB, white: ArrayLike, mpp: float) -> Mask:
     sure = stained | block_max(specks, 2) | (cell_pink > max(FILM_PINKER, 6 * cell_noise))
     wisps = (darker > max(WISP_DARKER, 4 * green_noise)) & (pink > max(WISP_PINKER, 2 * pink_noise))
     doubtful = block_max(wisps, 2) | (cell_pink > max(HAZE_PINKER, 3 * cell_noise))
-    return enlarge(dilate(_fill_in(connected(doubtful, sure)), 1), 2 * side, overview.shape)
+    found = connected(doubtful, sure | _larger_than(doubtful, HAZE_CELLS))
+    return enlarge(dilate(_fill_in(found), 1), 2 * side, overview.shape)
 
 
 def _green_and_pink(rgb: RGB, white: ArrayLike) -> tuple[Floats, Floats]:
@@ -87,10 +92,14 @@ def _noise(plane: Floats, glass: Mask) -> float:
     return float(np.median(steps)) / MEDIAN_STEP if steps.size else 0.0
 
 
+def _larger_than(cells: Mask, count: int) -> Mask:
+    parts, _ = ndimage.label(cells, np.ones((3, 3)))
+    return cells & (np.bincount(parts.ravel()) > count)[parts]
+
+
 def _fill_in(cells: Mask) -> Mask:
     """Close the gaps and holes that fat leaves. Lone specks are kept, but not joined up."""
-    parts, _ = ndimage.label(cells, np.ones((3, 3)))
-    large = cells & (np.bincount(parts.ravel()) > LONE_CELLS)[parts]
+    large = _larger_than(cells, LONE_CELLS)
     inner = slice(GAP_CELLS, -GAP_CELLS)
     solid = closed(np.pad(large, GAP_CELLS), GAP_CELLS)[inner, inner]
     holes, _ = ndimage.label(~solid)

@@ -17,6 +17,7 @@ from stainops.stains.density import RGB, Mask
 OVERVIEW_MPP = 8.0
 MIN_PIXELS = 500**2  # A small image is seen finer than OVERVIEW_MPP,
 MAX_PIXELS = 2000**2  # and a large slide coarser: 22 µm for all of a 75 x 25 mm glass.
+COARSEST_MPP = 33.0  # A 50 µm fragment still fills half a pixel. Only MAX_PIXELS overrules this.
 USUAL_MPP = 0.5  # Sizes the overview and the margins where the scale is unknown.
 
 
@@ -56,12 +57,14 @@ def survey(slide: Slide) -> Survey:
 
 def _overview_downsample(slide: Slide) -> float:
     area = slide.width * slide.height
-    wanted = min(OVERVIEW_MPP / (slide.mpp or USUAL_MPP), math.sqrt(area / MIN_PIXELS))
+    mpp = slide.mpp or USUAL_MPP
+    wanted = min(OVERVIEW_MPP / mpp, math.sqrt(area / MIN_PIXELS))
     finest = math.sqrt(area / MAX_PIXELS)
     wanted = max(wanted, finest, 1)
     # A level that is a little too coarse beats a finer one, which costs 4 to 16 times the bytes.
     level = max(level.downsample for level in slide.levels if level.downsample <= 1.5 * wanted)
-    return level * max(round(wanted / level), math.ceil(finest / level), 1)
+    multiple = level * max(round(wanted / level), math.ceil(finest / level), 1)
+    return min(multiple, max(COARSEST_MPP / mpp, wanted))
 
 
 def _read_overview(slide: Slide, downsample: float) -> RGB:

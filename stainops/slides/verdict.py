@@ -21,6 +21,7 @@ MIN_BLOCKS = 100  # Fewer show no range of hue.
 MUCH_PEN = 0.05
 MANY_ARTEFACTS = 0.25
 SOME_EOSIN = 0.15
+TRACE_OF_EOSIN = 0.05
 SOME_BROWN = 0.02
 
 FADED = 0.18  # The P99 of green density.
@@ -55,11 +56,11 @@ def judge_sample(
     pixels = np.concatenate([patch[mask] for patch, mask in pairs])
     hue = Hue.of(optical_density(pixels[:: len(pixels) // MAX_JUDGED + 1], white))
     green = hue.green.sum() / max(hue.total.sum(), 1e-6)
-    if green < MIN_GREEN:
+    faded = np.percentile(hue.green, 99) < FADED  # So little colour is too uncertain to reject a slide for.
+    if green < MIN_GREEN and not faded:
         raise RejectedError("not H&E: the tissue is neither pink nor purple")
     hue_range = _hue_range(pairs, white)
     haematoxylin, eosin = hue.tilt.sum() > 0.05 * hue.total.sum(), hue.red.sum() < 0.4 * hue.green.sum()
-    faded = np.percentile(hue.green, 99) < FADED
     if hue_range < ONE_COLOUR and not (haematoxylin or eosin or faded):
         raise RejectedError("not H&E: the tissue has a single colour, which is that of neither stain")
     side = max(round(FINEST_MPP / mpp), 1) if mpp else 1
@@ -124,10 +125,12 @@ def _require_stained_tissue(survey: Survey) -> None:
             raise RejectedError(f"{_BLANK}, only pen or shading")
         if stained.mean() < 0.02 and np.median(abs(everything.tilt) / everything.total) < 0.08:
             raise RejectedError(f"{_BLANK}, only dirt")
-    if everything.brown.mean() > SOME_BROWN:
+    if everything.brown.mean() > SOME_BROWN and everything.pink.mean() < TRACE_OF_EOSIN:
         raise RejectedError("not H&E: there is brown and no eosin, as in immunohistochemistry")
-    if not enough or np.median(everything.green / everything.total) < MIN_GREEN:
+    if np.median(everything.green / everything.total) < MIN_GREEN:
         raise RejectedError("not H&E: the tissue is neither pink nor purple")
+    if not enough:
+        raise RejectedError(f"{_BLANK}, only pen, blood or debris")
 
 
 def _hue_within(survey: Survey, mask: Mask) -> Hue:

@@ -13,9 +13,11 @@ DIMMEST_LUMEN = 190
 BRIGHT_LUMEN = 225  # A dimmer one may be pale tissue, so it must be more neutral.
 MAX_TINT = 40  # Between the brightest and the dimmest channel.
 MAX_PINK = 8  # Both stains absorb green most, so a little of either shows as a dip in green.
+NOT_PINK = 2
 MAX_PINK_EXPANSE = 20  # Eosin can bleed into the mounting medium.
 MAX_RED = 12  # Red over green, in a lumen.
-FLAT = 3.0  # The SD within a block of open glass.
+FLAT, VERY_FLAT = 3.0, 1.5  # The SD within a block of open glass, and of glass with an odd colour.
+CAST_DIMMEST, CAST_TINT = 120, 75  # Under a dim, yellow or blue lamp, which makes nothing pink.
 
 BLOCK = 8
 
@@ -32,18 +34,21 @@ def _open_glass(rgb: RGB) -> Floats:
     """The colours of the blocks that are flat, bright and nearly neutral."""
     halved = block_mean(rgb, 2).astype(np.float32)
     # Noise varies colour as much as it varies brightness, and tissue does not.
-    flat = _variance(halved[..., 1]) <= FLAT**2 + _variance(halved[..., 0] - halved[..., 2]) * 0.75
+    texture = _variance(halved[..., 1]) - 0.75 * _variance(halved[..., 0] - halved[..., 2])
     colours = block_mean(rgb, BLOCK).astype(np.float32)
     scanned = colours.min(axis=-1) < SATURATED
-    glass = flat & scanned & _could_be_glass(colours, DIMMEST_GLASS, MAX_PINK)
+    glass = (texture <= FLAT**2) & scanned & _could_be_glass(colours, DIMMEST_GLASS, MAX_PINK)
 
     if (~scanned).mean() > 0.01:
         # Pure white is padding if a fair share of the rest is glass too, and not a faint stain on it.
-        glass &= (colours.max(axis=-1) < SATURATED - 6) | (_pinkness(colours) <= MAX_PINK / 4)
+        neutral = (_pinkness(colours) <= NOT_PINK) & (colours[..., 1] < SATURATED - 4)
+        glass &= neutral | (colours.max(axis=-1) < SATURATED - 6)
         if glass.sum() <= 0.03 * scanned.sum():
             return colours[~scanned]
     elif glass.mean() < 0.02:
-        glass = flat & _could_be_glass(colours, DIMMEST_GLASS, MAX_PINK_EXPANSE)
+        pink = _could_be_glass(colours, DIMMEST_GLASS, MAX_PINK_EXPANSE)
+        cast = _could_be_glass(colours, CAST_DIMMEST, MAX_PINK, CAST_TINT)
+        glass = (pink | cast) & (texture <= VERY_FLAT**2)
         if glass.mean() < 0.2:
             return colours[:0, 0]
 
@@ -64,14 +69,15 @@ def _lumina(rgb: RGB) -> Floats:
     pink = _pinkness(colours)
     colours = colours[pink <= np.median(pink)]
     typical = np.median(colours, axis=0)
-    pinkest = MAX_PINK if typical[1] >= BRIGHT_LUMEN else MAX_PINK / 4
+    pinkest = MAX_PINK if typical[1] >= BRIGHT_LUMEN else NOT_PINK
     neutral = _could_be_glass(typical, DIMMEST_LUMEN, pinkest) and typical[0] - typical[1] <= MAX_RED
-    return colours if neutral else colours[:0]
+    cast = _could_be_glass(typical, CAST_DIMMEST, NOT_PINK, CAST_TINT)
+    return colours if neutral or cast else colours[:0]
 
 
-def _could_be_glass(colours: Floats, dimmest: float, pinkest: float) -> Mask:
+def _could_be_glass(colours: Floats, dimmest: float, pinkest: float, tint: float = MAX_TINT) -> Mask:
     low, high = colours.min(axis=-1), colours.max(axis=-1)
-    return (low >= dimmest) & (high - low <= MAX_TINT) & (_pinkness(colours) <= pinkest)
+    return (low >= dimmest) & (high - low <= tint) & (_pinkness(colours) <= pinkest)
 
 
 def _pinkness(colours: Floats) -> Floats:

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from imagecodecs import jpeg8_decode, jpeg8_encode
+from PIL import Image
 
 from stainops.slides.grid import block_mean, dilate
 from stainops.slides.masks import content_mask, tissue_mask
@@ -53,7 +54,7 @@ def test_a_50_micron_fragment_is_written_wherever_it_falls(glass, mpp, left, top
     assert content(eosin, glass, mpp)[eosin > 0].all()
 
 
-@pytest.mark.parametrize("mpp", [4, 16])
+@pytest.mark.parametrize("mpp", [4, 16, 32])
 @pytest.mark.parametrize("cell", [60, 150])
 def test_the_inside_of_fat_is_written(mpp, cell):
     wall = np.arange(12 * cell + 1) % cell < 1
@@ -61,8 +62,27 @@ def test_the_inside_of_fat_is_written(mpp, cell):
     inside = np.s_[20 : 20 + len(fat), 20 : 20 + len(fat)]
     eosin = np.zeros((SIDE, SIDE))
     eosin[inside] = fat
-    eosin[10:20, 20:60] = 0.4
-    assert content(eosin, mpp=mpp)[inside].all()
+    # At 32 µm, this fat is 3 levels darker than glass at most, and JPEG takes its rim.
+    assert content(eosin, mpp=mpp)[inside].mean() >= (1 if mpp < 32 else 0.9)
+
+
+def test_pale_tissue_with_little_glass_is_not_taken_for_noisy_glass():
+    eosin = np.random.default_rng(1).uniform(0.02, 0.06, (SIDE, SIDE))
+    eosin[:, :40] = 0
+    assert content(eosin)[:, 40:].all()
+
+
+@pytest.mark.parametrize(
+    ("name", "fat"),
+    [("coverslip_edge", np.s_[0.45:0.8, 0.83:0.95]), ("pen_green", np.s_[0.68:0.8, 0.17:0.35])],
+)
+def test_real_fat_is_written_on_a_coarse_overview(data, name, fat):
+    """`fat` is in shares of the height and width."""
+    rgb = np.array(Image.open(data / f"artefacts/{name}_histoqc.png").convert("RGB"))
+    written = content_mask(rgb, white_level(rgb), 24)
+    rows, columns = (slice(int(s.start * n), int(s.stop * n)) for s, n in zip(fat, rgb.shape, strict=False))
+    assert written[rows, columns].all()
+    assert written.mean() < 0.85
 
 
 def test_glass_beside_padding_is_skipped():

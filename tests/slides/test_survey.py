@@ -13,13 +13,12 @@ STAINING = CENTRES["centre-a"]
 
 
 class HugeSlide(Slide):
-    """100,000 px square at 0.5 µm: a section on 2% of it, and a 50 µm fragment. Drawn as it is read."""
+    """100,000 px square: a section on 2% of it, and a 50 µm fragment. Drawn as it is read."""
 
-    SQUARES = ((20_000, 14_142), (77_777, 100))  # the corner's x and y, and the side
-
-    def __init__(self):
+    def __init__(self, mpp):
         self.levels = tuple(Level(100_000 // step, 100_000 // step, step) for step in (1, 4, 16, 64, 256))
-        self.mpp = 0.5
+        self.mpp = mpp
+        self.squares = ((20_000, 14_142), (77_777, round(50 / mpp)))  # the corner's x and y, and the side
         self.pixels_read = 0
 
     def read_boxes(self, level, boxes):
@@ -29,18 +28,19 @@ class HugeSlide(Slide):
             edges = [np.arange(start, start + size + 1) for start, size in ((y, height), (x, width))]
             cover = sum(
                 np.outer(*(np.diff(axis.clip(corner / step, (corner + side) / step)) for axis in edges))
-                for corner, side in self.SQUARES
+                for corner, side in self.squares
             )
             yield np.rint(242 - cover[..., None] * [30, 90, 50]).astype(np.uint8)
 
 
-def test_a_huge_slide_is_surveyed_coarsely_and_loses_no_fragment():
-    slide = HugeSlide()
+@pytest.mark.parametrize(("mpp", "most_pixels"), [(0.25, 4e6), (0.5, 4e6), (0.65, 4e7)])
+def test_a_huge_slide_is_surveyed_coarsely_and_loses_no_fragment(mpp, most_pixels):
+    slide = HugeSlide(mpp)
     seen = survey(slide)
-    assert slide.pixels_read < 4_000_000
-    assert seen.mpp == 0.5 * seen.downsample
+    assert slide.pixels_read < most_pixels
+    assert seen.mpp == mpp * seen.downsample <= 33
     assert 0.02 < seen.content.mean() < 0.022
-    for corner, side in slide.SQUARES:
+    for corner, side in slide.squares:
         span = slice(int(corner / seen.downsample), int((corner + side) / seen.downsample) + 1)
         assert seen.content[span, span].all()
 
@@ -71,4 +71,4 @@ def test_any_image_gets_consistent_masks(rgb, mpp):
     assert {mask.shape for mask in (seen.tissue, seen.ink, seen.artefacts, seen.content)} == {rgb.shape[:2]}
     assert not (seen.tissue & (seen.artefacts | ~seen.content)).any()
     assert not (seen.ink & ~seen.artefacts).any()
-    assert (seen.white >= 160).all()
+    assert (seen.white >= 120).all()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from scipy.ndimage import gaussian_filter
+from scipy.spatial.transform import Rotation
 
 from stainops.errors import RejectedError
 from stainops.slides.memory import ArraySlide
@@ -117,11 +118,13 @@ def real(data, *patterns):
 def test_real_he_is_done_and_seldom_flagged(data):
     verdicts = real(data, "slides/*.*", "centres/*/*", "scanners/*", "wssb/*.png", "reference/*")
     assert {name: reason for name, reason in verdicts.items() if isinstance(reason, str)} == {}
-    assert sum(map(bool, verdicts.values())) <= 3, verdicts
+    assert sum(map(bool, verdicts.values())) <= 1, verdicts
 
 
-def test_real_slides_that_are_not_he_are_rejected(data):
-    for name, reason in real(data, "not-he/*").items():
+def test_real_slides_that_are_not_he_are_rejected_or_flagged(data):
+    verdicts = real(data, "not-he/*")
+    assert verdicts.pop("cytology_4scanners_NanoZoomerS210_N1_BB_563479_1.ndpi")
+    for name, reason in verdicts.items():
         assert ("fluorescence" if "fluorescence" in name else "not H&E: ") in reason, name
 
 
@@ -133,11 +136,39 @@ def test_real_artefacts_reject_a_slide_only_if_it_has_no_tissue(data):
     assert "pen" in verdicts["tcga-red-pen.png"]
 
 
-@pytest.mark.parametrize("gain", [(1, 0.96, 0.85), (0.9, 0.95, 1), (0.85, 0.85, 0.85)])
-@pytest.mark.parametrize("strength", [0.5, 1.8])
-def test_real_he_survives_other_scanners_and_strengths(data, gain, strength):
-    for path in sorted(data.glob("centres/*/*")):
-        light = np.array(Image.open(path).convert("RGB").reduce(4)) / 245
-        assert isinstance(verdict((245 * light.clip(0, 1) ** strength * gain).astype(np.uint8)), tuple), (
-            path.name
-        )
+def strength(factor):
+    return lambda light: light**factor
+
+
+def turned(degrees):
+    """Every hue, turned about the axis of grey."""
+    return lambda light: (
+        light @ Rotation.from_rotvec(np.full(3, degrees / 3**0.5), degrees=True).as_matrix().T
+    )
+
+
+SHIFTS = {
+    "dark": strength(2.5),
+    "faded": strength(0.3),
+    "orange": turned(30),
+    "purple": turned(-30),
+    "greyish": lambda light: (light + light.mean(axis=-1, keepdims=True)) / 2,
+    "yellow lamp": lambda light: light * (1, 0.93, 0.75),
+    "blue lamp": lambda light: light * (0.82, 0.9, 1),
+    "dim lamp": lambda light: light * 0.65,
+    "aged": lambda light: light**0.4 * light.mean(axis=-1, keepdims=True) ** [0, 0.05, 0.2] * (1, 0.97, 0.9),
+}
+
+
+@pytest.fixture(scope="module")
+def crops(data):
+    paths = sorted(data.glob("centres/*/*"))
+    assert paths
+    return {path.name: np.array(Image.open(path).convert("RGB").reduce(4)) for path in paths}
+
+
+@pytest.mark.parametrize("shift", SHIFTS)
+def test_real_he_is_not_rejected_in_other_colours(crops, shift):
+    for name, rgb in crops.items():
+        shifted = (243 * SHIFTS[shift](rgb / 243)).clip(0, 255).astype(np.uint8)
+        assert isinstance(verdict(shifted), tuple), name

@@ -21,6 +21,11 @@ def test_open_glass_is_measured_whatever_its_tint(white):
     assert white_level(scan(SECTION, white)) == pytest.approx(white, abs=1)
 
 
+@pytest.mark.parametrize("white", [(243, 226, 182), (199, 215, 243), (150, 148, 152)])
+def test_glass_under_a_yellow_blue_or_dim_lamp_is_measured(white):
+    assert white_level(scan(SECTION, white)) == pytest.approx(white, abs=1)
+
+
 @pytest.mark.parametrize("padding", [255, 0])
 def test_padding_is_not_glass(padding):
     padded = np.pad(scan(SECTION), ((0, 500), (300, 0), (0, 0)), constant_values=padding)
