@@ -1,14 +1,17 @@
 """Fit, separate and normalise single images from Python."""
 
+import logging
 import os
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from stainops.errors import SetupError
+from stainops.errors import MissingError, SetupError
 from stainops.settings import Fitting
 from stainops.slides.fitting import assess
+from stainops.slides.formats.recognition import DICOM, recognise
 from stainops.slides.memory import ArraySlide
 from stainops.slides.opening import open_slide
 from stainops.slides.slide import Slide
@@ -18,7 +21,9 @@ from stainops.stains.profile import StainProfile
 from stainops.stains.references import built_in
 from stainops.stains.sample import Sample
 from stainops.stains.transform import between
-from stainops.storage import Entry, Location
+from stainops.storage import Location
+
+log = logging.getLogger(__name__)
 
 Url = str | os.PathLike[str]
 
@@ -27,12 +32,18 @@ MAX_SERIES_FILES = 100
 
 
 def fit(
-    rgb_or_url: ArrayLike | Url, method: str = "sg-l1", *, mpp: float | None = None, **fitting: Any
+    rgb_or_url: ArrayLike | Url,
+    method: str = "sg-l1",
+    *,
+    mpp: float | None = None,
+    accept: bool = False,
+    **fitting: Any,
 ) -> StainProfile:
     """The stain profile of a (y, x, 3) uint8 image, or of the slide or image at a path or URL.
 
     `mpp` is µm per pixel, where the file does not say. Other keywords are the fields of `settings.Fitting`;
-    `prior` may also be a profile. Raises `RejectedError` for an image that is blank or not H&E.
+    `prior` may also be a profile. An image that is blank or not H&E raises `RejectedError`, unless `accept`
+    overrules that. Lesser doubts, which a run would record as flags, are logged as a warning.
     """
     prior = fitting.pop("prior") if isinstance(fitting.get("prior"), StainProfile) else None
     if isinstance(fitting.get("prior"), os.PathLike):
@@ -41,10 +52,11 @@ def fit(
     if mpp is not None and not 0 < mpp < np.inf:
         raise SetupError(f"mpp must be a positive number of µm per pixel, not {mpp}")
     if isinstance(rgb_or_url, str | os.PathLike):
-        slide = _open(Location.parse(rgb_or_url), mpp)
+        location = Location.parse(rgb_or_url)
+        name, slide = str(location), _open(location, mpp)
     else:
-        slide = ArraySlide(_pixels(rgb_or_url), mpp)
-    return assess(slide, settings, prior or load_prior(settings)).profile
+        name, slide = "the image", ArraySlide(_pixels(rgb_or_url), mpp)
+    return _fit(name, slide, settings, prior, accept)
 
 
 def separate(rgb: ArrayLike, profile: StainProfile) -> NDArray[np.float32]:
@@ -79,7 +91,7 @@ def load_profile(url: Url, fitting: Fitting | None = None, prior: StainProfile |
     location, fitting = Location.parse(url), fitting or Fitting()
     if location.name.lower().endswith(".json"):
         return _read_profile(location)
-    return assess(_open(location), fitting, prior or load_prior(fitting)).profile
+    return _fit(str(location), _open(location), fitting, prior)
 
 
 def load_prior(fitting: Fitting) -> StainProfile | None:
@@ -89,6 +101,15 @@ def load_prior(fitting: Fitting) -> StainProfile | None:
     if not fitting.prior.lower().endswith(".json"):
         raise SetupError(f"the prior must be scan, ruifrok or a profile's .json file, not {fitting.prior!r}")
     return _read_profile(Location.parse(fitting.prior))
+
+
+def _fit(
+    name: str, slide: Slide, fitting: Fitting, prior: StainProfile | None, accept: bool = False
+) -> StainProfile:
+    assessment = assess(slide, fitting, prior or load_prior(fitting), accept=accept)
+    if assessment.flags:
+        log.warning("The profile of %s is flagged: %s", name, ", ".join(assessment.flags))
+    return assessment.profile
 
 
 def _read_profile(location: Location) -> StainProfile:
@@ -102,10 +123,19 @@ def _read_profile(location: Location) -> StainProfile:
 def _open(location: Location, mpp: float | None = None) -> Slide:
     if entry := location.entry():
         return open_slide([entry], mpp)
-    series: list[Entry] = list(location.entries())
-    if not series:
+    try:
+        entries = list(islice(location.entries(), MAX_SERIES_FILES + 1))
+    except MissingError:
+        entries = []
+    if not entries:
         raise SetupError(f"there is no slide or image at {location}")
-    return open_slide(series, mpp)
+    found = location.each(recognise, entries) if len(entries) <= MAX_SERIES_FILES else []
+    series = {
+        entry: one.series for entry, one in zip(entries, found, strict=False) if one and one.format == DICOM
+    }
+    if len(set(series.values())) != 1:
+        raise SetupError(f"{location} is a folder; name one slide, or a folder that holds one DICOM series")
+    return open_slide(list(series), mpp)
 
 
 def _pixels(image: ArrayLike) -> RGB:

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from stainops.cli.options import Source, with_settings
-from stainops.settings import Fitting
+from stainops.cli.terminal import complain, say, show_table
+from stainops.settings import Fitting, Settings
 
 
 @with_settings(Fitting)
@@ -13,12 +14,36 @@ def fit(
     image: Annotated[str, typer.Argument(metavar="IMAGE", help="A slide or image: a path or URL.")],
     settings: Fitting,
     source_mpp: Annotated[float | None, typer.Option(help="µm per pixel, if the file does not say.")] = None,
+    accept: Annotated[bool, typer.Option("--accept", help="Overrule a rejection.")] = False,
 ) -> None:
     """Print the stain profile of a slide or image as JSON."""
     from stainops import api
 
-    print(api.fit(image, mpp=source_mpp, **settings.model_dump()).model_dump_json(indent=2))
+    print(api.fit(image, mpp=source_mpp, accept=accept, **settings.model_dump()).model_dump_json(indent=2))
 
 
-def compare(source: Source) -> None:
+def compare(
+    source: Source,
+    slides: Annotated[int, typer.Option(min=1, max=100, help="How many slides to sample.")] = 12,
+    sheet: Annotated[str, typer.Option(help="Where to write the contact sheet.")] = "stainops-compare.png",
+    reference: Annotated[
+        str | None, typer.Option(help="A slide, an image or a profile JSON. Default: built-in profiles.")
+    ] = None,
+    centre_from: Annotated[
+        str, typer.Option(help=Settings.model_fields["centre_from"].description)
+    ] = "folder",
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the sampling of slides and patches.")] = 0,
+) -> None:
     """Score every method on a sample of your own slides, and draw a contact sheet."""
+    from stainops.report import comparison, contact_sheet
+    from stainops.storage import Location
+
+    archive, target = Location.parse(source), Location.parse(sheet, "dest")
+    contact_sheet.check_place(target, archive)
+    candidates = comparison.in_sampling_order(archive, centre_from, seed)
+    trials = comparison.try_slides(candidates, slides, comparison.references(reference), seed, complain)
+    title = f"Methods on {len(trials)} of {len(candidates):,} slides"
+    show_table(title, comparison.HEADINGS, comparison.table(trials))
+    say(comparison.LEGEND)
+    target.write(contact_sheet.draw(trials))
+    say(f"Contact sheet: {target}")

@@ -48,23 +48,23 @@ class Outcome:
 
 def measure(assessment: Assessment, reference: StainProfile) -> Outcome:
     """Normalise the slide's sample, and compare it with how it was."""
-    sample = _full_patches(assessment.sample)
+    sample = full_patches(assessment.patches.native)
     before = sample.colours(STATISTICS_PIXELS)
     after = kernel.normalize(before[None], between(assessment.profile, reference))[0]
     flags = ("gain bounded",) if is_bounded(assessment.profile, reference) else ()
-    return Outcome(Appearance.of(before), Appearance.of(after), flags, _typical_patch(sample))
+    return Outcome(Appearance.of(before), Appearance.of(after), flags, typical_patch(sample))
 
 
-def _full_patches(sample: Sample) -> Sample:
+def full_patches(sample: Sample) -> Sample:
     """The patches that are mostly tissue or, if under half of the tissue is in such, the fullest half."""
     shares = np.array([np.count_nonzero(mask) / mask.size for mask in sample.tissue])
     if not shares.any():  # a blank slide whose rejection was overruled
         return Sample(sample.rgb, ~sample.tissue, sample.white)
     full = shares >= min(FULL_SHARE, np.quantile(shares, 0.5, weights=shares, method="inverted_cdf"))
-    return Sample(sample.rgb[full], sample.tissue[full], sample.white)
+    return sample.subset(full)
 
 
-def _typical_patch(sample: Sample) -> RGB:
+def typical_patch(sample: Sample) -> RGB:
     colours = sample.rgb[:, ::8, ::8].mean(axis=(1, 2))
     nearest = np.linalg.norm(colours - np.median(colours, axis=0), axis=1).argmin()
     return sample.rgb[nearest, :EXAMPLE_SIDE, :EXAMPLE_SIDE].copy()

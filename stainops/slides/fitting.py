@@ -31,8 +31,7 @@ class Assessment:
     profile: StainProfile
     survey: Survey
     flags: tuple[str, ...]
-    sample: Sample
-    """Patches at the scanned resolution, from which the P99 came."""
+    patches: Patches
 
 
 def assess(
@@ -43,7 +42,6 @@ def assess(
     `prior` is the profile that `fitting.prior` names, if it names one. An unsuitable slide raises
     `RejectedError`, unless `accept` overrules that.
     """
-    prior_matrix = _prior_matrix(fitting, prior)
     flags: list[str] = []
 
     def heed(judge: Callable[[], tuple[str, ...]]) -> None:
@@ -57,22 +55,21 @@ def assess(
     seen = survey(slide)
     heed(lambda: judge_survey(seen))
     patches = sample_patches(slide, seen, seen.tissue, fitting.seed)
-    native = patches.native
     heed(lambda: _judge_patches(patches, slide.mpp))
-
-    fitted = patches.reduced
     if fitting.region == "largest":
         largest = sample_patches(slide, seen, largest_region(seen), fitting.seed).reduced
-        fitted = largest if _has_tissue(largest) else fitted
-    estimate = Estimate(RUIFROK, converged=False)
-    if _has_tissue(fitted):
-        estimate, doubts = _estimate(fitted, fitting, prior_matrix)
-        flags.extend(doubts)
+        patches = replace(patches, reduced=largest) if _has_tissue(largest) else patches
+    profile, doubts = fit_patches(patches, fitting, prior)
+    return Assessment(profile, seen, tuple(dict.fromkeys([*flags, *doubts])), patches)
 
-    profile = _profile(estimate, fitted, native, fitting)
-    if profile.residual > POOR_FIT_RESIDUAL:
-        flags.append("poor fit")
-    return Assessment(profile, seen, tuple(dict.fromkeys(flags)), native)
+
+def fit_patches(
+    patches: Patches, fitting: Fitting, prior: StainProfile | None = None
+) -> tuple[StainProfile, tuple[str, ...]]:
+    """Vectors from the reduced patches and P99 from the native ones, with flags for a doubtful fit."""
+    estimate, flags = _estimate(patches.reduced, fitting, _prior_matrix(fitting, prior))
+    profile = _profile(estimate, patches, fitting)
+    return profile, (*flags, "poor fit") if profile.residual > POOR_FIT_RESIDUAL else flags
 
 
 def _prior_matrix(fitting: Fitting, prior: StainProfile | None) -> Matrix | None:
@@ -100,7 +97,7 @@ def _estimate(sample: Sample, fitting: Fitting, prior: Matrix | None) -> tuple[E
         (): estimators(prior, fitting.p)[fitting.method],
         ("fallback",): estimators(RUIFROK)["sg-l1"],
     }
-    for flags, estimator in attempts.items():
+    for flags, estimator in attempts.items() if _has_tissue(sample) else ():
         estimate = estimator(sample)
         try:
             return replace(estimate, matrix=validated(estimate.matrix)), flags
@@ -109,17 +106,17 @@ def _estimate(sample: Sample, fitting: Fitting, prior: Matrix | None) -> tuple[E
     return Estimate(RUIFROK, converged=False), ("fallback",)
 
 
-def _profile(estimate: Estimate, fitted: Sample, native: Sample, fitting: Fitting) -> StainProfile:
+def _profile(estimate: Estimate, patches: Patches, fitting: Fitting) -> StainProfile:
     matrix = with_residual(estimate.matrix)
-    densities = native.densities(STATISTICS_PIXELS)
+    densities = patches.native.densities(STATISTICS_PIXELS)
     p99 = np.percentile(np.linalg.inv(matrix) @ densities.T, 99, axis=1) if len(densities) else np.ones(3)
     channels = 3 if fitting.residual else 2
     return StainProfile(
         matrix=matrix[:, :channels],
-        white=np.maximum(native.white, MIN_WHITE),
+        white=np.maximum(patches.native.white, MIN_WHITE),
         p99=np.maximum(p99, [MIN_P99, MIN_P99, 0])[:channels],
         method=fitting.method,
         iterations=estimate.iterations,
         converged=estimate.converged,
-        residual=residual_share(fitted.densities(STATISTICS_PIXELS), estimate.matrix),
+        residual=residual_share(patches.reduced.densities(STATISTICS_PIXELS), estimate.matrix),
     )

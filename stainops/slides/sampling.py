@@ -16,6 +16,7 @@ from stainops.stains.density import RGB, Floats, Mask
 from stainops.stains.sample import Sample
 
 PATCH_SIDE = 256  # the commonest tile size, so that a patch usually costs one tile
+MIN_PATCH_SIDE = 224  # Aperio's tiles have 240, and a patch off their grid would cost four
 MAX_PATCHES = 96
 FULL_SHARE = 0.7  # patches with this much tissue are preferred
 FIT_MPP = (0.9, 2.1)  # 1 to 2 µm, with room for scanners that are a little off 20x and 40x
@@ -71,7 +72,7 @@ def largest_region(survey: Survey) -> Mask:
 
 
 def _choose_boxes(slide: Slide, downsample: float, region: Mask, seed: int) -> list[Box]:
-    width, height = _side(slide.width), _side(slide.height)
+    width, height = map(_side, (slide.width, slide.height), slide.tile_size or (PATCH_SIDE, PATCH_SIDE))
     xs, ys = np.arange(slide.width // width) * width, np.arange(slide.height // height) * height
     shares = _band_means(_band_means(region, ys, height, downsample).T, xs, width, downsample).T.ravel()
     # Every cell draws its lot whether or not it is eligible, so that pen on some leaves the rest as chosen.
@@ -81,10 +82,12 @@ def _choose_boxes(slide: Slide, downsample: float, region: Mask, seed: int) -> l
     return [Box(int(xs[cell % len(xs)]), int(ys[cell // len(xs)]), width, height) for cell in chosen]
 
 
-def _side(extent: int) -> int:
+def _side(extent: int, tile: int) -> int:
     """Few patches shrink to cover the extent; many keep to the grid of tiles, and skip the last sliver."""
     count = math.ceil(extent / PATCH_SIDE)
-    return PATCH_SIDE if count > 16 else extent // count
+    if count <= 16:
+        return extent // count
+    return tile if MIN_PATCH_SIDE <= tile < PATCH_SIDE else PATCH_SIDE
 
 
 def _band_means(plane: Mask | Floats, starts: NDArray[np.intp], side: int, downsample: float) -> Floats:

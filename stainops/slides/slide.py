@@ -34,6 +34,8 @@ class Slide(ABC):
     mpp: float | None
     """µm per pixel of level 0, or None if unknown or implausible."""
     format: str
+    tile_size: tuple[int, int] | None = None
+    """The width and height of level 0's tiles, if it has any."""
     icc: str | None = None
     """What was done about an embedded ICC profile, for the record; None if there is none."""
 

@@ -25,6 +25,9 @@ class Sample:
         """Every pixel of one (y, x, 3) image."""
         return cls(rgb[None], np.ones((1, *rgb.shape[:2]), bool), np.full(3, white, float))
 
+    def subset(self, patches: Mask | NDArray[np.intp]) -> Self:
+        return type(self)(self.rgb[patches], self.tissue[patches], self.white)
+
     @cached_property
     def density(self) -> NDArray[np.float32]:
         """(patch, y, x, 3) optical densities, of tissue or not."""

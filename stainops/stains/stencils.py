@@ -73,10 +73,12 @@ def _inverse_sizes(
 
 @njit(cache=True, fastmath=True)
 def _multiply(image: Flat, weights: Flat, offsets: NDArray[np.intp], out: Flat) -> None:
-    for i in range(len(image)):
-        out[i] = image[i]
-    flow = np.empty(BLOCK, image.dtype)
+    flow, copied = np.empty(BLOCK, image.dtype), 0
     for start in range(0, len(image), BLOCK):
+        source, copy = image[copied : start + BLOCK + offsets.max()], out[copied:]
+        for i in range(len(source)):
+            copy[i] = source[i]
+        copied += len(source)
         for v in range(len(offsets)):
             here, there = image[start:], image[start + offsets[v] :]
             out_here, out_there, weight = out[start:], out[start + offsets[v] :], weights[v, start:]
@@ -111,10 +113,11 @@ def _conjugate_gradients(
             break
         _multiply(direction, weights, offsets, product)
         step = image.dtype.type(size / dot(direction, product))
+        size, before = 0.0, size
         for i in range(len(image)):
-            image[i] += step * direction[i]
             error[i] -= step * product[i]
-        size, before = dot(error, error), size
+            size += np.float64(error[i]) * np.float64(error[i])
         memory = image.dtype.type(size / before)
         for i in range(len(image)):
+            image[i] += step * direction[i]
             direction[i] = error[i] + memory * direction[i]

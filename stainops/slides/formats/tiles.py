@@ -114,6 +114,7 @@ class TiledSlide(Slide):
         self.format, self.mpp, self.icc = format, mpp, icc
         self.levels = tuple(level for level, _ in pyramid)
         self.grids = tuple(grids for _, grids in pyramid)
+        self.tile_size = self.grids[0][0].tile_width, self.grids[0][0].tile_height
 
     def read_boxes(self, level: int, boxes: Sequence[Box]) -> Iterator[RGB]:
         return iter(_Reading(self.grids[level], boxes))
