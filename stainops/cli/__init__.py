@@ -50,7 +50,7 @@ def main() -> None:
 
 
 def _stop(number: int, _: FrameType | None) -> NoReturn:
-    """Unwind, so that the cluster is stopped and the lease released. A second signal must not cut that short."""
+    """Unwind, which stops the cluster and releases the lease. A second signal must not cut that short."""
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.SIG_IGN)
     complain("Stopping. What is finished stays finished.")

@@ -10,9 +10,10 @@ from ray.exceptions import RayError, RayTaskError
 
 from stainops.errors import StainopsError
 from stainops.pipeline.engine import Failure
-from stainops.pipeline.graph import Ref
 
 log = logging.getLogger(__name__)
+
+Ref = Any  # ray.ObjectRef, which is generic only to type checkers
 
 TRIES = 3
 # An idle actor that held a whole CPU would block every Dask task. The scheduler counts the busy ones

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 from unittest import mock
@@ -31,6 +32,7 @@ _EMBEDDED = {
     "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
 }
+_SYSTEM = {"idle_worker_killing_time_threshold_ms": 600_000, "enable_metrics_collection": False}
 _OBJECT_STORE_BYTES = 512 << 20  # it holds only the coarse chunks on their way to be merged
 
 
@@ -55,38 +57,35 @@ def _embed(cpus: int | None, cleanup: ExitStack) -> None:
     from ray._private import node, ray_constants
 
     cleanup.callback(ray.shutdown)
+    # Ray has no options for these three processes. Even with the dashboard and usage statistics off, the
+    # first probes cloud metadata addresses. The autoscaler and the log forwarder only slow the start.
+    unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.DEFAULT)
     with (
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # if Ray was imported before
-        # Even with the dashboard and usage statistics off, this process probes cloud metadata addresses.
-        mock.patch.object(node.Node, "start_api_server"),
+        mock.patch.multiple(node.Node, **unwanted),
     ):
-        context: Any = ray.init(
-            address="local",
-            num_cpus=cpus,
-            num_gpus=0,
-            resources={"TPU": 0},
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            _system_config={
-                "idle_worker_killing_time_threshold_ms": 600_000,
-                "enable_metrics_collection": False,
-            },
-        )
+        try:
+            context: Any = ray.init(
+                address="local",
+                num_cpus=cpus,
+                num_gpus=0,
+                resources={"TPU": 0},
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                _system_config=_SYSTEM,
+            )
+        except Exception as error:  # noqa: BLE001 - Ray raises plain Exception
+            raise SetupError(f"Ray did not start: {_first_line(error)}") from None
     cleanup.callback(shutil.rmtree, context["session_dir"], ignore_errors=True)
-    cleanup.callback(ray.shutdown)
+    cleanup.callback(ray.shutdown)  # before its folder is removed
 
 
+@cache
 def _token() -> dict[str, str]:
-    """Keeps the machine's other users out. It is too late for that once Ray has been imported."""
-    global _TOKEN
-    if "ray" not in sys.modules:
-        _TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    return _TOKEN
-
-
-_TOKEN: dict[str, str] = {}
+    """Keeps the machine's other users out. Ray takes one token a process, and none once it is imported."""
+    return {} if "ray" in sys.modules else {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 def _join(address: str, cleanup: ExitStack) -> None:
@@ -96,14 +95,42 @@ def _join(address: str, cleanup: ExitStack) -> None:
         if address != "auto":  # Ray itself would keep trying for minutes
             parts = urlsplit(address if "://" in address else f"//{address}")
             socket.create_connection((parts.hostname, parts.port or 0), timeout=10).close()
+            if not parts.scheme:
+                _ensure_local_node(address, cleanup)
         cleanup.callback(ray.shutdown)
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
-        theirs = ray.get(ray.remote(num_cpus=0)(version).remote("stainops"))
+        on_head = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})
+        theirs = ray.get(on_head(version).remote("stainops"))
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        cause = str(getattr(error, "cause", error)).strip().partition("\n")[0]
-        raise SetupError(f"cannot use the Ray cluster at {address}: {cause}") from None
+        raise SetupError(f"cannot use the Ray cluster at {address}: {_first_line(error)}") from None
     if theirs != version("stainops"):
         raise SetupError(f"the Ray cluster at {address} has stainops {theirs}, not {version('stainops')}")
+
+
+def _ensure_local_node(address: str, cleanup: ExitStack) -> None:
+    """A driver works only through a node on its own host. If there is none, add one that takes no work."""
+    from ray._private import node, parameter, services
+    from ray._raylet import GcsClient
+
+    head = services.canonicalize_bootstrap_address_or_die(address)
+    members = {node_id.hex() for node_id in GcsClient(address=head).get_all_node_info()}
+    if members & services.find_node_ids():
+        return
+    parameters = parameter.RayParams(
+        gcs_address=head,
+        node_ip_address=services.get_node_ip_address(head),
+        num_cpus=0,
+        num_gpus=0,
+        resources={"TPU": 0},
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_log_monitor=False,
+    )
+    local = node.Node(parameters, head=False, shutdown_at_exit=False)
+    cleanup.callback(local.kill_all_processes, check_alive=False, allow_graceful=True, wait=True)
+
+
+def _first_line(error: Exception) -> str:
+    return str(getattr(error, "cause", error)).strip().partition("\n")[0]
 
 
 @contextmanager

@@ -10,10 +10,9 @@ from typing import Any
 from dask.task_spec import Task, TaskRef
 from ray.util.dask import ray_dask_get
 
+from stainops.pipeline.actors import Ref
 from stainops.pipeline.apply import Work, apply_block, finish_slide
 from stainops.store.layout import Block
-
-Ref = Any  # ray.ObjectRef, which is generic only to type checkers
 
 
 class SlideGraph:

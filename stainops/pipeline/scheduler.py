@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import ray
 from ray.exceptions import RayError
 
-from stainops.pipeline.actors import TRIES, ActorPool, cluster_cpus, failure
+from stainops.pipeline.actors import TRIES, ActorPool, Ref, cluster_cpus, failure
 from stainops.pipeline.apply import Work
 from stainops.pipeline.discover import Job
 from stainops.pipeline.engine import Failure, Outcome
 from stainops.pipeline.estimate import estimate
-from stainops.pipeline.graph import Ref, SlideGraph
+from stainops.pipeline.graph import SlideGraph
 from stainops.pipeline.progress import Progress
 from stainops.settings import Settings
 from stainops.store.dataset import Dataset

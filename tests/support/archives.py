@@ -40,7 +40,7 @@ def put_long_slide(path, blocks):
 
 
 def contents(dest, folder="slides"):
-    """A digest of every file in a folder of a dataset, by key. Records name their source, so they are left out."""
+    """A digest of every file in a folder of a dataset, by key, but for records: they name their source."""
     root = Location.parse(dest, "dest") / folder
     return {
         entry.location.key_under(root): hashlib.sha256(entry.location.read()).hexdigest()
