@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from stainops.archive import keys, series
 from stainops.archive.identities import Identities, digest
-from stainops.archive.triage import DICOM_SUFFIXES, Kind, split_suffix, triage
+from stainops.archive.triage import DICOM_SUFFIXES, Kind, is_hidden, split_suffix, triage
 from stainops.errors import MissingError, SetupError, StorageError
 from stainops.slides.formats.recognition import DICOM, OTHER_DICOM, SLIDE_SUFFIXES
 from stainops.storage import Entry, Location
@@ -19,6 +19,10 @@ from stainops.storage.retrying import request
 
 _WEB = ("http", "https")
 _NO_LEVELS = "its DICOM series holds only a label or an overview; copy the rest of the series"
+_LOST_BASE = (
+    "the full resolution of its DICOM series may be in {}, which cannot be read; "
+    "copy that file again, or remove it"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,8 +65,8 @@ def list_slides(
         refusal = error
     if named and (slide := _single_slide(named, identities)):
         return [slide]
-    files = _files_under(source, exclude)
-    if slides := _slides_among(files, identities):
+    files, closed = _files_under(source, exclude)
+    if slides := [*_slides_among(files, identities), *closed]:
         return sorted(slides, key=attrgetter("id"))
     if files:
         raise SetupError(f"{source} holds no slides among its {len(files):,} files; check the path")
@@ -73,13 +77,23 @@ def list_slides(
     raise refusal or SetupError(f"{source} {state}, so there are no slides; check the path")
 
 
-def _files_under(source: Location, exclude: Location | None) -> dict[str, Entry]:
+def _files_under(source: Location, exclude: Location | None) -> tuple[dict[str, Entry], list[ListedSlide]]:
+    """The files by key, and as a failed slide, each subfolder that cannot be listed."""
     if source.protocol in _WEB:  # which has no listings
-        return {}
+        return {}, []
     excluded = _prefixes_of(exclude, source) if exclude else ()
+    closed = []
+
+    def fail_alone(path: str, error: OSError) -> None:
+        folder = replace(source, path=path)
+        key = folder.key_under(source)
+        if key and not f"{key}/".startswith(excluded) and not is_hidden(f"{key}/"):
+            fault = f"it may hold slides, but stainops cannot list it: {error.strerror}"
+            closed.append(_listed([key], {key: Entry(folder, 0, "unlisted")}, fault))
+
     try:
-        found = ((entry.location.key_under(source), entry) for entry in source.entries())
-        return {key: entry for key, entry in found if key and not key.startswith(excluded)}
+        found = ((entry.location.key_under(source), entry) for entry in source.entries(fail_alone))
+        return {key: entry for key, entry in found if key and not key.startswith(excluded)}, closed
     except MissingError as error:
         raise SetupError(str(error)) from None
 
@@ -107,18 +121,23 @@ def _slides_among(files: Mapping[str, Entry], identities: Identities) -> list[Li
 
 
 def _by_content(files: Mapping[str, Entry], identities: Identities) -> Iterator[ListedSlide]:
-    instances = {}
+    instances, damaged = {}, []
     for key, answer in identities.of(files).items():
         if isinstance(answer, StorageError):
             if _has_slide_suffix(key) or not isinstance(answer, MissingError):
+                damaged.append(key)
                 yield _listed([key], files, f"it may be a slide, but stainops {_storable(str(answer))}")
         elif answer and answer.format == DICOM and answer.series:
             instances[key] = answer
         elif answer.format != OTHER_DICOM if answer else _has_slide_suffix(key):
+            if not answer or answer.format == DICOM:
+                damaged.append(key)
             yield _listed([key], files)
     pyramids = list(series.gather(instances, identities.led_a_series))
     identities.remember(levels[0] for levels in pyramids)
-    yield from (_listed(levels, files) for levels in pyramids)
+    lost = series.lost_bases(pyramids, instances, damaged, lambda key: files[key].size)
+    for levels, base in zip(pyramids, lost, strict=True):
+        yield _listed(levels, files, base and _LOST_BASE.format(keys.printable(base)))
     yield from (_listed([key], files, _NO_LEVELS) for key in series.without_levels(instances))
 
 

@@ -1,7 +1,7 @@
 """DICOM instances, gathered into slides."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from stainops.slides.formats.recognition import Identity
 
@@ -28,6 +28,29 @@ def without_levels(instances: Mapping[str, Identity]) -> Iterator[str]:
         key for key in instances if instances[key].series not in series and _folder(key) not in folders
     )
     return (keys[0] for keys in _grouped(alone, lambda key: instances[key].series))
+
+
+def lost_bases(
+    slides: Sequence[Sequence[str]],
+    instances: Mapping[str, Identity],
+    damaged: Iterable[str],
+    size_of: Callable[[str], int],
+) -> Iterator[str | None]:
+    """For each slide, a damaged file beside it that may be its full resolution, if there is one.
+
+    Such a file no longer shows its series, so the evidence is in the levels that are left.
+    """
+    largest = {_folder(key): key for key in sorted(damaged, key=lambda key: (size_of(key), key))}
+    neighbours = Counter(folder for levels in slides for folder in set(map(_folder, levels)))
+    for levels in slides:
+        finest = max(levels, key=lambda key: instances[key].width)
+        suspect = next((largest[folder] for folder in map(_folder, levels) if folder in largest), None)
+        if suspect is None or instances[finest].is_resampled:
+            yield suspect
+        elif any(instances[key].is_resampled for key in levels) or neighbours[_folder(suspect)] > 1:
+            yield None
+        else:  # A pyramid that marks no level as resampled vouches for none.
+            yield suspect if len(levels) > 1 or size_of(suspect) > size_of(finest) else None
 
 
 def _folder(key: str) -> str:

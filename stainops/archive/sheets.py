@@ -44,7 +44,10 @@ def sheets(content: bytes) -> list[Sheet]:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise SetupError(f'line {line} is not UTF-8 text; save the table as "CSV UTF-8" or as XLSX') from None
+        raise SetupError(
+            f"line {line} is not UTF-8 text (Excel writes plain CSV as Windows-1252, and Unicode Text as "
+            'UTF-16); save the table as "CSV UTF-8" or as XLSX'
+        ) from None
     return [Sheet(None, _text_lines(text, delimiter)) for delimiter in _DELIMITERS]
 
 

@@ -39,6 +39,10 @@ def split_suffix(key: str) -> tuple[str, str]:
     return (key[:dot], key[dot:]) if dot > key.rfind("/") + 1 else (key, "")
 
 
+def is_hidden(key: str) -> bool:
+    return bool(_HIDDEN.search(key.lower()))
+
+
 def triage(keys: Collection[str]) -> Iterator[tuple[str, Kind]]:
     """The keys that are or may be slides. The rest are passed over."""
     archive = _Archive([key.lower() for key in keys])
@@ -67,7 +71,7 @@ class _Archive:
     def kind_of(self, key: str) -> Kind | None:
         stem, suffix = split_suffix(key)
         folder = key[: key.rfind("/") + 1]
-        if _HIDDEN.search(key) or _lies_in(self._closed, folder) or self._is_companion(stem, suffix, folder):
+        if is_hidden(key) or _lies_in(self._closed, folder) or self._is_companion(stem, suffix, folder):
             return None
         if suffix in SLIDE_SUFFIXES:
             return Kind.UNSURE if suffix in DICOM_SUFFIXES else Kind.SLIDE

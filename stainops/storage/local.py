@@ -2,11 +2,13 @@
 
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".partial"
+
+OnError = Callable[[str, OSError], None]
 
 
 def write(path: Path, parts: Sequence[bytes], *, exclusive: bool = False) -> None:
@@ -24,19 +26,29 @@ def write(path: Path, parts: Sequence[bytes], *, exclusive: bool = False) -> Non
         partial.unlink(missing_ok=True)
 
 
-def walk(folder: str, ancestors: tuple[str, ...] = ()) -> Iterator[tuple[str, os.stat_result]]:
-    """Every file under `folder`. Links are followed, except those that lead back up."""
+def walk(
+    folder: str, on_error: OnError | None = None, ancestors: tuple[str, ...] = ()
+) -> Iterator[tuple[str, os.stat_result]]:
+    """Every file under `folder`. Links are followed, except those that lead back up.
+
+    What cannot be looked into raises, unless `on_error` takes its path and the cause.
+    """
     real = os.path.realpath(folder)
     if real in ancestors:
         return
     with os.scandir(folder) as scan:
         children = sorted(scan, key=lambda child: child.name)
     for child in children:
-        if child.is_dir():
-            if child.name != "lost+found":  # at the top of a volume, and closed to all but root
-                yield from walk(child.path, (*ancestors, real))
-        elif child.is_file():
-            with suppress(FileNotFoundError):  # renamed or deleted since the scan
-                yield child.path, child.stat()
-        elif child.is_symlink():  # a broken link is listed, so that it fails by name
-            yield child.path, child.stat(follow_symlinks=False)
+        try:
+            if child.is_dir():
+                if child.name != "lost+found":  # at the top of a volume, and closed to all but root
+                    yield from walk(child.path, on_error, (*ancestors, real))
+            elif child.is_file():
+                with suppress(FileNotFoundError):  # renamed or deleted since the scan
+                    yield child.path, child.stat()
+            elif child.is_symlink():  # a broken link is listed, so that it fails by name
+                yield child.path, child.stat(follow_symlinks=False)
+        except OSError as error:
+            if on_error is None:
+                raise
+            on_error(child.path, error)

@@ -183,11 +183,16 @@ class Location:
             return _remote_entry(self, info) if info["type"] == "file" else None
         return None
 
-    def entries(self) -> Iterator["Entry"]:
-        """Every file under this folder, at any depth. A folder that does not exist is empty."""
+    def entries(self, on_error: local.OnError | None = None) -> Iterator["Entry"]:
+        """Every file under this folder, at any depth. A folder that does not exist is empty.
+
+        A local subfolder that cannot be listed raises, unless `on_error` takes it.
+        """
         if self.is_local:
             found = request(
-                "list", self.url, lambda: list(local.walk(self.path)) if Path(self.path).is_dir() else []
+                "list",
+                self.url,
+                lambda: list(local.walk(self.path, on_error)) if Path(self.path).is_dir() else [],
             )
             yield from (_local_entry(replace(self, path=path), stat) for path, stat in found)
             return

@@ -94,8 +94,8 @@ def test_every_form_gives_the_clean_result(read, form):
 
 FAULTS = {
     "no line names the columns": "001.svs,Zürich\n",
-    "line 2 is not UTF-8.*CSV UTF-8": CLEAN.encode("cp1252"),
-    "line 1 is not UTF-8": CLEAN.encode("utf-16"),
+    "line 2 is not UTF-8.*Windows-1252.*CSV UTF-8": CLEAN.encode("cp1252"),
+    "line 1 is not UTF-8.*UTF-16": CLEAN.encode("utf-16"),
     "line 2: '2527' lies beyond the last column": CLEAN.replace("0.2527", "0,2527"),
     "line 2: the mpp '40' is not a number": CLEAN.replace("0.2527", "40"),
     "line 2: the mpp 'fine'": CLEAN.replace("0.2527", "fine"),

@@ -34,5 +34,10 @@ def identity_of(header: Dataset) -> Identity | None:
         return None
     if kind != uid.VLWholeSlideMicroscopyImageStorage:
         return Identity(OTHER_DICOM)
-    is_volume = header.ImageType[2] == "VOLUME"
-    return Identity(DICOM, str(header.SeriesInstanceUID), is_volume, int(header.TotalPixelMatrixColumns))
+    return Identity(
+        DICOM,
+        str(header.SeriesInstanceUID),
+        is_volume=header.ImageType[2] == "VOLUME",
+        width=int(header.TotalPixelMatrixColumns),
+        is_resampled="RESAMPLED" in header.ImageType,
+    )

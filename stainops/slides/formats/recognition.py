@@ -60,6 +60,8 @@ class Identity:
     """False for a DICOM label, overview or thumbnail."""
     width: int = 0
     """Of a DICOM instance's whole image."""
+    is_resampled: bool = False
+    """Whether a DICOM instance says that it was made from a finer one. Not all writers say so."""
 
 
 def recognise(entry: Entry) -> Identity | None:
