@@ -14,7 +14,7 @@ import numpy as np
 import tiffslide
 import torch
 from threadpoolctl import threadpool_limits
-from torchstain.normalizers import MacenkoNormalizer
+from torchstain import normalizers
 
 from benchmarks import slides
 from stainops import TileDataset
@@ -33,7 +33,7 @@ Reader = Callable[[int], object]
 def peers(slide: Path, tiles: TileDataset) -> dict[str, Reader]:
     """The usual recipe: read a region, and normalise it by Macenko's method."""
     source = tiffslide.TiffSlide(slide)
-    with_torch, with_numpy = MacenkoNormalizer("torch"), MacenkoNormalizer("numpy")
+    with_torch, with_numpy = map(normalizers.MacenkoNormalizer, ("torch", "numpy"))
 
     def read(number: int) -> np.ndarray:
         tile = tiles.tile(number)

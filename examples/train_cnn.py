@@ -5,7 +5,7 @@
     python examples/train_cnn.py demo
 
 The demo's cohort is synthetic, so its figures show that the code works and say nothing of real tissue.
-Any dataset with patients and at least two labels will do. This needs torch, and the source slides for raw RGB.
+Any dataset with patients and at least two labels will do. This needs torch, and raw RGB the sources.
 """
 
 import argparse

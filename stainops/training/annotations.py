@@ -139,7 +139,10 @@ def _class_of(properties: dict[str, Any]) -> str:
 
 
 def _tidy(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).split())
+    tidy = " ".join(unicodedata.normalize("NFC", name).split())
+    if any(unicodedata.category(letter) in ("Cc", "Cs") for letter in tidy):
+        raise ValueError(f"the class {tidy!r:.60} holds a character that is not text")
+    return tidy
 
 
 def _area(ring: Sequence[Sequence[Any]]) -> shapely.Geometry:

@@ -92,6 +92,10 @@ def _survey_annotations(
         raise SetupError(
             f"--rename: no polygon is of class {some(unmet)}; there are {', '.join(sorted(met))}"
         )
+    classes = frozenset(filter(None, [options.background])).union(*drawn.values())
+    spellings = Counter(name.casefold() for name in classes)
+    if alike := sorted(name for name in classes if spellings[name.casefold()] > 1):
+        notices.append(f"the classes {some(alike)} differ only in case; if they are one, give --rename")
     if strays:
         notices.append(f"{len(strays)} annotation files ({some(strays)}) are named after no slide")
     if ignored:
@@ -169,6 +173,7 @@ def _slide_tiles(
         "y": ys,
         "tissue": tissue[chosen],
         "pen": _score(grid.means(shares.ink)[chosen]),
+        "artefacts": _score(grid.means(shares.artefacts)[chosen]),
         "sharpness": _score(tile_sharpness(dataset, slide, shares.tissue, grid, samples)[chosen]),
     }
     constants = member._asdict() | {

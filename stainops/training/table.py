@@ -28,6 +28,7 @@ SCHEMA = pa.schema(
         "downsample": pa.float64(),
         "tissue": pa.float32(),
         "pen": pa.float32(),
+        "artefacts": pa.float32(),
         "sharpness": pa.float32(),
         "label": pa.string(),
         "label_share": pa.float32(),

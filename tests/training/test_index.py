@@ -68,6 +68,7 @@ def test_pen_and_blur_are_scored_where_they_lie(tmp_path):
     tiles = index(dest)
     marked, blurred = (tiles.x == 0) & (tiles.y == 512), tiles.x == 768
     assert 0.45 < tiles.pen[marked].item() < 0.75
+    assert tiles.pen[marked].item() <= tiles.artefacts[marked].item() <= 1.05 - tiles.tissue[marked].item()
     assert tiles.pen[~marked].max() < 0.1
     assert tiles.sharpness[blurred].max() + 0.2 < tiles.sharpness[~blurred].min()
 

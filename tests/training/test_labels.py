@@ -129,8 +129,9 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.json", "[" * 100_000, "nesting"),
         ("a.xml", "<Annotations><Annotation/></Annotations>", "not <ASAP_Annotations>"),
         ("a.xml", "", "ASAP XML"),
+        ("a.json", geojson(feature(OUTLINE, name="Tumor\0")), "not text"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_file_is_refused_by_name(tmp_path, name, content, cause):
     with pytest.raises(SetupError, match=f"{name}.*{cause}"):
@@ -159,6 +160,12 @@ def test_beside_polygons_only_the_background_label_holds_for_a_whole_slide(dest,
     assert ((large.label == "tumour") == ((large.x < 128) & (large.y < 128))).all()
     assert (others.label.isna() == (others.slide_label == "tumour")).all()
     assert "3 slides" in result.notices[-1]
+
+
+def test_classes_that_differ_only_in_case_are_pointed_out(dest, tmp_path):
+    (folder := tmp_path / "drawn").mkdir()
+    (folder / "a1.xml").write_text(asap(("Tumor", square(0, 0, 99)), ("tumor", square(100, 0, 99))))
+    assert "'Tumor', 'tumor' differ" in write_tiles(dest, annotations=folder).notices[0]
 
 
 def test_polygons_that_miss_their_slide_fail_it(dest, tmp_path):
