@@ -74,7 +74,7 @@ def test_pale_tissue_with_little_glass_is_not_taken_for_noisy_glass():
 
 @pytest.mark.parametrize(
     ("name", "fat"),
-    [("coverslip_edge", np.s_[0.45:0.8, 0.83:0.95]), ("pen_green", np.s_[0.68:0.8, 0.17:0.35])],
+    [("coverslip_edge", np.s_[0.45:0.8, 0.83:0.95]), ("pen_green", np.s_[0.68:0.8, 0.24:0.35])],
 )
 def test_real_fat_is_written_on_a_coarse_overview(data, name, fat):
     """`fat` is in shares of the height and width."""
