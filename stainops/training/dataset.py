@@ -202,4 +202,4 @@ def _resized(planes: Planes, size: int) -> Planes:
     if planes.shape[1] == size:
         return planes
     # Pillow widens its filter as it shrinks, so nothing aliases.
-    return np.stack([Image.fromarray(p).resize((size, size), Image.Resampling.BILINEAR) for p in planes])
+    return np.array([Image.fromarray(p).resize((size, size), Image.Resampling.BILINEAR) for p in planes])

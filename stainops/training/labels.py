@@ -7,6 +7,7 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
+from stainops.stains.density import Floats
 from stainops.training.annotations import Region
 from stainops.training.grid import Integers
 
@@ -42,8 +43,8 @@ def areas_by_class(regions: Sequence[Region]) -> dict[str, shapely.Geometry]:
 
 def tile_labels(
     areas: Mapping[str, shapely.Geometry],
-    xs: NDArray[np.float64],
-    ys: NDArray[np.float64],
+    xs: Floats,
+    ys: Floats,
     span: float,
     *,
     background: str | None,
@@ -68,9 +69,7 @@ def tile_labels(
     return [*drawn, background, None], best, share.astype(np.float32)
 
 
-def _shares(
-    area: shapely.Geometry, xs: NDArray[np.float64], ys: NDArray[np.float64], span: float
-) -> NDArray[np.float64]:
+def _shares(area: shapely.Geometry, xs: Floats, ys: Floats, span: float) -> Floats:
     """The area is cut into rows first, so that a tile meets few of its vertices."""
     shares = np.zeros(len(xs))
     parts = shapely.STRtree(shapely.get_parts(area))

@@ -196,6 +196,16 @@ def test_a_pickle_holds_no_credentials(built, s3, bucket):
     assert np.array_equal(pickle.loads(pickled)[0][0], image)
 
 
+def test_a_tile_costs_one_chunk_and_one_check_on_s3(built, s3, bucket, proxy):
+    s3.upload(built(), bucket)
+    dataset = TileDataset(bucket)
+    dataset[0]
+    proxy.requests.clear()
+    dataset[1]
+    assert [request.method for request in proxy.requests] == ["GET", "HEAD"]
+    assert proxy.requests[0].size < 3 * 256**2
+
+
 def test_reading_loads_neither_torch_nor_the_cluster(built):
     script = "import sys, stainops; stainops.TileDataset(sys.argv[1])[0]; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script, built()], text=True).split()

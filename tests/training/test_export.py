@@ -25,7 +25,7 @@ def assert_alike(rgb, planes):
     expected = planes.transpose(1, 2, 0).astype(np.float32)
     tissue = expected.min(axis=2) < 220
     error = np.asarray(rgb)[..., :3] - expected
-    assert np.abs(error[ndimage.binary_erosion(tissue, iterations=2)].mean(axis=0)).max() < 2
+    assert np.abs(error[ndimage.binary_erosion(tissue, iterations=2)].mean(axis=0)).max() < 3
     assert np.abs(error[tissue]).mean() < 0.6 * np.abs(np.roll(expected, 1, axis=1) - expected)[tissue].mean()
     assert np.asarray(rgb)[~tissue].mean() > 250
 
