@@ -92,13 +92,13 @@ def _washes(fine: Hue, hue: Hue, tissue: Mask) -> Mask:
     usual = _sampled(tissue)
     tilt = hue.tilt.take(usual)
     floor = opened(fine.tilt, 3)
-    least = max(np.median(floor.take(usual)) + BLUE_WASH, np.percentile(tilt, 80) + BLUE_WASH / 4)
+    least = float(max(np.median(floor.take(usual)) + BLUE_WASH, np.percentile(tilt, 80) + BLUE_WASH / 4))
     # At the lower threshold, a strong stroke can merge with blue tissue and lose its shape.
     blue = _strokes((floor > least) & (hue.total > VISIBLE)) | _strokes(floor > least + BLUE_WASH)
 
     # Strong eosin absorbs blue and green in about the usual ratio, and red ink absorbs more blue.
     excess = hue.blue - np.median(hue.blue.take(usual) / hue.green.take(usual)) * hue.green
-    least = max(RED_WASH, 2 * np.percentile(abs(excess.take(usual)), 68))
+    least = max(RED_WASH, 2 * float(np.percentile(abs(excess.take(usual)), 68)))
     return blue | _strokes(opened((excess > least) & (hue.tilt < np.median(tilt) - RED_WASH), 2))
 
 

@@ -13,7 +13,8 @@ from stainops.slides.grid import smooth
 from stainops.stains.density import Floats, Mask
 
 MIN_GREEN = 0.365
-MAX_TILT = 0.33  # Haematoxylin reaches 0.25.
+HAEMATOXYLIN_TILT = 0.25  # At its bluest.
+MAX_TILT = 0.33
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,16 @@ class Hue:
     def brown(self) -> Mask:
         """DAB, or a pigment such as melanin."""
         return (self.green < 0.38 * self.total) & (self.tilt < -0.1 * self.total)
+
+    @property
+    def deep_brown(self) -> Mask:
+        """Warmer than an old, yellowed section gets."""
+        return self.brown & (self.tilt < -0.2 * self.total)
+
+    @property
+    def clearly_pink(self) -> Mask:
+        """Redder than any mixture of haematoxylin and DAB, with room for noise."""
+        return self.green > 0.435 * self.total + 0.14 * self.tilt
 
     @property
     def pink(self) -> Mask:

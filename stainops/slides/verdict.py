@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from stainops.errors import RejectedError
 from stainops.slides.grid import block_max, block_mean, dilate, smooth
-from stainops.slides.hue import MIN_GREEN, Hue
+from stainops.slides.hue import HAEMATOXYLIN_TILT, MIN_GREEN, Hue
 from stainops.slides.masks import tissue_mask
 from stainops.slides.survey import Survey
 from stainops.slides.white import SATURATED
@@ -22,7 +22,8 @@ MUCH_PEN = 0.05
 MANY_ARTEFACTS = 0.25
 SOME_EOSIN = 0.15
 TRACE_OF_EOSIN = 0.05
-SOME_BROWN = 0.02
+SOME_BROWN, SOME_DEEP_BROWN = 0.02, 0.03
+MUCH_BLUE = 0.3
 
 FADED = 0.18  # The P99 of green density.
 # Ranges of hue, on a scale where the two stains are about 0.4 apart. Eosin is paler, and so noisier.
@@ -65,11 +66,12 @@ def judge_sample(
         raise RejectedError("not H&E: the tissue has a single colour, which is that of neither stain")
     side = max(round(FINEST_MPP / mpp), 1) if mpp else 1
     focus = [sharpness(block_mean(patch, side), mask[::side, ::side]) for patch, mask in pairs[::3]]
+    too_blue = np.mean(hue.tilt > HAEMATOXYLIN_TILT * hue.total) > MUCH_BLUE
     return _raised(
         {
             "faded": faded,
             "one stain": not faded and hue_range < (EOSIN_ALONE if eosin else ONE_STAIN),
-            "unusual colour": not USUAL_GREEN[0] < green < USUAL_GREEN[1],
+            "unusual colour": too_blue or not USUAL_GREEN[0] < green < USUAL_GREEN[1],
             "blurred": np.median(focus) < BLURRED,
         }
     )
@@ -107,30 +109,38 @@ def _is_dark_field(overview: RGB) -> bool:
 
 def _require_stained_tissue(survey: Survey) -> None:
     """Clean tissue with eosin always passes, however much else is on the slide."""
-    stained = tissue_mask(survey.overview, survey.white)
-    solid = smooth(survey.tissue.astype(np.float32)) > 0.5  # Noise and specks are not.
+    solid = _without_specks(survey.tissue)
     tissue = _hue_within(survey, survey.tissue & solid)
-    enough = (
-        np.count_nonzero(solid) * survey.downsample**2 >= min(MIN_TISSUE, solid.size) and tissue.total.size
-    )
-    if enough and tissue.pink.mean() >= SOME_EOSIN:
+    area = np.count_nonzero(solid) * survey.downsample**2
+    enough = area >= min(MIN_TISSUE, solid.size) and tissue.total.size > 0
+    if enough and tissue.clearly_pink.mean() >= SOME_EOSIN:
         return
 
-    stained &= smooth(stained.astype(np.float32)) > 0.5
+    stained = tissue_mask(survey.overview, survey.white)
+    stained &= _without_specks(stained)
+    everything = _hue_within(survey, stained)
+    # H&E that is poor in eosin is a dull mauve, but so is haematoxylin mixed with DAB.
+    has_dab = stained.any() and everything.deep_brown.mean() > SOME_DEEP_BROWN
+    if enough and tissue.pink.mean() >= SOME_EOSIN and not has_dab:
+        return
+
     if np.count_nonzero(stained) * survey.downsample**2 < MIN_TISSUE:
         raise RejectedError(_BLANK)
-    everything = _hue_within(survey, stained)
     if not enough or np.count_nonzero(solid) < 0.25 * np.count_nonzero(stained):
         if not _is_textured(survey.overview, stained):
             raise RejectedError(f"{_BLANK}, only pen or shading")
         if stained.mean() < 0.02 and np.median(abs(everything.tilt) / everything.total) < 0.08:
             raise RejectedError(f"{_BLANK}, only dirt")
-    if everything.brown.mean() > SOME_BROWN and everything.pink.mean() < TRACE_OF_EOSIN:
+    if has_dab or (everything.brown.mean() > SOME_BROWN and everything.pink.mean() < TRACE_OF_EOSIN):
         raise RejectedError("not H&E: there is brown and no eosin, as in immunohistochemistry")
     if np.median(everything.green / everything.total) < MIN_GREEN:
         raise RejectedError("not H&E: the tissue is neither pink nor purple")
     if not enough:
         raise RejectedError(f"{_BLANK}, only pen, blood or debris")
+
+
+def _without_specks(mask: Mask) -> Mask:
+    return smooth(mask.astype(np.float32)) > 0.5
 
 
 def _hue_within(survey: Survey, mask: Mask) -> Hue:

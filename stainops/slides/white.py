@@ -63,9 +63,9 @@ def _variance(halved: Floats) -> Floats:
 
 def _lumina(rgb: RGB) -> Floats:
     """The brightest pixels, if they are neutral."""
-    colours = block_mean(rgb, 2).reshape(-1, 3)  # Sharpening overshoots the glass in single pixels.
-    top = np.percentile(colours[:, 1], 99.95)
-    colours = colours[colours[:, 1] >= top - 10].astype(np.float32)
+    pixels = block_mean(rgb, 2).reshape(-1, 3)  # Sharpening overshoots the glass in single pixels.
+    top = np.percentile(pixels[:, 1], 99.95)
+    colours = pixels[pixels[:, 1] >= top - 10].astype(np.float32)
     pink = _pinkness(colours)
     colours = colours[pink <= np.median(pink)]
     typical = np.median(colours, axis=0)

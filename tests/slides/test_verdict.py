@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from imagecodecs import jpeg8_decode, jpeg8_encode
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
@@ -134,6 +135,24 @@ def test_real_artefacts_reject_a_slide_only_if_it_has_no_tissue(data):
     assert all(isinstance(flags, tuple) for flags in verdicts.values()), verdicts
     assert "pen" in verdicts["pen_green_histoqc.png"]
     assert "pen" in verdicts["tcga-red-pen.png"]
+
+
+def restained(rgb, first, second):
+    """Other dyes in the places of haematoxylin and eosin, as a JPEG."""
+    unmixing = np.linalg.pinv([[0.6, 0.74, 0.3], [0.17, 0.86, 0.48]])
+    amounts = (-np.log10(np.maximum(rgb, 1) / 243) @ unmixing).clip(0)
+    return jpeg8_decode(jpeg8_encode((243 * 10 ** -(amounts @ [first, second])).astype(np.uint8), level=85))
+
+
+def test_real_tissue_in_dab_is_mostly_rejected(crops):
+    verdicts = [verdict(restained(rgb, [0.65, 0.70, 0.29], [0.27, 0.57, 0.78])) for rgb in crops.values()]
+    assert sum("immunohistochemistry" in reason for reason in verdicts) >= 0.75 * len(verdicts)
+
+
+@pytest.mark.parametrize("colour", [(140, 80, 30), (130, 15, 25)], ids=["brown ink", "blood"])
+def test_real_he_is_not_rejected_for_a_warm_mark(crops, colour):
+    for name, rgb in crops.items():
+        assert isinstance(verdict(painted(rgb, stroke(rgb.shape, share=0.15), colour)), tuple), name
 
 
 def strength(factor):
