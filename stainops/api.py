@@ -15,7 +15,8 @@ from stainops.slides.formats.recognition import DICOM, recognise
 from stainops.slides.memory import ArraySlide
 from stainops.slides.opening import open_slide
 from stainops.slides.slide import Slide
-from stainops.stains import kernel, sg
+from stainops.stains import kernel
+from stainops.stains.denoising import denoise
 from stainops.stains.density import RGB, transmitted
 from stainops.stains.profile import StainProfile
 from stainops.stains.references import built_in
@@ -76,7 +77,7 @@ def posterior(rgb: ArrayLike, profile: StainProfile, *, p: float = 1) -> NDArray
     """
     if not 0 <= p <= 1:
         raise SetupError(f"p must be from 0 to 1, not {p}")
-    return sg.denoise(Sample.whole(_pixels(rgb), profile.white), profile.matrix[:, :2], p)[0]
+    return denoise(Sample.whole(_pixels(rgb), profile.white), profile.matrix[:, :2], p)[0]
 
 
 def single_stains(rgb: ArrayLike, profile: StainProfile) -> tuple[RGB, RGB]:

@@ -13,10 +13,10 @@ import numpy as np
 from stainops.api import load_profile
 from stainops.archive.labelling import describe
 from stainops.archive.listing import ListedSlide, list_slides
-from stainops.errors import SetupError, StainopsError, UnreadableError
+from stainops.errors import RejectedError, SetupError, StainopsError, UnreadableError
 from stainops.settings import Fitting, Method
 from stainops.slides.appearance import Appearance, full_patches, typical_patch
-from stainops.slides.fitting import assess, fit_patches
+from stainops.slides.fitting import ONE_STAIN, assess, fit_patches
 from stainops.slides.opening import open_slide
 from stainops.slides.sampling import Patches
 from stainops.stains.density import RGB
@@ -60,7 +60,7 @@ class Trial:
 
 
 def in_sampling_order(source: Location, centre_from: str, seed: int) -> list[ListedSlide]:
-    """All slides, shuffled and then dealt from each centre in turn, so that the first few span the archive."""
+    """All slides, shuffled and dealt from each centre in turn, so that the first few span the archive."""
     slides = list_slides(source, exclude=None, memo={})
     facts, _ = describe([slide.id for slide in slides], centre_from, None)
     centres = defaultdict(list)
@@ -127,7 +127,10 @@ def table(trials: Sequence[Trial]) -> list[list[str]]:
 def _try_slide(slide: ListedSlide, references: Mapping[Method, StainProfile], seed: int) -> Trial:
     if slide.fault:
         raise UnreadableError(slide.fault)
-    patches = assess(open_slide(slide.files), Fitting(seed=seed)).patches
+    assessment = assess(open_slide(slide.files), Fitting(seed=seed))
+    if ONE_STAIN in assessment.flags:
+        raise RejectedError("it shows one stain only, so no method has two to tell apart")
+    patches = assessment.patches
     full = full_patches(patches.native)
     pixels, example = full.colours(SCORED_PIXELS), typical_patch(full)
     parts = _poorest_and_richest(patches)

@@ -1,7 +1,9 @@
 """From a slide to its profile, its flags, or the reason why it has none."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +13,8 @@ from stainops.slides.sampling import Patches, largest_region, sample_patches
 from stainops.slides.slide import Slide
 from stainops.slides.survey import Survey, survey
 from stainops.slides.verdict import judge_sample, judge_survey
-from stainops.stains.methods import estimators
+from stainops.stains import lone
+from stainops.stains.methods import Estimator, estimators
 from stainops.stains.metrics import residual_share
 from stainops.stains.profile import MIN_WHITE, StainProfile
 from stainops.stains.sample import Estimate, Matrix, Sample
@@ -22,6 +25,7 @@ STATISTICS_PIXELS = 250_000
 MIN_TISSUE_PIXELS = 16
 MIN_P99 = 0.01  # an absent stain's P99 can be zero or less
 POOR_FIT_RESIDUAL = 0.12
+ONE_STAIN, FALLBACK = "one stain", ("fallback",)
 
 
 @dataclass(frozen=True)
@@ -59,15 +63,15 @@ def assess(
     if fitting.region == "largest":
         largest = sample_patches(slide, seen, largest_region(seen), fitting.seed).reduced
         patches = replace(patches, reduced=largest) if _has_tissue(largest) else patches
-    profile, doubts = fit_patches(patches, fitting, prior)
+    profile, doubts = fit_patches(patches, fitting, prior, one_stain=ONE_STAIN in flags)
     return Assessment(profile, seen, tuple(dict.fromkeys([*flags, *doubts])), patches)
 
 
 def fit_patches(
-    patches: Patches, fitting: Fitting, prior: StainProfile | None = None
+    patches: Patches, fitting: Fitting, prior: StainProfile | None = None, *, one_stain: bool = False
 ) -> tuple[StainProfile, tuple[str, ...]]:
     """Vectors from the reduced patches and P99 from the native ones, with flags for a doubtful fit."""
-    estimate, flags = _estimate(patches.reduced, fitting, _prior_matrix(fitting, prior))
+    estimate, flags = _estimate(patches.reduced, fitting, _prior_matrix(fitting, prior), one_stain)
     profile = _profile(estimate, patches, fitting)
     return profile, (*flags, "poor fit") if profile.residual > POOR_FIT_RESIDUAL else flags
 
@@ -91,19 +95,21 @@ def _judge_patches(patches: Patches, mpp: float | None) -> tuple[str, ...]:
     return judge_sample(list(native.rgb), list(native.tissue), native.white, mpp)
 
 
-def _estimate(sample: Sample, fitting: Fitting, prior: Matrix | None) -> tuple[Estimate, tuple[str, ...]]:
+def _estimate(
+    sample: Sample, fitting: Fitting, prior: Matrix | None, one_stain: bool
+) -> tuple[Estimate, tuple[str, ...]]:
     """The first valid estimate: the method's own, SG's from fixed vectors, or those vectors themselves."""
-    attempts = {
-        (): estimators(prior, fitting.p)[fitting.method],
-        ("fallback",): estimators(RUIFROK)["sg-l1"],
-    }
-    for flags, estimator in attempts.items() if _has_tissue(sample) else ():
+    attempts: list[tuple[Estimator, tuple[str, ...]]] = [
+        (estimators(prior, fitting.p)[fitting.method], ()),
+        (estimators(RUIFROK)["sg-l1"], FALLBACK),
+    ]
+    if one_stain and fitting.method != "ruifrok":
+        attempts = [(partial(lone.estimate, usual=RUIFROK if prior is None else prior), FALLBACK)]
+    for estimator, flags in attempts if _has_tissue(sample) else ():
         estimate = estimator(sample)
-        try:
+        with suppress(RejectedError):
             return replace(estimate, matrix=validated(estimate.matrix)), flags
-        except RejectedError:
-            continue
-    return Estimate(RUIFROK, converged=False), ("fallback",)
+    return Estimate(RUIFROK, converged=False), FALLBACK
 
 
 def _profile(estimate: Estimate, patches: Patches, fitting: Fitting) -> StainProfile:

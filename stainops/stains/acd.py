@@ -13,6 +13,7 @@ STEPS, LEARNING_RATE, START_ACCUMULATOR = 300, 0.05, 0.1
 BATCHES, BATCH_PIXELS = 20, 1500
 PURITY_WEIGHT, BALANCE_WEIGHT, ENERGY_WEIGHT = 0.002, 10, 1
 HAEMATOXYLIN_SHARE, ENERGY = 0.6, 0.3
+MIN_AMOUNT = 0.05  # bounds the weight of a stain that is absent
 DAB = unit(np.array([0.27, 0.57, 0.78]))  # where the third vector starts
 SETTLED_DEGREES = 0.5  # over the last pass through the batches
 
@@ -22,7 +23,7 @@ def estimate(sample: Sample) -> Estimate:
     densities = sample.densities(BATCHES * BATCH_PIXELS) * math.log(10)
     batches = [densities[start::BATCHES].T.copy() for start in range(min(BATCHES, len(densities)))]
     red, green, blue = np.column_stack([RUIFROK, DAB])
-    parameters = np.array([np.arcsin(blue), np.arctan2(red, green), np.ones(3)])
+    parameters = np.array([np.arcsin(blue), np.arctan2(red, green), _balanced_weights(densities)])
     accumulated = np.full_like(parameters, START_ACCUMULATOR)
     for step in range(STEPS):
         if step % BATCHES == 0:
@@ -32,6 +33,15 @@ def estimate(sample: Sample) -> Estimate:
         parameters -= LEARNING_RATE * gradient / np.sqrt(accumulated)
     matrix = _matrix(parameters)[:, :2]
     return Estimate(matrix, STEPS, bool(angle(matrix, before).max() < SETTLED_DEGREES))
+
+
+def _balanced_weights(densities: Floats) -> Floats:
+    """Weights that meet the balance and the energy from the start.
+
+    From the paper's 1, the first steps turn the vectors to do the weights' work, and nuclei come out cyan.
+    """
+    amounts = np.maximum(np.linalg.pinv(RUIFROK) @ densities.mean(axis=0), MIN_AMOUNT)
+    return np.append(ENERGY * np.array([HAEMATOXYLIN_SHARE, 1 - HAEMATOXYLIN_SHARE]) / amounts, 1)
 
 
 def _matrix(parameters: Floats) -> Matrix:

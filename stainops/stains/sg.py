@@ -7,7 +7,6 @@ The penalty on a concentration's differences is |t|^p / p, or log|t|, its limit,
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stainops.stains.sample import Estimate, Matrix, Sample
 from stainops.stains.stencils import SPECTRA, STEPS, Flat, Pairs, dot
@@ -50,7 +49,7 @@ class Posterior:
         self.precision = 0.0  # β
         self.epsilon = 1e-6 * max(self.concentrations.sum(dtype=float) / (2 * self.count), 1e-3)
 
-    def iterate(self, *, move_vectors: bool = True) -> bool:
+    def iterate(self) -> bool:
         """Update everything once, and say whether it has all settled."""
         matrix, concentrations = self.matrix.copy(), self.concentrations.copy()
         gram = np.array([[dot(a, b) for b in concentrations] for a in concentrations])
@@ -59,8 +58,7 @@ class Posterior:
         misfit = self.energy - 2 * np.sum(matrix * pull) + np.sum(matrix.T @ matrix * moments)
         misfit += 3 * self.vector_variance @ moments.diagonal()
         self.precision = 1 / max(misfit / (3 * self.count), MIN_NOISE)
-        if move_vectors:
-            self._update_vectors(moments, pull)
+        self._update_vectors(moments, pull)
         for stain in range(2):
             self._update_concentration(stain)
         concentrations -= self.concentrations
@@ -75,7 +73,7 @@ class Posterior:
             variance = 1 / (self.precision * moments[stain, stain] + tie[stain])
             evidence = pull[:, stain] - moments[stain, other] * self.matrix[:, other]
             vector = variance * (self.precision * evidence + tie[stain] * self.prior[:, stain])
-            length = np.linalg.norm(vector)
+            length = max(float(np.linalg.norm(vector)), 1e-30)
             self.matrix[:, stain], self.vector_variance[stain] = vector / length, variance / length**2
 
     def _update_concentration(self, stain: int) -> None:
@@ -103,12 +101,3 @@ def estimate(sample: Sample, prior: Matrix, p: float = 1) -> Estimate:
         if posterior.iterate() and iteration >= MIN_ITERATIONS:
             return Estimate(posterior.matrix, iteration)
     return Estimate(posterior.matrix, MAX_ITERATIONS, converged=False)
-
-
-def denoise(sample: Sample, matrix: Matrix, p: float = 1) -> NDArray[np.float32]:
-    """(patch, y, x, 2) posterior mean concentrations, given the stain vectors."""
-    posterior = Posterior(sample, matrix, p, variance=0)
-    for iteration in range(1, MAX_ITERATIONS + 1):
-        if posterior.iterate(move_vectors=False) and iteration >= MIN_ITERATIONS:
-            break
-    return posterior.concentrations.T.reshape(*sample.tissue.shape, 2).astype(np.float32)

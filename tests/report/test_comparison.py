@@ -1,0 +1,103 @@
+"""`stainops compare`."""
+
+import numpy as np
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+import stainops
+from stainops.cli import app
+from stainops.errors import SetupError
+from stainops.report import comparison, contact_sheet
+from stainops.slides.synthetic import CENTRES
+from stainops.stains.metrics import nmi
+from stainops.storage import Location
+from tests.support.archives import field
+
+
+def put(path, rgb):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(rgb).save(path)
+    return path
+
+
+def compare(*arguments):
+    """The printed table, by method and heading, and all that was said."""
+    result = CliRunner().invoke(app, ["compare", *map(str, arguments)], catch_exceptions=False)
+    rows = [line.split() for line in result.stdout.splitlines()]
+    table = {
+        row[0]: dict(zip(comparison.HEADINGS, row, strict=True))
+        for row in rows
+        if row and row[0] in ("none", *comparison.METHODS)
+    }
+    return table, result.output
+
+
+def test_methods_are_scored_and_drawn_and_bad_slides_are_named(tmp_path):
+    source, sheet = tmp_path / "source", tmp_path / "sheet.png"
+    for centre in CENTRES:
+        put(source / centre / "é [1].png", field(centre))
+    put(source / "blank.png", np.full((300, 300, 3), 250, np.uint8))
+    (source / "empty.svs").touch()
+    table, said = compare(source, "--sheet", sheet)
+
+    assert "4 of 6 slides" in said
+    assert "Left out blank.png: blank" in said
+    assert "Left out empty.svs: the file is empty" in said
+    assert list(table) == ["none", *comparison.METHODS]
+    nmis = [nmi(image[image.mean(axis=-1) < 225]) for image in map(field, CENTRES)]
+    assert float(table["none"]["NMI CV"]) == pytest.approx(np.std(nmis) / np.mean(nmis), rel=0.25)
+    assert float(table["sg-l1"]["spread"]) < float(table["none"]["spread"]) / 5
+    assert 0 < float(table["sg-l1"]["drift"]) < 10
+    assert float(table["sg-l1"]["structure"]) > 0.95
+    assert int(table["ruifrok"]["flagged"]) > int(table["sg-l1"]["flagged"]) == 0
+
+    with Image.open(sheet) as picture:
+        pixels = np.array(picture)
+    top, step = contact_sheet.MARGIN + 2 * contact_sheet.LINE, contact_sheet.LINE + contact_sheet.CELL
+    scanned, normalized = (
+        [pixels[top + row * step :, left:][:150, :150].mean(axis=(0, 1)) for row in range(len(CENTRES))]
+        for left in (contact_sheet.MARGIN, contact_sheet.MARGIN + contact_sheet.CELL + contact_sheet.GAP)
+    )
+    assert np.ptp(normalized, axis=0).max() < np.ptp(scanned, axis=0).max() / 2
+
+
+def test_one_small_image_shows_no_figure_that_it_cannot_give(tmp_path):
+    image, target = (
+        put(tmp_path / "one.png", field()[:200, :200]),
+        put(tmp_path / "target.png", field("centre-b")),
+    )
+    table, _ = compare(image, "--sheet", tmp_path / "sheet.png", "--reference", target)
+    assert [table["sg-l1"][name] for name in ("NMI CV", "spread", "drift")] == ["-"] * 3
+
+
+def test_the_example_is_what_the_python_functions_give(tmp_path):
+    image = field("centre-c")[:200, :200]
+    slides = comparison.in_sampling_order(Location.parse(put(tmp_path / "one.png", image)), "folder", 0)
+    (trial,) = comparison.try_slides(slides, 1, comparison.references(None), 0, print)
+    for method in comparison.METHODS:
+        assert (trial.results[method].example == stainops.normalize(image, stainops.fit(image, method))).all()
+
+
+def test_a_large_centre_does_not_crowd_out_small_ones(tmp_path):
+    for name in [*(f"large/{number}.svs" for number in range(30)), "small/1.svs", "tiny/1.svs"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    order = [slide.id for slide in comparison.in_sampling_order(Location.parse(tmp_path), "folder", 0)]
+    assert len(set(order)) == 32
+    assert {name.split("/")[0] for name in order[:3]} == {"large", "small", "tiny"}
+    with pytest.raises(SetupError, match="nothing to compare"):
+        compare(tmp_path, "--sheet", tmp_path.with_suffix(".png"))
+
+
+def test_the_sheet_is_never_written_into_the_source(tmp_path):
+    slide = put(tmp_path / "one.png", field())
+    before = slide.read_bytes()
+    for source, sheet in [
+        (tmp_path, tmp_path / "sheet.png"),
+        (slide, slide),
+        (slide, tmp_path / "sheet.svs"),
+    ]:
+        with pytest.raises(SetupError, match="give --sheet"):
+            compare(source, "--sheet", sheet)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]

@@ -1,0 +1,80 @@
+"""Validation of matrices and profiles, and the transform between two profiles."""
+
+import json
+from itertools import product
+
+import numpy as np
+import pytest
+
+from stainops.errors import RejectedError, SetupError
+from stainops.stains.profile import StainProfile
+from stainops.stains.references import most_typical
+from stainops.stains.transform import MAX_GAIN, between, is_bounded
+from stainops.stains.validation import validated
+from stainops.stains.vectors import RUIFROK, unit, with_residual
+
+TYPED = {"matrix": [[0.65, 0.07], [0.70, 0.99], [0.29, 0.11]], "white": [240, 240, 240], "p99": [1, 0.5]}
+# Both columns of the second are nearer to Ruifrok's eosin than to his haematoxylin, or as near.
+PAIRS = [RUIFROK, unit(np.array([[0.41, 0.04], [0.79, 0.78], [0.46, 0.63]]))]
+
+
+def profile(**changes):
+    return StainProfile(**TYPED | changes)
+
+
+@pytest.mark.parametrize("matrix", PAIRS)
+def test_columns_in_any_order_sign_and_length_come_out_haematoxylin_first(matrix):
+    for order, *scales in product(([0, 1], [1, 0]), (3, -1), (1, -0.2)):
+        np.testing.assert_allclose(validated(matrix[:, order] * scales), matrix)
+
+
+@pytest.mark.parametrize(
+    ("second", "reason"),
+    [
+        ([np.nan, 1, 0], "not finite"),
+        ([0, 0, 0], "zero"),
+        ([0.635, 0.727, 0.26], "apart"),
+        ([0.1, 0.2, 0.97], "no colour of"),
+        ([-0.3, 0.9, 0.3], "no colour of eosin"),
+    ],
+)
+def test_an_implausible_matrix_is_rejected_with_the_reason(second, reason):
+    with pytest.raises(RejectedError, match=reason):
+        validated(np.column_stack([RUIFROK[:, 0], second]))
+
+
+@pytest.mark.parametrize("changes", [{}, {"matrix": with_residual(RUIFROK), "p99": [1, 0.5, 0]}])
+def test_a_profile_equals_itself_after_being_saved_even_with_a_bom(changes):
+    saved = profile(**changes)
+    np.testing.assert_allclose(np.linalg.norm(saved.matrix, axis=0), 1)
+    assert StainProfile.from_json(b"\xef\xbb\xbf" + saved.model_dump_json().encode(), "p.json") == saved
+    assert saved != profile(p99=[1, 0.6])
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"matrix": RUIFROK.T.tolist()}, "rows R, G, B"),
+        ({"matrix": RUIFROK[:, ::-1].tolist()}, "haematoxylin first"),
+        ({"matrix": (2 * RUIFROK).tolist()}, "length 1"),
+        ({"matrix": [[1, 2], [3]]}, "equal length"),
+        ({"matrix": np.column_stack([RUIFROK, [1, 0, 0]]).tolist()}, "cross product"),
+        ({"white": [0.9, 0.9, 0.9]}, "white"),
+        ({"p99": [1, 0]}, "p99"),
+        ({"p99": [1, float("nan")]}, "finite"),
+    ],
+)
+def test_a_wrong_profile_is_refused_in_one_line(changes, reason):
+    with pytest.raises(SetupError, match=f"^p.json is not a stain profile .*{reason}.*$"):
+        StainProfile.from_json(json.dumps(TYPED | changes).encode(), "p.json")
+
+
+def test_gain_is_the_ratio_of_p99s_within_its_bound():
+    assert between(profile(p99=[2, 0.25]), profile()).gain.tolist() == [0.5, 2, 0]
+    assert not is_bounded(profile(p99=[2, 0.25]), profile())
+    assert between(profile(p99=[20, 0.01]), profile()).gain.tolist() == [1 / MAX_GAIN, MAX_GAIN, 0]
+    assert is_bounded(profile(p99=[1, 0.01]), profile())
+
+
+def test_the_most_typical_profile_is_not_drawn_to_an_outlier():
+    assert most_typical([profile(p99=[h, 0.5]) for h in (0.8, 9, 1.2, 1, 0.9)]) == 3
