@@ -1,18 +1,18 @@
 """The main job as a Prefect flow: one task for each stage, never one for each slide or tile."""
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, TypeVar
 
-from prefect import flow, get_run_logger, task
+from prefect import flow, task
 from prefect.artifacts import create_table_artifact
 from prefect.events import emit_event
+from prefect.exceptions import TerminationSignal
 from prefect.states import Completed, Failed, State
 
 from flows.credentials import PlainSettings, PlainUrl
 from flows.guard import guarded
+from flows.logs import logging_to_prefect
 from stainops.errors import SetupError
 from stainops.pipeline.run import started
 from stainops.pipeline.summarize import Summary
@@ -37,7 +37,7 @@ def normalize_archive(source: PlainUrl, dest: PlainUrl, settings: PlainSettings 
         settings: The options of `stainops run`.
     """
     try:
-        with _logging_to_prefect(), started(source, dest, settings) as run:
+        with logging_to_prefect(), started(source, dest, settings) as run:
             backlog = _stage("discover", run.discover)
             _stage("estimate and apply", lambda: run.process(backlog))
             summary = _stage("summarize", run.summarize)
@@ -49,7 +49,17 @@ def normalize_archive(source: PlainUrl, dest: PlainUrl, settings: PlainSettings 
 
 def _stage(name: str, work: Callable[[], T]) -> T:
     """Stages share their data by closure: Prefect would walk through arguments, slide by slide."""
-    return task(work, name=name, persist_result=False)()
+
+    @task(name=name, persist_result=False)
+    def stage() -> T:
+        try:
+            return work()
+        except SystemError as error:  # what Ray makes of Prefect's signal to stop, if it comes during a wait
+            if isinstance(error.__cause__, TerminationSignal):
+                raise error.__cause__ from None
+            raise
+
+    return stage()
 
 
 def _publish(summary: Summary, dest: str) -> None:
@@ -69,24 +79,3 @@ def _state(summary: Summary) -> State[Any]:
     causes = [f"{row.slide_id}: {row.reason}" for row in summary.failures[:_FAILURES_NAMED]]
     message = ". ".join(filter(None, [summary.headline, *causes, summary.unsaved]))
     return Failed(name="SlidesFailed" if summary.failures else "Failed", message=message)
-
-
-@contextmanager
-def _logging_to_prefect() -> Iterator[None]:
-    run_logger = get_run_logger()
-
-    class Forward(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            run_logger.log(record.levelno, "%s", record.getMessage())
-
-    logger, handler = logging.getLogger("stainops"), Forward()
-    level, propagate = logger.level, logger.propagate
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagate

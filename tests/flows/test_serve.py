@@ -1,5 +1,6 @@
 """What `python -m flows.serve` refuses, before it starts anything."""
 
+import base64
 import os
 import socket
 import subprocess
@@ -42,10 +43,10 @@ def test_a_port_in_use_is_named(tmp_path):
         assert f"port {port} is in use" in refusal(tmp_path, "in", "out", f"--port={port}")
 
 
-@given(
-    st.from_regex(r"[A-Za-z+][A-Za-z0-9+/]{39}", fullmatch=True), st.sampled_from(["s3", "zip::s3", "sftp"])
-)
-def test_an_aws_secret_is_found_wherever_its_slashes_fall(secret, protocol):
+@given(st.binary(min_size=30, max_size=30), st.integers(1, 39), st.sampled_from(["s3", "zip::s3", "sftp"]))
+def test_an_aws_secret_is_found_wherever_its_slashes_fall(noise, slash, protocol):
+    text = base64.b64encode(noise).decode()
+    secret = f"w{text[:slash]}/{text[slash:]}"
     url = f"{protocol}://KEY:{secret}@slides/2024"
     for source, dest, table in [(url, "out", None), ("in", url, None), ("in", "out", url)]:
         with pytest.raises(SetupError, match="credentials") as error:

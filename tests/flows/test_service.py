@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 
 from stainops.storage import Location
@@ -107,6 +109,8 @@ def test_a_failed_slide_shows_in_the_state_and_in_an_artifact(service, nights):
     assert failure["slide"] == "oslo/broken.svs"
     assert f"oslo/broken.svs: {failure['reason']}" in state["message"]
     assert service.artifact(nights.second, "failed-slides") == []
+    (complaint,) = [log["message"] for log in service.of_run("logs", nights.first) if log["level"] >= 30]
+    assert complaint == f"oslo/broken.svs failed: {failure['reason']}"
 
 
 def test_a_run_that_falls_due_during_another_is_dropped(nights):
@@ -183,21 +187,15 @@ def stuck(service, s3, bucket, tmp_path):
         proxy.before = hold_up_the_pixels
         try:
             run = service.request_run(
-                parameters={"source": f"{bucket}/in", "dest": f"{bucket}/out"},
+                parameters={"source": f"{bucket}/in", "dest": f"{bucket}/out", "settings": {"workers": 1}},
                 job_variables={"env": {"AWS_ENDPOINT_URL": proxy.endpoint}},
             ).json()
             assert writing.wait(300)
-            (driver,) = [
-                child for child in service.process.children(True) if child.pid == pid_of(service, run)
-            ]
+            driver = psutil.Process(int(service.ask("GET", f"flow_runs/{run['id']}")["infrastructure_pid"]))
             assert titled(driver, "ray::dask")
             yield run, [driver, *driver.children(recursive=True)]
         finally:
             released.set()
-
-
-def pid_of(service, run):
-    return int(service.ask("GET", f"flow_runs/{run['id']}")["infrastructure_pid"])
 
 
 def is_leased(dest):
@@ -232,7 +230,6 @@ def test_the_server_makes_no_run_of_a_url_with_a_password(service, parameters):
 
 def test_called_from_python_the_flow_says_why_it_cannot_start_and_gives_no_password_away(service, s3):
     script = f"""
-import os
 from flows.normalize import normalize_archive
 from stainops.errors import SetupError
 from stainops.settings import Settings
@@ -242,19 +239,23 @@ for flow in normalize_archive, normalize_archive.with_options(retries=1):
         flow("in", "out", Settings(table="s3://key:{PASSWORD}@tables/cohort.csv"))
     except SetupError as error:
         print(error)
-state = normalize_archive("s3://no-such-bucket", "s3://no-such-bucket/out", return_state=True)
+state = normalize_archive("s3://slides", "s3://datasets/main", return_state=True)
 print(state.name, state.message)
 """
-    environment = os.environ | service.environment | s3.environment
-    result = subprocess.run(
-        [sys.executable, "-c", script], cwd=PROJECT, env=environment, capture_output=True, text=True
-    )
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        endpoint = {"AWS_ENDPOINT_URL": f"http://me:hunter2@127.0.0.1:{deaf.getsockname()[1]}"}
+        environment = os.environ | service.environment | s3.environment | endpoint
+        result = subprocess.run(
+            [sys.executable, "-c", script], cwd=PROJECT, env=environment, capture_output=True, text=True
+        )
     first, second, third = result.stdout.splitlines()
     assert (
         first == second == "table must not hold credentials or a query; set them in the worker's environment"
     )
-    assert third.startswith("CouldNotStart")
-    assert service.remembers(third.removeprefix("CouldNotStart "))
+    assert third.startswith("CouldNotStart cannot ")
+    assert "hunter2" not in result.stdout + result.stderr
+    assert service.remembers("CouldNotStart")
     assert not service.remembers("hunter2")
 
 
