@@ -7,6 +7,7 @@ The torchstain rows need the `peers` dependency group. The tiatoolbox rows are p
 
 import argparse
 import json
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -134,6 +135,7 @@ def main() -> None:
         parser.error(f"there is no row {', '.join(sorted(unknown))}")
     if not (data := os.environ.get("STAINOPS_TEST_DATA")):
         parser.error("set STAINOPS_TEST_DATA to the folder of real images")
+    logging.getLogger("stainops").setLevel(logging.ERROR)  # flags would bury the table
     print("| Method | NMI CV | spread | scanner | drift | structure | WSSB angle |\n" + "|---" * 7 + "|")
     for name in rows:
         print(row(name, Path(data)), flush=True)

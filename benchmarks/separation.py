@@ -3,6 +3,7 @@
 python -m benchmarks.separation [accuracy] [cost]
 """
 
+import logging
 import sys
 import tempfile
 import time
@@ -108,6 +109,7 @@ def _cpu_seconds(work: Callable[[], object]) -> float:
 
 
 if __name__ == "__main__":
+    logging.getLogger("stainops").setLevel(logging.ERROR)  # flags would bury the tables
     sections = {"accuracy": accuracy, "cost": cost}
     for section in sys.argv[1:] or sections:
         sections[section]()

@@ -85,7 +85,7 @@ def _prior_matrix(fitting: Fitting, prior: StainProfile | None) -> Matrix | None
 
 
 def _has_tissue(sample: Sample) -> bool:
-    return np.count_nonzero(sample.tissue) >= MIN_TISSUE_PIXELS
+    return int(np.count_nonzero(sample.tissue)) >= MIN_TISSUE_PIXELS
 
 
 def _judge_patches(patches: Patches, mpp: float | None) -> tuple[str, ...]:

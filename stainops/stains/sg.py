@@ -38,7 +38,7 @@ class Posterior:
         self.count = np.count_nonzero(sample.tissue)
         # Below p = 1 the weights span too many orders of magnitude for single precision.
         self.real = np.float32 if p == 1 else np.float64
-        self.density = np.array(sample.density.reshape(-1, 3).T, self.real, order="C")  # Y
+        self.density: Flat = np.array(sample.density.reshape(-1, 3).T, self.real, order="C")  # Y
         self.density *= sample.tissue.ravel()
         self.energy = sum(dot(channel, channel) for channel in self.density)
         self.matrix = prior.copy()  # M

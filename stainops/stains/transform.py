@@ -33,7 +33,7 @@ def between(profile: StainProfile, reference: StainProfile) -> Transform:
     gain = np.append(np.clip(reference.p99[:2] / profile.p99[:2], 1 / MAX_GAIN, MAX_GAIN), 0)
     return Transform(
         white=profile.white,
-        unmix=np.linalg.inv(with_residual(profile.matrix)),
+        unmix=np.linalg.inv(with_residual(profile.matrix)).astype(np.float64),
         remix=with_residual(reference.matrix) * gain,
         gain=gain,
         channels=profile.matrix.shape[1],

@@ -4,6 +4,7 @@ from typing import get_args
 
 import numpy as np
 import pytest
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -18,7 +19,8 @@ from stainops.stains.metrics import lab
 from stainops.stains.references import built_in
 from stainops.stains.sample import Sample
 from stainops.stains.vectors import RUIFROK, angle
-from tests.support.archives import field
+from tests.support.archives import field, put_slide
+from tests.support.datasets import build_dataset
 
 METHODS = get_args(Method)
 # These three stay near Ruifrok's vectors, or spread to the widest pair that fits.
@@ -52,6 +54,14 @@ class TestContract:
         red, green, blue = np.moveaxis(np.array(after, float), -1, 0)
         cyan_or_yellow = green > np.minimum(red, blue) + 20
         assert cyan_or_yellow.mean() < (0.05 if method in ROUGH else 0.001)
+
+    def test_a_run_stores_what_the_python_functions_give(self, method, tmp_path):
+        put_slide(tmp_path / "source" / "a.tiff", "centre-d", compression="zlib")
+        build_dataset(tmp_path / "source", tmp_path / "dest", method=method)
+        stored = zarr.open_array(tmp_path / "dest/slides/a.tiff.zarr/normalized/0", mode="r")[:]
+        image = field("centre-d")
+        expected = stainops.normalize(image, stainops.fit(image, method, mpp=0.5))
+        assert (np.moveaxis(stored, 0, -1) == expected).all()
 
     @settings(max_examples=15)
     @given(
