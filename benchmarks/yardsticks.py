@@ -53,13 +53,13 @@ def peer_seconds(slide: Path, folder: Path, dataset: Dataset) -> dict[str, float
     Every write is a whole shard, and the concentrations are those that torchstain computes anyway.
     """
     import torch
-    from torchstain.normalizers import MacenkoNormalizer
+    from torchstain import normalizers
 
     torch.set_num_threads(1)
     backends = {"torch": lambda rgb: torch.from_numpy(rgb).permute(2, 0, 1), "numpy": lambda rgb: rgb}
     seconds = {}
     for backend, as_input in backends.items():
-        normalizer, solved = MacenkoNormalizer(backend), []
+        normalizer, solved = normalizers.MacenkoNormalizer(backend), []
         _keep_concentrations(normalizer, solved)
         with threadpool_limits(1):
             start = time.process_time()

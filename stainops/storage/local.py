@@ -1,4 +1,4 @@
-"""What an object store gives for free and a file system does not: atomic writes and flat listings."""
+"""What an object store gives and a file system does not: atomic, lasting writes and flat listings."""
 
 import os
 import uuid
@@ -11,19 +11,35 @@ PARTIAL_SUFFIX = ".partial"
 OnError = Callable[[str, OSError], None]
 
 
-def write(path: Path, parts: Sequence[bytes], *, exclusive: bool = False) -> None:
+def write(path: Path, parts: Sequence[bytes], *, exclusive: bool, lazily: bool) -> None:
     """Write beside `path` and rename, so that a reader sees the whole file or none of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         with partial.open("wb") as file:
             file.writelines(parts)
+        if not lazily:
+            _sync(partial)
         if exclusive:
             path.hardlink_to(partial)
         else:
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def settle(folder: str) -> None:
+    """Wait until every file under `folder` is on the disk, and remove those that a killed writer left."""
+    for name, _ in walk(folder):
+        if name.endswith(PARTIAL_SUFFIX):
+            Path(name).unlink(missing_ok=True)
+        else:
+            _sync(Path(name))
+
+
+def _sync(path: Path) -> None:
+    with path.open("r+b", buffering=0) as file:
+        os.fsync(file)
 
 
 def walk(

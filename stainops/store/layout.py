@@ -8,6 +8,7 @@ chunk of the next tier, so the coarse levels of 256 blocks are merged by one tas
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -48,7 +49,7 @@ class Layout:
     """Which chunks of level 0 are written. The others are surely glass."""
     _kept_at: dict[int, Mask] = field(default_factory=dict, init=False, repr=False)
 
-    @property
+    @cached_property
     def levels(self) -> int:
         return 1 + max(math.ceil(math.log2(max(self.width, self.height) / COARSEST)), 0)
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import google_crc32c
+import imagecodecs
 import numpy as np
-from numcodecs import blosc
 from numpy.typing import NDArray
 
 from stainops.errors import DamagedError
@@ -18,8 +18,7 @@ from stainops.settings import Output
 from stainops.store.halving import Planes
 from stainops.store.layout import CHUNK, Cell
 
-blosc.use_threads = False  # parallelism is between tasks; a thread pool also hangs after a fork
-
+_BLOCK_BYTES = 4 * CHUNK**2  # all of a chunk at once: each plane of bits is then one long run
 _ABSENT = 2**64 - 1
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _CHECKSUM = {"name": "crc32c"}
@@ -41,15 +40,18 @@ class Pixels:
 
     @classmethod
     def of(cls, output: Output, stains: int) -> "Pixels":
+        """Concentrations gain most from entropy coding. RGB is what training reads, so it must decode fast."""
         if output == "concentrations":
-            return cls(output, stains, "float16", 0, "lz4", 5)
-        return cls(output, 3, "uint8", 255, "lz4", 5)
+            return cls(output, stains, "float16", 0, "zstd", 1)
+        return cls(output, 3, "uint8", 255, "lz4", 9)
 
     def blank(self, width: int = CHUNK, height: int = CHUNK) -> Planes:
         return np.full((self.channels, height, width), self.glass, self.dtype)
 
     def compress(self, chunk: Planes) -> bytes:
-        return blosc.compress(chunk, self.compressor.encode(), self.effort, blosc.BITSHUFFLE, 0)
+        # One thread: parallelism is between tasks, and a thread pool hangs after a fork.
+        options: Any = {"shuffle": "bitshuffle", "blocksize": _BLOCK_BYTES, "numthreads": 1}
+        return bytes(imagecodecs.blosc_encode(chunk, self.effort, compressor=self.compressor, **options))
 
     def encode(self, chunk: Planes) -> Encoded:
         compressed = self.compress(chunk)
@@ -57,7 +59,7 @@ class Pixels:
 
     def decode(self, stored: memoryview) -> Planes:
         chunk = np.empty((self.channels, CHUNK, CHUNK), self.dtype)
-        blosc.decompress(checked(stored), chunk)
+        imagecodecs.blosc_decode(checked(stored), numthreads=1, out=chunk.reshape(-1).view(np.uint8).data)
         return chunk
 
     def codecs(self) -> list[dict[str, Any]]:
@@ -67,7 +69,7 @@ class Pixels:
             "clevel": self.effort,
             "shuffle": "bitshuffle",
             "typesize": np.dtype(self.dtype).itemsize,
-            "blocksize": 0,
+            "blocksize": _BLOCK_BYTES,
         }
         sharding = {
             "chunk_shape": [self.channels, CHUNK, CHUNK],
