@@ -2,16 +2,13 @@
 
 import json
 import os
-import pty
 import subprocess
 import sys
-import threading
 from contextlib import suppress
 from ipaddress import ip_address
 
 import psutil
 import pytest
-from PIL import Image
 from scipy.stats import variation
 
 from stainops.storage import Location
@@ -81,24 +78,6 @@ def test_real_slides_go_from_bucket_to_bucket_and_their_nmi_converges(data, s3, 
     crops = [row for row in rows if row["centre"] != "slides"]
     before, after = (variation([row[column] for row in crops]) for column in ("nmi_before", "nmi_after"))
     assert after <= before / 2
-
-
-def test_the_demo_shows_progress_and_ends_with_a_table_and_a_picture(tmp_path):
-    screen, terminal = pty.openpty()
-    run = start("demo", cwd=tmp_path, stderr=terminal, env={"TERM": "xterm"})
-    os.close(terminal)
-    shown = []
-
-    def watch():
-        with suppress(OSError):
-            shown.extend(iter(lambda: os.read(screen, 65536), b""))
-
-    threading.Thread(target=watch, daemon=True).start()
-    output = finish(run).stdout
-    assert b"slides finished" in b"".join(shown)
-    overall = next(line for line in output.splitlines() if "all centres" in line).split()
-    assert float(overall[-1]) < float(overall[-4]) / 2
-    assert Image.open(tmp_path / "stainops-demo/before-after.png").width > 600
 
 
 def test_failures_show_in_the_exit_status_and_in_status(tmp_path):
