@@ -164,7 +164,9 @@ def _slide_tiles(
     grid = Grid.of(slide.layout, record.mpp, options)
     shares = read_shares(dataset.ledger(member.slide_id))
 
-    tissue = _score(grid.means(shares.tissue))
+    # Blood, keratin and folds are kept out of the fit, but dropping their tiles would bias a model.
+    section = shares.tissue + shares.artefacts - shares.ink
+    tissue = _score(grid.means(section))
     rows, columns = chosen = np.nonzero(tissue >= np.float32(options.min_tissue))
     xs, ys = grid.xs[columns], grid.ys[rows]
     samples = options.focus_samples if len(xs) else 0
@@ -174,7 +176,7 @@ def _slide_tiles(
         "tissue": tissue[chosen],
         "pen": _score(grid.means(shares.ink)[chosen]),
         "artefacts": _score(grid.means(shares.artefacts)[chosen]),
-        "sharpness": _score(tile_sharpness(dataset, slide, shares.tissue, grid, samples)[chosen]),
+        "sharpness": _score(tile_sharpness(dataset, slide, section, grid, samples)[chosen]),
     }
     constants = member._asdict() | {
         "span": grid.span,

@@ -57,6 +57,15 @@ def test_tiles_cover_a_slide_and_know_their_share_of_tissue(dest, options, span,
     assert len(index(dest).query("slide_id == @LARGE")) == (tiles.tissue >= 0.5).sum()
 
 
+def test_a_tile_of_blood_is_tissue_although_the_fit_leaves_it_out(tmp_path):
+    rgb = field(size=(1024, 768)).copy()
+    rgb[256:512, 256:512] = np.random.default_rng(0).normal((205, 45, 50), 12, (256, 256, 3)).clip(0, 255)
+    write_slide(tmp_path / "source/a.tiff", rgb)
+    build_dataset(tmp_path / "source", dest := tmp_path / "dest", method="macenko")
+    write_tiles(dest)
+    assert index(dest).query("x == 256 and y == 256").artefacts.item() > 0.9
+
+
 def test_pen_and_blur_are_scored_where_they_lie(tmp_path):
     rgb = field(size=(1024, 768)).copy()
     rgb[:, 768:] = ndimage.gaussian_filter(rgb[:, 768:], (3, 3, 0))
