@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -33,6 +34,7 @@ _EMBEDDED = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
 }
 _SYSTEM = {"idle_worker_killing_time_threshold_ms": 600_000, "enable_metrics_collection": False}
+_DRIVER_NODE = "stainops-driver"
 _OBJECT_STORE_BYTES = 512 << 20  # it holds only the coarse chunks on their way to be merged
 
 
@@ -91,14 +93,15 @@ def _token() -> dict[str, str]:
 def _join(address: str, cleanup: ExitStack) -> None:
     import ray
 
+    own_node = None
     try:
         if address != "auto":  # Ray itself would keep trying for minutes
             parts = urlsplit(address if "://" in address else f"//{address}")
             socket.create_connection((parts.hostname, parts.port or 0), timeout=10).close()
             if not parts.scheme:
-                _ensure_local_node(address, cleanup)
+                own_node = _ensure_local_node(address, cleanup)
         cleanup.callback(ray.shutdown)
-        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        ray.init(address=address, _temp_dir=own_node, log_to_driver=False, logging_level=logging.ERROR)
         on_head = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})
         theirs = ray.get(on_head(version).remote("stainops"))
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
@@ -107,17 +110,25 @@ def _join(address: str, cleanup: ExitStack) -> None:
         raise SetupError(f"the Ray cluster at {address} has stainops {theirs}, not {version('stainops')}")
 
 
-def _ensure_local_node(address: str, cleanup: ExitStack) -> None:
-    """A driver works only through a node on its own host. If there is none, add one that takes no work."""
+def _ensure_local_node(address: str, cleanup: ExitStack) -> str | None:
+    """A driver works only through a node on its own host. If there is none, add one that takes no work.
+
+    Returns the folder by which Ray knows the added node. Another run's will not do: it ends with that run.
+    """
     from ray._private import node, parameter, services
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
     from ray._raylet import GcsClient
 
+    ensure_token_if_auth_enabled(None, create_token_if_missing=False)  # without one, GcsClient aborts
     head = services.canonicalize_bootstrap_address_or_die(address)
-    members = {node_id.hex() for node_id in GcsClient(address=head).get_all_node_info()}
-    if members & services.find_node_ids():
-        return
+    members = GcsClient(address=head).get_all_node_info().items()
+    if {key.hex() for key, info in members if info.node_name != _DRIVER_NODE} & services.find_node_ids():
+        return None
+    folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True))
     parameters = parameter.RayParams(
         gcs_address=head,
+        node_name=_DRIVER_NODE,
+        temp_dir=folder,
         node_ip_address=services.get_node_ip_address(head),
         num_cpus=0,
         num_gpus=0,
@@ -127,6 +138,7 @@ def _ensure_local_node(address: str, cleanup: ExitStack) -> None:
     )
     local = node.Node(parameters, head=False, shutdown_at_exit=False)
     cleanup.callback(local.kill_all_processes, check_alive=False, allow_graceful=True, wait=True)
+    return folder
 
 
 def _first_line(error: Exception) -> str:

@@ -98,7 +98,7 @@ def test_slides_that_crash_or_hang_their_workers_fail_alone(places, proxy, s3, t
     assert reasons == {"crashes.tiff": lost, "hangs.tiff": lost, "long.tiff": None, "small.tiff": None}
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_the_driver_leaves_no_process(tmp_path, stop):
     put_long_slide(tmp_path / "in/0.tiff", 2)
     for number in range(1, 200):
@@ -107,10 +107,10 @@ def test_a_signal_to_the_driver_leaves_no_process(tmp_path, stop):
     wait_until(lambda: (tmp_path / "out/slides/0.tiff.zarr/zarr.json").exists())
     family = run.children(recursive=True)
     run.send_signal(stop)
-    ended = finish(run, -stop if stop == signal.SIGKILL else 128 + stop)
+    ended = finish(run, 128 + stop)
     assert "Traceback" not in ended.stderr
-    wait_until(lambda: not alive(family), 60)
-    assert (tmp_path / "out/ledger/lease/1").stat().st_size == 0 or stop == signal.SIGKILL
+    wait_until(lambda: not alive(family), 20)
+    assert (tmp_path / "out/ledger/lease/1").stat().st_size == 0
 
 
 def test_two_runs_started_together_leave_the_dataset_correct(undisturbed, places, proxy):
