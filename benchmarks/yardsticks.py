@@ -15,6 +15,7 @@ from threadpoolctl import threadpool_limits
 from stainops.store.dataset import Dataset
 from stainops.store.images import StoredImage
 from stainops.store.layout import CHUNK
+from stainops.store.shards import BLOCK_BYTES, COMPRESSOR, EFFORT
 
 _PEER_REGION = 1024
 _PEER_LEVELS = 5
@@ -106,7 +107,7 @@ def _peer_arrays(folder: Path, dataset: Dataset, slide_id: str, width: int, heig
                 if _PEER_REGION >> level > CHUNK
                 else None,
                 compressors=zarr.codecs.BloscCodec(
-                    cname=pixels.compressor, clevel=pixels.effort, shuffle="bitshuffle"
+                    cname=COMPRESSOR, clevel=EFFORT, shuffle="bitshuffle", blocksize=BLOCK_BYTES
                 ),
             )
             for level in range(_PEER_LEVELS)

@@ -13,13 +13,13 @@ from stainops.pipeline.worker import opened, require_shared, watchdog
 from stainops.settings import Output
 from stainops.slides.slide import Box
 from stainops.storage import Entry, Location
+from stainops.storage.local import PARTIAL_SUFFIX
 from stainops.store.dataset import Dataset
 from stainops.store.halving import Planes, halve_into
 from stainops.store.images import StoredImage, transformed_chunks
 from stainops.store.layout import CHUNK, Block, Cell
 from stainops.store.pyramid import BlockPyramid
 from stainops.store.records import Plan
-from stainops.store.verification import check_shard
 
 Piece = dict[Output, Planes]
 Shards = dict[str, list[bytes]]  # the parts of each, by key under the slide
@@ -50,12 +50,10 @@ def apply_block(work: Work, block: Block, timeout: float, *pieces: Piece) -> Pie
         receipt = work.receipts / block.name
         if receipt.read_if_present() is not None:
             with suppress(DamagedError):
-                if work.folder.is_local:  # a power cut can spare a receipt and lose its shards
-                    _check_block(work, block)
                 return stored_piece(work, block)
         shards, piece = encode_block(work, block, pieces)
         write_shards(work, shards)
-        receipt.write(b"", lazily=True)
+        receipt.write(b"")
         return piece
 
 
@@ -67,6 +65,10 @@ def finish_slide(work: Work, timeout: float, *pieces: Piece) -> None:
         if work.dataset.manifest.settings.outputs:
             write_shards(work, encode_block(work, layout.top, pieces)[0])
         work.plan.record.unchanged_source([file.location for file in work.files])
+        if work.folder.is_local:  # a writer that was killed leaves its half-written file
+            for entry in work.folder.entries():
+                if entry.location.name.endswith(PARTIAL_SUFFIX):
+                    entry.location.delete()
         work.dataset.publish(work.plan)
         if layout.top.tier:
             work.receipts.delete_tree()
@@ -100,7 +102,7 @@ def encode_block(work: Work, block: Block, pieces: Sequence[Piece]) -> tuple[Sha
 
 
 def write_shards(work: Work, shards: Shards) -> None:
-    work.folder.each(lambda key: (work.folder / key).write(*shards[key], lazily=True), shards)
+    work.folder.each(lambda key: (work.folder / key).write(*shards[key]), shards)
 
 
 def stored_piece(work: Work, block: Block) -> Piece:
@@ -116,10 +118,3 @@ def stored_piece(work: Work, block: Block) -> Piece:
         planes = StoredImage(work.folder, layout, pixels).read(level, box)
         halve_into(planes, box.width, box.height, piece[pixels.name], 0, 0)
     return piece
-
-
-def _check_block(work: Work, block: Block) -> None:
-    layout = work.plan.layout()
-    for pixels in work.dataset.images(work.plan.profile):
-        for level in layout.levels_of(block):
-            check_shard(work.folder / pixels.name, layout, block, level)

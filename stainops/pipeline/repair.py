@@ -52,7 +52,6 @@ def _repair(index: Index, damage: Sequence[Damage]) -> str | None:
             write_shards(work, {item.key: shards[item.key] for item in damage if item.block == block})
         if not all(item.block for item in damage):
             dataset.publish(plan)
-        work.folder.settle()
     except StainopsError as error:
         return str(error)
     return None

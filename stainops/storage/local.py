@@ -1,5 +1,9 @@
 """What an object store gives and a file system does not: atomic, lasting writes and flat listings."""
 
+import errno
+import fcntl
+import io
+import mmap
 import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -7,19 +11,18 @@ from contextlib import suppress
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".partial"
+_STAGE = 4 << 20  # bytes in one direct write
 
 OnError = Callable[[str, OSError], None]
 
 
-def write(path: Path, parts: Sequence[bytes], *, exclusive: bool, lazily: bool) -> None:
+def write(path: Path, parts: Sequence[bytes], *, exclusive: bool = False) -> None:
     """Write beside `path` and rename, so that a reader sees the whole file or none of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
-        with partial.open("wb") as file:
-            file.writelines(parts)
-        if not lazily:
-            _sync(partial)
+        with partial.open("wb", buffering=0) as file:
+            _write_through(file, parts)
         if exclusive:
             path.hardlink_to(partial)
         else:
@@ -28,18 +31,33 @@ def write(path: Path, parts: Sequence[bytes], *, exclusive: bool, lazily: bool) 
         partial.unlink(missing_ok=True)
 
 
-def settle(folder: str) -> None:
-    """Wait until every file under `folder` is on the disk, and remove those that a killed writer left."""
-    for name, _ in walk(folder):
-        if name.endswith(PARTIAL_SUFFIX):
-            Path(name).unlink(missing_ok=True)
-        else:
-            _sync(Path(name))
+def _write_through(file: io.FileIO, parts: Sequence[bytes]) -> None:
+    """Put the parts on the disk, past the page cache: filling that with shards costs up to half a run's CPU.
+
+    A direct write takes whole, aligned pages, so the parts are staged in some and the padding is cut off.
+    """
+    with suppress(AttributeError, OSError):  # macOS and some file systems only have the cache
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+    size = sum(map(len, parts))
+    with mmap.mmap(-1, min(_whole_pages(size + 1), _STAGE), mmap.MAP_PRIVATE) as stage:
+
+        def drain() -> None:
+            length = _whole_pages(stage.tell())
+            with memoryview(stage)[:length] as pages:
+                if file.write(pages) != length:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            stage.seek(0)
+
+        for rest in map(memoryview, parts):
+            while rest := rest[stage.write(rest[: len(stage) - stage.tell()]) :]:
+                drain()
+        drain()
+    file.truncate(size)
+    os.fsync(file)
 
 
-def _sync(path: Path) -> None:
-    with path.open("r+b", buffering=0) as file:
-        os.fsync(file)
+def _whole_pages(size: int) -> int:
+    return size + -size % mmap.PAGESIZE
 
 
 def walk(

@@ -134,17 +134,9 @@ class Location:
         """Map requests to this store: side by side if it is remote, in turn where threads only cost."""
         return [function(item) for item in items] if self.is_local else concurrently(function, items)
 
-    def write(self, *parts: bytes, lazily: bool = False) -> None:
-        """Replace the content, atomically and in one request.
-
-        What is written `lazily` to a local disk may not outlast a power cut until its folder is settled.
-        """
-        request("write", self.url, lambda: self._put(parts, lazily=lazily))
-
-    def settle(self) -> None:
-        """Call when all writers under this folder have ended. An object store needs nothing."""
-        if self.is_local and Path(self.path).is_dir():
-            request("write", self.url, lambda: local.settle(self.path))
+    def write(self, *parts: bytes) -> None:
+        """Replace the content: atomically, in one request, and so that it outlasts a power cut."""
+        request("write", self.url, lambda: self._put(parts, exclusive=False))
 
     def create(self, content: bytes) -> bool:
         """Write only if nothing is here yet, and say whether that was so."""
@@ -161,9 +153,9 @@ class Location:
         # A write whose answer was lost is tried again, and then meets itself.
         return request("write", self.url, attempt) or self.read_if_present() == content
 
-    def _put(self, parts: Sequence[bytes], *, exclusive: bool = False, lazily: bool = False) -> None:
+    def _put(self, parts: Sequence[bytes], *, exclusive: bool) -> None:
         if self.is_local:
-            local.write(Path(self.path), parts, exclusive=exclusive, lazily=lazily)
+            local.write(Path(self.path), parts, exclusive=exclusive)
             return
         one_request = {"chunksize": 1 << 30} if self.protocol == "s3" else {}
         mode = "create" if exclusive else "overwrite"

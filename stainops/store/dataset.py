@@ -122,9 +122,9 @@ class Dataset:
     def publish(self, plan: Plan) -> None:
         """Make a slide's shards readable, and then mark it complete."""
         folder = self.folder(plan.record.slide_id)
-        documents = {key: json.dumps(document).encode() for key, document in self.metadata(plan).items()}
-        folder.each(lambda key: (folder / key).write(documents[key], lazily=True), documents)
-        folder.settle()
+        folder.each(
+            lambda item: (folder / item[0]).write(json.dumps(item[1]).encode()), self.metadata(plan).items()
+        )
         self.write_record(plan.record)
 
     def erase(self, slide_id: str) -> None:

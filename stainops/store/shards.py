@@ -18,7 +18,9 @@ from stainops.settings import Output
 from stainops.store.halving import Planes
 from stainops.store.layout import CHUNK, Cell
 
-_BLOCK_BYTES = 4 * CHUNK**2  # all of a chunk at once: each plane of bits is then one long run
+# lz4 takes half the time and an eighth more bytes, which cost more within a day of storage.
+COMPRESSOR, EFFORT = "zstd", 1
+BLOCK_BYTES = 4 * CHUNK**2  # all of a chunk at once: each plane of bits is then one long run
 _ABSENT = 2**64 - 1
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _CHECKSUM = {"name": "crc32c"}
@@ -35,23 +37,22 @@ class Pixels:
     dtype: str
     glass: int
     """The value of whatever is not written."""
-    compressor: str
-    effort: int
 
     @classmethod
     def of(cls, output: Output, stains: int) -> "Pixels":
-        """Concentrations gain most from entropy coding. RGB is what training reads, so it must decode fast."""
-        if output == "concentrations":
-            return cls(output, stains, "float16", 0, "zstd", 1)
-        return cls(output, 3, "uint8", 255, "lz4", 9)
+        return (
+            cls(output, stains, "float16", 0) if output == "concentrations" else cls(output, 3, "uint8", 255)
+        )
 
     def blank(self, width: int = CHUNK, height: int = CHUNK) -> Planes:
         return np.full((self.channels, height, width), self.glass, self.dtype)
 
     def compress(self, chunk: Planes) -> bytes:
         # One thread: parallelism is between tasks, and a thread pool hangs after a fork.
-        options: Any = {"shuffle": "bitshuffle", "blocksize": _BLOCK_BYTES, "numthreads": 1}
-        return bytes(imagecodecs.blosc_encode(chunk, self.effort, compressor=self.compressor, **options))
+        compressed = imagecodecs.blosc_encode(
+            chunk, EFFORT, compressor=COMPRESSOR, shuffle="bitshuffle", blocksize=BLOCK_BYTES, numthreads=1
+        )
+        return bytes(compressed)
 
     def encode(self, chunk: Planes) -> Encoded:
         compressed = self.compress(chunk)
@@ -65,11 +66,11 @@ class Pixels:
     def codecs(self) -> list[dict[str, Any]]:
         """The above, as zarr.json declares it."""
         compression = {
-            "cname": self.compressor,
-            "clevel": self.effort,
+            "cname": COMPRESSOR,
+            "clevel": EFFORT,
             "shuffle": "bitshuffle",
             "typesize": np.dtype(self.dtype).itemsize,
-            "blocksize": _BLOCK_BYTES,
+            "blocksize": BLOCK_BYTES,
         }
         sharding = {
             "chunk_shape": [self.channels, CHUNK, CHUNK],

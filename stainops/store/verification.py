@@ -44,28 +44,25 @@ def find_damage(dataset: Dataset, slide_id: str, *, quick: bool = False) -> list
                 return None
         return Damage(slide_id, item[0], "it is missing or altered")
 
-    def check_expected(item: tuple[str, Block, int]) -> Damage | None:
+    def check_shard(item: tuple[str, Block, int]) -> Damage | None:
         name, block, level = item
         key = f"{name}/{block.shard_key(level)}"
         if key not in present:
             return Damage(slide_id, key, "it is missing", block)
         try:
-            if not quick:
-                check_shard(folder / name, layout, block, level)
+            return None if quick else _check_shard(folder / key, layout, block, level)
         except DamagedError as error:
             return Damage(slide_id, key, str(error), block)
-        return None
 
     expected = [(pixels.name, *shard) for shard in layout.shards() for pixels in dataset.images(plan.profile)]
     found = folder.each(check_document, dataset.metadata(plan).items())
     for start in range(0, len(expected), _AT_ONCE):
-        found += folder.each(check_expected, expected[start : start + _AT_ONCE])
+        found += folder.each(check_shard, expected[start : start + _AT_ONCE])
     return [damage for damage in found if damage]
 
 
-def check_shard(image: Location, layout: Layout, block: Block, level: int) -> None:
-    """Raises `DamagedError` unless every byte of the shard is as it was written."""
-    content = (image / block.shard_key(level)).read_if_present() or b""
+def _check_shard(location: Location, layout: Layout, block: Block, level: int) -> None:
+    content = location.read()
     index = shards.read_index(content, layout.shard_shape(level))
     ranges = [shards.byte_range(index, cell) for cell in layout.chunks(block, level)]
     if len(content) != max(stop for _, stop in ranges):

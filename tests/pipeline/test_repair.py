@@ -58,20 +58,6 @@ def test_no_shard_is_repaired_from_a_source_that_has_changed(dataset, tmp_path):
     assert not shard.entry()
 
 
-def test_after_a_power_cut_a_receipt_does_not_vouch_for_a_shard_that_was_lost(dataset, tmp_path):
-    whole, slide = contents(tmp_path / "out"), tmp_path / "out/slides/a.tiff.zarr"
-    for block in dataset.plan("a.tiff").layout().blocks(0):
-        (dataset.ledger("a.tiff") / "receipts" / block.name).write(b"")
-    (slide / "zarr.json").unlink()
-    (slide / "normalized/0/c/0/0/1").write_bytes(b"")
-    (slide / "normalized/0/c/0/0/.killed.partial").touch()
-    before = stamps(slide)
-    assert run_here(tmp_path / "in", tmp_path / "out").succeeded
-    assert contents(tmp_path / "out") == whole
-    redone = {key for key, stamp in stamps(slide).items() if stamp != before.get(key)}
-    assert {key for key in redone if key.startswith("normalized/0/c")} == {"normalized/0/c/0/0/1"}
-
-
 def test_a_slide_without_its_plan_is_left_to_the_next_run(dataset, tmp_path):
     (dataset.ledger("a.tiff") / "plan.json").delete()
     [finding] = verify(dataset, repair=True)

@@ -1,9 +1,12 @@
 """One contract, run over a folder and a bucket."""
 
 import pickle
+import resource
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from stainops.errors import MissingError, SetupError, StorageError
 from stainops.storage import Location
@@ -30,6 +33,26 @@ def test_ranges_come_back_in_the_order_asked(root):
     (root / "file").write(content[:1000], content[1000:])
     ranges = [(int(start), int(start + rng.integers(1, 3000))) for start in rng.integers(0, 400_000, 40)]
     assert (root / "file").read_ranges(ranges) == [content[start:stop] for start, stop in ranges]
+
+
+@given(st.lists(st.sampled_from([0, 1, 4095, 4096, 4097, 2**22 - 1, 2**22, 2**23 + 5]), max_size=4))
+def test_a_file_is_its_parts_end_to_end(tmp_path_factory, sizes):
+    path = tmp_path_factory.getbasetemp() / "parts"
+    parts = list(map(np.random.default_rng(0).bytes, sizes))
+    Location.parse(path).write(*parts)
+    assert path.read_bytes() == b"".join(parts)
+
+
+def test_a_write_that_is_cut_short_leaves_the_old_content(tmp_path):
+    place, limits = Location.parse(tmp_path / "a"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    place.write(b"old")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, limits[1]))
+    try:
+        with pytest.raises(StorageError, match="No space left"):
+            place.write(bytes(2**21 + 1))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
 def test_only_the_first_create_wins(root):
