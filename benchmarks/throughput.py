@@ -31,6 +31,7 @@ from tests.support.s3 import s3_server
 
 SIDES = {"0.3": 17_321, "1": 31_623, "3": 54_773}  # by gigapixels
 PEER_SIDE = 6144
+ROUNDS = 3
 LATENCY = 0.03
 
 
@@ -67,28 +68,27 @@ class Bench:
         return {workers: self.run(self.tiny_slides(workers), "--workers", workers) for workers in (1, 2)}
 
     def speed(self) -> None:
-        """CPU per tissue megapixel, and how it grows with the slide"""
+        """CPU per tissue megapixel, in rounds, because a shared machine's speed drifts"""
         idle = self.start_up[2]
         show("start-up, left out below", f"{idle.wall:.1f} s, {idle.cpu:.1f} CPU s")
-        ours = {}
-        for gigapixels, side in SIDES.items():
-            path, megapixels = self.slide(side)
-            cost = self.run(path, "--workers", 2)
-            ours[gigapixels] = 1000 * (cost.cpu - idle.cpu) / megapixels
-            show(f"{gigapixels} Gpx", _described(cost, idle, megapixels))
-            if gigapixels == "0.3":
-                floor = 1000 * yardsticks.floor_seconds(path, Dataset.open(self.dest)) / megapixels
-        path, megapixels = self.slide(100_000, 0.02)
-        show("100,000 px square, 2% tissue", _described(self.run(path, "--workers", 2), idle, megapixels))
+        (path, megapixels), (small, few) = self.slide(SIDES["1"]), self.slide(PEER_SIDE)
+        rounds = []
+        for _ in range(ROUNDS):
+            ours = 1000 * (self.run(path, "--workers", 2).cpu - idle.cpu) / megapixels
+            floor = 1000 * yardsticks.floor_seconds(path, Dataset.open(self.dest)) / megapixels
+            peers = yardsticks.peer_seconds(small, self.folder / "peer", Dataset.open(self.dest))
+            backend = min(peers, key=peers.__getitem__)
+            peer = 1000 * peers[backend] / few
+            show(f"CPU ms/Mpx: ours, floor, peer ({backend})", f"{ours:.1f}, {floor:.1f}, {peer:.1f}")
+            rounds.append((ours / floor, peer / ours))
+        show("medians: ours / floor, peer / ours", "{:.2f}, {:.1f}".format(*np.median(rounds, axis=0)))
 
-        path, megapixels = self.slide(PEER_SIDE)
-        peers = yardsticks.peer_seconds(path, self.folder / "peer", Dataset.open(self.dest))
-        backend = min(peers, key=peers.__getitem__)
-        peer = 1000 * peers[backend] / megapixels
-        show("floor: decoding and compressing", f"{floor:.1f} CPU ms/Mpx")
-        show(f"peer: tiffslide, torchstain ({backend}), zarr", f"{peer:.1f} CPU ms/Mpx")
-        show("ours at 3 Gpx / floor", f"{ours['3'] / floor:.2f}")
-        show("peer / ours at 3 Gpx", f"{peer / ours['3']:.1f}")
+    def growth(self) -> None:
+        """Time and memory as the slide grows, start-up apart"""
+        sizes = {f"{gigapixels} Gpx": (side, 1.0) for gigapixels, side in SIDES.items()}
+        for name, size in (sizes | {"100,000 px square, 2% tissue": (100_000, 0.02)}).items():
+            path, megapixels = self.slide(*size)
+            show(name, _described(self.run(path, "--workers", 2), self.start_up[2], megapixels))
 
     def workers(self) -> None:
         """Two workers against one, start-up apart"""
@@ -123,18 +123,20 @@ class Bench:
 
     def s3(self) -> None:
         """A 1 Gpx slide from bucket to bucket, through a proxy"""
-        path, _ = self.slide(SIDES["1"])
+        path, megapixels = self.slide(SIDES["1"])
         with tifffile.TiffFile(path) as tiff:
             needed = sum(tiff.pages[0].databytecounts)
         with s3_server(self.folder / "s3") as server, proxy_to(server) as proxy:
             bucket = server.new_bucket()
             server.upload(path.parent, f"{bucket}/in")
             os.environ.update(server.environment, AWS_ENDPOINT_URL=proxy.endpoint)
-            walls = []
+            costs = []
             for proxy.delay in (0, LATENCY):
                 proxy.requests.clear()
                 os.sync()
-                walls.append(processes.stainops("run", f"{bucket}/in", f"{bucket}/out{len(walls)}").wall)
+                costs.append(processes.stainops("run", f"{bucket}/in", f"{bucket}/out{len(costs)}"))
+        walls = [cost.wall for cost in costs]
+        show("without the delay, start-up apart", _described(costs[0], self.start_up[2], megapixels))
         reads = [request.size for request in proxy.requests if "/in/" in request.path]
         shards = [request for request in proxy.requests if "/c/0/" in request.path]
         methods = Counter(request.method for request in shards)
@@ -179,7 +181,7 @@ def _described(cost: Cost, idle: Cost, megapixels: float) -> str:
     )
 
 
-SECTIONS = ("speed", "workers", "estimate", "size", "s3", "many", "idle")
+SECTIONS = ("speed", "growth", "workers", "estimate", "size", "s3", "many", "idle")
 
 
 def main() -> None:

@@ -102,6 +102,7 @@ def _peer_arrays(folder: Path, dataset: Dataset, slide_id: str, width: int, heig
                 folder / pixels.name / str(level),
                 shape=(pixels.channels, height >> level, width >> level),
                 dtype=pixels.dtype,
+                overwrite=True,
                 chunks=(pixels.channels, *[min(CHUNK, _PEER_REGION >> level)] * 2),
                 shards=(pixels.channels, *[_PEER_REGION >> level] * 2)
                 if _PEER_REGION >> level > CHUNK

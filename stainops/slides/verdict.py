@@ -101,10 +101,12 @@ def _raised(flags: dict[str, bool | np.bool_]) -> tuple[str, ...]:
 def _is_dark_field(overview: RGB) -> bool:
     """Much is black and the rest glows in pure colours, unlike H&E beside black padding or ink."""
     pixels = overview.reshape(-1, 3)[:: overview.size // (3 * MAX_JUDGED) + 1]
-    pixels = pixels[pixels.min(axis=1) < SATURATED]
-    black = np.count_nonzero(pixels.max(axis=1) < 40)
-    lit = np.count_nonzero((pixels.min(axis=1) > 60) & (pixels[:, 0] > 110))
-    return bool(black > max(0.25 * len(pixels), MIN_TISSUE) and lit <= 0.1 * (len(pixels) - black))
+    planes = np.ascontiguousarray(pixels.T)
+    lowest, highest = planes.min(axis=0), planes.max(axis=0)
+    scanned = lowest < SATURATED
+    black = np.count_nonzero(highest < 40)
+    lit = np.count_nonzero(scanned & (lowest > 60) & (planes[0] > 110))
+    return bool(black > max(0.25 * scanned.sum(), MIN_TISSUE) and lit <= 0.1 * (scanned.sum() - black))
 
 
 def _require_stained_tissue(survey: Survey) -> None:

@@ -40,9 +40,9 @@ class Pixels:
 
     @classmethod
     def of(cls, output: Output, stains: int) -> "Pixels":
-        return (
-            cls(output, stains, "float16", 0) if output == "concentrations" else cls(output, 3, "uint8", 255)
-        )
+        if output == "concentrations":
+            return cls(output, stains, "float16", 0)
+        return cls(output, 3, "uint8", 255)
 
     def blank(self, width: int = CHUNK, height: int = CHUNK) -> Planes:
         return np.full((self.channels, height, width), self.glass, self.dtype)

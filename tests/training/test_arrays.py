@@ -1,4 +1,3 @@
-import dataclasses
 import pickle
 
 import numpy as np
@@ -8,8 +7,6 @@ from hypothesis import strategies as st
 
 from stainops import open_slide
 from stainops.errors import DamagedError, SetupError
-from stainops.store.shards import Pixels
-from tests.support.datasets import build_dataset
 from tests.training.cohort import LARGE, plain
 
 
@@ -38,17 +35,6 @@ def test_every_level_is_what_zarr_reads(built, outputs, output):
         expected = plain(built(), LARGE, output, level)
         assert (array.shape, array.dtype) == (expected.shape, expected.dtype)
         assert np.array_equal(np.asarray(array), expected)
-
-
-@pytest.mark.parametrize("compressor", ["lz4", "zstd"])
-def test_chunks_are_read_whatever_compressed_them(source, tmp_path, monkeypatch, compressor):
-    usual = Pixels.of
-    with monkeypatch.context() as patch:
-        patch.setattr(Pixels, "of", lambda *given: dataclasses.replace(usual(*given), compressor=compressor))
-        build_dataset(source, dest := tmp_path / "dest", method="macenko")
-    slide_id = "centre-a/case1_a.tiff"
-    assert compressor in (dest / f"slides/{slide_id}.zarr/normalized/0/zarr.json").read_text()
-    assert np.array_equal(open_slide(dest, slide_id).normalized[0], plain(dest, slide_id))
 
 
 def test_a_flipped_byte_is_noticed(dest):

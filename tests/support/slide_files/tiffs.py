@@ -136,7 +136,8 @@ def write_scn(path, regions, canvas=(2048, 1536), illumination="brightfield"):
         )
     xml = (
         '<?xml version="1.0"?><scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">'
-        f'<collection sizeX="{canvas[0] * 500}" sizeY="{canvas[1] * 500}">{"".join(images)}</collection></scn>'
+        f'<collection sizeX="{canvas[0] * 500}" sizeY="{canvas[1] * 500}">'
+        f"{''.join(images)}</collection></scn>"
     )
     with tifffile.TiffWriter(path, bigtiff=True) as tiff:
         for number, page in enumerate(pages):
