@@ -54,7 +54,7 @@ def test_the_demo_shows_progress_and_ends_with_a_table_and_a_picture(demo):
     assert Image.open(folder / "demo/before-after.png").width > 600
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, demo, tmp_path, monkeypatch):
     shutil.copytree(demo[0] / "demo", tmp_path / "demo", copy_function=os.link)
     monkeypatch.chdir(tmp_path)
