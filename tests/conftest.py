@@ -37,6 +37,20 @@ def s3(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def moto(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("moto"), minio=None) as server:
+        yield server
+
+
+@pytest.fixture
+def lax_bucket(moto, monkeypatch):
+    """A bucket that, like AWS's and unlike MinIO's, takes keys that are no plain path."""
+    for name, value in moto.environment.items():
+        monkeypatch.setenv(name, value)
+    return moto.new_bucket()
+
+
 @pytest.fixture
 def bucket(s3, monkeypatch):
     """The s3:// URL of a new bucket, with the environment set to reach it."""

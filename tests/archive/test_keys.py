@@ -6,16 +6,14 @@ from hypothesis import strategies as st
 
 from stainops.archive import keys
 from tests.support.listings import TIFF, Archive
-from tests.support.s3 import MINIO
 
 
-@pytest.mark.skipif(bool(MINIO), reason="MinIO refuses such keys")
 @pytest.mark.parametrize(
     "key", ["../up.svs", "a/../../up.svs", "./a.svs", "a//b.svs", "/a.svs", "..\\up.svs"]
 )
-def test_keys_that_are_no_plain_path_fail_by_name(bucket, s3, key):
-    s3.client().put_object(Bucket=bucket.removeprefix("s3://"), Key=f"slides/{key}", Body=TIFF)
-    [slide] = Archive(f"{bucket}/slides").slides()
+def test_keys_that_are_no_plain_path_fail_by_name(lax_bucket, moto, key):
+    moto.client().put_object(Bucket=lax_bucket.removeprefix("s3://"), Key=f"slides/{key}", Body=TIFF)
+    [slide] = Archive(f"{lax_bucket}/slides").slides()
     assert slide.id == key.replace("\\", "\\x5c")
     assert "rename it" in slide.fault
 

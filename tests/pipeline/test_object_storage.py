@@ -96,15 +96,11 @@ def test_a_full_disk_is_reported_and_the_next_run_completes(archive, tmp_path, m
     assert contents(tmp_path) == archive[1]
 
 
-def test_no_key_makes_a_write_outside_dest(archive, s3, places, tmp_path):
-    bucket = places[0].split("/")[2]
-    try:
-        s3.client().put_object(
-            Bucket=bucket, Key="in/../../../up.tiff", Body=(archive[0] / "long.tiff").read_bytes()
-        )
-    except s3.client().exceptions.ClientError:
-        pytest.skip("this server refuses such keys itself")
-    [failure] = run_here(places[0], tmp_path / "a/b/out").failures
+def test_no_key_makes_a_write_outside_dest(archive, moto, lax_bucket, tmp_path):
+    slide = (archive[0] / "long.tiff").read_bytes()
+    for key in ("in/fine.tiff", "in/../../../../up.tiff"):
+        moto.client().put_object(Bucket=lax_bucket.removeprefix("s3://"), Key=key, Body=slide)
+    [failure] = run_here(f"{lax_bucket}/in", tmp_path / "a/b/out").failures
     assert "up.tiff" in failure.slide_id
     assert all(tmp_path / "a/b/out" in path.parents for path in tmp_path.rglob("*") if path.is_file())
 

@@ -79,13 +79,13 @@ class S3Server:
 
 
 @contextmanager
-def s3_server(folder, key=KEY, secret=SECRET):
+def s3_server(folder, key=KEY, secret=SECRET, minio=MINIO):
     server = S3Server(free_port(), key, secret)
-    if MINIO:
-        command = [MINIO, "server", str(folder), "--address", f"127.0.0.1:{server.port}"]
+    if minio:
+        command = [minio, "server", str(folder), "--address", f"127.0.0.1:{server.port}"]
     else:
         command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(server.port)]
-    minio = {
+    settings = {
         "MINIO_ROOT_USER": key,
         "MINIO_ROOT_PASSWORD": secret,
         "MINIO_BROWSER": "off",
@@ -93,7 +93,7 @@ def s3_server(folder, key=KEY, secret=SECRET):
         "MINIO_CALLHOME_ENABLE": "off",
     }
     process = subprocess.Popen(
-        command, env=os.environ | minio, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        command, env=os.environ | settings, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
     try:
         _wait_for(server)
