@@ -99,9 +99,10 @@ def load_prior(fitting: Fitting) -> StainProfile | None:
     """The profile that `fitting.prior` names, if it names a file."""
     if fitting.prior in ("scan", "ruifrok"):
         return None
-    if not fitting.prior.lower().endswith(".json"):
+    location = Location.parse(fitting.prior)
+    if not location.name.lower().endswith(".json"):
         raise SetupError(f"the prior must be scan, ruifrok or a profile's .json file, not {fitting.prior!r}")
-    return _read_profile(Location.parse(fitting.prior))
+    return _read_profile(location)
 
 
 def _fit(

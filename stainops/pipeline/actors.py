@@ -1,7 +1,7 @@
 """The pool of Ray actors that estimate, and what to make of work that went wrong."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,20 +64,15 @@ class ActorPool:
 
     def map(self, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> list[Any]:
         """The result or `Failure` of each call, in order."""
-        results = dict(self._run(function, calls))
-        return [results[number] for number in range(len(calls))]
-
-    def _run(
-        self, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]
-    ) -> Iterator[tuple[int, Any]]:
-        waiting = list(enumerate(calls))
+        waiting, results = list(enumerate(calls)), {}
         while waiting or self.busy:
             while waiting and len(self.busy) < cluster_cpus():
                 number, arguments = waiting.pop()
                 self.submit(number, function, *arguments)
             for ref in ray.wait(list(self.busy), timeout=1)[0]:
                 if ended := self.collect(ref):
-                    yield ended
+                    results[ended[0]] = ended[1]
+        return [results[number] for number in range(len(calls))]
 
     def _start(self, call: _Call, actor: Any) -> None:
         actor = actor or Estimator.remote()  # type: ignore[attr-defined]

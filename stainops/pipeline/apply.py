@@ -39,8 +39,10 @@ class Work:
 
     @property
     def receipts(self) -> Location:
-        """An empty object for each finished block. Glass is unwritten, so shards alone prove nothing."""
-        return self.dataset.ledger(self.plan.record.slide_id) / "receipts"
+        return self.dataset.receipts(self.plan.record.slide_id)
+
+    def require_unchanged_source(self) -> None:
+        self.plan.record.unchanged_source([file.location for file in self.files])
 
 
 def apply_block(work: Work, block: Block, timeout: float, *pieces: Piece) -> Piece:
@@ -64,11 +66,9 @@ def finish_slide(work: Work, timeout: float, *pieces: Piece) -> None:
         layout = work.plan.layout()
         if work.dataset.manifest.settings.outputs:
             write_shards(work, encode_block(work, layout.top, pieces)[0])
-        work.plan.record.unchanged_source([file.location for file in work.files])
-        if work.folder.is_local:  # a writer that was killed leaves its half-written file
-            for entry in work.folder.entries():
-                if entry.location.name.endswith(PARTIAL_SUFFIX):
-                    entry.location.delete()
+        if layout.top.tier or not work.dataset.manifest.settings.outputs:  # no source was read just now
+            work.require_unchanged_source()
+        _check_folder(work)
         work.dataset.publish(work.plan)
         if layout.top.tier:
             work.receipts.delete_tree()
@@ -90,6 +90,8 @@ def encode_block(work: Work, block: Block, pieces: Sequence[Piece]) -> tuple[Sha
     for cell, chunk in chunks:
         for name, pyramid in pyramids.items():
             pyramid.add(cell, chunk[name])
+    if not block.tier:  # after reading, so that no pixel of another file can be written
+        work.require_unchanged_source()
 
     shards: Shards = {}
     piece: Piece = {}
@@ -118,3 +120,21 @@ def stored_piece(work: Work, block: Block) -> Piece:
         planes = StoredImage(work.folder, layout, pixels).read(level, box)
         halve_into(planes, box.width, box.height, piece[pixels.name], 0, 0)
     return piece
+
+
+def _check_folder(work: Work) -> None:
+    """A receipt says that a block was written, not that nobody has deleted it since."""
+    present = set()
+    for entry in work.folder.entries():
+        present.add(entry.location.key_under(work.folder))
+        if entry.location.name.endswith(PARTIAL_SUFFIX):  # left by a writer that was killed
+            entry.location.delete()
+    lost = {
+        block
+        for block, level in work.plan.layout().shards()
+        for output in work.dataset.manifest.settings.outputs
+        if f"{output}/{block.shard_key(level)}" not in present
+    }
+    if lost:
+        work.folder.each(lambda block: (work.receipts / block.name).delete(), lost)
+        raise DamagedError("some of its shards were deleted while it was being written; run again")

@@ -19,9 +19,10 @@ from urllib.parse import urlsplit
 
 from stainops.errors import SetupError
 
-_QUIET = {
+_DRIVER = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` uploads the working directory, slides included
+    "RAY_task_oom_retries": "2",  # or a task that Ray kills for its memory is retried for ever
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
 _EMBEDDED = {
@@ -45,7 +46,7 @@ def cluster(address: str | None, cpus: int | None) -> Iterator[None]:
         yield
         return
     with ExitStack() as cleanup:
-        with mock.patch.dict(os.environ, _QUIET), _keeping_sigterm():
+        with mock.patch.dict(os.environ, _DRIVER), _keeping_sigterm():
             if address:
                 _join(address, cleanup)
             else:
@@ -86,7 +87,7 @@ def _embed(cpus: int | None, cleanup: ExitStack) -> None:
 
 @cache
 def _token() -> dict[str, str]:
-    """Keeps the machine's other users out. Ray takes one token a process, and none once it is imported."""
+    """Keeps the machine's other users out. Ray takes one token a process, and only before its import."""
     return {} if "ray" in sys.modules else {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 

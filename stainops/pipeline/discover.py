@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -43,14 +45,17 @@ class Job:
         return self.description.model_dump() | source
 
     def failure(self, reason: str, earlier: SlideRow | None) -> SlideRow:
-        if earlier and earlier.has_output:
-            described = self.description.model_dump() if earlier.source == self.slide.url else {}
-            described.pop("table_mpp", None)  # the output that is kept was made with the old one
+        """If its ID is another slide's, it gets a row under its URL, and the other's stays as it is."""
+        has_record = earlier and (earlier.has_output or earlier.status == "rejected")
+        is_newcomer = earlier and has_record and earlier.source != self.slide.url
+        if earlier and earlier.has_output and not is_newcomer:
+            # The output that is kept was made with the old table_mpp.
+            described = self.description.model_dump(exclude={"table_mpp"})
             return earlier._replace(
                 status="failed", reason=f"{reason}; the earlier output is kept", **described
             )
         return SlideRow(
-            slide_id=self.slide.id,
+            slide_id=self.slide.url if is_newcomer else self.slide.id,
             status="failed",
             reason=reason,
             flags=[],
@@ -77,23 +82,25 @@ def memo_file(dest: Location) -> Location:
 def list_archive(source: Location, dest: Location, settings: Settings) -> Archive:
     """List the slides and join the cohort table. Writes nothing."""
     table = read_table(Location.parse(settings.table)) if settings.table else None
-    saved = memo_file(dest).read_if_present() or b"{}"
-    memo = json.loads(saved)
+    saved = {}
+    with suppress(ValueError):  # it only saves time
+        saved = json.loads(memo_file(dest).read_if_present() or b"{}")
+    memo = deepcopy(saved)
     slides = list_slides(source, exclude=dest, memo=memo)
     facts, notices = describe([slide.id for slide in slides], settings.centre_from, table)
-    return Archive(
-        source, slides, facts, notices, None if memo == json.loads(saved) else json.dumps(memo).encode()
-    )
+    return Archive(source, slides, facts, notices, None if memo == saved else json.dumps(memo).encode())
 
 
-def discover(archive: Archive, recorded: Mapping[str, SlideRow], settings: Settings) -> Backlog:
-    """Sort the archive's slides, given the rows of those that have a record."""
+def discover(
+    archive: Archive, recorded: Mapping[str, SlideRow], rows: Mapping[str, SlideRow], settings: Settings
+) -> Backlog:
+    """Sort the archive's slides, given the rows of those that have a record, and the rows of all."""
     backlog = Backlog()
-    moved_from = Location.parse(settings.moved_from).url if settings.moved_from else None
+    moved_from = _moved_from(settings)
     for slide in archive.slides:
         row = recorded.get(slide.id)
         accept = any(pattern == slide.id or fnmatchcase(slide.id, pattern) for pattern in settings.accept)
-        job = Job(slide, _description(archive.facts[slide.id], row, settings), accept)
+        job = Job(slide, _description(archive.facts[slide.id], row or rows.get(slide.id), settings), accept)
         moved = row is not None and row.source != slide.url
         if slide.fault:
             backlog.refused.append((job, slide.fault))
@@ -110,15 +117,26 @@ def discover(archive: Archive, recorded: Mapping[str, SlideRow], settings: Setti
     return backlog
 
 
-def failures_ended(archive: Archive, rows: Mapping[str, SlideRow], backlog: Backlog) -> list[str]:
-    """Slides that failed, and whose bad file has since been taken away or put back as it was."""
+def failures_ended(
+    archive: Archive, rows: Mapping[str, SlideRow], backlog: Backlog, settings: Settings
+) -> list[str]:
+    """Slides that failed, and whose bad file has since been taken away or put back as it was.
+
+    A newcomer that was refused another's ID is among them. If it is still there, it is refused again.
+    """
     again = {job.slide.id for job in backlog.to_process} | {job.slide.id for job, _ in backlog.refused}
-    ours = archive.source.url
+    ours = tuple(f"{root}/" for root in (archive.source.url, _moved_from(settings)) if root)
     return [
         slide_id
         for slide_id, row in rows.items()
-        if row.status == "failed" and slide_id not in again and f"{row.source}/".startswith(f"{ours}/")
+        if row.status == "failed"
+        and slide_id not in again
+        and (f"{row.source}/".startswith(ours) or slide_id == row.source)
     ]
+
+
+def _moved_from(settings: Settings) -> str | None:
+    return Location.parse(settings.moved_from).url if settings.moved_from else None
 
 
 def taken(owner: str, newcomer: str) -> str:

@@ -1,6 +1,6 @@
 """Stage 2, in an actor: from a slide to a plan for writing it, or to its rejection."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 
 from stainops.errors import RejectedError, UnreadableError
@@ -37,13 +37,16 @@ def estimate(dataset: Dataset, job: Job, timeout: float) -> Plan | Record:
         earlier, plan = dataset.record(job.slide.id), dataset.plan(job.slide.id)
         if earlier and earlier.source != job.slide.url:
             raise UnreadableError(taken(earlier.source, job.slide.url))
-        if plan and not earlier and _same_input(plan.record, job):  # a run was cut short
+        if plan and not earlier and _was_cut_short(dataset, plan.record, job):
             return Plan(record=plan.record.model_copy(update=job.particulars()), kept=plan.kept)
+        if earlier and "overruled" in earlier.flags:  # a new version must not undo the user's decision
+            job = replace(job, accept=True)
         try:
             slide = _open(job, timeout)
             drafted = draft(dataset, job, slide)
         except RejectedError as rejection:
             record = job.record(status="rejected", reason=str(rejection), software=_software())
+            record.unchanged_source([file.location for file in job.slide.files])
             dataset.erase(job.slide.id)
             dataset.write_record(record)
             return record
@@ -99,9 +102,11 @@ def _open(job: Job, timeout: float) -> Slide:
     return slide
 
 
-def _same_input(record: Record, job: Job) -> bool:
-    now = job.slide.url, job.slide.version, job.description.table_mpp
-    return (record.source, record.source_version, record.table_mpp) == now
+def _was_cut_short(dataset: Dataset, planned: Record, job: Job) -> bool:
+    """Whether some blocks are finished, and are what this run would write."""
+    then = planned.source, planned.source_version, planned.table_mpp, planned.software
+    now = job.slide.url, job.slide.version, job.description.table_mpp, _software()
+    return then == now and any(dataset.receipts(job.slide.id).entries())
 
 
 def _downsample(slide: Slide, mpp: float | None) -> float:

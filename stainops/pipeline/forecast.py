@@ -54,7 +54,7 @@ def forecast(source_url: str, dest_url: str, settings: Settings) -> Forecast:
         )
         index = Index(Dataset(dest, manifest or stand_in))
         index.notice_deletions()
-        backlog = discover(archive, index.recorded_rows(), settings)
+        backlog = discover(archive, index.recorded_rows(), index.rows, settings)
     except StorageError as error:
         raise SetupError(str(error)) from None
 

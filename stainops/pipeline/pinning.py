@@ -1,5 +1,7 @@
 """One recipe and one reference for the life of a dataset."""
 
+import re
+
 import numpy as np
 
 from stainops.api import load_prior, load_profile
@@ -9,6 +11,7 @@ from stainops.settings import Recipe, Settings
 from stainops.stains.profile import StainProfile
 from stainops.stains.references import built_in
 from stainops.storage import Location
+from stainops.storage.location import CREDENTIALS_IN_URL
 from stainops.store.dataset import Manifest
 
 COHORT = "cohort"
@@ -21,12 +24,22 @@ def preflight(source: Location, dest: Location, settings: Settings) -> tuple[Arc
 
     There is none yet if the reference has to be chosen from the cohort, which takes a cluster.
     """
+    _check_no_credentials(settings)
     _check_places(source, dest)
     if manifest := Manifest.read(dest):
         check_recipe(settings.recipe, manifest, dest)
     else:
         _check_vacant(dest)
     return list_archive(source, dest, settings), manifest or _new_manifest(settings.recipe)
+
+
+def _check_no_credentials(settings: Settings) -> None:
+    """First of all, because settings are stored and later messages repeat them."""
+    for name in ("reference", "prior", "table", "moved_from", "address"):
+        if re.search(CREDENTIALS_IN_URL, getattr(settings, name) or ""):
+            raise SetupError(
+                f"{name}: a URL must not hold credentials or a query; set them in the environment"
+            )
 
 
 def _check_places(source: Location, dest: Location) -> None:

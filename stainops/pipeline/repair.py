@@ -25,21 +25,25 @@ def verify(
     dataset: Dataset, *, only: str = "*", quick: bool = False, repair: bool = False
 ) -> Iterator[Finding]:
     """A finding for each slide that has output and whose ID fits the glob `only`."""
-    with Lease(dataset.root) if repair else nullcontext():
+    with Lease(dataset.root) if repair else nullcontext() as lease:
         index = Index(dataset)
         for row in index.sorted_rows():
             if row.has_output and (row.slide_id == only or fnmatchcase(row.slide_id, only)):
                 damage = find_damage(dataset, row.slide_id, quick=quick)
+                if lease:
+                    lease.check()
                 yield Finding(row.slide_id, damage, _repair(index, damage) if damage and repair else None)
 
 
 def _repair(index: Index, damage: Sequence[Damage]) -> str | None:
     dataset, slide_id = index.dataset, damage[0].slide_id
-    if damage[0].key == RECORD:
-        index.unsettle([slide_id])
-        (dataset.folder(slide_id) / RECORD).delete()
-        return "it is now marked unfinished; `stainops run` will redo it"
     try:
+        if damage[0].key == RECORD:
+            if record := dataset.record(slide_id):  # if the slide cannot be redone, this is all that is left
+                record.unchanged_source()
+            index.unsettle([slide_id])
+            (dataset.folder(slide_id) / RECORD).delete()
+            return "it is now marked unfinished; `stainops run` will redo it"
         plan = dataset.finished(slide_id)
         layout = plan.layout()
         blocks = sorted({item.block for item in damage if item.block})  # finer tiers feed coarser ones

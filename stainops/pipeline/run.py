@@ -24,7 +24,8 @@ from stainops.store.tables import SlideRow
 
 log = logging.getLogger(__name__)
 
-_CHECKPOINT = 300.0  # seconds between writes of the tables
+# Seconds between writes of the tables. Only they hold a failure, so one brings the next write forward.
+_CHECKPOINT, _CHECKPOINT_ON_FAILURE = 300.0, 20.0
 
 
 def run(source: str, dest: str, settings: Settings, watch: Watcher | None = None) -> Summary:
@@ -54,7 +55,9 @@ def started(source_url: str, dest_url: str, settings: Settings) -> Iterator["Run
             if archive.memo:
                 memo_file(dest).write(archive.memo)
             index = Index(dataset)
-            index.notice_deletions()
+            for slide_id in index.notice_deletions():
+                if not any(dataset.folder(slide_id).entries()):  # its previews must not outlive it
+                    dataset.erase(slide_id)
         except StorageError as error:
             raise SetupError(str(error)) from None
         yield Run(archive, index, lease, settings)
@@ -70,12 +73,14 @@ class Run:
         self._settings = settings
         self._ended: list[SlideRow] = []
         self._unchanged = 0
+        self._has_unsaved_failure = False
 
     def discover(self) -> Backlog:
         index, archive = self._index, self._archive
         recorded = index.recorded_rows()
-        backlog = discover(archive, recorded, self._settings)
-        for slide_id in failures_ended(archive, index.rows, backlog):
+        backlog = discover(archive, recorded, index.rows, self._settings)
+        self._lease.check()
+        for slide_id in failures_ended(archive, index.rows, backlog, self._settings):
             index.replace(slide_id, recorded.get(slide_id))
         index.unsettle(job.slide.id for job in (*backlog.to_amend, *backlog.to_process))
         for notice in archive.notices:
@@ -119,21 +124,31 @@ class Run:
 
     def _follow(self, steps: Steps, jobs: Sequence[Job], progress: Progress, watch: Watcher | None) -> None:
         unfinished, saved = {job.slide.id for job in jobs}, time.monotonic()
-        for outcomes in steps:
-            self._lease.check()
-            for job, result in outcomes:
-                unfinished.discard(job.slide.id)
-                progress.ended += 1
-                if isinstance(result, Record):
-                    self._end(SlideRow.of(result))
-                else:
-                    self._fail(job, result.reason)
-            if watch:
-                watch(progress)
-            if time.monotonic() - saved > _CHECKPOINT:
-                with suppress(StorageError):  # the records stand, and the summary will say if this lasts
-                    self._index.save(still_unsettled=unfinished)
-                saved = time.monotonic()
+
+        def checkpoint() -> None:
+            with suppress(StorageError):  # the records stand, and the summary will say if this lasts
+                self._index.save(still_unsettled=unfinished)
+            self._has_unsaved_failure = False
+
+        try:
+            for outcomes in steps:
+                self._lease.check()
+                for job, result in outcomes:
+                    progress.ended += 1
+                    if isinstance(result, Record):
+                        self._end(SlideRow.of(result))
+                    else:
+                        self._fail(job, result.reason)
+                    unfinished.discard(job.slide.id)
+                if watch:
+                    watch(progress)
+                interval = _CHECKPOINT_ON_FAILURE if self._has_unsaved_failure else _CHECKPOINT
+                if time.monotonic() - saved > interval:
+                    checkpoint()
+                    saved = time.monotonic()
+        finally:
+            if unfinished and self._has_unsaved_failure and self._lease.is_held:
+                checkpoint()
 
     def _fail(self, job: Job, reason: str) -> None:
         earlier = self._index.rows.get(job.slide.id)
@@ -141,6 +156,7 @@ class Run:
             with suppress(StorageError):
                 earlier = self._index.recorded(job.slide.id)
         self._end(job.failure(reason, earlier))
+        self._has_unsaved_failure = True
 
     def _end(self, row: SlideRow) -> None:
         self._index.put(row)

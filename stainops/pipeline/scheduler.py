@@ -1,5 +1,6 @@
 """Keep every CPU busy with estimates and blocks, with little in flight and the oldest slide first."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,9 @@ from stainops.store.dataset import Dataset
 from stainops.store.layout import Block
 from stainops.store.records import Plan
 
+log = logging.getLogger(__name__)
+
+_PROCESS_BYTES = 450 << 20  # of an actor or a task's worker
 _TICK = 1.0  # seconds between looks at the cluster's size
 _TASK_SHARE = 0.98  # of a CPU; the rest is the actors' slivers
 
@@ -45,18 +49,26 @@ class Scheduler:
         remote = not (dataset.root.is_local and jobs[0].slide.files[0].location.is_local)
         self._tasks_per_cpu = 2 if remote else 1
         self._cpus, self._counted = 1, -_TICK
+        self._limit = settings.workers
+        resources = ray.cluster_resources()
+        if not settings.workers and not settings.address:  # a laptop may have more cores than memory
+            self._limit = max(int(resources["memory"] / _PROCESS_BYTES / (self._tasks_per_cpu + 1)), 1)
+        if not resources.get("CPU"):
+            log.warning("The Ray cluster has no CPU yet; waiting for a worker node")
 
     def steps(self) -> Iterator[list[Outcome]]:
         while self._waiting or self._active or self._pool.busy:
             self._fill()
-            ready, _ = ray.wait([*self._pool.busy, *self._tasks], timeout=_TICK, fetch_local=False)
+            running = [*self._pool.busy, *self._tasks]
+            ray.wait(running, timeout=_TICK, fetch_local=False)
+            ready, _ = ray.wait(running, num_returns=len(running), timeout=0, fetch_local=False)
             ended = (self._applied(ref) if ref in self._tasks else self._estimated(ref) for ref in ready)
             yield [outcome for outcome in ended if outcome]
 
     def _fill(self) -> None:
         if time.monotonic() - self._counted >= _TICK:
             self._cpus, self._counted = cluster_cpus(), time.monotonic()
-        cpus = min(self._cpus, self._settings.workers or self._cpus)
+        cpus = min(self._cpus, self._limit or self._cpus)
         slots = cpus * self._tasks_per_cpu
         # Tasks that wait in Ray hide the driver's latency, and show an autoscaler the demand.
         window = 2 * slots if cpus == self._cpus else slots

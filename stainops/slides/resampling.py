@@ -8,11 +8,11 @@ Weights are whole numbers, so the sums are exact however the work is cut up.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from stainops.slides.slide import Box, Level, Slide
+from stainops.stains.compiling import compiler
 from stainops.stains.density import RGB
 
 _SUBPIXELS = 4096  # a column's sum fits 32 bits while the footprint is under as many pixels high
@@ -111,7 +111,7 @@ def _resample(slide: Slide, index: int, scale: _Scale, boxes: Sequence[Box]) -> 
         yield pixels
 
 
-@numba.njit(cache=True, nogil=True)
+@compiler()
 def _average(
     source: NDArray[np.uint8],
     rows: Edges,
@@ -151,7 +151,7 @@ def _average(
         sums[:] = 0
 
 
-@numba.njit(cache=True, nogil=True)
+@compiler()
 def _taps(
     columns: Edges, unit: int, width: int
 ) -> tuple[NDArray[np.uint64], NDArray[np.int64], NDArray[np.float64]]:

@@ -8,9 +8,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from stainops.stains.compiling import compiler
 from stainops.stains.density import RGB, density_table
 from stainops.stains.transform import Transform
 
@@ -21,7 +21,7 @@ GRID = 256
 _EXPONENT_BIAS = 112 << 10  # float32's bias less float16's, in float16's position
 _LOG2_255 = np.float32(math.log2(255))
 
-compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "nnan", "nsz"})
+compiled = compiler(error_model="numpy", fastmath={"contract", "nnan", "nsz"})
 
 Float32 = NDArray[np.float32]
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from stainops.stains.compiling import compiler
 from stainops.stains.density import Mask
 
 Flat = NDArray[Any]  # float32 or float64, the same throughout a solve
@@ -57,7 +57,7 @@ class Pairs:
         _conjugate_gradients(image, target, weights, self.offsets, tolerance, max_steps)
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@compiler(fastmath=True, error_model="numpy")
 def _inverse_sizes(
     image: Flat, offsets: NDArray[np.intp], valid: Mask, variances: NDArray[np.float64], epsilon: float
 ) -> Flat:
@@ -71,7 +71,7 @@ def _inverse_sizes(
     return result
 
 
-@njit(cache=True, fastmath=True)
+@compiler(fastmath=True)
 def _multiply(image: Flat, weights: Flat, offsets: NDArray[np.intp], out: Flat) -> None:
     flow, copied = np.empty(BLOCK, image.dtype), 0
     for start in range(0, len(image), BLOCK):
@@ -90,7 +90,7 @@ def _multiply(image: Flat, weights: Flat, offsets: NDArray[np.intp], out: Flat) 
                 out_there[i] += flow[i]
 
 
-@njit(cache=True, fastmath=True)
+@compiler(fastmath=True)
 def dot(first: Flat, second: Flat) -> float:
     """Summed in double precision, and on one thread whatever BLAS is installed."""
     total = 0.0
@@ -99,7 +99,7 @@ def dot(first: Flat, second: Flat) -> float:
     return total
 
 
-@njit(cache=True, fastmath=True)
+@compiler(fastmath=True)
 def _conjugate_gradients(
     image: Flat, target: Flat, weights: Flat, offsets: NDArray[np.intp], tolerance: float, max_steps: int
 ) -> None:

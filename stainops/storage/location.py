@@ -21,7 +21,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 # A login before the host; one whose password has a slash, as half of all AWS secrets do; a signed link.
-CREDENTIALS_IN_URL = r"://[^/]*@|://[^/:\[]*:(?!\d+/)[^@]*@|https?://.*\?"
+# Azure's abfs://container@account holds none.
+CREDENTIALS_IN_URL = r"(?<!abfs)(?<!abfss)://[^/]*@|://[^/:\[]*:(?!\d+/)[^@]*@|https?://.*\?"
 
 _MERGE_GAP = 16 << 10  # bytes between two ranges that cost less to fetch than a second request
 _MERGE_LIMIT = 16 << 20

@@ -9,7 +9,7 @@ from typing import Self
 
 from pydantic import ValidationError
 
-from stainops.errors import DamagedError, SetupError
+from stainops.errors import DamagedError, SetupError, StorageError
 from stainops.settings import Recipe
 from stainops.stains.profile import StainProfile
 from stainops.stains.transform import Transform, between
@@ -57,7 +57,11 @@ class Dataset:
     @classmethod
     def open(cls, url: str | os.PathLike[str]) -> Self:
         root = Location.parse(url, "dest")
-        if (manifest := Manifest.read(root)) is None:
+        try:
+            manifest = Manifest.read(root)
+        except StorageError as error:
+            raise SetupError(str(error)) from None
+        if manifest is None:
             raise SetupError(f"{root} is not a stainops dataset: it has no dataset.json")
         return cls(root, manifest)
 
@@ -72,6 +76,10 @@ class Dataset:
     def ledger(self, slide_id: str) -> Location:
         """A slide's bookkeeping, kept outside its folder, where zarr would take it for a member."""
         return self.root / f"ledger/slides/{hashlib.sha256(slide_id.encode()).hexdigest()[:24]}"
+
+    def receipts(self, slide_id: str) -> Location:
+        """An empty object for each finished block. Glass is unwritten, so shards alone prove nothing."""
+        return self.ledger(slide_id) / "receipts"
 
     def images(self, profile: StainProfile) -> list[Pixels]:
         return [Pixels.of(output, profile.matrix.shape[1]) for output in self.manifest.settings.outputs]

@@ -25,7 +25,10 @@ class Index:
         marked = self._marker.read_if_present()
         rows = read_slides(dataset.root)
         self.rows = {row.slide_id: row for row in rows or []}
-        self.unsettled: set[str] = set(json.loads(marked or "[]"))
+        try:
+            self.unsettled: set[str] = set(json.loads(marked or "[]"))
+        except ValueError:  # any slide may have been on it
+            self.unsettled = {i for i, row in self.rows.items() if row.status != "failed"} | self._listed()
         self.changed = marked is not None or rows is None
         self.reload(self.unsettled | (self._listed() if rows is None else set()))
 
@@ -71,13 +74,14 @@ class Index:
         beneath = {row.slide_id: recorded for row, recorded in zip(failed, found, strict=True)}
         return {slide_id: row for slide_id, row in (self.rows | beneath).items() if row}
 
-    def notice_deletions(self) -> None:
-        """Forget slides whose record was deleted by hand, if that can be seen cheaply."""
+    def notice_deletions(self) -> list[str]:
+        """Forget and return slides whose record was deleted by hand, if that can be seen cheaply."""
         ids = [row.slide_id for row in self.rows.values() if row.status != "failed"]
         if self.dataset.root.is_local:
             self.reload(i for i in ids if not (self.dataset.folder(i) / "zarr.json").entry())
         elif sum(map(_objects, self.rows.values())) <= _OBJECTS_WORTH_LISTING:
             self.reload(set(ids) - self._listed())
+        return [slide_id for slide_id in ids if slide_id not in self.rows]
 
     def unsettle(self, slide_ids: Iterable[str]) -> None:
         """Call before changing the records of these slides."""

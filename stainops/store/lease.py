@@ -74,10 +74,27 @@ class Lease:
         with suppress(StorageError):  # it then lapses by itself
             self._file(self._number).write(b"")
 
+    @property
+    def is_held(self) -> bool:
+        """Whether the last heartbeat is too recent for another run to have taken over."""
+        # The wall clock, because the monotonic one stands still while a machine is suspended.
+        return abs(time.time() - self._confirmed) < self._silence / 2
+
     def check(self) -> None:
-        """Raise if another run has taken over, as it may after this one was suspended or cut off."""
-        if time.monotonic() - self._confirmed > self._silence / 2 and not self._renew():
-            raise StainopsError(f"another run took over {self._root} while this one was silent")
+        """Raise if another run has taken over, as it may after this one was suspended or cut off.
+
+        While storage cannot tell, wait: nothing may be started meanwhile.
+        """
+        deadline = time.monotonic() + self._patience
+        while not self.is_held:
+            try:
+                if not self._renew():
+                    raise StainopsError(f"another run took over {self._root} while this one was silent")
+                return
+            except StorageError as error:
+                if time.monotonic() > deadline:
+                    raise StorageError(f"stopping, as the lease cannot be renewed: {error}") from None
+                time.sleep(min(HEARTBEAT, self._silence / 5))
 
     def _await_vacancy(self, deadline: float) -> int:
         seen, since = None, 0.0
@@ -100,7 +117,7 @@ class Lease:
             time.sleep(min(1, self._silence / 10))
 
     def _take(self, number: int) -> bool:
-        self._number, self._confirmed = number, time.monotonic()
+        self._number, self._confirmed = number, time.time()
         if not self._file(number).create(_Holder.now().model_dump_json().encode()):
             return False
         numbers = self._numbers()
@@ -116,10 +133,10 @@ class Lease:
                 self._renew()
 
     def _renew(self) -> bool:
-        now = time.monotonic()
+        now = time.time()
         self._file(self._number).write(_Holder.now().model_dump_json().encode())
-        if held := max(self._numbers(), default=0) == self._number:
-            self._confirmed = now
+        held = max(self._numbers(), default=0) == self._number
+        self._confirmed = now if held else 0.0
         return held
 
     def _numbers(self) -> list[int]:

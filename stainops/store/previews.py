@@ -11,6 +11,7 @@ from stainops.slides.survey import Survey
 from stainops.stains.density import RGB, Floats
 from stainops.storage import Location
 
+MASKS = "masks.png"
 THUMBNAIL = 256
 _FINEST_MASK_CELL = 8  # stored pixels
 _SHARE_STEP = 17  # sixteen shades, which compress far better than 256
@@ -44,14 +45,14 @@ def pictures(survey: Survey, width: int, before: RGB, after: RGB) -> dict[str, b
     thumbnail.thumbnail((THUMBNAIL, THUMBNAIL))
     pair = Image.fromarray(np.hstack([before, after]))
     return {
-        "masks.png": _encoded(stepped, "PNG"),
+        MASKS: _encoded(stepped, "PNG"),
         "thumbnail.jpg": _encoded(thumbnail, "JPEG", quality=80),
         "example.jpg": _encoded(pair, "JPEG", quality=85),
     }
 
 
 def read_shares(ledger: Location) -> Shares:
-    return Shares(*np.moveaxis(np.asarray(_decoded(ledger / "masks.png"), np.float32) / 255, -1, 0))
+    return Shares(*np.moveaxis(np.asarray(_decoded(ledger / MASKS), np.float32) / 255, -1, 0))
 
 
 def read_preview(ledger: Location) -> Preview:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, field_validator
 
 from stainops.errors import UnreadableError
 from stainops.slides.appearance import Appearance
@@ -81,6 +81,15 @@ class Plan(Frozen):
     record: Record
     kept: str
     """One bit for each chunk of level 0, in reading order, deflated and in base 64."""
+
+    @field_validator("kept")
+    @classmethod
+    def _check_kept(cls, kept: str) -> str:
+        try:
+            zlib.decompress(base64.b64decode(kept))  # which has a checksum
+        except zlib.error:
+            raise ValueError("is damaged") from None
+        return kept
 
     @classmethod
     def of(cls, record: Record, kept: Mask) -> Self:

@@ -10,6 +10,7 @@ from stainops.storage import Location
 from stainops.store import shards
 from stainops.store.dataset import Dataset
 from stainops.store.layout import Block, Layout
+from stainops.store.previews import MASKS
 from stainops.store.records import Plan
 
 RECORD = "zarr.json"
@@ -34,6 +35,8 @@ def find_damage(dataset: Dataset, slide_id: str, *, quick: bool = False) -> list
     record, plan = dataset.record(slide_id), dataset.plan(slide_id)
     if record is None or plan is None:
         return [Damage(slide_id, RECORD, f"its {'plan' if record else 'record'} is missing or damaged")]
+    if not (dataset.ledger(slide_id) / MASKS).entry():
+        return [Damage(slide_id, RECORD, "its masks are missing")]
     plan, folder = Plan(record=record, kept=plan.kept), dataset.folder(slide_id)
     layout = plan.layout()
     present = {entry.location.key_under(folder) for entry in folder.entries()}

@@ -136,8 +136,10 @@ def test_an_id_that_belongs_to_another_source_fails_naming_both(source, dest, tm
     assert str(source / "north/1.tiff") in failure.reason
     assert str(tmp_path / "other/north/1.tiff") in failure.reason
     assert stamps(dest / "slides") == before
+    statuses = {slide_id: row["status"] for slide_id, row in table(dest).items()}
+    assert statuses == {failure.source: "failed", "north/1.tiff": "done", "south/1.tiff": "done"}
     assert run_here(source, dest).succeeded
-    assert table(dest)["north/1.tiff"]["status"] == "done"
+    assert list(table(dest)) == ["north/1.tiff", "south/1.tiff"]
 
 
 def test_a_move_is_explicit_and_redoes_only_what_changed_on_the_way(source, dest, tmp_path):

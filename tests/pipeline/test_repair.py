@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from stainops.pipeline.repair import verify
@@ -58,8 +60,24 @@ def test_no_shard_is_repaired_from_a_source_that_has_changed(dataset, tmp_path):
     assert not shard.entry()
 
 
-def test_a_slide_without_its_plan_is_left_to_the_next_run(dataset, tmp_path):
+def test_a_slide_that_cannot_be_redone_keeps_its_record(dataset, tmp_path):
     (dataset.ledger("a.tiff") / "plan.json").delete()
+    (tmp_path / "in/a.tiff").unlink()
+    [finding] = verify(dataset, repair=True)
+    assert "is gone" in finding.unrepaired
+    assert dataset.record("a.tiff")
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("plan.json", Path.unlink),
+        ("plan.json", lambda path: flip(path, -12)),  # among the bits that say which chunks are written
+        ("masks.png", Path.unlink),
+    ],
+)
+def test_a_slide_whose_ledger_is_damaged_is_left_to_the_next_run(dataset, tmp_path, name, spoil):
+    spoil(Path(dataset.ledger("a.tiff").path, name))
     [finding] = verify(dataset, repair=True)
     assert "stainops run" in finding.unrepaired
     assert len(run_here(tmp_path / "in", tmp_path / "out").ended) == 1

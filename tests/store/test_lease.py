@@ -1,12 +1,14 @@
 import json
+import shutil
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stainops.errors import SetupError, StainopsError
+from stainops.errors import SetupError, StainopsError, StorageError
 from stainops.storage import Location
 from stainops.store.lease import Lease
 
@@ -51,6 +53,25 @@ def test_a_silent_holder_elsewhere_is_succeeded(root):
     (root / "ledger/lease/7").write(json.dumps(holder).encode())
     with Lease(root, silence=0.3):
         assert [entry.location.name for entry in (root / "ledger/lease").entries()] == ["8"]
+
+
+def test_a_holder_waits_out_an_outage_but_not_for_ever(tmp_path):
+    folder, away = tmp_path / "ledger/lease", tmp_path / "away"
+
+    def cut_off():
+        while folder.is_dir():  # a heartbeat may make it again
+            shutil.rmtree(away, ignore_errors=True)
+            folder.rename(away)
+            folder.touch()
+
+    with Lease(Location.parse(tmp_path), silence=0.4, patience=2) as lease:
+        cut_off()
+        time.sleep(0.3)
+        with pytest.raises(StorageError, match="cannot be renewed"):
+            lease.check()
+        threading.Timer(0.2, folder.unlink).start()
+        lease.check()
+        assert (folder / "1").stat().st_size
 
 
 def test_a_holder_that_was_displaced_finds_out(root):

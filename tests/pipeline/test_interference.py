@@ -1,0 +1,123 @@
+"""Things that people do to SOURCE and DEST, during a run or between two."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+import tifffile
+
+from stainops.errors import SetupError
+from stainops.pipeline.engine import Failure
+from stainops.pipeline.run import started
+from stainops.settings import Settings
+from stainops.store.dataset import Dataset
+from stainops.store.index import Index
+from tests.support import datasets
+from tests.support.archives import contents, islands, put_slide, table
+from tests.support.datasets import run_here
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A slide of three blocks, uncompressed, so that another image can take its place byte for byte."""
+    (tmp_path / "in").mkdir()
+    rgb = islands(8500, 300, [(100, 0), (4200, 0), (8100, 0)])
+    for name, pixels in [("in/a.tiff", rgb), ("other.tiff", rgb[::-1])]:
+        tifffile.imwrite(tmp_path / name, pixels, tile=(256, 256))
+    return tmp_path / "in"
+
+
+def before_block(patch, column, action):
+    def apply_block(work, block, *arguments, usual=datasets.apply_block):
+        if block.column == column:
+            action()
+        return usual(work, block, *arguments)
+
+    patch.setattr(datasets, "apply_block", apply_block)
+
+
+def test_a_source_that_is_swapped_and_put_back_leaves_none_of_the_others_pixels(source, tmp_path):
+    def swap():
+        (source / "a.tiff").rename(tmp_path / "original.tiff")
+        (tmp_path / "other.tiff").rename(source / "a.tiff")
+        os.utime(source / "a.tiff", (1, 1))
+
+    run_here(source, tmp_path / "clean")
+    with pytest.MonkeyPatch.context() as patch:
+        before_block(patch, 1, swap)
+        [failure] = run_here(source, tmp_path / "out").failures
+    assert "has changed" in failure.reason
+    (tmp_path / "original.tiff").replace(source / "a.tiff")
+    assert run_here(source, tmp_path / "out").succeeded
+    assert contents(tmp_path / "out") == contents(tmp_path / "clean")
+
+
+def test_a_slide_whose_shards_are_deleted_under_way_is_not_published(source, tmp_path):
+    run_here(source, tmp_path / "clean")
+    with pytest.MonkeyPatch.context() as patch:
+        before_block(patch, 2, (tmp_path / "out/slides/a.tiff.zarr/normalized/0/c/0/0/0").unlink)
+        [failure] = run_here(source, tmp_path / "out").failures
+    assert "deleted" in failure.reason
+    assert run_here(source, tmp_path / "out").succeeded
+    assert contents(tmp_path / "out") == contents(tmp_path / "clean")
+
+
+def test_an_interrupted_run_keeps_its_failures(tmp_path):
+    def fail_one_and_stop(dataset, jobs, *_):
+        yield [(jobs[0], Failure("a reason"))]
+        raise KeyboardInterrupt
+
+    for name in "ab":
+        put_slide(tmp_path / f"in/{name}.tiff")
+    with started(str(tmp_path / "in"), str(tmp_path / "out"), Settings()) as run:
+        backlog = run.discover()
+        with pytest.raises(KeyboardInterrupt):
+            run.process(backlog, engine=fail_one_and_stop)
+    index = Index(Dataset.open(tmp_path / "out"))
+    assert (index.rows["a.tiff"].reason, index.pending) == ("a reason", {"b.tiff"})
+
+
+def test_an_overruled_rejection_stays_overruled_when_the_file_is_touched(tmp_path):
+    brown = np.random.default_rng(0).normal((150, 110, 70), 15, (300, 300, 3)).astype(np.uint8)
+    tifffile.imwrite(path := tmp_path / "a.tiff", brown)
+    assert run_here(path, tmp_path / "out").ended[0].status == "rejected"
+    run_here(path, tmp_path / "out", accept=("*",))
+    os.utime(path, (1, 1))
+    assert run_here(path, tmp_path / "out").ended[0].status == "done"
+
+
+def test_a_failed_slide_keeps_what_the_table_said_of_it(tmp_path):
+    put_slide(path := tmp_path / "in/a.tiff").write_bytes(b"")
+    (tmp_path / "cohort.csv").write_text("slide,centre,patient,mpp\na,Leeds,007,1.0\n")
+    run_here(tmp_path / "in", tmp_path / "out", table=str(tmp_path / "cohort.csv"))
+    put_slide(path)
+    [row] = run_here(tmp_path / "in", tmp_path / "out").ended
+    assert (row.status, row.centre, row.patient, row.mpp) == ("done", "Leeds", "007", 1.0)
+
+
+def test_a_slide_that_is_dropped_leaves_no_picture(tmp_path):
+    for name in "ab":
+        put_slide(tmp_path / f"in/{name}.tiff")
+    run_here(tmp_path / "in", tmp_path / "out")
+    (tmp_path / "in/a.tiff").unlink()
+    shutil.rmtree(tmp_path / "out/slides/a.tiff.zarr")
+    run_here(tmp_path / "in", tmp_path / "out")
+    assert list(table(tmp_path / "out")) == ["b.tiff"]
+    assert len(list(tmp_path.glob("out/ledger/slides/*"))) == 1
+
+
+@pytest.mark.parametrize("name", ["unsettled.json", "recognised.json"])
+def test_damaged_bookkeeping_is_rebuilt(tmp_path, name):
+    put_slide(tmp_path / "in/a.tiff")
+    run_here(tmp_path / "in", tmp_path / "out")
+    (tmp_path / "out/ledger" / name).write_text('["a')
+    summary = run_here(tmp_path / "in", tmp_path / "out")
+    assert (summary.ended, summary.unchanged) == ([], 1)
+
+
+@pytest.mark.parametrize("setting", ["reference", "prior", "table", "address"])
+def test_a_password_in_a_setting_is_refused_unrepeated(source, tmp_path, setting):
+    with pytest.raises(SetupError, match="must not hold credentials") as refusal:
+        run_here(source, tmp_path / "out", **{setting: "s3://key:hunter2@bucket/a"})
+    assert "hunter2" not in str(refusal.value)
