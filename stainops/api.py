@@ -62,12 +62,16 @@ def fit(
 
 def separate(rgb: ArrayLike, profile: StainProfile) -> NDArray[np.float32]:
     """(y, x, n) concentrations in base-10 optical density: pinv(M) y, as a run stores them."""
+    _require_profile(profile)
     return kernel.separate(_pixels(rgb), between(profile, profile))
 
 
 def normalize(rgb: ArrayLike, profile: StainProfile, reference: StainProfile | None = None) -> RGB:
     """(y, x, 3) pixels in the colours of `reference`; by default, the built-in one for its method."""
-    return kernel.normalize(_pixels(rgb), between(profile, reference or built_in(profile.method)))
+    _require_profile(profile)
+    reference = built_in(profile.method) if reference is None else reference
+    _require_profile(reference)
+    return kernel.normalize(_pixels(rgb), between(profile, reference))
 
 
 def posterior(rgb: ArrayLike, profile: StainProfile, *, p: float = 1) -> NDArray[np.float32]:
@@ -138,6 +142,11 @@ def _open(location: Location, mpp: float | None = None) -> Slide:
     if len(set(series.values())) != 1:
         raise SetupError(f"{location} is a folder; name one slide, or a folder that holds one DICOM series")
     return open_slide(list(series), mpp)
+
+
+def _require_profile(value: object) -> None:
+    if not isinstance(value, StainProfile):
+        raise SetupError(f"a profile is needed, not a {type(value).__name__}; get one from stainops.fit")
 
 
 def _pixels(image: ArrayLike) -> RGB:

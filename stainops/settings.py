@@ -1,6 +1,6 @@
 """Every setting, declared once for the CLI, the flows and dataset.json."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -13,7 +13,11 @@ Output = Literal["concentrations", "normalized"]
 
 def _as_outputs(value: Any) -> Any:
     names = [name.strip().lower() for name in value.split(",")] if isinstance(value, str) else value
-    return () if list(names) == ["none"] else tuple(sorted(set(names)))
+    if list(names) == ["none"]:
+        return ()
+    if any(name not in get_args(Output) for name in names):
+        raise ValueError("give concentrations, normalized, both with a comma between, or none")
+    return tuple(sorted(set(names)))
 
 
 class Fitting(BaseModel):
@@ -36,7 +40,9 @@ class Fitting(BaseModel):
         try:
             return cls(**values)
         except ValidationError as error:
-            faults = (f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())
+            faults = (
+                f"{fault['loc'][0]}: {fault['msg'].removeprefix('Value error, ')}" for fault in error.errors()
+            )
             raise SetupError("; ".join(faults)) from None
 
 

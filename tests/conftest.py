@@ -1,4 +1,5 @@
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,14 @@ def data():
     if not (folder := os.environ.get("STAINOPS_TEST_DATA")):
         pytest.skip("needs real images: set STAINOPS_TEST_DATA")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def deaf():
+    """The host:port of a socket of ours that refuses every connection."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reserved.getsockname()[1]}"
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from typing import Any
 
 from stainops.archive.cohort import CohortTable, Row
 from stainops.archive.matching import Fit, match_names
@@ -20,28 +20,27 @@ _FACTS = ("centre", "patient", "label", "mpp")
 _NOTICES_OF_A_KIND = 20
 
 
-@dataclass(frozen=True, slots=True)
-class SlideFacts:
-    centre: str
-    patient: str | None = None
-    label: str | None = None
-    mpp: float | None = None
+Facts = dict[str, Any]
+"""Some of a slide's centre, patient, label and mpp."""
 
 
-def describe(
-    slide_ids: Sequence[str], centre_from: str, table: CohortTable | None
-) -> tuple[dict[str, SlideFacts], list[str]]:
-    """The facts of every slide, and notices about what in the table could not be used.
-
-    `centre_from` is "folder", "tcga" or a regex with a `centre` group. The table wins over it, cell by cell.
-    """
+def from_names(slide_ids: Iterable[str], centre_from: str) -> dict[str, Facts]:
+    """Every slide's centre and patient, by "folder", "tcga" or a regex with a `centre` group."""
     rule = {"folder": _FOLDER, "tcga": _TCGA}.get(centre_from.lower()) or _compiled(centre_from, "centre")
-    facts = {slide_id: _from_name(slide_id, rule) for slide_id in slide_ids}
-    if table is None:
-        return facts, []
-    rows_of, notices = _assign(table.rows, facts)
-    for slide_id, rows in rows_of.items():
-        facts[slide_id] = _overruled(facts[slide_id], rows, slide_id)
+    return {slide_id: _from_name(slide_id, rule) for slide_id in slide_ids}
+
+
+def from_table(
+    table: CohortTable, slide_ids: Iterable[str], departed: Iterable[str] = ()
+) -> tuple[dict[str, Facts], list[str]]:
+    """What the table says of the slides that it names, and notices about what in it could not be used.
+
+    An empty cell is None, and a column with no value at all is left out. Slides that have `departed` from
+    the archive get only the rows that fit them better than any other slide.
+    """
+    rows_of, notices = _assign(table.rows, slide_ids, departed)
+    empty = dict.fromkeys(fact for fact in _FACTS if any(getattr(row, fact) for row in table.rows))
+    facts = {slide_id: empty | _agreed(rows, slide_id) for slide_id, rows in rows_of.items()}
     notices += _shortened(list(_look_alikes(table.rows)), "pairs of values look alike")
     if not table.rows:
         notices.append("the cohort table has no rows beneath its header")
@@ -71,13 +70,14 @@ def _compiled(pattern: str, group: str) -> re.Pattern[str]:
     return rule
 
 
-def _from_name(slide_id: str, rule: re.Pattern[str]) -> SlideFacts:
+def _from_name(slide_id: str, rule: re.Pattern[str]) -> Facts:
     groups = match.groupdict() if (match := rule.search(slide_id)) else {}
     if rule is _TCGA:
         groups = {name: value.upper() for name, value in groups.items()}
-    return SlideFacts(
-        groups.get("centre") or UNKNOWN_CENTRE, groups.get("patient") or _public_patient(slide_id)
-    )
+    return {
+        "centre": groups.get("centre") or UNKNOWN_CENTRE,
+        "patient": groups.get("patient") or _public_patient(slide_id),
+    }
 
 
 def _public_patient(slide_id: str) -> str | None:
@@ -86,9 +86,15 @@ def _public_patient(slide_id: str) -> str | None:
     return match[1].lower() if (match := _CAMELYON17.search(slide_id)) else None
 
 
-def _assign(rows: Sequence[Row], slide_ids: Iterable[str]) -> tuple[dict[str, list[Row]], list[str]]:
+def _assign(
+    rows: Sequence[Row], slide_ids: Iterable[str], departed: Iterable[str]
+) -> tuple[dict[str, list[Row]], list[str]]:
     """The rows of each slide, and a notice for each row that went to none."""
-    matches = match_names({row.slide for row in rows if row.slide}, slide_ids)
+    names = {row.slide for row in rows if row.slide}
+    matches = match_names(names, slide_ids)
+    for name, other in match_names(names, departed).items():
+        if name not in matches or other.fit < matches[name].fit:
+            matches[name] = other
     sure: dict[str, list[Row]] = defaultdict(list)
     likely: dict[str, list[Row]] = defaultdict(list)
     unmatched, ambiguous = [], []
@@ -117,7 +123,7 @@ def _assign(rows: Sequence[Row], slide_ids: Iterable[str]) -> tuple[dict[str, li
     )
 
 
-def _overruled(facts: SlideFacts, rows: Sequence[Row], slide_id: str) -> SlideFacts:
+def _agreed(rows: Sequence[Row], slide_id: str) -> Facts:
     givers: dict[str, Row] = {}
     for row in rows:
         for fact in _FACTS:
@@ -129,7 +135,7 @@ def _overruled(facts: SlideFacts, rows: Sequence[Row], slide_id: str) -> SlideFa
                     f"lines {first.line} and {row.line} of the cohort table give {slide_id!r} the {fact} "
                     f"{getattr(first, fact)!r} and {value!r}; remove one, or name each slide with its folder"
                 )
-    return replace(facts, **{fact: getattr(row, fact) for fact, row in givers.items()})
+    return {fact: getattr(row, fact) for fact, row in givers.items()}
 
 
 def _look_alikes(rows: Sequence[Row]) -> Iterator[str]:

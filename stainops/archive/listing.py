@@ -1,6 +1,5 @@
 """The slides under SOURCE."""
 
-import os
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -100,14 +99,10 @@ def _files_under(source: Location, exclude: Location | None) -> tuple[dict[str, 
 
 def _prefixes_of(dest: Location, source: Location) -> tuple[str, ...]:
     """How the keys of DEST's files begin, whether or not links lead to either folder."""
-    real_dest, real_source = _resolved(dest), _resolved(source)
+    real_dest, real_source = dest.resolved, source.resolved
     if real_dest == real_source and dest.access.endpoint_url == source.access.endpoint_url:
         raise SetupError(f"SOURCE and DEST are both {source}; give DEST a folder of its own")
     return tuple(f"{key}/" for key in (dest.key_under(source), real_dest.key_under(real_source)) if key)
-
-
-def _resolved(location: Location) -> Location:
-    return replace(location, path=os.path.realpath(location.path)) if location.is_local else location
 
 
 def _slides_among(files: Mapping[str, Entry], identities: Identities) -> list[ListedSlide]:

@@ -1,10 +1,13 @@
 """What the names in a listing say about each file, before any is read."""
 
+import logging
 import re
 from collections.abc import Collection, Iterator
 from enum import Enum
 
 from stainops.slides.formats.recognition import SLIDE_SUFFIXES
+
+log = logging.getLogger(__name__)
 
 DICOM_SUFFIXES = (".dcm", ".dicom")
 
@@ -49,12 +52,17 @@ def triage(keys: Collection[str]) -> Iterator[tuple[str, Kind]]:
     for key in keys:
         if kind := archive.kind_of(key.lower()):
             yield key, kind
+    if names := archive.side_images:
+        log.warning(
+            "%d pictures, such as %r, are left out as the labels or overviews of slides", len(names), names[0]
+        )
 
 
 class _Archive:
     """What stands beside a file, which tells a slide's companions from slides. All is in lower case."""
 
     def __init__(self, keys: list[str]) -> None:
+        self.side_images: list[str] = []
         self._slides = {key for key in keys if split_suffix(key)[1] in SLIDE_SUFFIXES}
         self._stems = {split_suffix(key)[0].removesuffix(".ome") for key in self._slides}
         self._mirax = _folders_holding(keys, _MIRAX_INDEX) | {f"{stem}/" for stem in self._stems_of(".mrxs")}
@@ -92,7 +100,9 @@ class _Archive:
             return True
         # Labels and macro images show patients' names, and must not be taken for small slides.
         side = _SIDE_IMAGE.fullmatch(stem) if suffix in (*_PICTURE_SUFFIXES, ".tif", ".tiff") else None
-        return side is not None and (side[1] in self._stems or side[1] in self._slides)
+        if is_side_image := side is not None and (side[1] in self._stems or side[1] in self._slides):
+            self.side_images.append(stem + suffix)
+        return is_side_image
 
 
 def _folders_holding(keys: list[str], *names: str) -> set[str]:

@@ -8,6 +8,7 @@ import typer
 
 from stainops.cli.options import Dest
 from stainops.cli.terminal import say, show_table
+from stainops.errors import SetupError
 
 
 def status(dest: Dest, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
@@ -58,6 +59,8 @@ def verify(
             say(f"{finding.slide_id} is not repaired: {finding.unrepaired}")
         damaged += bool(finding.damage)
         repaired += bool(repair and finding.damage and not finding.unrepaired)
+    if not checked and slide != "*":
+        raise SetupError(f"no finished slide fits {slide!r}; see `stainops status`")
     say(f"{checked} slides checked, {damaged} damaged" + (f", {repaired} repaired" if repair else ""))
     if damaged > repaired:
         raise typer.Exit(1)

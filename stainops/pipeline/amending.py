@@ -2,7 +2,7 @@
 
 from stainops.pipeline.discover import Job
 from stainops.store.dataset import Dataset
-from stainops.store.records import Plan, Record
+from stainops.store.records import Description, Plan, Record, sampled_digest
 
 
 def amend(dataset: Dataset, job: Job) -> Record | None:
@@ -12,11 +12,14 @@ def amend(dataset: Dataset, job: Job) -> Record | None:
         return None
     new = old.model_copy(update=job.particulars())
     rescaled = new.table_mpp != old.table_mpp
-    # A copy gets a new ETag or time, so after a move only the size can show a change.
-    resized = [file.size for file in new.source_files] != [file.size for file in old.source_files]
+    # A copy gets a new ETag or time, so after a move only sizes and content can show a change.
+    replaced = new.source != old.source and (
+        [file.size for file in new.source_files] != [file.size for file in old.source_files]
+        or sampled_digest(job.slide.files) != old.source_digest
+    )
     # For pixels that were not resampled, a corrected scale is only metadata.
     relabelled = old.status == "done" and new.table_mpp and dataset.manifest.settings.mpp is None
-    if resized or (rescaled and not relabelled):
+    if replaced or (rescaled and not relabelled):
         dataset.write_record(old.model_copy(update={"source": new.source}))
         return None
     if rescaled:
@@ -25,3 +28,11 @@ def amend(dataset: Dataset, job: Job) -> Record | None:
     else:
         dataset.write_record(new)
     return new
+
+
+def redescribe(dataset: Dataset, slide_id: str, description: Description) -> Record | None:
+    """The same for a slide that has left the archive, whose scale can therefore no longer change."""
+    if record := dataset.record(slide_id):
+        record = record.model_copy(update=description.model_dump())
+        dataset.write_record(record)
+    return record

@@ -118,7 +118,7 @@ def _ensure_local_node(address: str, cleanup: ExitStack) -> str | None:
     """
     from ray._private import node, parameter, services
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-    from ray._raylet import GcsClient
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
     ensure_token_if_auth_enabled(None, create_token_if_missing=False)  # without one, GcsClient aborts
     head = services.canonicalize_bootstrap_address_or_die(address)
@@ -135,7 +135,7 @@ def _ensure_local_node(address: str, cleanup: ExitStack) -> str | None:
         num_gpus=0,
         resources={"TPU": 0},
         object_store_memory=_OBJECT_STORE_BYTES,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
     )
     local = node.Node(parameters, head=False, shutdown_at_exit=False)
     cleanup.callback(local.kill_all_processes, check_alive=False, allow_graceful=True, wait=True)

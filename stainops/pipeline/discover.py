@@ -9,12 +9,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from stainops.archive.cohort import read_table
-from stainops.archive.labelling import SlideFacts, describe
+from stainops.archive.labelling import Facts, from_names, from_table
 from stainops.archive.listing import ListedSlide, list_slides
 from stainops.settings import Settings
 from stainops.storage import Location
-from stainops.store.records import Description, Record, SourceFile
-from stainops.store.tables import SlideRow
+from stainops.store.records import Description, SourceFile
+from stainops.store.tables import SlideRow, read_slides
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,10 @@ class Archive:
 
     source: Location
     slides: list[ListedSlide]
-    facts: dict[str, SlideFacts]
+    named: dict[str, Facts]
+    """What each slide's name says."""
+    tabled: dict[str, Facts]
+    """What the cohort table says, also of the dataset's slides that are not listed."""
     notices: list[str]
     memo: bytes | None
     """What was learnt from files' contents, if it is worth saving for the next run."""
@@ -34,9 +37,6 @@ class Job:
     slide: ListedSlide
     description: Description
     accept: bool
-
-    def record(self, **outcome: Any) -> Record:
-        return Record(slide_id=self.slide.id, **self.particulars(), **outcome)
 
     def particulars(self) -> dict[str, Any]:
         """The part of a record that comes from the listing and the cohort table."""
@@ -71,6 +71,8 @@ class Backlog:
     to_process: list[Job] = field(default_factory=list)
     to_amend: list[Job] = field(default_factory=list)
     """Their pixels stand. Only the record changes."""
+    to_redescribe: dict[str, Description] = field(default_factory=dict)
+    """Likewise, but they are no longer in the archive."""
     refused: list[tuple[Job, str]] = field(default_factory=list)
     up_to_date: int = 0
 
@@ -87,8 +89,14 @@ def list_archive(source: Location, dest: Location, settings: Settings) -> Archiv
         saved = json.loads(memo_file(dest).read_if_present() or b"{}")
     memo = deepcopy(saved)
     slides = list_slides(source, exclude=dest, memo=memo)
-    facts, notices = describe([slide.id for slide in slides], settings.centre_from, table)
-    return Archive(source, slides, facts, notices, None if memo == saved else json.dumps(memo).encode())
+    named = from_names((slide.id for slide in slides), settings.centre_from)
+    tabled: dict[str, Facts] = {}
+    notices: list[str] = []
+    if table:
+        departed = [row.slide_id for row in read_slides(dest) or () if row.slide_id not in named]
+        tabled, notices = from_table(table, named, departed)
+    new_memo = None if memo == saved else json.dumps(memo).encode()
+    return Archive(source, slides, named, tabled, notices, new_memo)
 
 
 def discover(
@@ -100,7 +108,8 @@ def discover(
     for slide in archive.slides:
         row = recorded.get(slide.id)
         accept = any(pattern == slide.id or fnmatchcase(slide.id, pattern) for pattern in settings.accept)
-        job = Job(slide, _description(archive.facts[slide.id], row or rows.get(slide.id), settings), accept)
+        facts = archive.named[slide.id], archive.tabled.get(slide.id, {})
+        job = Job(slide, _description(*facts, row or rows.get(slide.id)), accept)
         moved = row is not None and row.source != slide.url
         if slide.fault:
             backlog.refused.append((job, slide.fault))
@@ -114,6 +123,12 @@ def discover(
             backlog.to_amend.append(job)
         else:
             backlog.up_to_date += 1
+    for slide_id in (archive.tabled.keys() - archive.named.keys()) & recorded.keys():
+        row, said = recorded[slide_id], archive.tabled[slide_id]
+        said = {fact: value for fact, value in said.items() if fact != "mpp"}
+        named = from_names([slide_id], settings.centre_from)[slide_id]
+        if (description := _description(named, said, row)) != row.description:
+            backlog.to_redescribe[slide_id] = description
     return backlog
 
 
@@ -146,11 +161,18 @@ def taken(owner: str, newcomer: str) -> str:
     )
 
 
-def _description(facts: SlideFacts, row: SlideRow | None, settings: Settings) -> Description:
-    centre, patient, label, mpp = facts.centre, facts.patient, facts.label, facts.mpp
-    if row and not settings.table:  # leaving --table out must not erase what a table once said
-        centre = row.centre if row.centre_from == settings.centre_from else centre
-        patient, label, mpp = row.patient or patient, row.label, row.table_mpp
+def _description(named: Facts, tabled: Facts, row: SlideRow | None) -> Description:
+    """A table wins over the name, and over earlier tables only in the slides and columns that it has."""
+    kept = {}
+    if row:
+        earlier = row._asdict() | {"mpp": row.table_mpp}
+        kept = {fact: earlier[fact] for fact in row.from_table}
+    given = {fact: value for fact, value in (kept | tabled).items() if value is not None}
+    facts = named | given
     return Description(
-        centre=centre, patient=patient, label=label, table_mpp=mpp, centre_from=settings.centre_from
+        centre=facts["centre"],
+        patient=facts["patient"],
+        label=facts.get("label"),
+        table_mpp=facts.get("mpp"),
+        from_table=sorted(given),
     )

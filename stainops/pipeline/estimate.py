@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from importlib.metadata import version
+from typing import Any
 
 from stainops.errors import RejectedError, UnreadableError
 from stainops.pipeline.discover import Job, taken
@@ -17,7 +18,7 @@ from stainops.stains.profile import StainProfile
 from stainops.store import previews
 from stainops.store.dataset import Dataset
 from stainops.store.layout import chunks_touching
-from stainops.store.records import Plan, Record
+from stainops.store.records import Plan, Record, sampled_digest
 
 MAX_ENLARGEMENT = 8
 _PIXELS_PER_TIMEOUT = 2e9  # a slide without a pyramid is read whole, and gets time in proportion
@@ -41,16 +42,18 @@ def estimate(dataset: Dataset, job: Job, timeout: float) -> Plan | Record:
             return Plan(record=plan.record.model_copy(update=job.particulars()), kept=plan.kept)
         if earlier and "overruled" in earlier.flags:  # a new version must not undo the user's decision
             job = replace(job, accept=True)
+        had_output = earlier and earlier.status == "done"
         try:
             slide = _open(job, timeout)
             drafted = draft(dataset, job, slide)
         except RejectedError as rejection:
-            record = job.record(status="rejected", reason=str(rejection), software=_software())
+            removed = "; the output of its earlier version is removed" if had_output else ""
+            record = _record(job, status="rejected", reason=f"{rejection}{removed}")
             record.unchanged_source([file.location for file in job.slide.files])
             dataset.erase(job.slide.id)
             dataset.write_record(record)
             return record
-        if earlier and earlier.status == "done":
+        if had_output:
             _read_through(drafted, timeout)
             drafted.plan.record.unchanged_source([file.location for file in job.slide.files])
         dataset.erase(job.slide.id)
@@ -67,9 +70,9 @@ def draft(dataset: Dataset, job: Job, slide: Slide) -> Draft:
     width, height = scaled_size(slide, downsample)
     assessment = assess(slide, recipe, dataset.manifest.prior, accept=job.accept)
     outcome = measure(assessment, dataset.manifest.reference)
-    record = job.record(
+    record = _record(
+        job,
         status="done",
-        software=_software(),
         flags=(*assessment.flags, *outcome.flags),
         format=slide.format,
         icc=slide.icc,
@@ -94,6 +97,11 @@ def candidate(
     with watchdog(timeout):
         assessment = assess(_open(job, timeout), recipe, prior)
         return assessment.profile, not assessment.flags
+
+
+def _record(job: Job, **outcome: Any) -> Record:
+    made = {"source_digest": sampled_digest(job.slide.files), "software": _software()}
+    return Record(slide_id=job.slide.id, **job.particulars() | made | outcome)
 
 
 def _open(job: Job, timeout: float) -> Slide:

@@ -88,8 +88,13 @@ def _band_cost(dataset: Dataset, band: Sequence[Job], notices: list[str]) -> _Co
             notices.append(f"{job.slide.id} would not be written: {error}")
             continue
         scale = sum(map(_bytes, band)) / _bytes(job)
-        sized = (cost.pixels, cost.written_pixels, cost.output_bytes, cost.apply_seconds)
-        return _Cost(*(scale * value for value in sized), estimate_seconds=len(band) * cost.estimate_seconds)
+        return _Cost(
+            pixels=scale * cost.pixels,
+            written_pixels=scale * cost.written_pixels,
+            output_bytes=scale * cost.output_bytes,
+            apply_seconds=scale * cost.apply_seconds,
+            estimate_seconds=len(band) * cost.estimate_seconds,
+        )
     return _Cost()
 
 

@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from stainops.api import load_prior, load_profile
+from stainops.archive.triage import Kind, triage
 from stainops.errors import SetupError, StainopsError
 from stainops.pipeline.discover import Archive, list_archive
 from stainops.settings import Recipe, Settings
@@ -13,6 +14,7 @@ from stainops.stains.references import built_in
 from stainops.storage import Location
 from stainops.storage.location import CREDENTIALS_IN_URL
 from stainops.store.dataset import Manifest
+from stainops.store.tables import read_slides
 
 COHORT = "cohort"
 _NAMED = {"reference": (None, COHORT), "prior": ("scan", "ruifrok")}  # any other value is a file
@@ -26,11 +28,23 @@ def preflight(source: Location, dest: Location, settings: Settings) -> tuple[Arc
     """
     _check_no_credentials(settings)
     _check_places(source, dest)
-    if manifest := Manifest.read(dest):
-        check_recipe(settings.recipe, manifest, dest)
-    else:
-        _check_vacant(dest)
+    if not (manifest := pinned(dest, settings.recipe)):
+        _check_vacant(dest, source)
     return list_archive(source, dest, settings), manifest or _new_manifest(settings.recipe)
+
+
+def pinned(dest: Location, recipe: Recipe, checked: Manifest | None = None) -> Manifest | None:
+    """DEST's manifest, if it binds: it does once a slide has been made with it. A conflict is refused."""
+    manifest = Manifest.read(dest)
+    if manifest and manifest != checked:
+        try:
+            _check_recipe(recipe, manifest, dest)
+        except SetupError:
+            has_output = any(row.has_output for row in read_slides(dest) or ())
+            if has_output or any((dest / "slides").entries()) or any((dest / "ledger/slides").entries()):
+                raise
+            return None
+    return manifest
 
 
 def _check_no_credentials(settings: Settings) -> None:
@@ -44,17 +58,23 @@ def _check_no_credentials(settings: Settings) -> None:
 
 def _check_places(source: Location, dest: Location) -> None:
     """Sources are never written to."""
-    key = source.key_under(dest)
+    key = source.resolved.key_under(dest.resolved)
+    if dest.is_local and dest.entry():
+        raise SetupError(f"DEST {dest} is a file; give a folder")
     if dest.url == source.url and dest.access.endpoint_url == source.access.endpoint_url:
         raise SetupError(f"SOURCE and DEST are both {dest}; give DEST a folder of its own")
     if key and key.partition("/")[0] in ("slides", "ledger"):
         raise SetupError(f"DEST {dest} would write into SOURCE {source}; give DEST a folder of its own")
 
 
-def _check_vacant(dest: Location) -> None:
+def _check_vacant(dest: Location, source: Location) -> None:
     for entry in dest.each(Location.entry, [dest / name for name in _OUR_FILES]):
         if entry and not (dest / "dataset.json").entry():
             raise SetupError(f"{dest} has a {entry.location.name} but no dataset.json; give an empty DEST")
+    if dest.resolved.key_under(source.resolved):  # DEST is left out of the listing
+        keys = [entry.location.key_under(dest) or "" for entry in dest.entries()]
+        if slides := [key for key, kind in triage(keys) if kind is Kind.SLIDE]:
+            raise SetupError(f"DEST {dest} holds slides of SOURCE, such as {slides[0]}; give an empty DEST")
 
 
 def _new_manifest(recipe: Recipe) -> Manifest | None:
@@ -68,7 +88,7 @@ def _new_manifest(recipe: Recipe) -> Manifest | None:
     return Manifest(settings=recipe, reference=reference, reference_origin=origin, prior=prior)
 
 
-def check_recipe(recipe: Recipe, manifest: Manifest, dest: Location) -> None:
+def _check_recipe(recipe: Recipe, manifest: Manifest, dest: Location) -> None:
     """Refuse a run that would mix settings or references, and name every difference."""
     ours, theirs = recipe.model_dump(), manifest.settings.model_dump()
     files = [name for name, named in _NAMED.items() if ours[name] not in named and theirs[name] not in named]

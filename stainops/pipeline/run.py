@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from stainops.errors import SetupError, StainopsError, StorageError
 from stainops.pipeline import pinning
-from stainops.pipeline.amending import amend
+from stainops.pipeline.amending import amend, redescribe
 from stainops.pipeline.cluster import cluster
 from stainops.pipeline.cohort import cohort_manifest
 from stainops.pipeline.discover import Archive, Backlog, Job, discover, failures_ended, memo_file
@@ -16,7 +16,7 @@ from stainops.pipeline.progress import Progress, Watcher
 from stainops.pipeline.summarize import Summary, summarize
 from stainops.settings import Settings
 from stainops.storage import Location
-from stainops.store.dataset import Dataset, Manifest
+from stainops.store.dataset import Dataset
 from stainops.store.index import Index
 from stainops.store.lease import Lease
 from stainops.store.records import Record
@@ -43,9 +43,8 @@ def started(source_url: str, dest_url: str, settings: Settings) -> Iterator["Run
             source, dest = Location.parse(source_url, "source"), Location.parse(dest_url, "dest")
             archive, manifest = pinning.preflight(source, dest, settings)
             lease = stack.enter_context(Lease(dest))
-            if pinned := Manifest.read(dest):  # another run may have made it while this one waited
-                if pinned != manifest:
-                    pinning.check_recipe(settings.recipe, pinned, dest)
+            # Another run may have made it while this one waited.
+            if pinned := pinning.pinned(dest, settings.recipe, checked=manifest):
                 dataset = Dataset(dest, pinned)
             else:
                 if manifest is None:
@@ -83,6 +82,7 @@ class Run:
         for slide_id in failures_ended(archive, index.rows, backlog, self._settings):
             index.replace(slide_id, recorded.get(slide_id))
         index.unsettle(job.slide.id for job in (*backlog.to_amend, *backlog.to_process))
+        index.unsettle(backlog.to_redescribe)
         for notice in archive.notices:
             log.warning("%s", notice)
         log.info(
@@ -95,9 +95,15 @@ class Run:
         for job, reason in backlog.refused:
             self._fail(job, reason)
         self._unchanged = backlog.up_to_date
+        dataset = self._index.dataset
+        for record in dataset.root.each(
+            lambda item: redescribe(dataset, *item), backlog.to_redescribe.items()
+        ):
+            if record:
+                self._index.put(SlideRow.of(record))
         if jobs := [*self._amend(backlog.to_amend), *backlog.to_process]:
             progress = Progress(len(jobs))
-            with closing(engine(self._index.dataset, jobs, self._settings, progress)) as steps:
+            with closing(engine(dataset, jobs, self._settings, progress)) as steps:
                 self._follow(steps, jobs, progress, watch)
 
     def summarize(self) -> Summary:

@@ -11,7 +11,7 @@ from typing import get_args
 import numpy as np
 
 from stainops.api import load_profile
-from stainops.archive.labelling import describe
+from stainops.archive.labelling import from_names
 from stainops.archive.listing import ListedSlide, list_slides
 from stainops.errors import RejectedError, SetupError, StainopsError, UnreadableError
 from stainops.settings import Fitting, Method
@@ -62,10 +62,10 @@ class Trial:
 def in_sampling_order(source: Location, centre_from: str, seed: int) -> list[ListedSlide]:
     """All slides, shuffled and dealt from each centre in turn, so that the first few span the archive."""
     slides = list_slides(source, exclude=None, memo={})
-    facts, _ = describe([slide.id for slide in slides], centre_from, None)
+    facts = from_names([slide.id for slide in slides], centre_from)
     centres = defaultdict(list)
     for slide in random.Random(seed).sample(slides, len(slides)):
-        centres[facts[slide.id].centre].append(slide)
+        centres[facts[slide.id]["centre"]].append(slide)
     return [slide for turn in zip_longest(*centres.values()) for slide in turn if slide]
 
 

@@ -12,6 +12,7 @@ FLAG_MEANINGS = {
     "faded": "The staining is very weak.",
     "fallback": "The chosen method found no plausible stain colours, so a safer one was used.",
     "gain bounded": "A stain was too weak or too strong to be brought all the way to the reference.",
+    "low resolution": "The pixels are too large to show nuclei, so the stains' colours are uncertain.",
     "one stain": "Only one of the two stains can be seen.",
     "overruled": "The slide would have been rejected, and was accepted on request.",
     "pen": "There is much pen. It was kept out of the fit, and is still in the output.",

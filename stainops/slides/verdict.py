@@ -30,6 +30,7 @@ FADED = 0.18  # The P99 of green density.
 ONE_COLOUR, ONE_STAIN, EOSIN_ALONE = 0.04, 0.085, 0.12
 USUAL_GREEN = (0.41, 0.8)  # Green's share of the density.
 BLURRED = 0.3
+COARSEST_MPP = 4.0  # Above this, no pixel is all nucleus, and the stains cannot be told apart well.
 FINEST_MPP = 0.25  # Below this, even a sharp scan is smooth from pixel to pixel.
 
 _BLANK = "blank: no stained tissue was found"
@@ -73,6 +74,7 @@ def judge_sample(
             "one stain": not faded and hue_range < (EOSIN_ALONE if eosin else ONE_STAIN),
             "unusual colour": too_blue or not USUAL_GREEN[0] < green < USUAL_GREEN[1],
             "blurred": np.median(focus) < BLURRED,
+            "low resolution": (mpp or 0) > COARSEST_MPP,
         }
     )
 

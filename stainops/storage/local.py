@@ -48,7 +48,8 @@ def _write_through(file: io.FileIO, parts: Sequence[bytes]) -> None:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             stage.seek(0)
 
-        for rest in map(memoryview, parts):
+        for part in parts:
+            rest = memoryview(part)
             while rest := rest[stage.write(rest[: len(stage) - stage.tell()]) :]:
                 drain()
         drain()

@@ -85,6 +85,11 @@ class Location:
         return replace(self, path=self.path.rpartition("/")[0])
 
     @property
+    def resolved(self) -> Self:
+        """With links followed."""
+        return replace(self, path=os.path.realpath(self.path)) if self.is_local else self
+
+    @property
     def fs(self) -> fsspec.AbstractFileSystem:
         return filesystem(self.protocol, self.access)
 

@@ -63,8 +63,11 @@ class Lease:
 
     def __enter__(self) -> Self:
         deadline = time.monotonic() + self._patience
-        while not self._take(self._await_vacancy(deadline) + 1):
-            pass
+        try:
+            while not self._take(self._await_vacancy(deadline) + 1):
+                pass
+        except StorageError as error:
+            raise SetupError(str(error)) from None
         self._heart.start()
         return self
 

@@ -1,6 +1,7 @@
 """What a dataset knows about each slide."""
 
 import base64
+import hashlib
 import math
 import zlib
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from stainops.stains.density import Mask
 from stainops.stains.profile import StainProfile
 from stainops.storage import Entry, Location
 from stainops.store.layout import CHUNK, Layout
+
+_SAMPLES, _SAMPLE_BYTES = 8, 4096
 
 
 class Frozen(BaseModel):
@@ -31,6 +34,13 @@ class SourceFile(Frozen):
         return cls(url=entry.location.url, size=entry.size, version=entry.version)
 
 
+def sampled_digest(files: Sequence[Entry]) -> str:
+    file = max(files, key=lambda file: file.size)
+    starts = (file.size * i // _SAMPLES for i in range(_SAMPLES))
+    samples = file.location.read_ranges([(start, min(start + _SAMPLE_BYTES, file.size)) for start in starts])
+    return hashlib.sha256(b"".join(samples)).hexdigest()[:32]
+
+
 class Description(Frozen):
     """What the centre rule and the cohort table say of a slide. It can change while the pixels stay."""
 
@@ -38,7 +48,8 @@ class Description(Frozen):
     patient: str | None
     label: str | None
     table_mpp: float | None
-    centre_from: str
+    from_table: list[str]
+    """Which of centre, patient, label and mpp a table gave. They last until a table says otherwise."""
 
 
 class Record(Description):
@@ -49,6 +60,8 @@ class Record(Description):
     source: str
     source_version: str
     source_files: tuple[SourceFile, ...]
+    source_digest: str
+    """Of a few samples of the content, to know the slide by after a move has changed its version."""
     software: str
     reason: str | None = None
     flags: tuple[str, ...] = ()

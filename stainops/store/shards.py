@@ -6,7 +6,7 @@ The format is simple: an index of offsets and lengths, then the chunks, each fol
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import google_crc32c
 import imagecodecs
@@ -50,7 +50,12 @@ class Pixels:
     def compress(self, chunk: Planes) -> bytes:
         # One thread: parallelism is between tasks, and a thread pool hangs after a fork.
         compressed = imagecodecs.blosc_encode(
-            chunk, EFFORT, compressor=COMPRESSOR, shuffle="bitshuffle", blocksize=BLOCK_BYTES, numthreads=1
+            cast(bytes, chunk),
+            EFFORT,
+            compressor=COMPRESSOR,
+            shuffle="bitshuffle",
+            blocksize=BLOCK_BYTES,
+            numthreads=1,
         )
         return bytes(compressed)
 

@@ -28,7 +28,7 @@ class SlideRow(NamedTuple):
     source: str
     source_version: str
     table_mpp: float | None
-    centre_from: str
+    from_table: list[str]
     format: str | None = None
     width: int | None = None
     height: int | None = None

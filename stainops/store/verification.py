@@ -53,9 +53,11 @@ def find_damage(dataset: Dataset, slide_id: str, *, quick: bool = False) -> list
         if key not in present:
             return Damage(slide_id, key, "it is missing", block)
         try:
-            return None if quick else _check_shard(folder / key, layout, block, level)
+            if not quick:
+                _check_shard(folder / key, layout, block, level)
         except DamagedError as error:
             return Damage(slide_id, key, str(error), block)
+        return None
 
     expected = [(pixels.name, *shard) for shard in layout.shards() for pixels in dataset.images(plan.profile)]
     found = folder.each(check_document, dataset.metadata(plan).items())

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from pydantic import BaseModel, ValidationError
 
 from stainops.archive.cohort import read_table
-from stainops.archive.labelling import describe, patient_from
+from stainops.archive.labelling import Facts, from_table, patient_from
 from stainops.errors import SetupError
 from stainops.storage import Location
 from stainops.store.tables import SlideRow
@@ -16,7 +16,6 @@ from stainops.training.stamps import stamp
 
 OWN_PATIENT = "slide"
 
-_NO_RULE = r"(?P<centre>(?!))"
 _NAMES_SHOWN = 3
 
 
@@ -37,7 +36,8 @@ class Roster(BaseModel):
 
     splits: Splits = Splits()
     patient_from: str | None = None
-    table_patients: dict[str, str] = {}
+    table_patients: dict[str, tuple[str, str | None]] = {}
+    """By slide: the patient that a table gave, and the one in its record then."""
 
     @classmethod
     def read(cls, file: Location) -> Self:
@@ -56,9 +56,11 @@ class Roster(BaseModel):
     ) -> list[Member]:
         """Describe and split the slides that have pixels. `drawn` has the classes of each one's polygons."""
         self._adopt(options, notices)
-        members, table_patients = _described(rows, options.table, notices)
-        self.table_patients |= table_patients
-        members = [member._replace(patient=self._patient(member)) for member in members]
+        said: dict[str, Facts] = {}
+        if options.table:
+            said, remarks = from_table(read_table(Location.parse(options.table)), [r.slide_id for r in rows])
+            notices += remarks
+        members = [self._member(row, said.get(row.slide_id, {})) for row in rows if row.has_output]
         if options.hold_out is not None:
             _require_centre(options.hold_out, members)
 
@@ -94,8 +96,14 @@ class Roster(BaseModel):
             self.patient_from = options.patient_from
             self._by_rule("")  # a bad pattern is refused even if no slide needs it yet
 
-    def _patient(self, member: Member) -> str | None:
-        return member.patient or self.table_patients.get(member.slide_id) or self._by_rule(member.slide_id)
+    def _member(self, row: SlideRow, said: Facts) -> Member:
+        if said.get("patient"):
+            self.table_patients[row.slide_id] = said["patient"], row.patient
+        given, recorded = self.table_patients.get(row.slide_id, (None, row.patient))
+        # Whichever is newer wins: the table's patient, or one that a run has recorded since.
+        patient = (given or row.patient) if recorded == row.patient else (row.patient or given)
+        centre, label = said.get("centre") or row.centre, said.get("label") or row.label
+        return Member(row.slide_id, patient or self._by_rule(row.slide_id), centre, label, stamp(row))
 
     def _by_rule(self, slide_id: str) -> str | None:
         if not self.patient_from:
@@ -105,34 +113,6 @@ class Roster(BaseModel):
 
 def some(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:_NAMES_SHOWN])) + (", ..." if len(names) > _NAMES_SHOWN else "")
-
-
-def _described(
-    rows: Sequence[SlideRow], table_url: str | None, notices: list[str]
-) -> tuple[list[Member], dict[str, str]]:
-    """The slides as their records and then the table describe them, and the patients that the table gave."""
-    members = {
-        row.slide_id: Member(row.slide_id, row.patient, row.centre, row.label, stamp(row))
-        for row in rows
-        if row.has_output
-    }
-    if table_url is None:
-        return list(members.values()), {}
-    ids = [row.slide_id for row in rows]
-    by_name, _ = describe(ids, _NO_RULE, None)
-    by_table, table_notices = describe(ids, _NO_RULE, read_table(Location.parse(table_url)))
-    notices += table_notices
-    patients = {}
-    for slide_id, member in members.items():
-        given, guessed = by_table[slide_id], by_name[slide_id]
-        if given.patient and given.patient != guessed.patient:
-            patients[slide_id] = given.patient
-        members[slide_id] = member._replace(
-            patient=patients.get(slide_id, member.patient),
-            centre=member.centre if given.centre == guessed.centre else given.centre,
-            slide_label=given.label or member.slide_label,
-        )
-    return list(members.values()), patients
 
 
 def _require_centre(centre: str, members: Sequence[Member]) -> None:

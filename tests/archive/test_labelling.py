@@ -1,7 +1,7 @@
 import pytest
 
 from stainops.archive.cohort import CohortTable, Row, read_table
-from stainops.archive.labelling import SlideFacts, describe, patient_from
+from stainops.archive.labelling import from_names, from_table, patient_from
 from stainops.errors import SetupError
 from stainops.storage import Location
 
@@ -13,8 +13,8 @@ def table(*rows):
 
 
 def centres(slide_ids, *rows):
-    facts, notices = describe(slide_ids, "tcga", table(*rows))
-    return [facts[slide_id].centre for slide_id in slide_ids], notices
+    facts, notices = from_table(table(*rows), slide_ids)
+    return [facts.get(slide_id, {}).get("centre") or "unknown" for slide_id in slide_ids], notices
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def centres(slide_ids, *rows):
     ],
 )
 def test_names_give_centres_and_patients(rule, slide_id, centre, patient):
-    assert describe([slide_id], rule, None) == ({slide_id: SlideFacts(centre, patient)}, [])
+    assert from_names([slide_id], rule) == {slide_id: {"centre": centre, "patient": patient}}
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_names_give_centres_and_patients(rule, slide_id, centre, patient):
 )
 def test_a_bad_rule_is_refused_even_without_slides(rule, message):
     with pytest.raises(SetupError, match=message):
-        describe([], rule, None)
+        from_names([], rule)
 
 
 def test_patient_from_a_pattern():
@@ -52,12 +52,12 @@ def test_patient_from_a_pattern():
         patient_from(r"p(\d+)", "a/p007_1.svs")
 
 
-def test_the_table_wins_cell_by_cell():
+def test_the_rows_of_one_slide_are_merged():
     rows = table((TCGA, None, None, "tumour", 0.25), ("b.svs", "York", "001"), ("b", None, "001", "normal"))
-    assert describe([f"a/{TCGA}", "a/b.svs"], "folder", rows) == (
+    assert from_table(rows, [f"a/{TCGA}", "a/b.svs"]) == (
         {
-            f"a/{TCGA}": SlideFacts("a", "TCGA-A7-A13E", "tumour", 0.25),
-            "a/b.svs": SlideFacts("York", "001", "normal"),
+            f"a/{TCGA}": {"centre": None, "patient": None, "label": "tumour", "mpp": 0.25},
+            "a/b.svs": {"centre": "York", "patient": "001", "label": "normal", "mpp": None},
         },
         [],
     )
@@ -124,15 +124,15 @@ def test_rows_that_disagree_are_refused():
 
 
 def test_values_that_look_alike_are_kept_and_reported():
-    facts, notices = describe(["a", "b"], "folder", table(("a", "York", "007"), ("b", "york", "7")))
-    assert list(facts.values()) == [SlideFacts("York", "007"), SlideFacts("york", "7")]
+    facts, notices = from_table(table(("a", "York", "007"), ("b", "york", "7")), ["a", "b"])
+    assert list(facts.values()) == [{"centre": "York", "patient": "007"}, {"centre": "york", "patient": "7"}]
     assert "'York' and 'york' count as two centres" in notices[0]
     assert "'007' and '7' count as two patients" in notices[1]
 
 
 def test_a_column_that_may_be_misnamed_is_reported(tmp_path):
     (tmp_path / "t.csv").write_text("slide,centre,case_id,label\n,York\n")
-    _, (nameless, columns) = describe([], "folder", read_table(Location.parse(tmp_path / "t.csv")))
+    _, (nameless, columns) = from_table(read_table(Location.parse(tmp_path / "t.csv")), [])
     assert nameless == "line 2 of the cohort table names no slide"
     assert "no patient column" in columns
     assert "'case_id'" in columns

@@ -99,11 +99,12 @@ def test_failures_show_in_the_exit_status_and_in_status(tmp_path):
         (["run", "empty", "out"], "no slides"),
         (["run", "in", "in/a.tiff/out"], "cannot write"),
         (["run", "in", "out", "--mpp", "-1"], "mpp"),
-        (["run", "in", "out", "--address", "127.0.0.1:1"], "cannot use the Ray cluster"),
+        (["run", "in", "out", "--address", "{deaf}"], "cannot use the Ray cluster"),
         (["status", "in"], "not a stainops dataset"),
     ],
 )
-def test_what_cannot_start_exits_2_with_one_line(tmp_path, arguments, cause):
+def test_what_cannot_start_exits_2_with_one_line(tmp_path, arguments, cause, deaf):
+    arguments = [argument.format(deaf=deaf) for argument in arguments]
     put_slide(tmp_path / "in/a.tiff")
     (tmp_path / "empty").mkdir()
     lines = stainops(*arguments, status=2, cwd=tmp_path).stderr.splitlines()

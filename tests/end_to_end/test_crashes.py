@@ -45,7 +45,7 @@ def test_a_run_survives_the_death_of_an_actor_and_of_its_workers(undisturbed, pl
     assert written.total() - len(written) <= IN_FLIGHT
 
 
-def test_a_run_killed_again_and_again_ends_as_an_undisturbed_one(undisturbed, places, proxy):
+def test_a_run_killed_again_and_again_ends_as_an_undisturbed_one(undisturbed, places, proxy, deaf):
     def killed_at(moment):
         family = []
 
@@ -67,7 +67,7 @@ def test_a_run_killed_again_and_again_ends_as_an_undisturbed_one(undisturbed, pl
     assert killed_at("slides.parquet") == {"done": 2, "rejected": 0, "failed": 0, "pending": 0}
 
     proxy.before = lambda method, path: None
-    stainops("run", *places, "--address", "127.0.0.1:1")  # only the tables are left, so no cluster is needed
+    stainops("run", *places, "--address", deaf)  # only the tables are left, so no cluster is needed
     assert contents(places[1]) == undisturbed[1]
     assert [row["status"] for row in table(places[1]).values()] == ["done", "done"]
     written = blocks_written(proxy)

@@ -36,7 +36,7 @@ def kill_tree(process):
 
 
 @pytest.fixture
-def nodes(tmp_path_factory, monkeypatch):
+def nodes(tmp_path_factory, monkeypatch, deaf):
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback only
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
@@ -45,7 +45,7 @@ def nodes(tmp_path_factory, monkeypatch):
     # The nodes have no credentials of their own: the driver's travel with its tasks.
     environment = {name: value for name, value in os.environ.items() if "ACCESS_KEY" not in name} | {
         "HOME": str(home),
-        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",
+        "RAY_USAGE_STATS_REPORT_URL": f"http://{deaf}",
         "RAY_health_check_initial_delay_ms": "0",
         "RAY_health_check_period_ms": "500",
     }

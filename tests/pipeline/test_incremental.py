@@ -168,6 +168,27 @@ def test_a_corrected_table_changes_records_and_scale_but_no_pixels(source, dest,
     assert shard_stamps(dest) == before
 
 
+def test_a_later_table_changes_only_what_it_has_even_for_a_slide_that_has_left(source, dest, tmp_path):
+    def after(text, **settings):
+        (tmp_path / "cohort.csv").write_text(text)
+        run_here(source, dest, table=str(tmp_path / "cohort.csv") if text else None, **settings)
+        return [(row["centre"], row["patient"], row["label"]) for row in table(dest).values()]
+
+    after("slide,centre,patient,label\nnorth/1,west,007,tumour\nsouth/1,east,008,normal\n")
+    assert after("slide,label\nnorth/1,normal\n") == [("west", "007", "normal"), ("east", "008", "normal")]
+    assert after("", centre_from="tcga") == [("west", "007", "normal"), ("east", "008", "normal")]
+    (source / "south/1.tiff").unlink()
+    merged = after("slide,centre,patient\nnorth/1,,007\nsouth/1,east,007\n")
+    assert merged == [("north", "007", "normal"), ("east", "007", "normal")]
+    assert Dataset.open(dest).record("south/1.tiff").patient == "007"
+
+
+def test_a_corrected_rule_corrects_the_patients(source, dest):
+    for rule, patients in [(r"(?P<patient>(?P<centre>\w+)/\d)", 2), (r"(?P<centre>\w+)/(?P<patient>\d)", 1)]:
+        run_here(source, dest, centre_from=rule)
+        assert len({row["patient"] for row in table(dest).values()}) == patients
+
+
 def test_resampling_needs_a_scale_and_follows_its_correction(tmp_path):
     source, dest, cohort = tmp_path / "in", tmp_path / "out", tmp_path / "cohort.csv"
     put_slide(source / "a.tiff", mpp=None)

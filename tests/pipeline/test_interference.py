@@ -53,6 +53,31 @@ def test_a_source_that_is_swapped_and_put_back_leaves_none_of_the_others_pixels(
     assert contents(tmp_path / "out") == contents(tmp_path / "clean")
 
 
+def test_a_move_sees_another_slide_of_the_same_size(source, tmp_path):
+    run_here(source, tmp_path / "out")
+    (tmp_path / "moved").mkdir()
+    (tmp_path / "other.tiff").rename(tmp_path / "moved/a.tiff")
+    [row] = run_here(tmp_path / "moved", tmp_path / "out", moved_from=str(source)).ended
+    assert row.status == "done"
+
+
+def test_settings_bind_only_once_a_slide_is_made(tmp_path):
+    put_slide(path := tmp_path / "a.tiff", mpp=None)
+    assert run_here(path, tmp_path / "out", mpp=1).failures
+    assert run_here(path, tmp_path / "out").succeeded
+    with pytest.raises(SetupError, match="was made with mpp"):
+        run_here(path, tmp_path / "out", mpp=1)
+
+
+def test_no_dest_hides_slides_or_reaches_them_by_a_link(tmp_path):
+    for centre in "ab":
+        put_slide(tmp_path / f"real/slides/{centre}/1.tiff")
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    for dest, cause in [("link", "would write into SOURCE"), ("link/slides/b", "holds slides of SOURCE")]:
+        with pytest.raises(SetupError, match=cause):
+            run_here(tmp_path / "real/slides", tmp_path / dest)
+
+
 def test_a_slide_whose_shards_are_deleted_under_way_is_not_published(source, tmp_path):
     run_here(source, tmp_path / "clean")
     with pytest.MonkeyPatch.context() as patch:

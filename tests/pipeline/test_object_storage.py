@@ -41,10 +41,10 @@ def test_each_shard_is_one_write_and_no_read(archive, places, proxy):
     assert contents(places[1]) == archive[1]
 
 
-def test_with_nothing_new_no_slide_is_fetched_and_no_cluster_starts(places, proxy):
+def test_with_nothing_new_no_slide_is_fetched_and_no_cluster_starts(places, proxy, deaf):
     run_here(*places)
     proxy.requests.clear()
-    summary = run(*places, Settings(address="127.0.0.1:1"))  # there is no such cluster
+    summary = run(*places, Settings(address=deaf))  # there is no such cluster
     assert (summary.ended, summary.unchanged) == ([], 4)
     assert not [request for request in proxy.requests if ".tiff" in request.path.lower()]
 

@@ -119,7 +119,7 @@ def real(data, *patterns):
 def test_real_he_is_done_and_seldom_flagged(data):
     verdicts = real(data, "slides/*.*", "centres/*/*", "scanners/*", "wssb/*.png", "reference/*")
     assert {name: reason for name, reason in verdicts.items() if isinstance(reason, str)} == {}
-    assert sum(map(bool, verdicts.values())) <= 1, verdicts
+    assert sorted(filter(None, verdicts.values())) == [("faded",), ("low resolution",)], verdicts
 
 
 def test_real_slides_that_are_not_he_are_rejected_or_flagged(data):

@@ -10,9 +10,7 @@ USUAL_LAB = np.array([60.0, 28, -16, 14, 7, 5])
 
 def slide_row(slide_id, centre="a", **fields):
     """A slide that is done, unless `fields` say otherwise."""
-    row = SlideRow(
-        slide_id, centre, None, None, "done", None, [], True, f"/in/{slide_id}", "1", None, "folder"
-    )
+    row = SlideRow(slide_id, centre, None, None, "done", None, [], True, f"/in/{slide_id}", "1", None, [])
     if fields.get("status", "done") != "done":
         return row._replace(has_output=False)._replace(**fields)
     haematoxylin, eosin = RUIFROK.T.tolist()

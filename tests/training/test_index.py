@@ -162,3 +162,13 @@ def test_bad_options_are_named_and_lose_nothing(dest, options, cause):
         write_tiles(dest, **options)
     assert [path.read_bytes() for path in kept] == before
     assert not list(dest.glob("*.partial"))
+
+
+def test_patients_that_a_table_merged_stay_merged(dest, tmp_path):
+    write_tiles(dest, size=64)
+    slides = index(dest).drop_duplicates("patient").slide_id[:3].tolist()
+    (tmp_path / "fix.csv").write_text("slide,patient\n" + "".join(f"{slide},X\n" for slide in slides))
+    write_tiles(dest, size=64, table=str(tmp_path / "fix.csv"))
+    write_tiles(dest, size=64, reshuffle=1)
+    merged = index(dest).query("slide_id in @slides")
+    assert (set(merged.patient), merged.slide_id.nunique(), merged.split.nunique()) == ({"X"}, 3, 1)
