@@ -16,6 +16,7 @@ _POLL = 0.1
 class Cost:
     wall: float
     cpu: float
+    driver_cpu: float
     driver_mib: float
     worker_mib: float
     """The largest peak of any other process."""
@@ -42,7 +43,7 @@ def stainops(*arguments: object) -> Cost:
             log.seek(0)
             raise subprocess.CalledProcessError(status, [*driver.args, log.read()[-3000:]])
     driver_mib = peak.pop(driver)
-    return Cost(wall, sum(cpu.values()), driver_mib, max(peak.values(), default=0), len(cpu))
+    return Cost(wall, sum(cpu.values()), cpu[driver], driver_mib, max(peak.values(), default=0), len(cpu))
 
 
 def _peak_mib(process: psutil.Process) -> float:

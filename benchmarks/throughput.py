@@ -152,7 +152,9 @@ class Bench:
         for count in (200, 2000):
             cost = self.run(self.tiny_slides(count))
             rate = count / (cost.wall - self.start_up[2].wall)
-            show(f"{count:,} tiny slides", f"{rate:.0f} a second, driver {cost.driver_mib:.0f} MiB")
+            each = 1000 * (cost.driver_cpu - self.start_up[2].driver_cpu) / count
+            driver = f"driver {cost.driver_mib:.0f} MiB and {each:.1f} CPU ms a slide"
+            show(f"{count:,} tiny slides", f"{rate:.0f} a second, {driver}")
 
     def idle(self) -> None:
         """A run with nothing new, on a bucket whose index holds 20,000 slides (one real row, repeated)"""
@@ -177,7 +179,8 @@ class Bench:
 def _described(cost: Cost, idle: Cost, megapixels: float) -> str:
     return (
         f"{1000 * (cost.cpu - idle.cpu) / megapixels:.1f} CPU ms/Mpx, {cost.wall - idle.wall:.1f} s, "
-        f"worker {cost.worker_mib:.0f} MiB, driver {cost.driver_mib:.0f} MiB"
+        f"worker {cost.worker_mib:.0f} MiB, driver {cost.driver_mib:.0f} MiB "
+        f"and {1000 * (cost.driver_cpu - idle.driver_cpu) / megapixels:.2f} CPU ms/Mpx"
     )
 
 
