@@ -59,10 +59,11 @@ class S3Server:
         return f"s3://{name}"
 
     def make_public(self, name):
+        head = [] if MINIO else ["s3:HeadObject"]  # moto's invention; in S3, GetObject covers HEAD
         reading = {
             "Effect": "Allow",
             "Principal": "*",
-            "Action": ["s3:GetObject", "s3:ListBucket"],
+            "Action": ["s3:GetObject", "s3:ListBucket", *head],
             "Resource": [f"arn:aws:s3:::{name}", f"arn:aws:s3:::{name}/*"],
         }
         policy = {"Version": "2012-10-17", "Statement": [reading]}
