@@ -37,6 +37,7 @@ ENV DO_NOT_TRACK=1 \
 # What stainops.pipeline.cluster gives the workers of an embedded cluster.
 ENV OMP_NUM_THREADS=1 \
     OPENBLAS_NUM_THREADS=1 \
+    MALLOC_ARENA_MAX=1 \
     MALLOC_TRIM_THRESHOLD_=536870912 \
     MALLOC_MMAP_THRESHOLD_=33554432
 

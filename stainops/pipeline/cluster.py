@@ -33,6 +33,7 @@ _EMBEDDED = {
     # Every task allocates and frees the same 200 MB. Left with malloc, it is not paged in each time.
     "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_ARENA_MAX": "1",  # or each thread that talks to storage keeps spare memory of its own
 }
 _SYSTEM = {"idle_worker_killing_time_threshold_ms": 600_000, "enable_metrics_collection": False}
 _DRIVER_NODE = "stainops-driver"

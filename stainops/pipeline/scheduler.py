@@ -23,7 +23,7 @@ from stainops.store.records import Plan
 
 log = logging.getLogger(__name__)
 
-_PROCESS_BYTES = 450 << 20  # of an actor or a task's worker
+_PROCESS_BYTES = 550 << 20  # on average, of the actors and the tasks' workers
 _TICK = 1.0  # seconds between looks at the cluster's size
 _TASK_SHARE = 0.98  # of a CPU; the rest is the actors' slivers
 
