@@ -45,12 +45,11 @@ class Thumbnails:
         return Change(_jpeg(preview.before), _jpeg(preview.after)) if preview else None
 
     def overview(self, row: SlideRow) -> Overview | None:
-        """Masks are read one at a time, since a large slide's take 50 MB."""
         if not (preview := self._previews[row.slide_id]):
             return None
         masks = None
         with suppress(*UNAVAILABLE):
-            shares = read_shares(self._dataset.ledger(row.slide_id))
+            shares = read_shares(self._dataset.ledger(row.slide_id), max_cells=2 * _SIDE)
             masks = _data_url(overlay(shares, preview.thumbnail.size), "png")
         return Overview(_jpeg(preview.thumbnail), masks)
 

@@ -51,8 +51,12 @@ def pictures(survey: Survey, width: int, before: RGB, after: RGB) -> dict[str, b
     }
 
 
-def read_shares(ledger: Location) -> Shares:
-    return Shares(*np.moveaxis(np.asarray(_decoded(ledger / MASKS), np.float32) / 255, -1, 0))
+def read_shares(ledger: Location, max_cells: int | None = None) -> Shares:
+    """`max_cells` bounds each side of the grid. A large slide's whole grid takes 50 MB."""
+    masks = _decoded(ledger / MASKS)
+    if max_cells:
+        masks.thumbnail((max_cells, max_cells), Image.Resampling.BOX, None)
+    return Shares(*np.moveaxis(np.asarray(masks, np.float32) / 255, -1, 0))
 
 
 def read_preview(ledger: Location) -> Preview:
