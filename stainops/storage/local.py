@@ -40,6 +40,8 @@ def _write_through(file: io.FileIO, parts: Sequence[bytes]) -> None:
         fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
     size = sum(map(len, parts))
     with mmap.mmap(-1, min(_whole_pages(size + 1), _STAGE), mmap.MAP_PRIVATE) as stage:
+        with suppress(AttributeError, OSError):  # where there are huge pages, they save a third of the CPU
+            stage.madvise(mmap.MADV_HUGEPAGE)
 
         def drain() -> None:
             length = _whole_pages(stage.tell())
