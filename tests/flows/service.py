@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from tests.support.commands import wait_until
 from tests.support.s3 import free_port
 
 PROJECT = Path(__file__).resolve().parents[2]
@@ -27,12 +27,7 @@ _EAGER = {
 
 
 def eventually(condition, seconds=300):
-    """Like `wait_until`, but gently enough for a server."""
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.5)
-    return result
+    return wait_until(condition, seconds, pause=0.5)  # gently enough for a server
 
 
 @dataclass

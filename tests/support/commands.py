@@ -28,11 +28,11 @@ def stainops(*arguments, status=0, **options):
     return finish(start(*arguments, **options), status)
 
 
-def wait_until(condition, seconds=200):
+def wait_until(condition, seconds=200, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 
