@@ -61,7 +61,8 @@ def test_an_unknown_scale_is_not_made_up(tmp_path):
     write_slide(tmp_path / "a.tiff", field(), mpp=None)
     build_dataset(tmp_path / "a.tiff", tmp_path / "dest", method="macenko")
     export_slide(tmp_path / "dest", "a.tiff", out := tmp_path / "a.ome.tif")
-    assert tiffslide.TiffSlide(out).properties["tiffslide.mpp-x"] is None
+    with tiffslide.TiffSlide(out) as exported:
+        assert exported.properties["tiffslide.mpp-x"] is None
     assert "PhysicalSize" not in tifffile.tiffcomment(out)
 
 
