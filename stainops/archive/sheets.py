@@ -68,14 +68,15 @@ def _text_lines(text: str, delimiter: str) -> Iterator[Line]:
 
 def _parquet_lines(content: bytes) -> Iterator[Line]:
     import pyarrow as pa
-    import pyarrow.parquet as pq
+
+    from stainops.storage.parquet import open_parquet
 
     def values(column: pa.Array) -> list[object]:
         # Widened, a float32 0.2527 would be 0.252700001.
         return (column.cast(pa.string()) if column.type == pa.float32() else column).to_pylist()
 
     try:
-        file = pq.ParquetFile(pa.BufferReader(content))
+        file = open_parquet(content)
         yield 0, file.schema_arrow.names
         batches = file.iter_batches(use_threads=False)
         rows = (row for batch in batches for row in zip(*map(values, batch.columns), strict=True))

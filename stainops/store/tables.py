@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stainops.storage import Location
+from stainops.storage.parquet import open_parquet
 from stainops.store.records import Description, Record
 
 Status = Literal["done", "rejected", "failed"]
@@ -102,7 +103,7 @@ def write_tables(root: Location, rows: Sequence[SlideRow]) -> None:
 def read_slides(root: Location) -> list[SlideRow] | None:
     """None if there is no table, or it is no longer one that a run wrote."""
     try:
-        table = pq.read_table(pa.BufferReader((root / "slides.parquet").read_if_present() or b""))
+        table = open_parquet((root / "slides.parquet").read_if_present() or b"").read()
         return [SlideRow(**row) for batch in table.to_batches(4096) for row in batch.to_pylist()]
     except (pa.ArrowException, OSError, TypeError):
         return None

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from stainops.errors import SetupError
 from stainops.storage import Location
+from stainops.storage.parquet import open_parquet
 
 NAME = "tiles.parquet"
 LEDGER = "ledger/tiles"  # what is kept from one index to the next
@@ -76,7 +77,7 @@ def read_index(tiles: Any, columns: Sequence[str]) -> Iterator[pa.Table]:
         if isinstance(tiles, Location):
             if (content := tiles.read_if_present()) is None:
                 raise SetupError(f"there is no {tiles}; `stainops tiles` writes it")
-            batches = pq.ParquetFile(pa.BufferReader(content)).iter_batches(_BATCH_ROWS, columns=columns)
+            batches = open_parquet(content).iter_batches(_BATCH_ROWS, columns=columns)
         else:
             batches = pa.table(tiles).to_batches(_BATCH_ROWS)
         for batch in batches:
