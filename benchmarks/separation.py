@@ -18,12 +18,12 @@ import numpy as np
 import stainops
 from benchmarks import slides
 from benchmarks.scorecard import VARIANTS
-from stainops.slides.synthetic import CENTRES, render, tissue
 from stainops.stains import sg
 from stainops.stains.density import RGB, Floats, transmitted
 from stainops.stains.metrics import angle, psnr, qssim, relative_square_error
 from stainops.stains.sample import Matrix, Sample
 from stainops.stains.vectors import RUIFROK
+from stainops.synthetic import CENTRES, render, tissue
 
 SIDE, MPP = 600, 0.5
 MIDDLE = np.s_[200:400, 200:400]  # QSSIM is slow

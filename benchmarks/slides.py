@@ -11,8 +11,8 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from stainops.slides.synthetic import CENTRES, render, tissue
 from stainops.stains.density import RGB
+from stainops.synthetic import CENTRES, render, tissue
 
 TILE = 256
 MPP = 0.25

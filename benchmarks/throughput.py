@@ -22,10 +22,10 @@ import stainops
 from benchmarks import processes, slides, yardsticks
 from benchmarks.processes import Cost
 from stainops.archive.listing import list_slides
-from stainops.slides.synthetic import write_slide
 from stainops.storage import Location, concurrently
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
+from stainops.synthetic import write_slide
 from tests.support.proxy import proxy_to
 from tests.support.s3 import s3_server
 

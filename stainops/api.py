@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stainops.errors import MissingError, SetupError
+from stainops.formats.memory import ArraySlide
+from stainops.formats.recognition import DICOM, recognise
+from stainops.formats.slide import Slide
 from stainops.settings import Fitting
 from stainops.slides.fitting import assess
-from stainops.slides.formats.recognition import DICOM, recognise
-from stainops.slides.memory import ArraySlide
 from stainops.slides.opening import open_slide
-from stainops.slides.slide import Slide
 from stainops.stains import kernel
 from stainops.stains.denoising import denoise
 from stainops.stains.density import RGB, transmitted

@@ -10,9 +10,9 @@ from PIL import Image
 
 import stainops
 from stainops.errors import RejectedError, SetupError
-from stainops.slides.synthetic import CENTRES, render, tissue
 from stainops.stains.metrics import psnr
 from stainops.stains.vectors import angle
+from stainops.synthetic import CENTRES, render, tissue
 from tests.support.archives import field
 
 STAINING = CENTRES["centre-b"]

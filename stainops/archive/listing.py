@@ -9,10 +9,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from stainops.archive import keys, series
-from stainops.archive.identities import Identities, digest
+from stainops.archive.memo import Recogniser, digest
 from stainops.archive.triage import DICOM_SUFFIXES, Kind, is_hidden, split_suffix, triage
 from stainops.errors import MissingError, SetupError, StorageError
-from stainops.slides.formats.recognition import DICOM, OTHER_DICOM, SLIDE_SUFFIXES
+from stainops.formats.recognition import DICOM, OTHER_DICOM, SLIDE_SUFFIXES
 from stainops.storage import Entry, Location
 from stainops.storage.retrying import request
 
@@ -56,16 +56,16 @@ def list_slides(
     read twice and DICOM slides keep their IDs. Raises `SetupError` if there is no slide, and
     `StorageError` if SOURCE cannot be listed.
     """
-    identities = Identities(source, memo)
+    recogniser = Recogniser(source, memo)
     named, refusal = None, None
     try:
         named = source.entry()
     except StorageError as error:  # a policy that opens "prefix/*" refuses a look at "prefix" itself
         refusal = error
-    if named and (slide := _single_slide(named, identities)):
+    if named and (slide := _single_slide(named, recogniser)):
         return [slide]
     files, closed = _files_under(source, exclude)
-    if slides := [*_slides_among(files, identities), *closed]:
+    if slides := [*_slides_among(files, recogniser), *closed]:
         return sorted(slides, key=attrgetter("id"))
     if files:
         raise SetupError(f"{source} holds no slides among its {len(files):,} files; check the path")
@@ -105,19 +105,19 @@ def _prefixes_of(dest: Location, source: Location) -> tuple[str, ...]:
     return tuple(f"{key}/" for key in (dest.key_under(source), real_dest.key_under(real_source)) if key)
 
 
-def _slides_among(files: Mapping[str, Entry], identities: Identities) -> list[ListedSlide]:
+def _slides_among(files: Mapping[str, Entry], recogniser: Recogniser) -> list[ListedSlide]:
     slides, unsure = [], {}
     for key, kind in triage(files):
         if kind is Kind.UNSURE:
             unsure[key] = files[key]
         else:
             slides.append(_listed([key], files, None if kind is Kind.SLIDE else kind.value))
-    return [*slides, *_by_content(unsure, identities)]
+    return [*slides, *_by_content(unsure, recogniser)]
 
 
-def _by_content(files: Mapping[str, Entry], identities: Identities) -> Iterator[ListedSlide]:
+def _by_content(files: Mapping[str, Entry], recogniser: Recogniser) -> Iterator[ListedSlide]:
     instances, damaged = {}, []
-    for key, answer in identities.of(files).items():
+    for key, answer in recogniser.of(files).items():
         if isinstance(answer, StorageError):
             if _has_slide_suffix(key) or not isinstance(answer, MissingError):
                 damaged.append(key)
@@ -128,26 +128,26 @@ def _by_content(files: Mapping[str, Entry], identities: Identities) -> Iterator[
             if not answer or answer.format == DICOM:
                 damaged.append(key)
             yield _listed([key], files)
-    pyramids = list(series.gather(instances, identities.led_a_series))
-    identities.remember(levels[0] for levels in pyramids)
+    pyramids = list(series.gather(instances, recogniser.led_a_series))
+    recogniser.remember(levels[0] for levels in pyramids)
     lost = series.lost_bases(pyramids, instances, damaged, lambda key: files[key].size)
     for levels, base in zip(pyramids, lost, strict=True):
         yield _listed(levels, files, base and _LOST_BASE.format(keys.printable(base)))
     yield from (_listed([key], files, _NO_LEVELS) for key in series.without_levels(instances))
 
 
-def _single_slide(file: Entry, identities: Identities) -> ListedSlide | None:
+def _single_slide(file: Entry, recogniser: Recogniser) -> ListedSlide | None:
     """The slide that the user named, however hidden or oddly suffixed; None if the file is no slide."""
     name = unquote(file.location.name) if file.location.protocol in _WEB else file.location.name
     files = {name: file}
     if _has_slide_suffix(name) and not name.lower().endswith(DICOM_SUFFIXES):
         return _listed([name], files)
-    answer = identities.of(files)[name]
+    answer = recogniser.of(files)[name]
     if isinstance(answer, StorageError):
         raise answer
     if answer and answer.format == DICOM and answer.is_volume and file.location.protocol not in _WEB:
         files |= _files_beside(file)
-    slides = list(_by_content(files, identities))
+    slides = list(_by_content(files, recogniser))
     return next((slide for slide in slides if file in slide.files), None)
 
 

@@ -3,15 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from stainops.slides.formats.recognition import Identity
+from stainops.formats.recognition import Recognised
 
 
-def gather(instances: Mapping[str, Identity], led_before: Callable[[str], bool]) -> Iterator[list[str]]:
+def gather(instances: Mapping[str, Recognised], led_before: Callable[[str], bool]) -> Iterator[list[str]]:
     """The keys of each slide's pyramid levels. The first leads: it gives the slide its ID.
 
     That is the widest instance, unless another already leads, which it then does for as long as it exists.
     """
-    levels = sorted(key for key, identity in instances.items() if identity.is_volume)
+    levels = sorted(key for key, recognised in instances.items() if recognised.is_volume)
     for keys in _grouped(levels, lambda key: instances[key].series):
         # A series may be spread over folders, but a level found in two of them is part of a copy.
         places = {(instances[key].width, _folder(key)) for key in keys}
@@ -20,9 +20,9 @@ def gather(instances: Mapping[str, Identity], led_before: Callable[[str], bool])
             yield sorted(slide, key=lambda key: (not led_before(key), -instances[key].width))
 
 
-def without_levels(instances: Mapping[str, Identity]) -> Iterator[str]:
+def without_levels(instances: Mapping[str, Recognised]) -> Iterator[str]:
     """One key for each series that is only labels and overviews, unless a slide lies beside them."""
-    levels = [key for key, identity in instances.items() if identity.is_volume]
+    levels = [key for key, recognised in instances.items() if recognised.is_volume]
     series, folders = {instances[key].series for key in levels}, set(map(_folder, levels))
     alone = sorted(
         key for key in instances if instances[key].series not in series and _folder(key) not in folders
@@ -32,7 +32,7 @@ def without_levels(instances: Mapping[str, Identity]) -> Iterator[str]:
 
 def lost_bases(
     slides: Sequence[Sequence[str]],
-    instances: Mapping[str, Identity],
+    instances: Mapping[str, Recognised],
     damaged: Iterable[str],
     size_of: Callable[[str], int],
 ) -> Iterator[str | None]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from enum import Enum
 
-from stainops.slides.formats.recognition import SLIDE_SUFFIXES
+from stainops.formats.recognition import SLIDE_SUFFIXES
 
 log = logging.getLogger(__name__)
 

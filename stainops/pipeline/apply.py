@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from stainops.errors import DamagedError
+from stainops.formats.slide import Box
 from stainops.pipeline.worker import opened, require_shared, watchdog
 from stainops.settings import Output
-from stainops.slides.slide import Box
 from stainops.storage import Entry, Location
 from stainops.storage.local import PARTIAL_SUFFIX
 from stainops.store.dataset import Dataset

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from stainops.errors import SetupError
 from stainops.report.picture import before_after
-from stainops.slides.synthetic import write_cohort
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
+from stainops.synthetic import write_cohort
 
 
 def make_archive(dest_url: str) -> tuple[Location, Location]:

@@ -5,14 +5,14 @@ from importlib.metadata import version
 from typing import Any
 
 from stainops.errors import RejectedError, UnreadableError
+from stainops.formats.resampling import read_scaled, scaled_size
+from stainops.formats.slide import Slide
 from stainops.pipeline.discover import Job, taken
 from stainops.pipeline.worker import allow, require_shared, watchdog
 from stainops.settings import Recipe
 from stainops.slides.appearance import measure
 from stainops.slides.fitting import assess
 from stainops.slides.opening import open_slide
-from stainops.slides.resampling import read_scaled, scaled_size
-from stainops.slides.slide import Slide
 from stainops.stains.kernel import normalize
 from stainops.stains.profile import StainProfile
 from stainops.store import previews

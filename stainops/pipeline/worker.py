@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from functools import lru_cache
 
 from stainops.errors import StorageError
+from stainops.formats.slide import Slide
 from stainops.slides.opening import open_slide
-from stainops.slides.slide import Slide
 from stainops.storage import Entry
 from stainops.store.dataset import Dataset
 

@@ -8,12 +8,12 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from scipy import ndimage
 
 from stainops.errors import StainopsError
+from stainops.formats.resampling import read_scaled
+from stainops.formats.slide import Box
 from stainops.report.groups import Change, done_slides
 from stainops.report.selection import typical
 from stainops.report.thumbnails import UNAVAILABLE, preview_of
 from stainops.slides.opening import open_slide
-from stainops.slides.resampling import read_scaled
-from stainops.slides.slide import Box
 from stainops.stains.kernel import normalize
 from stainops.store.dataset import Dataset
 from stainops.store.images import StoredImage

@@ -1,1 +1,1 @@
-"""One slide: reading it, finding its tissue, and fitting its profile."""
+"""What one slide shows: opening it, its white level, masks and verdict, sampling and fitting."""

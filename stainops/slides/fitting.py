@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 
 from stainops.errors import RejectedError, SetupError
+from stainops.formats.slide import Slide
 from stainops.settings import Fitting
 from stainops.slides.sampling import Patches, largest_region, sample_patches
-from stainops.slides.slide import Slide
 from stainops.slides.survey import Survey, survey
 from stainops.slides.verdict import judge_sample, judge_survey
 from stainops.stains import lone

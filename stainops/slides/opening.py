@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from stainops.errors import UnreadableError
-from stainops.slides.formats import faults, recognition
-from stainops.slides.formats.header_file import HeaderFile
-from stainops.slides.formats.plain import open_jpeg, open_png
-from stainops.slides.formats.tiff import open_tiff
-from stainops.slides.slide import Slide
+from stainops.formats import faults, recognition
+from stainops.formats.header_file import HeaderFile
+from stainops.formats.plain import open_jpeg, open_png
+from stainops.formats.slide import Slide
+from stainops.formats.tiff import open_tiff
 from stainops.storage import Entry
 
 _READERS = {recognition.TIFF: open_tiff, recognition.PNG: open_png, recognition.JPEG: open_jpeg}
@@ -32,7 +32,7 @@ def _open(files: Sequence[Entry]) -> Slide:
     if format is None:
         raise UnreadableError("the file is in no image format that stainops knows; it may be damaged")
     if format == recognition.DICOM:
-        from stainops.slides.formats.dicom import open_dicom  # wsidicom takes long to import
+        from stainops.formats.dicom import open_dicom  # wsidicom takes long to import
 
         return open_dicom([file, *map(HeaderFile, files[1:])])
     if format not in _READERS:

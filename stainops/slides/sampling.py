@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
+from stainops.formats.slide import Box, Slide
 from stainops.slides.artefacts import artefact_mask
 from stainops.slides.masks import tissue_mask
-from stainops.slides.slide import Box, Slide
 from stainops.slides.survey import Survey
 from stainops.stains.density import RGB, Floats, Mask
 from stainops.stains.sample import Sample

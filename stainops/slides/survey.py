@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from stainops.formats.resampling import read_scaled
+from stainops.formats.slide import Box, Slide
 from stainops.slides.artefacts import find_artefacts
 from stainops.slides.grid import erode
 from stainops.slides.masks import content_mask, faint_tissue_mask, tissue_mask
-from stainops.slides.resampling import read_scaled
-from stainops.slides.slide import Box, Slide
 from stainops.slides.white import white_level
 from stainops.stains.density import RGB, Mask
 

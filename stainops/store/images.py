@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.errors import DamagedError, MissingError
+from stainops.formats.resampling import read_scaled
+from stainops.formats.slide import Box, Slide
 from stainops.settings import Output
-from stainops.slides.resampling import read_scaled
-from stainops.slides.slide import Box, Slide
 from stainops.stains.kernel import Kernel
 from stainops.stains.transform import Transform
 from stainops.storage import Location

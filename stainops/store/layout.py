@@ -12,7 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
-from stainops.slides.slide import Box
+from stainops.formats.slide import Box
 from stainops.stains.density import Mask
 
 CHUNK = 256

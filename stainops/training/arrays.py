@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from stainops.formats.slide import Box
 from stainops.settings import Output
-from stainops.slides.slide import Box
 from stainops.store.dataset import Dataset
 from stainops.store.layout import CHUNK
 from stainops.store.records import Record

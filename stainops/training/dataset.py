@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from stainops.errors import SetupError
-from stainops.slides.slide import Box
+from stainops.formats.slide import Box
 from stainops.storage import Location, concurrently
 from stainops.store.dataset import Dataset
 from stainops.store.halving import Planes

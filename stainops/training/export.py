@@ -12,7 +12,7 @@ import numpy as np
 import tifffile
 
 from stainops.errors import SetupError
-from stainops.slides.slide import Box
+from stainops.formats.slide import Box
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.store.halving import Planes, halve

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.errors import SetupError, StainopsError
+from stainops.formats.resampling import read_scaled
+from stainops.formats.slide import Box, Slide
 from stainops.settings import Output
 from stainops.slides import opening
-from stainops.slides.resampling import read_scaled
-from stainops.slides.slide import Box, Slide
 from stainops.store.dataset import Dataset
 from stainops.store.halving import Planes, halve
 from stainops.store.images import StoredImage, kept_chunks, paste_chunk, transformed_chunks

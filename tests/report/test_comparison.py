@@ -9,9 +9,9 @@ import stainops
 from stainops.cli import app
 from stainops.errors import SetupError
 from stainops.report import comparison, contact_sheet
-from stainops.slides.synthetic import CENTRES
 from stainops.stains.metrics import nmi
 from stainops.storage import Location
+from stainops.synthetic import CENTRES
 from tests.support.archives import field
 
 

@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 
 from stainops.slides.artefacts import artefact_mask, ink_mask
-from stainops.slides.synthetic import CENTRES, render, tissue
 from stainops.slides.white import white_level
+from stainops.synthetic import CENTRES, render, tissue
 from tests.support.marks import PENS, dyed, painted, stroke
 
 MPP = 2

@@ -9,15 +9,15 @@ import tifffile
 import stainops
 from benchmarks.scorecard import read
 from stainops.errors import RejectedError
+from stainops.formats.memory import ArraySlide
 from stainops.settings import Fitting
 from stainops.slides import sampling
 from stainops.slides.appearance import measure
 from stainops.slides.fitting import assess
-from stainops.slides.memory import ArraySlide
-from stainops.slides.synthetic import CENTRES, render, tissue
 from stainops.stains.metrics import residual_share
 from stainops.stains.references import built_in
 from stainops.stains.vectors import RUIFROK, angle, principal_plane
+from stainops.synthetic import CENTRES, render, tissue
 from tests.support.archives import field
 from tests.support.marks import PENS, dyed, painted, stroke
 

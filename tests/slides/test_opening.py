@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from stainops.errors import RejectedError, UnreadableError
-from stainops.slides.resampling import read_scaled
-from stainops.slides.slide import Box
+from stainops.formats.resampling import read_scaled
+from stainops.formats.slide import Box
 from tests.support.slide_files import SECRET, difference, opened, openslide_pixels, picture, shrink, whole
 from tests.support.slide_files.dicoms import write_instance
 from tests.support.slide_files.ndpi import write_ndpi

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
+from stainops.formats.memory import ArraySlide
 from stainops.slides import sampling
-from stainops.slides.memory import ArraySlide
 from stainops.slides.opening import open_slide
 from stainops.slides.survey import survey
-from stainops.slides.synthetic import write_slide
 from stainops.storage import Location
+from stainops.synthetic import write_slide
 from tests.support.archives import field, islands
 
 

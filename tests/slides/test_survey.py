@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from stainops.slides.memory import ArraySlide
-from stainops.slides.slide import Level, Slide
+from stainops.formats.memory import ArraySlide
+from stainops.formats.slide import Level, Slide
 from stainops.slides.survey import survey
-from stainops.slides.synthetic import CENTRES, render, tissue
+from stainops.synthetic import CENTRES, render, tissue
 
 STAINING = CENTRES["centre-a"]
 

@@ -8,13 +8,13 @@ from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
 from stainops.errors import RejectedError
-from stainops.slides.memory import ArraySlide
+from stainops.formats.memory import ArraySlide
 from stainops.slides.opening import open_slide
 from stainops.slides.sampling import sample_patches
 from stainops.slides.survey import survey
-from stainops.slides.synthetic import CENTRES, render, tissue
 from stainops.slides.verdict import judge_sample, judge_survey, sharpness
 from stainops.storage import Location
+from stainops.synthetic import CENTRES, render, tissue
 from tests.support.marks import PENS, painted, stroke
 
 STAINING = CENTRES["centre-a"]

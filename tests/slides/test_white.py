@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from stainops.slides.synthetic import CENTRES, render, tissue
 from stainops.slides.white import white_level
+from stainops.synthetic import CENTRES, render, tissue
 
 SECTION = tissue(400, 400, seed=1, mpp=2)
 FIELD = tissue(400, 400, seed=1, glass=False)

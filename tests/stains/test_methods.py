@@ -12,13 +12,13 @@ import stainops
 from stainops.settings import Fitting, Method
 from stainops.slides.fitting import fit_patches
 from stainops.slides.sampling import Patches
-from stainops.slides.synthetic import CENTRES
 from stainops.stains import acd
 from stainops.stains.methods import estimators
 from stainops.stains.metrics import lab
 from stainops.stains.references import built_in
 from stainops.stains.sample import Sample
 from stainops.stains.vectors import RUIFROK, angle
+from stainops.synthetic import CENTRES
 from tests.support.archives import field, put_slide
 from tests.support.datasets import build_dataset
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from stainops.slides.masks import tissue_mask
-from stainops.slides.synthetic import CENTRES, render, tissue
 from stainops.stains import scan
 from stainops.stains.sample import Sample
 from stainops.stains.vectors import angle
+from stainops.synthetic import CENTRES, render, tissue
 
 AMOUNTS = tissue(300, 300, seed=2, mpp=1)
 HAEMATOXYLIN, EOSIN = np.moveaxis(AMOUNTS[None], -1, 0)

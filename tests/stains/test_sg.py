@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.scorecard import read
-from stainops.slides.synthetic import CENTRES, render, tissue
 from stainops.stains import sg
 from stainops.stains.denoising import denoise
 from stainops.stains.metrics import residual_share
 from stainops.stains.sample import Sample
 from stainops.stains.stencils import BLOCK, STEPS, Pairs
 from stainops.stains.vectors import RUIFROK, angle, principal_plane
+from stainops.synthetic import CENTRES, render, tissue
 
 STAINING = CENTRES["centre-b"]
 AMOUNTS = tissue(192, 128, seed=0, mpp=1, glass=False)

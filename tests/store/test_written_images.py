@@ -8,10 +8,10 @@ import zarr
 from ome_zarr_models.v05 import Image
 
 from stainops.errors import DamagedError, SetupError
-from stainops.slides.slide import Box
-from stainops.slides.synthetic import CENTRES, write_slide
+from stainops.formats.slide import Box
 from stainops.store.dataset import Dataset
 from stainops.store.images import StoredImage
+from stainops.synthetic import CENTRES, write_slide
 from tests.support.archives import field, islands, put_slide
 from tests.support.datasets import build_dataset
 

@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 import pyarrow.parquet as pq
 
-from stainops.slides.synthetic import CENTRES, render, tissue, write_slide
 from stainops.storage import Location
+from stainops.synthetic import CENTRES, render, tissue, write_slide
 
 
 @cache

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from stainops.slides.synthetic import write_slide
+from stainops.synthetic import write_slide
 from stainops.training.index import write_tiles
 from tests.support.archives import field, islands, put_slide
 from tests.support.datasets import build_dataset

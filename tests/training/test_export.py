@@ -5,8 +5,8 @@ import tiffslide
 from scipy import ndimage
 
 from stainops.errors import DamagedError, SetupError
-from stainops.slides.synthetic import write_slide
 from stainops.storage import Location
+from stainops.synthetic import write_slide
 from stainops.training.export import export_slide
 from tests.support.archives import field
 from tests.support.commands import stainops

@@ -5,9 +5,9 @@ import pytest
 from scipy import ndimage
 
 from stainops.errors import SetupError
-from stainops.slides.synthetic import write_slide
 from stainops.store.dataset import Dataset
 from stainops.store.lease import Lease
+from stainops.synthetic import write_slide
 from stainops.training.index import write_tiles
 from tests.support.archives import field, put_slide
 from tests.support.commands import stainops

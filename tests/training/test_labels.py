@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from skimage.draw import polygon2mask
 
 from stainops.errors import SetupError
-from stainops.slides.synthetic import write_slide
 from stainops.storage import Location
+from stainops.synthetic import write_slide
 from stainops.training.annotations import Region, find_files, read_regions
 from stainops.training.index import write_tiles
 from stainops.training.labels import areas_by_class, tile_labels

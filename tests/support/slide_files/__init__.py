@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from stainops.formats.slide import Box
 from stainops.slides.opening import open_slide
-from stainops.slides.slide import Box
 from stainops.storage import Location
 
 SECRET = "Doe^Jane"

@@ -1,0 +1,1 @@
+"""Files to pixels: the readers, their limits, and resampling."""

@@ -1,0 +1,95 @@
+"""JPEG and JPEG 2000 streams, decoded so that damage is an error and a header cannot claim all memory."""
+
+import struct
+from collections.abc import Iterator
+
+import imagecodecs
+import numpy as np
+import simplejpeg
+
+from stainops.formats.samples import Colours, Samples
+
+Stream = bytes | memoryview
+
+START_OF_IMAGE, END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_LOSSLESS_FRAME, _START_OF_SCAN = 0xC3, 0xDA
+_ADOBE_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
+_OUTPUTS = {1: "GRAY", 3: "RGB", 4: "CMYK"}
+_DAMAGE = ("Corrupt JPEG data", "Premature end")
+_CODESTREAM = b"\xff\x4f\xff\x51"
+
+
+def decode_jpeg(
+    stream: Stream, largest: tuple[int, int], tables: bytes = b"", is_rgb: bool = False
+) -> Samples:
+    """Decode a stream of at most `largest` (height, width).
+
+    `tables` is the stream that holds the tables shared by all tiles. `is_rgb` says that the container
+    calls the components RGB, which holds unless the stream itself says otherwise.
+    """
+    *segments, scan = _jpeg_parts(stream)
+    frame = next(segment for segment in segments if segment[1] in _FRAMES)
+    bits, height, width, components = struct.unpack_from(">BHHB", frame, 4)
+    _check_size(height, width, largest)
+    is_subsampled = len(set(frame[11::3])) > 1
+    colours = _ADOBE_RGB if is_rgb and components == 3 and not is_subsampled else b""
+    complete = b"".join((START_OF_IMAGE, colours, tables[2 : tables.rfind(END_OF_IMAGE)], *segments, scan))
+    if bits == 8 and frame[1] != _LOSSLESS_FRAME:
+        # libjpeg only warns of damage, and makes up the rest. simplejpeg passes the warning on.
+        try:
+            return simplejpeg.decode_jpeg(complete, _OUTPUTS[components], strict=True)
+        except ValueError as error:
+            if any(words in str(error) for words in _DAMAGE):
+                raise
+    # What remains is valid but rare, such as 12 bits or an odd subsampling.
+    if not _has_end(scan):
+        raise ValueError("ends early")
+    return np.atleast_3d(imagecodecs.jpeg8_decode(complete))
+
+
+def is_whole_jpeg(stream: Stream) -> bool:
+    *_, scan = _jpeg_parts(stream)
+    return _has_end(scan)
+
+
+def _jpeg_parts(stream: Stream) -> Iterator[Stream]:
+    """The segments of the header, without the harmless stray bytes between them, and then all the rest."""
+    if stream[:2] != START_OF_IMAGE:
+        raise ValueError("not a JPEG stream")
+    at = 2
+    while True:
+        marker = stream[at + 1]
+        if stream[at] != 0xFF or marker in (0x00, 0xFF):
+            at += 1
+        elif marker == _START_OF_SCAN:
+            yield stream[at:]
+            return
+        else:
+            start, at = at, at + 2 + (stream[at + 2] << 8 | stream[at + 3])
+            yield stream[start:at]
+
+
+def decode_jpeg2000(stream: Stream, largest: tuple[int, int], is_ycbcr: bool = False) -> Samples:
+    """`is_ycbcr` says that the components are YCbCr although the stream does not, as in Aperio's 33003."""
+    stream = bytes(stream)
+    start = stream.index(_CODESTREAM)
+    right, bottom, left, top = struct.unpack_from(">4I", stream, start + 8)
+    (components,) = struct.unpack_from(">H", stream, start + 40)
+    _check_size(bottom - top, right - left, largest)
+    if components > 4 or not _has_end(stream):
+        raise ValueError("not a whole colour image")
+    samples = np.atleast_3d(imagecodecs.jpeg2k_decode(stream, planar=False, numthreads=1))
+    # The codec takes subsampled components for YCbCr by itself, and a JP2 wrapper names its colours.
+    is_converted = start > 0 or max(stream[start + 43 : start + 42 + 3 * components : 3]) > 1
+    return Colours("ycbcr").to_rgb(samples) if is_ycbcr and not is_converted else samples
+
+
+def _check_size(height: int, width: int, largest: tuple[int, int]) -> None:
+    if height > largest[0] or width > largest[1]:
+        raise ValueError("larger than its tile")
+
+
+def _has_end(stream: Stream) -> bool:
+    """Both kinds of stream close with the same marker, which compressed data cannot hold."""
+    return bytes(stream).rfind(END_OF_IMAGE) >= 0

@@ -1,0 +1,43 @@
+"""Which slide a DICOM file belongs to, from the start of its header."""
+
+from pydicom import Dataset, config, uid
+from pydicom.filereader import read_partial
+from pydicom.tag import Tag
+
+from stainops.errors import UnreadableError
+from stainops.formats.header_file import HeaderFile
+from stainops.formats.recognition import DICOM, OTHER_DICOM, Recognised
+
+_OPTICAL_PATHS = Tag("OpticalPathSequence")
+
+# Else pydicom warns of each value that breaks the standard, and quotes it. It may be a patient's name.
+config.settings.reading_validation_mode = config.IGNORE
+
+
+def read_header(file: HeaderFile) -> Dataset:
+    """Stop at the optical paths, after which come the large things: the ICC profile and the frames."""
+    file.seek(0)
+    return read_partial(file, lambda tag, *_: tag >= _OPTICAL_PATHS, defer_size=1024)  # type: ignore[arg-type]
+
+
+def identify(file: HeaderFile) -> Recognised | None:
+    try:
+        with file.parsing():
+            return identity_of(read_header(file))
+    except UnreadableError:
+        return Recognised(DICOM)
+
+
+def identity_of(header: Dataset) -> Recognised | None:
+    kind = header.file_meta.get("MediaStorageSOPClassUID") or header.SOPClassUID
+    if kind == uid.MediaStorageDirectoryStorage:
+        return None
+    if kind != uid.VLWholeSlideMicroscopyImageStorage:
+        return Recognised(OTHER_DICOM)
+    return Recognised(
+        DICOM,
+        str(header.SeriesInstanceUID),
+        is_volume=header.ImageType[2] == "VOLUME",
+        width=int(header.TotalPixelMatrixColumns),
+        is_resampled="RESAMPLED" in header.ImageType,
+    )

@@ -1,0 +1,102 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stainops.formats import resampling
+from stainops.formats.memory import ArraySlide
+from stainops.formats.resampling import read_scaled, scaled_size
+from stainops.formats.slide import Box, Level, Slide
+from tests.support.slide_files import difference, picture, shrink
+
+NOISE = np.random.default_rng(0).integers(0, 256, (83, 121, 3), np.uint8)
+downsamples = st.floats(0.3, 150) | st.integers(1, 9)
+boxes = st.builds(Box, st.integers(-9, 90), st.integers(-9, 60), st.integers(1, 70), st.integers(1, 70))
+
+
+class Pyramid(Slide):
+    def __init__(self, images):
+        self.images = [ArraySlide(image) for image in images.values()]
+        self.levels = tuple(Level(image.shape[1], image.shape[0], scale) for scale, image in images.items())
+
+    def read_boxes(self, level, boxes):
+        return self.images[level].read_boxes(0, boxes)
+
+
+def scaled(slide, downsample):
+    return next(read_scaled(slide, downsample, [Box(0, 0, *scaled_size(slide, downsample))]))
+
+
+def area_weights(count, step, length):
+    """(count, length): the share of each source pixel in each scaled one, straight from the definition."""
+    starts, pixels = np.arange(count)[:, None] * step, np.arange(length)
+    overlap = (np.minimum(starts + step, pixels + 1) - np.maximum(starts, pixels)).clip(0)
+    return overlap / overlap.sum(axis=1, keepdims=True)
+
+
+@given(st.floats(1, 150))
+def test_a_pixel_is_the_mean_of_its_area(downsample):
+    result = scaled(ArraySlide(NOISE), downsample)
+    down, across = (area_weights(result.shape[axis], downsample, NOISE.shape[axis]) for axis in (0, 1))
+    assert np.abs(result - np.einsum("yi,ijc,xj->yxc", down, NOISE, across, optimize=True)).max() < 0.6
+
+
+@pytest.mark.parametrize("factor", [1, 2, 3, 4, 6, 10])
+def test_whole_factors_are_exact(factor):
+    expected = shrink(NOISE, factor)
+    result = scaled(ArraySlide(NOISE), factor)
+    assert np.array_equal(result[: expected.shape[0], : expected.shape[1]], expected)
+
+
+@given(downsamples, st.lists(boxes, max_size=4))
+def test_a_pixel_does_not_depend_on_its_box(downsample, boxes):
+    slide = ArraySlide(NOISE)
+    expected = ArraySlide(scaled(slide, downsample)).read_boxes(0, boxes)
+    for ours, cut in zip(read_scaled(slide, downsample, boxes), expected, strict=True):
+        assert np.array_equal(ours, cut)
+
+
+@pytest.mark.parametrize("downsample", [0.4, 1.3, 2, 7.7, 50])
+def test_nor_on_how_the_work_is_cut_up(monkeypatch, downsample):
+    expected = scaled(ArraySlide(NOISE), downsample)
+    monkeypatch.setattr(resampling, "_PANEL_WIDTH", 30)
+    monkeypatch.setattr(resampling, "_BAND_PIXELS", 100)
+    assert np.array_equal(scaled(ArraySlide(NOISE), downsample), expected)
+
+
+@given(downsamples)
+def test_no_white_bleeds_in_at_the_edges(downsample):
+    dark = np.full((83, 123, 3), 40, np.uint8)
+    assert (scaled(Pyramid({1: dark, 4: shrink(dark, 4)}), downsample) == 40).all()
+
+
+def test_enlarging_interpolates():
+    ramp = np.broadcast_to(np.arange(0, 240, 40, dtype=np.uint8)[:, None], (4, 6, 3))
+    assert scaled(ArraySlide(ramp), 0.5)[3, :, 0].tolist() == [0, *range(10, 200, 20), 200]
+
+
+@pytest.mark.parametrize(("downsample", "level"), [(0.5, 1), (3.9, 1), (3.999, 4), (4, 4), (15, 4), (40, 16)])
+def test_the_coarsest_level_that_is_fine_enough_is_used(downsample, level):
+    slide = Pyramid({scale: np.full((64 // scale, 64 // scale, 3), scale, np.uint8) for scale in (1, 4, 16)})
+    assert (scaled(slide, downsample) == level).all()
+
+
+def test_a_level_at_no_whole_factor_lines_up():
+    rgb = picture()
+    slide = Pyramid({1: rgb, 2.5: scaled(ArraySlide(rgb), 2.5)})
+    assert difference(scaled(slide, 10), shrink(rgb, 10)) <= 1
+
+
+@pytest.mark.parametrize("downsample", [16, 9000])
+def test_memory_stays_bounded_without_a_pyramid(downsample):
+    slide = ArraySlide(np.broadcast_to(np.uint8(250), (9000, 36_000, 3)))  # 970 MB, were it read at once
+    slide.read_boxes = lambda _, boxes: (np.full((box.height, box.width, 3), 250, np.uint8) for box in boxes)
+    scaled(ArraySlide(NOISE), 2)  # compiles
+    tracemalloc.start()
+    try:
+        assert (scaled(slide, downsample) == 250).all()
+        assert tracemalloc.get_traced_memory()[1] < 40e6
+    finally:
+        tracemalloc.stop()
