@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from stainops.cli import inspecting, running, stains, training
+from stainops.cli import exporting, inspecting, running, stains, training
 from stainops.cli.terminal import complain
 from stainops.errors import SetupError, StainopsError
 
@@ -23,7 +23,7 @@ for command in (
     inspecting.verify,
     inspecting.report,
     training.tiles,
-    training.export,
+    exporting.export,
     stains.fit,
     stains.compare,
 ):

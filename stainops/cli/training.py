@@ -1,9 +1,9 @@
-"""`stainops tiles` and `stainops export`."""
+"""`stainops tiles`."""
 
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from stainops.cli.options import Dest
 from stainops.cli.terminal import complain, say, show_table
@@ -64,18 +64,6 @@ def tiles(
     say(f"{result.tiles.total():,} tiles of {result.slides:,} slides: {result.file}")
     if result.failures:
         raise typer.Exit(1)
-
-
-def export(
-    dest: Dest,
-    slide_id: Annotated[str, Argument(metavar="SLIDE_ID", help="The slide's path under SOURCE.")],
-    out: Annotated[str, Argument(metavar="OUT.ome.tif", help="A new file: a path or URL.")],
-    quality: Annotated[int, Option(help="JPEG quality, from 1 to 100.")] = 90,
-) -> None:
-    """Write a normalised slide as a pyramidal OME-TIFF, for QuPath and other viewers."""
-    from stainops.training.export import export_slide
-
-    say(str(export_slide(dest, slide_id, out, quality=quality)))
 
 
 def _pairs(renames: list[str]) -> dict[str, str]:
