@@ -36,6 +36,8 @@ class Slide(ABC):
     format: str
     tile_size: tuple[int, int] | None = None
     """The width and height of level 0's tiles, if it has any."""
+    origin: tuple[int, int] = (0, 0)
+    """Where QuPath counts from, in pixels of level 0: OpenSlide's `bounds-x` and `bounds-y`."""
     icc: str | None = None
     """What was done about an embedded ICC profile, for the record; None if there is none."""
 
@@ -54,6 +56,13 @@ class Slide(ABC):
         The tiles of all boxes are fetched together and decoded once each, so ask for many at a time.
         What lies outside the image, or was never scanned, is 255. Raises `UnreadableError`.
         """
+
+    def tile_digest(self) -> str | None:
+        """A digest of where every tile lies and how long it is, which all but any edit of the pixels changes.
+
+        None if there is no such table, or if it says nothing of the pixels, as when they are uncompressed.
+        """
+        return None
 
     def read(self, level: int, box: Box) -> RGB:
         return next(self.read_boxes(level, [box]))

@@ -20,6 +20,7 @@ from stainops.formats.tiles import TiledSlide, TileGrid
 from stainops.storage import Entry
 
 _ICC_PROFILE = 34675
+_BOUNDED = ("TIFF", "Leica SCN")  # those that OpenSlide gives bounds, and that QuPath opens with it
 _GREYS = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
 # In brightfield some pixels are bright in all three channels at once. In fluorescence next to none are.
 _BRIGHT, _BRIGHT_SHARE = 100, 0.1
@@ -59,7 +60,21 @@ def _slide_of(file: Entry, pages: Sequence[TiffPage]) -> TiledSlide:
     if channels[0].photometric in _GREYS and not _is_brightfield(levels[-1][1][0]):
         raise faults.fluorescence()
     icc = ICC_TREATMENT if _ICC_PROFILE in channels[0].tags else None
-    return TiledSlide(layout.format, levels, layout.mpp, icc)
+    slide = TiledSlide(layout.format, levels, layout.mpp, icc)
+    if layout.format in _BOUNDED and channels[0].is_tiled:
+        slide.origin = _corner_of_scan(levels[0][1])
+    return slide
+
+
+def _corner_of_scan(grids: Sequence[TileGrid]) -> tuple[int, int]:
+    corners = [
+        np.argwhere(grid.sizes.any(axis=2).T).min(axis=0) * (grid.tile_width, grid.tile_height)
+        + (grid.x, grid.y)
+        for grid in grids
+        if grid.sizes.any()
+    ]
+    x, y = np.min(corners or [(0, 0)], axis=0).tolist()
+    return x, y
 
 
 def _check_channels(channels: Channels) -> None:

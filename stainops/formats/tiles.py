@@ -1,5 +1,6 @@
 """Slides whose levels are grids of compressed tiles. A strip, or a whole PNG, is one wide tile."""
 
+import hashlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -118,6 +119,16 @@ class TiledSlide(Slide):
 
     def read_boxes(self, level: int, boxes: Sequence[Box]) -> Iterator[RGB]:
         return iter(_Reading(self.grids[level], boxes))
+
+    def tile_digest(self) -> str | None:
+        lengths = np.unique(np.concatenate([grid.sizes[grid.sizes > 0] for grid in self.grids[0]]))
+        if len(lengths) <= 2:  # one piece, or uncompressed tiles, or such strips and a shorter last one
+            return None
+        digest = hashlib.blake2b(digest_size=16)
+        for grids in self.grids:
+            for grid in grids:
+                digest.update(np.array([grid.offsets, grid.sizes], "<i8").tobytes())
+        return digest.hexdigest()
 
 
 class _Reading:

@@ -7,9 +7,24 @@ import pytest
 from stainops.errors import RejectedError, UnreadableError
 from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box, Level
-from tests.support.slide_files import difference, opened, openslide_pixels, picture, shrink, whole
+from tests.support.slide_files import (
+    difference,
+    opened,
+    openslide_origin,
+    openslide_pixels,
+    picture,
+    shrink,
+    whole,
+)
 from tests.support.slide_files.ndpi import write_ndpi
-from tests.support.slide_files.tiffs import drop_tile, write_philips, write_scn, write_svs, write_ventana
+from tests.support.slide_files.tiffs import (
+    drop_tile,
+    write_philips,
+    write_pyramid,
+    write_scn,
+    write_svs,
+    write_ventana,
+)
 
 RGB = picture(640, 384)
 
@@ -108,3 +123,18 @@ def test_ventana_is_read_unless_its_tiles_overlap(tmp_path):
     assert difference(whole(slide), RGB) <= 12
     with pytest.raises(UnreadableError, match="Ventana BIF, whose tiles overlap"):
         opened(write_ventana(tmp_path / "b.tif", RGB, overlap=24))
+
+
+@pytest.mark.parametrize(
+    ("write", "origin"), [(write_pyramid, (256, 128)), (write_philips, (0, 0)), (write_svs, (0, 0))]
+)
+def test_the_origin_of_a_sparse_slide_is_that_of_openslides_bounds(tmp_path, write, origin):
+    path = write(tmp_path / "a.tif", RGB)
+    for index in (0, 1, 2, 3, 4, 5, 6, 10, 11):
+        drop_tile(path, index)
+    assert opened(path).origin == openslide_origin(path) == origin
+
+
+def test_the_origin_of_leica_regions_is_that_of_openslides_bounds(tmp_path):
+    path = write_scn(tmp_path / "a.scn", [(RGB, 100, 60), (RGB, 1200, 30)])
+    assert opened(path).origin == openslide_origin(path) == (100, 30)

@@ -144,3 +144,16 @@ def test_a_file_that_shrinks_while_open_is_not_read_as_glass(tmp_path):
     path.write_bytes(path.read_bytes()[:9000])
     with pytest.raises(StorageError, match="shorter"):
         whole(slide)
+
+
+def test_the_tile_digest_follows_the_pixels_or_is_none(tmp_path):
+    def digest(rgb, **options):
+        tifffile.imwrite(tmp_path / "a.tif", rgb, **options)
+        return opened(tmp_path / "a.tif").tile_digest()
+
+    edited = RGB.copy()
+    edited[200:220, 300:320] = 0
+    assert digest(RGB, **LOSSLESS) == digest(RGB.copy(), **LOSSLESS) != digest(edited, **LOSSLESS)
+    assert digest(RGB, tile=(128, 128)) is None
+    assert digest(RGB, rowsperstrip=48) is None
+    assert digest(RGB, compression="zlib", rowsperstrip=440) is None

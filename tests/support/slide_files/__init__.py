@@ -54,3 +54,10 @@ def openslide_pixels(path, level=0, box=None):
         x, y, *size = box or (0, 0, *slide.level_dimensions[level])
         rgba = np.array(slide.read_region((x, y), level, tuple(size)))
     return np.where(rgba[..., 3:] == 0, 255, rgba[..., :3]).astype(np.uint8)
+
+
+def openslide_origin(path):
+    import openslide
+
+    with openslide.OpenSlide(path) as slide:
+        return tuple(int(slide.properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
