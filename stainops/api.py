@@ -15,13 +15,12 @@ from stainops.formats.slide import Slide
 from stainops.settings import Fitting
 from stainops.slides.fitting import assess
 from stainops.slides.opening import open_slide
-from stainops.stains import kernel
+from stainops.stains.colour_map import ColourMap
 from stainops.stains.denoising import denoise
 from stainops.stains.density import RGB, transmitted
 from stainops.stains.profile import StainProfile
 from stainops.stains.references import built_in
 from stainops.stains.sample import Sample
-from stainops.stains.transform import between
 from stainops.storage import Location
 
 log = logging.getLogger(__name__)
@@ -63,7 +62,7 @@ def fit(
 def separate(rgb: ArrayLike, profile: StainProfile) -> NDArray[np.float32]:
     """(y, x, n) concentrations in base-10 optical density: pinv(M) y, as a run stores them."""
     _require_profile(profile)
-    return kernel.separate(_pixels(rgb), between(profile, profile))
+    return ColourMap(profile, profile).separate(_pixels(rgb))
 
 
 def normalize(rgb: ArrayLike, profile: StainProfile, reference: StainProfile | None = None) -> RGB:
@@ -71,7 +70,7 @@ def normalize(rgb: ArrayLike, profile: StainProfile, reference: StainProfile | N
     _require_profile(profile)
     reference = built_in(profile.method) if reference is None else reference
     _require_profile(reference)
-    return kernel.normalize(_pixels(rgb), between(profile, reference))
+    return ColourMap(profile, reference).normalize(_pixels(rgb))
 
 
 def posterior(rgb: ArrayLike, profile: StainProfile, *, p: float = 1) -> NDArray[np.float32]:

@@ -83,8 +83,8 @@ def encode_block(work: Work, block: Block, pieces: Sequence[Piece]) -> tuple[Sha
     if block.tier:
         chunks = zip(cells, pieces, strict=True)
     else:
-        transform = work.dataset.transform(work.plan.profile)
-        chunks = transformed_chunks(opened(work.files), record.downsample, transform, layout, cells, images)
+        colour_map = work.dataset.colour_map(work.plan.profile)
+        chunks = transformed_chunks(opened(work.files), record.downsample, colour_map, layout, cells, images)
 
     pyramids = {pixels.name: BlockPyramid(layout, block, pixels) for pixels in images}
     for cell, chunk in chunks:

@@ -13,7 +13,6 @@ from stainops.settings import Recipe
 from stainops.slides.appearance import measure
 from stainops.slides.fitting import assess
 from stainops.slides.opening import open_slide
-from stainops.stains.kernel import normalize
 from stainops.stains.profile import StainProfile
 from stainops.store import previews
 from stainops.store.dataset import Dataset
@@ -86,7 +85,7 @@ def draft(dataset: Dataset, job: Job, slide: Slide) -> Draft:
     )
     survey = assessment.survey
     kept = chunks_touching(survey.content, survey.downsample / downsample, width, height)
-    after = normalize(outcome.example, dataset.transform(assessment.profile))
+    after = dataset.colour_map(assessment.profile).normalize(outcome.example)
     return Draft(slide, Plan.of(record, kept), previews.pictures(survey, width, outcome.example, after))
 
 

@@ -19,12 +19,11 @@ from stainops.slides.appearance import Appearance, full_patches, typical_patch
 from stainops.slides.fitting import ONE_STAIN, assess, fit_patches
 from stainops.slides.opening import open_slide
 from stainops.slides.sampling import Patches
+from stainops.stains.colour_map import ColourMap
 from stainops.stains.density import RGB
-from stainops.stains.kernel import normalize
 from stainops.stains.metrics import lab
 from stainops.stains.profile import StainProfile
 from stainops.stains.references import built_in
-from stainops.stains.transform import between, is_bounded
 from stainops.stains.vectors import RUIFROK
 from stainops.storage import Location
 
@@ -149,7 +148,7 @@ def _try_method(
     example: RGB,
 ) -> Result:
     def normalized(profile: StainProfile) -> RGB:
-        return normalize(pixels[None], between(profile, reference))[0]
+        return ColourMap(profile, reference).normalize(pixels[None])[0]
 
     start = time.process_time()
     profile, flags = fit_patches(patches, fitting)
@@ -158,11 +157,11 @@ def _try_method(
     looks = [lab(normalized(fit_patches(part, fitting)[0])) for part in parts]
     return Result(
         Appearance.of(after),
-        normalize(example, between(profile, reference)),
+        ColourMap(profile, reference).normalize(example),
         drift=float(np.linalg.norm(looks[0] - looks[1], axis=1).mean()) if looks else None,
         structure=_correlation(pixels, after),
         residual=profile.residual,
-        flags=(*flags, "gain bounded") if is_bounded(profile, reference) else flags,
+        flags=(*flags, "gain bounded") if ColourMap(profile, reference).is_bounded else flags,
         seconds=seconds,
     )
 

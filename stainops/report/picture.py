@@ -14,7 +14,6 @@ from stainops.report.groups import Change, done_slides
 from stainops.report.selection import typical
 from stainops.report.thumbnails import UNAVAILABLE, preview_of
 from stainops.slides.opening import open_slide
-from stainops.stains.kernel import normalize
 from stainops.store.dataset import Dataset
 from stainops.store.images import StoredImage
 from stainops.store.previews import read_shares
@@ -75,7 +74,7 @@ def _sharp_fields(dataset: Dataset, slide_id: str, width: int, height: int) -> C
         stored = StoredImage(dataset.folder(slide_id), plan.layout(), Pixels.of("normalized", 3))
         after = np.moveaxis(stored.read(0, box), 0, -1)
     else:
-        after = normalize(before, dataset.transform(plan.profile))
+        after = dataset.colour_map(plan.profile).normalize(before)
     return Change(Image.fromarray(before), Image.fromarray(after))
 
 

@@ -8,12 +8,11 @@ from pydantic import BaseModel, ConfigDict
 
 from stainops.slides.fitting import STATISTICS_PIXELS, Assessment
 from stainops.slides.sampling import FULL_SHARE
-from stainops.stains import kernel
+from stainops.stains.colour_map import ColourMap
 from stainops.stains.density import RGB
 from stainops.stains.metrics import lab, nmi
 from stainops.stains.profile import StainProfile
 from stainops.stains.sample import Sample
-from stainops.stains.transform import between, is_bounded
 
 EXAMPLE_SIDE = 224
 LAB_PIXELS = 20_000
@@ -50,8 +49,9 @@ def measure(assessment: Assessment, reference: StainProfile) -> Outcome:
     """Normalise the slide's sample, and compare it with how it was."""
     sample = full_patches(assessment.patches.native)
     before = sample.colours(STATISTICS_PIXELS)
-    after = kernel.normalize(before[None], between(assessment.profile, reference))[0]
-    flags = ("gain bounded",) if is_bounded(assessment.profile, reference) else ()
+    colour_map = ColourMap(assessment.profile, reference)
+    after = colour_map.normalize(before[None])[0]
+    flags = ("gain bounded",) if colour_map.is_bounded else ()
     return Outcome(Appearance.of(before), Appearance.of(after), flags, typical_patch(sample))
 
 

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.stains.compiling import compiler
-from stainops.stains.density import RGB, density_table
-from stainops.stains.transform import Transform
+from stainops.stains.density import RGB
 
 # Stored concentrations are float16 multiples of 1/256. That is within 0.002 of the exact value, and
 # the zeros it leaves in the mantissa compress to nothing.
@@ -27,21 +26,12 @@ Float32 = NDArray[np.float32]
 
 
 class Kernel(NamedTuple):
-    """A `Transform` in the form that compiled code takes."""
+    """A `ColourMap` in the form that compiled code takes."""
 
     table: Float32  # (3, 256)
     unmix: Float32  # (3, 3)
     exponents: Float32  # (3, 3): from concentrations to log2 of the light that passes
     floor: np.float32
-
-    @classmethod
-    def of(cls, transform: Transform) -> "Kernel":
-        return cls(
-            density_table(transform.white).astype(np.float32),
-            np.ascontiguousarray(transform.unmix, np.float32),
-            np.ascontiguousarray(-math.log2(10) * transform.remix, np.float32),
-            np.float32(0 if transform.non_negative else -1e30),
-        )
 
     def fill(self, rgb: RGB, left: int, concentrations: NDArray[np.float16], normalized: RGB) -> None:
         """Transform `rgb`, from column `left` on, into the top left corners of two (c, y, x) arrays.
@@ -50,20 +40,10 @@ class Kernel(NamedTuple):
         """
         _fill(_rows(rgb), left, *self, concentrations.view(np.uint16), normalized)
 
-
-def separate(rgb: RGB, transform: Transform) -> Float32:
-    """(y, x, channels) concentrations, unrounded."""
-    planes = np.empty((transform.channels, *rgb.shape[:2]), np.float32)
-    kernel = Kernel.of(transform)
-    _separate(_rows(rgb), kernel.table, kernel.unmix, kernel.floor, planes)
-    return np.stack(list(planes), axis=-1)
-
-
-def normalize(rgb: RGB, transform: Transform) -> RGB:
-    """(y, x, 3) pixels in the reference's colours."""
-    planes = np.empty((3, *rgb.shape[:2]), np.uint8)
-    Kernel.of(transform).fill(rgb, 0, np.empty((0, *rgb.shape[:2]), np.float16), planes)
-    return np.stack(list(planes), axis=-1)
+    def separate(self, rgb: RGB, channels: int) -> Float32:
+        planes = np.empty((channels, *rgb.shape[:2]), np.float32)
+        _separate(_rows(rgb), self.table, self.unmix, self.floor, planes)
+        return np.stack(list(planes), axis=-1)
 
 
 def _rows(rgb: RGB) -> NDArray[np.uint8]:

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from stainops.errors import DamagedError, SetupError, StorageError
 from stainops.settings import Recipe
+from stainops.stains.colour_map import ColourMap
 from stainops.stains.profile import StainProfile
-from stainops.stains.transform import Transform, between
 from stainops.storage import Location
 from stainops.store import ome
 from stainops.store.records import Frozen, Plan, Record
@@ -84,8 +84,8 @@ class Dataset:
     def images(self, profile: StainProfile) -> list[Pixels]:
         return [Pixels.of(output, profile.matrix.shape[1]) for output in self.manifest.settings.outputs]
 
-    def transform(self, profile: StainProfile) -> Transform:
-        return between(profile, self.manifest.reference)
+    def colour_map(self, profile: StainProfile) -> ColourMap:
+        return ColourMap(profile, self.manifest.reference)
 
     def record(self, slide_id: str) -> Record | None:
         """None unless the slide is complete."""

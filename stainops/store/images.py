@@ -11,8 +11,7 @@ from stainops.errors import DamagedError, MissingError
 from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box, Slide
 from stainops.settings import Output
-from stainops.stains.kernel import Kernel
-from stainops.stains.transform import Transform
+from stainops.stains.colour_map import ColourMap
 from stainops.storage import Location
 from stainops.store import shards
 from stainops.store.halving import Planes
@@ -57,13 +56,12 @@ class StoredImage:
 def transformed_chunks(
     slide: Slide,
     downsample: float,
-    transform: Transform,
+    colour_map: ColourMap,
     layout: Layout,
     cells: Sequence[Cell],
     images: Sequence[Pixels],
 ) -> Iterator[tuple[Cell, dict[Output, Planes]]]:
     """Level 0's chunks, given in reading order, from the source. The arrays are reused at each step."""
-    kernel = Kernel.of(transform)
     chunks = {pixels.name: pixels.blank() for pixels in images}
     concentrations = chunks.get("concentrations", np.empty((0, CHUNK, CHUNK), np.float16))
     normalized = chunks.get("normalized", np.empty((0, CHUNK, CHUNK), np.uint8))
@@ -74,7 +72,7 @@ def transformed_chunks(
             if min(rgb.shape[0], rgb.shape[1] - left) < CHUNK:
                 for pixels in images:
                     chunks[pixels.name].fill(pixels.glass)
-            kernel.fill(rgb, left, concentrations, normalized)
+            colour_map.fill(rgb, left, concentrations, normalized)
             yield cell, chunks
 
 

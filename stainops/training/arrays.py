@@ -24,7 +24,7 @@ class LazyArray:
 
     def __init__(self, slide: SlidePixels, output: Output, level: int) -> None:
         self._slide, self._output, self._level = slide, output, level
-        pixels = Pixels.of(output, slide.transform.channels)
+        pixels = Pixels.of(output, slide.colour_map.channels)
         width, height = slide.layout.size(level)
         self.shape = pixels.channels, height, width
         self.chunks = pixels.channels, CHUNK, CHUNK

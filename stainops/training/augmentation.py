@@ -21,10 +21,7 @@ class StainJitter:
         if not (0 <= self.strength < 1 and 0 <= self.bleed < 1):
             raise SetupError(f"{self}: strength and bleed must each be at least 0 and under 1")
 
-    def matrix(self, rng: np.random.Generator, gain: NDArray[np.float64]) -> NDArray[np.float64]:
-        """One draw, for concentrations that `gain` scales to the reference. A residual is left alone."""
+    def matrix(self, rng: np.random.Generator) -> NDArray[np.float64]:
+        """One (2, 2) draw, at the reference's strengths, so that it looks the same on every slide."""
         reach = np.array([[self.strength, self.bleed], [self.bleed, self.strength]])
-        # Bleed is reckoned at the reference's strengths, so that it looks the same on every slide.
-        matrix = np.eye(len(gain))
-        matrix[:2, :2] += rng.uniform(-reach, reach) * gain[:2] / gain[:2, None]
-        return matrix
+        return np.eye(2) + rng.uniform(-reach, reach)

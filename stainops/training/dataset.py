@@ -20,7 +20,7 @@ from stainops.store.halving import Planes
 from stainops.training import table
 from stainops.training.augmentation import StainJitter
 from stainops.training.grid import level_for
-from stainops.training.pixels import SlidePixels, mixed
+from stainops.training.pixels import SlidePixels
 from stainops.training.selection import UNLABELLED, IndexedSlide, select
 from stainops.training.stamps import current_rows, stamp
 
@@ -154,7 +154,7 @@ class TileDataset:
     @property
     def _reads_sources(self) -> bool:
         stored = self._dataset.manifest.settings.outputs
-        if self._output == "normalized" and not self._jitter:
+        if self._output == "normalized":
             return not stored
         return self._output == "raw" or "concentrations" not in stored
 
@@ -170,18 +170,14 @@ class TileDataset:
             raise SetupError(f"the tile at x={x}, y={y} does not lie within {indexed.slide_id}")
         level = level_for(span / size, slide.layout)
         box = Box(x >> level, y >> level, span >> level, span >> level)
-        if self._output == "raw" or (self._output == "normalized" and not self._jitter):
-            return _resized(slide.read(self._output, level, box), size)
-
-        gain = np.append(slide.transform.gain[:2], 1)[: slide.transform.channels]
-        matrix = np.eye(len(gain))
+        colours, jitter = slide.colour_map, np.eye(2)
         if self._jitter:
-            matrix = self._jitter.matrix(np.random.default_rng([self._seed, self._epoch.value, index]), gain)
-        if self._output == "normalized":
-            return _resized(slide.restained(matrix, level, box), size)
-        if self._output == "scaled":
-            matrix *= gain[:, None]
-        return _resized(mixed(matrix, slide.read("concentrations", level, box)), size)
+            jitter = self._jitter.matrix(np.random.default_rng([self._seed, self._epoch.value, index]))
+        if self._output in ("raw", "normalized"):
+            rgb = slide.read(self._output, level, box)
+            return _resized(colours.jitter_normalized(rgb, jitter) if self._jitter else rgb, size)
+        stains = colours.jitter_concentrations(slide.read("concentrations", level, box), jitter)
+        return _resized(colours.scale(stains) if self._output == "scaled" else stains, size)
 
 
 def _opened(dataset: Dataset, indexed: IndexedSlide) -> SlidePixels:

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stainops.errors import SetupError, StainopsError
 from stainops.formats.resampling import read_scaled
@@ -24,20 +23,6 @@ Image = Literal["normalized", "concentrations", "raw"]
 _PIECE = 2048  # the side of the most of level 0 that is held at once
 
 
-def mixed(matrix: NDArray[np.float64], planes: Planes) -> NDArray[np.float32]:
-    """`matrix` times each pixel. BLAS would start threads in every DataLoader worker."""
-    return np.einsum("ij,jyx->iyx", matrix.astype(np.float32), planes.astype(np.float32, copy=False))
-
-
-def _painted(densities: NDArray[np.float64], concentrations: Planes, under: Planes | int = 255) -> Planes:
-    """RGB `under`, seen through stains that have these (3, stains) optical densities."""
-    light = mixed(-np.log(10) * densities, concentrations)
-    np.exp(light, out=light)
-    light *= under
-    light += 0.5
-    return np.minimum(light, 255, out=light).astype(np.uint8)
-
-
 class SlidePixels:
     """Reads a finished slide as it was when opened, or raises. It holds no open file."""
 
@@ -47,7 +32,7 @@ class SlidePixels:
         self._marker_seen = self._marker.entry()
         plan = dataset.finished(slide_id)
         self.record, self.layout = plan.record, plan.layout()
-        self.transform = dataset.transform(plan.profile)
+        self.colour_map = dataset.colour_map(plan.profile)
         self._stored = {
             pixels.name: StoredImage(self._marker.parent, self.layout, pixels)
             for pixels in dataset.images(plan.profile)
@@ -63,15 +48,6 @@ class SlidePixels:
         if image == "raw":
             return _vouched(lambda: self._raw(level, box), self.record.unchanged_source)
         return self._computed(image, level, box)
-
-    def restained(self, matrix: NDArray[np.float64], level: int, box: Box) -> Planes:
-        """The normalised RGB of a box, had its concentrations been `matrix` times what they are."""
-        concentrations = self.read("concentrations", level, box)
-        remix = self.transform.remix[:, : len(matrix)]
-        if level == 0:
-            return _painted(remix @ matrix, concentrations)
-        # Averaged densities look darker than averaged light, so only the change is painted on.
-        return _painted(remix @ matrix - remix, concentrations, self.read("normalized", level, box))
 
     def _check_record(self) -> None:
         if (entry := self._marker.entry()) != self._marker_seen:
@@ -93,7 +69,7 @@ class SlidePixels:
 
     def _computed(self, output: Output, level: int, box: Box) -> Planes:
         """Level 0 is transformed and then halved, as in a run: the other order gives other colours."""
-        pixels = Pixels.of(output, self.transform.channels)
+        pixels = Pixels.of(output, self.colour_map.channels)
         planes = pixels.blank(box.width, box.height)
         side = max(_PIECE >> level, 1)
         for top, left in itertools.product(range(0, box.height, side), range(0, box.width, side)):
@@ -110,13 +86,13 @@ class SlidePixels:
 
     def _finest(self, pixels: Pixels, box: Box) -> Planes:
         if "concentrations" in self._stored:
-            return self.restained(np.eye(self.transform.channels), 0, box)
+            return self.colour_map.paint(self.read("concentrations", 0, box))
         return _vouched(lambda: self._transformed(pixels, box), self.record.unchanged_source)
 
     def _transformed(self, pixels: Pixels, box: Box) -> Planes:
         planes, cells = pixels.blank(box.width, box.height), kept_chunks(self.layout, 0, box)
         for cell, chunks in transformed_chunks(
-            self._source, self.record.downsample, self.transform, self.layout, cells, [pixels]
+            self._source, self.record.downsample, self.colour_map, self.layout, cells, [pixels]
         ):
             paste_chunk(chunks[pixels.name], cell, planes, box)
         return planes

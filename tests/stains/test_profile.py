@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from stainops.errors import RejectedError, SetupError
+from stainops.stains.colour_map import MAX_GAIN, ColourMap
 from stainops.stains.profile import StainProfile
 from stainops.stains.references import most_typical
-from stainops.stains.transform import MAX_GAIN, between, is_bounded
 from stainops.stains.validation import validated
 from stainops.stains.vectors import RUIFROK, unit, with_residual
 
@@ -70,10 +70,11 @@ def test_a_wrong_profile_is_refused_in_one_line(changes, reason):
 
 
 def test_gain_is_the_ratio_of_p99s_within_its_bound():
-    assert between(profile(p99=[2, 0.25]), profile()).gain.tolist() == [0.5, 2, 0]
-    assert not is_bounded(profile(p99=[2, 0.25]), profile())
-    assert between(profile(p99=[20, 0.01]), profile()).gain.tolist() == [1 / MAX_GAIN, MAX_GAIN, 0]
-    assert is_bounded(profile(p99=[1, 0.01]), profile())
+    mild, extreme = (ColourMap(profile(p99=p99), profile()) for p99 in ([2, 0.25], [20, 0.01]))
+    assert mild.scale(np.ones((2, 1, 1))).ravel().tolist() == [0.5, 2]
+    assert extreme.scale(np.ones((2, 1, 1))).ravel() == pytest.approx([1 / MAX_GAIN, MAX_GAIN])
+    assert extreme.is_bounded
+    assert not mild.is_bounded
 
 
 def test_the_most_typical_profile_is_not_drawn_to_an_outlier():
