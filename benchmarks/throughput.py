@@ -167,7 +167,7 @@ class Bench:
             concurrently(lambda number: (source / f"{number}.tiff").write(b"."), range(1, 20_000))
             [row] = index.sorted_rows()
             for slide in list_slides(source, exclude=None, memo={}):
-                index.put(row._replace(slide_id=slide.id, source=slide.url, source_version=slide.version))
+                index.put(row.replace(slide_id=slide.id, source=slide.url, source_version=slide.version))
             index.save()
             index.settle()
             os.environ["AWS_ENDPOINT_URL"] = proxy.endpoint

@@ -8,7 +8,8 @@ from stainops.errors import SetupError
 
 Method = Literal["sg-l1", "sg-log", "scan", "macenko", "vahadane", "nmf", "acd", "ruifrok"]
 Region = Literal["largest", "joint"]
-Output = Literal["concentrations", "normalized"]
+Match = Literal["structures", "p99", "reinhard"]
+Output = Literal["concentrations", "normalized", "tiff"]
 
 
 def _as_outputs(value: Any) -> Any:
@@ -16,8 +17,11 @@ def _as_outputs(value: Any) -> Any:
     if list(names) == ["none"]:
         return ()
     if any(name not in get_args(Output) for name in names):
-        raise ValueError("give concentrations, normalized, both with a comma between, or none")
+        raise ValueError("give any of concentrations, normalized and tiff, with commas between, or none")
     return tuple(sorted(set(names)))
+
+
+Outputs = Annotated[tuple[Output, ...], BeforeValidator(_as_outputs)]
 
 
 class Fitting(BaseModel):
@@ -46,23 +50,33 @@ class Fitting(BaseModel):
             raise SetupError("; ".join(faults)) from None
 
 
-class Recipe(Fitting):
-    """Everything that decides the pixels written. A dataset has one recipe for life."""
-
+class _Target(Fitting):
     reference: str | None = Field(
         None, description='A slide, an image, a profile JSON, or "cohort". Default: a built-in profile.'
     )
     mpp: float | None = Field(
         None, ge=0.05, le=64, description="Output resolution in µm per pixel. Default: as scanned."
     )
-    outputs: Annotated[tuple[Output, ...], BeforeValidator(_as_outputs)] = Field(
-        ("concentrations", "normalized"), description="concentrations,normalized; either alone; or none."
+
+
+class Recipe(_Target):
+    """Everything that decides the pixels written. Only its outputs may change in a dataset's life."""
+
+    match: Match = "structures"
+    outputs: Outputs = ("concentrations", "normalized")
+
+
+class Settings(_Target):
+    """What a run is asked to do."""
+
+    match: Match | None = Field(
+        None, description="How colours are matched to the reference. Default: DEST's own, or structures."
     )
-
-
-class Settings(Recipe):
-    """A recipe, and what may differ from one run on a dataset to the next."""
-
+    outputs: Outputs | None = Field(
+        None,
+        description="Any of concentrations,normalized,tiff; or none. Default: DEST's own, or the first two.",
+    )
+    delete_outputs: bool = Field(False, description="Delete the stored pixels that --outputs leaves out.")
     centre_from: str = Field(
         "folder", description="folder (the first under SOURCE), tcga, or a regex with a centre group."
     )
@@ -71,10 +85,12 @@ class Settings(Recipe):
         (), description="Overrule the rejection of slides whose ID fits this glob."
     )
     moved_from: str | None = Field(None, description="Where the archive at SOURCE used to be.")
+    engine: Literal["ray", "inline"] = Field("ray", description="inline runs in this process, with no Ray.")
     address: str | None = Field(None, description="An existing Ray cluster. Default: an embedded one.")
     workers: int | None = Field(None, ge=1, description="CPUs to use. Default: all.")
     task_timeout: float = Field(600, gt=0, description="Seconds before a silent worker counts as hung.")
 
-    @property
-    def recipe(self) -> Recipe:
-        return Recipe(**self.model_dump(include=set(Recipe.model_fields)))
+    def recipe(self, earlier: Recipe | None = None) -> Recipe:
+        """`earlier` is the dataset's, which gives the match and the outputs unless these settings do."""
+        kept = earlier.model_dump(include={"match", "outputs"}) if earlier else {}
+        return Recipe(**kept | self.model_dump(include=set(Recipe.model_fields), exclude_none=True))

@@ -38,7 +38,7 @@ def with_settings(model: type[Fitting]) -> Callable[[Command], Command]:
 
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     typed_as: dict[str, tuple[Any, Any]] = {
-        "outputs": (str, "concentrations,normalized"),
+        "outputs": (str | None, None),
         "accept": (list[str], []),
     }
     kind, default = typed_as.get(name, (field.annotation, field.default))

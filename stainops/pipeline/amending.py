@@ -1,8 +1,10 @@
 """Bring a slide's record up to date without touching its pixels."""
 
+from stainops.archive.description import Description
+from stainops.archive.identity import sampled_digest
 from stainops.pipeline.discover import Job
 from stainops.store.dataset import Dataset
-from stainops.store.records import Description, Plan, Record, sampled_digest
+from stainops.store.records import Plan, Record
 
 
 def amend(dataset: Dataset, job: Job) -> Record | None:

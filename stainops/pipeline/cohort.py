@@ -21,7 +21,7 @@ def cohort_manifest(archive: Archive, settings: Settings) -> Manifest:
     """Needs a cluster."""
     from stainops.pipeline.actors import ActorPool  # which imports Ray
 
-    recipe, jobs = settings.recipe, discover(archive, {}, {}, settings).to_process
+    recipe, jobs = settings.recipe(), discover(archive, {}, {}, settings).to_process
     if len(jobs) > CANDIDATES:
         jobs = random.Random(settings.seed).sample(jobs, CANDIDATES)
     prior = load_prior(recipe)

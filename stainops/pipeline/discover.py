@@ -9,11 +9,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from stainops.archive.cohort import read_table
+from stainops.archive.description import Description
 from stainops.archive.labelling import Facts, from_names, from_table
 from stainops.archive.listing import ListedSlide, list_slides
 from stainops.settings import Settings
 from stainops.storage import Location
-from stainops.store.records import Description, SourceFile
+from stainops.store.records import SourceFile
 from stainops.store.tables import SlideRow, read_slides
 
 
@@ -51,7 +52,7 @@ class Job:
         if earlier and earlier.has_output and not is_newcomer:
             # The output that is kept was made with the old table_mpp.
             described = self.description.model_dump(exclude={"table_mpp"})
-            return earlier._replace(
+            return earlier.replace(
                 status="failed", reason=f"{reason}; the earlier output is kept", **described
             )
         return SlideRow(
@@ -165,7 +166,7 @@ def _description(named: Facts, tabled: Facts, row: SlideRow | None) -> Descripti
     """A table wins over the name, and over earlier tables only in the slides and columns that it has."""
     kept = {}
     if row:
-        earlier = row._asdict() | {"mpp": row.table_mpp}
+        earlier = dict(row) | {"mpp": row.table_mpp}
         kept = {fact: earlier[fact] for fact in row.from_table}
     given = {fact: value for fact, value in (kept | tabled).items() if value is not None}
     facts = named | given

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
+from stainops.archive.identity import sampled_digest
 from stainops.errors import RejectedError, UnreadableError
 from stainops.formats.resampling import read_scaled, scaled_size
 from stainops.formats.slide import Slide
@@ -15,9 +16,9 @@ from stainops.slides.fitting import assess
 from stainops.slides.opening import open_slide
 from stainops.stains.profile import StainProfile
 from stainops.store import previews
-from stainops.store.dataset import Dataset
+from stainops.store.dataset import FORMAT_VERSION, Dataset
 from stainops.store.layout import chunks_touching
-from stainops.store.records import Plan, Record, sampled_digest
+from stainops.store.records import Plan, Record
 
 MAX_ENLARGEMENT = 8
 _PIXELS_PER_TIMEOUT = 2e9  # a slide without a pyramid is read whole, and gets time in proportion
@@ -56,7 +57,7 @@ def estimate(dataset: Dataset, job: Job, timeout: float) -> Plan | Record:
             _read_through(drafted, timeout)
             drafted.plan.record.unchanged_source([file.location for file in job.slide.files])
         dataset.erase(job.slide.id)
-        ledger = dataset.ledger(job.slide.id)
+        ledger = dataset.ledger(drafted.plan.record.key)
         ledger.each(lambda item: (ledger / item[0]).write(item[1]), drafted.pictures.items())
         dataset.write_plan(drafted.plan)
         return drafted.plan
@@ -73,6 +74,7 @@ def draft(dataset: Dataset, job: Job, slide: Slide) -> Draft:
         job,
         status="done",
         flags=(*assessment.flags, *outcome.flags),
+        outputs=recipe.outputs,
         format=slide.format,
         icc=slide.icc,
         width=width,
@@ -99,7 +101,11 @@ def candidate(
 
 
 def _record(job: Job, **outcome: Any) -> Record:
-    made = {"source_digest": sampled_digest(job.slide.files), "software": _software()}
+    made = {
+        "source_digest": sampled_digest(job.slide.files),
+        "software": _software(),
+        "format_version": FORMAT_VERSION,
+    }
     return Record(slide_id=job.slide.id, **job.particulars() | made | outcome)
 
 

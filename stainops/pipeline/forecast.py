@@ -50,7 +50,7 @@ def forecast(source_url: str, dest_url: str, settings: Settings) -> Forecast:
         archive, manifest = preflight(source, dest, settings)
         # Which slide the cohort would choose as its reference makes no difference to the cost.
         stand_in = Manifest(
-            settings=settings.recipe, reference=built_in(settings.method), reference_origin=""
+            settings=settings.recipe(), reference=built_in(settings.method), reference_origin=""
         )
         index = Index(Dataset(dest, manifest or stand_in))
         index.notice_deletions()

@@ -28,9 +28,9 @@ def preflight(source: Location, dest: Location, settings: Settings) -> tuple[Arc
     """
     _check_no_credentials(settings)
     _check_places(source, dest)
-    if not (manifest := pinned(dest, settings.recipe)):
+    if not (manifest := pinned(dest, settings.recipe())):
         _check_vacant(dest, source)
-    return list_archive(source, dest, settings), manifest or _new_manifest(settings.recipe)
+    return list_archive(source, dest, settings), manifest or _new_manifest(settings.recipe())
 
 
 def pinned(dest: Location, recipe: Recipe, checked: Manifest | None = None) -> Manifest | None:
@@ -90,7 +90,7 @@ def _new_manifest(recipe: Recipe) -> Manifest | None:
 
 def _check_recipe(recipe: Recipe, manifest: Manifest, dest: Location) -> None:
     """Refuse a run that would mix settings or references, and name every difference."""
-    ours, theirs = recipe.model_dump(), manifest.settings.model_dump()
+    ours, theirs = (one.model_dump(exclude={"match"}) for one in (recipe, manifest.settings))
     files = [name for name, named in _NAMED.items() if ours[name] not in named and theirs[name] not in named]
     differences = [
         f"{name} {_shown(theirs[name])}, not {_shown(ours[name])}"

@@ -44,7 +44,7 @@ def started(source_url: str, dest_url: str, settings: Settings) -> Iterator["Run
             archive, manifest = pinning.preflight(source, dest, settings)
             lease = stack.enter_context(Lease(dest))
             # Another run may have made it while this one waited.
-            if pinned := pinning.pinned(dest, settings.recipe, checked=manifest):
+            if pinned := pinning.pinned(dest, settings.recipe(), checked=manifest):
                 dataset = Dataset(dest, pinned)
             else:
                 if manifest is None:

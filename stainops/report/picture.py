@@ -82,7 +82,7 @@ def _richest_box(dataset: Dataset, record: Record, width: int, height: int) -> B
     """The box of that shape that holds the most clean tissue, in stored pixels."""
     zoom = min(max(_MPP / (record.mpp or _MPP), 1), record.width / width, record.height / height)
     width, height = max(int(width * zoom), 1), max(int(height * zoom), 1)
-    tissue = read_shares(dataset.ledger(record.slide_id)).tissue
+    tissue = read_shares(dataset.ledger(record.key)).tissue
     cell = record.width / tissue.shape[1]
     richness = ndimage.uniform_filter(
         tissue, (max(height // cell, 1), max(width // cell, 1)), mode="constant"

@@ -49,7 +49,7 @@ class Thumbnails:
             return None
         masks = None
         with suppress(*UNAVAILABLE):
-            shares = read_shares(self._dataset.ledger(row.slide_id), max_cells=2 * _SIDE)
+            shares = read_shares(self._dataset.ledger(row.key), max_cells=2 * _SIDE)
             masks = _data_url(overlay(shares, preview.thumbnail.size), "png")
         return Overview(_jpeg(preview.thumbnail), masks)
 

@@ -4,21 +4,23 @@ import hashlib
 import json
 import os
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from pydantic import ValidationError
 
+from stainops.archive.identity import Frozen
 from stainops.errors import DamagedError, SetupError, StorageError
 from stainops.settings import Recipe
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.profile import StainProfile
 from stainops.storage import Location
 from stainops.store import ome
-from stainops.store.records import Frozen, Plan, Record
+from stainops.store.lease import latest_lease
+from stainops.store.records import Plan, Record
 from stainops.store.shards import Pixels
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Manifest(Frozen):
@@ -35,15 +37,19 @@ class Manifest(Frozen):
     def read(cls, root: Location) -> Self | None:
         if (content := (root / "dataset.json").read_if_present()) is None:
             return None
+        newer = "was written by a newer release of stainops; upgrade stainops"
         try:
-            version = json.loads(content)["format_version"]
-            if version > FORMAT_VERSION:
-                raise SetupError(
-                    f"{root} has format version {version}, newer than the {FORMAT_VERSION} that this "
-                    "stainops knows; upgrade stainops"
-                )
-            return cls.model_validate_json(content)
-        except (ValueError, KeyError, TypeError):
+            fields = json.loads(content)
+            if (version := fields["format_version"]) > FORMAT_VERSION:
+                raise SetupError(f"{root} has format version {version}, and {newer}")
+            if version == 1:
+                fields["settings"]["match"] = "p99"
+            return cls.model_validate(fields)
+        except (ValueError, KeyError, TypeError) as error:
+            faults = error.errors() if isinstance(error, ValidationError) else []
+            if faults and all(fault["type"] in ("extra_forbidden", "literal_error") for fault in faults):
+                setting = ".".join(map(str, faults[0]["loc"]))
+                raise SetupError(f"{root} has an unknown {setting}, so it {newer}") from None
             raise SetupError(f"{root}/dataset.json is damaged, or was not written by stainops") from None
 
 
@@ -53,6 +59,10 @@ class Dataset:
 
     root: Location
     manifest: Manifest
+    lease: int | None = None
+    """The number of the lease under which a run writes."""
+    staged: Location | None = None
+    """Where images lie instead of under `root`, while a replacement is written."""
 
     @classmethod
     def open(cls, url: str | os.PathLike[str]) -> Self:
@@ -71,15 +81,36 @@ class Dataset:
         return cls(root, manifest)
 
     def folder(self, slide_id: str) -> Location:
-        return self.root / f"slides/{slide_id}.zarr"
+        return self.staged / "slide.zarr" if self.staged else self.root / f"slides/{slide_id}.zarr"
 
-    def ledger(self, slide_id: str) -> Location:
+    def tiff(self, slide_id: str) -> Location:
+        return self.staged / "slide.tif" if self.staged else self.root / f"tiff/{slide_id}.tif"
+
+    def staging(self, slide_id: str) -> Self:
+        """This dataset, for writing a slide's images while its earlier ones stay."""
+        return replace(self, staged=self.attempt(slide_id) / "staged")
+
+    def ledger(self, key: str) -> Location:
         """A slide's bookkeeping, kept outside its folder, where zarr would take it for a member."""
-        return self.root / f"ledger/slides/{hashlib.sha256(slide_id.encode()).hexdigest()[:24]}"
+        return self.root / f"ledger/slides/{_digest(key)}"
+
+    def attempt(self, slide_id: str) -> Location:
+        """What is kept only while a slide is under way. It goes when the slide is complete, or changes."""
+        return self.root / f"ledger/attempts/{_digest(slide_id)}"
+
+    def fence(self) -> None:
+        """Call just before writing. Raises unless this worker's run still holds the lease."""
+        if self.lease is None or (number := latest_lease(self.root)) == self.lease:
+            return
+        if number:
+            raise StorageError(f"another run has taken over {self.root}")
+        raise StorageError(
+            f"a node of the cluster cannot see {self.root}; use object storage or a shared mount"
+        )
 
     def receipts(self, slide_id: str) -> Location:
         """An empty object for each finished block. Glass is unwritten, so shards alone prove nothing."""
-        return self.ledger(slide_id) / "receipts"
+        return self.attempt(slide_id) / "receipts"
 
     def images(self, profile: StainProfile) -> list[Pixels]:
         return [Pixels.of(output, profile.matrix.shape[1]) for output in self.manifest.settings.outputs]
@@ -91,21 +122,22 @@ class Dataset:
         """None unless the slide is complete."""
         with suppress(ValueError, KeyError, TypeError):  # a record that cannot be read marks nothing
             content = (self.folder(slide_id) / "zarr.json").read_if_present() or b""
-            return Record.model_validate(json.loads(content)["attributes"]["stainops"])
+            fields = json.loads(content)["attributes"]["stainops"]
+            return Record.model_validate(self._with_what_format_1_implied(fields))
         return None
 
     def write_record(self, record: Record) -> None:
         document = ome.group(stainops=record.model_dump(mode="json"))
         (self.folder(record.slide_id) / "zarr.json").write(json.dumps(document, indent=2).encode())
 
-    def plan(self, slide_id: str) -> Plan | None:
+    def plan(self, key: str) -> Plan | None:
         """The plan of a slide that is done or under way."""
         with suppress(ValidationError):
-            return Plan.model_validate_json((self.ledger(slide_id) / "plan.json").read_if_present() or b"")
+            return Plan.model_validate_json((self.ledger(key) / "plan.json").read_if_present() or b"")
         return None
 
     def write_plan(self, plan: Plan) -> None:
-        (self.ledger(plan.record.slide_id) / "plan.json").write(plan.model_dump_json().encode())
+        (self.ledger(plan.record.key) / "plan.json").write(plan.model_dump_json().encode())
 
     def finished(self, slide_id: str) -> Plan:
         """The plan of a slide that is done, with its record as it stands. Every reader starts here."""
@@ -114,7 +146,7 @@ class Dataset:
             raise SetupError(f"{self.root} has no finished slide {slide_id!r}; see `stainops status`")
         if record.status == "rejected":
             raise SetupError(f"{slide_id} was rejected, so it has no pixels: {record.reason}")
-        if (plan := self.plan(slide_id)) is None:
+        if (plan := self.plan(record.key)) is None:
             raise DamagedError(f"{slide_id} has lost its plan; run `stainops verify --repair`")
         return Plan(record=record, kept=plan.kept)
 
@@ -139,4 +171,13 @@ class Dataset:
         """The record and the plan go first, so that a crash leaves nothing that vouches for the rest."""
         folder, ledger = self.folder(slide_id), self.ledger(slide_id)
         self.root.each(Location.delete, [folder / "zarr.json", ledger / "plan.json"])
-        self.root.each(Location.delete_tree, [folder, ledger])
+        self.root.each(Location.delete_tree, [folder, ledger, self.attempt(slide_id)])
+
+    def _with_what_format_1_implied(self, fields: dict[str, Any]) -> dict[str, Any]:
+        size = sum(file["size"] for file in fields["source_files"])
+        outputs = self.manifest.settings.outputs if fields["status"] == "done" else ()
+        return {"source_size": size, "outputs": outputs} | fields
+
+
+def _digest(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()[:24]

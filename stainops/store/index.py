@@ -57,7 +57,7 @@ class Index:
             old = self.rows.get(slide_id)
             kept_output = old and fresh and old.has_output and fresh.source_version == old.source_version
             if old and old.status == "failed" and (kept_output or not fresh):
-                self.put(old._replace(has_output=bool(kept_output)))
+                self.put(old.replace(has_output=bool(kept_output)))
             else:
                 self.replace(slide_id, fresh)
 

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 HEARTBEAT = 5.0  # seconds
 SILENCE = 45.0
 PATIENCE = 300.0
+_FOLDER = "ledger/lease"
 
 
 class _Holder(BaseModel):
@@ -53,10 +54,10 @@ class Lease:
 
     def __init__(self, root: Location, *, silence: float = SILENCE, patience: float = PATIENCE) -> None:
         self._root = root
-        self._folder = root / "ledger/lease"
+        self._folder = root / _FOLDER
         self._silence = silence
         self._patience = patience
-        self._number = 0
+        self.number = 0
         self._confirmed = 0.0
         self._stopping = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="lease", daemon=True)
@@ -75,7 +76,7 @@ class Lease:
         self._stopping.set()
         self._heart.join()
         with suppress(StorageError):  # it then lapses by itself
-            self._file(self._number).write(b"")
+            self._file(self.number).write(b"")
 
     @property
     def is_held(self) -> bool:
@@ -102,7 +103,7 @@ class Lease:
     def _await_vacancy(self, deadline: float) -> int:
         seen, since = None, 0.0
         while True:
-            number = max(self._numbers(), default=0)
+            number = latest_lease(self._root)
             try:
                 holder = _Holder.model_validate_json(self._file(number).read_if_present() or b"")
             except ValidationError:  # released, or never taken
@@ -120,10 +121,10 @@ class Lease:
             time.sleep(min(1, self._silence / 10))
 
     def _take(self, number: int) -> bool:
-        self._number, self._confirmed = number, time.time()
+        self.number, self._confirmed = number, time.time()
         if not self._file(number).create(_Holder.now().model_dump_json().encode()):
             return False
-        numbers = self._numbers()
+        numbers = _numbers(self._root)
         if max(numbers) > number:  # this number had been used and cleared away while we looked
             return False
         for old in set(numbers) - {number}:
@@ -137,17 +138,23 @@ class Lease:
 
     def _renew(self) -> bool:
         now = time.time()
-        self._file(self._number).write(_Holder.now().model_dump_json().encode())
-        held = max(self._numbers(), default=0) == self._number
+        self._file(self.number).write(_Holder.now().model_dump_json().encode())
+        held = latest_lease(self._root) == self.number
         self._confirmed = now if held else 0.0
         return held
 
-    def _numbers(self) -> list[int]:
-        names = (entry.location.name for entry in self._folder.entries())
-        return [int(name) for name in names if name.isdecimal()]
-
     def _file(self, number: int) -> Location:
         return self._folder / str(number)
+
+
+def latest_lease(root: Location) -> int:
+    """The number of the latest lease on a dataset; 0 if there has been none."""
+    return max(_numbers(root), default=0)
+
+
+def _numbers(root: Location) -> list[int]:
+    names = (entry.location.name for entry in (root / _FOLDER).entries())
+    return [int(name) for name in names if name.isdecimal()]
 
 
 def _pid_space() -> str:

@@ -1,27 +1,25 @@
 """What a dataset knows about each slide."""
 
 import base64
-import hashlib
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import field_validator, model_validator
 
+from stainops.archive.description import Description
+from stainops.archive.identity import Frozen, Identity
 from stainops.errors import UnreadableError
+from stainops.settings import Output
 from stainops.slides.appearance import Appearance
 from stainops.stains.density import Mask
 from stainops.stains.profile import StainProfile
 from stainops.storage import Entry, Location
 from stainops.store.layout import CHUNK, Layout
 
-_SAMPLES, _SAMPLE_BYTES = 8, 4096
-
-
-class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True)
+Status = Literal["done", "rejected", "failed"]
 
 
 class SourceFile(Frozen):
@@ -34,46 +32,55 @@ class SourceFile(Frozen):
         return cls(url=entry.location.url, size=entry.size, version=entry.version)
 
 
-def sampled_digest(files: Sequence[Entry]) -> str:
-    file = max(files, key=lambda file: file.size)
-    starts = (file.size * i // _SAMPLES for i in range(_SAMPLES))
-    samples = file.location.read_ranges([(start, min(start + _SAMPLE_BYTES, file.size)) for start in starts])
-    return hashlib.sha256(b"".join(samples)).hexdigest()[:32]
+class Result(Description, Identity):
+    """A slide and what became of it: all that its record and its row in slides.parquet have in common."""
+
+    status: Status
+    reason: str | None = None
+    flags: list[str] = []
+    amounts: dict[str, float] = {}
+    """How much there is of what a flag names."""
+    arrival: int = 0
+    """Later runs give higher numbers. Of two copies, the earlier is the original."""
+    fitted_version: str
+    """The `source_version` that the profile was fitted on, whatever has touched the file since."""
+    fitted_outlines: str | None = None
+    outputs: tuple[Output, ...] = ()
+    """What is stored of this slide."""
+    format: str | None = None
+    mpp: float | None = None
+    stain_evidence: dict[str, float] | None = None
+    glass: str | None = None
+    """A fingerprint of the overview, by which another scan of the same glass is known."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _version_of_format_1(cls, fields: Any) -> Any:
+        return (
+            {"fitted_version": fields.get("source_version")} | fields if isinstance(fields, dict) else fields
+        )
+
+    @property
+    def description(self) -> Description:
+        return Description.part_of(self)
 
 
-class Description(Frozen):
-    """What the centre rule and the cohort table say of a slide. It can change while the pixels stay."""
-
-    centre: str
-    patient: str | None
-    label: str | None
-    table_mpp: float | None
-    from_table: list[str]
-    """Which of centre, patient, label and mpp a table gave. They last until a table says otherwise."""
-
-
-class Record(Description):
+class Record(Result):
     """`attributes.stainops` of a slide's zarr.json. It is written last, and marks the slide complete."""
 
-    slide_id: str
-    status: Literal["done", "rejected"]
-    source: str
-    source_version: str
     source_files: tuple[SourceFile, ...]
-    source_digest: str
-    """Of a few samples of the content, to know the slide by after a move has changed its version."""
     software: str
-    reason: str | None = None
-    flags: tuple[str, ...] = ()
+    format_version: int = 1
+    """Of the release that wrote its images. A migration rewrites none."""
 
     # The rest is known only of a slide that is done.
-    format: str | None = None
     icc: str | None = None
     width: int = 0
     height: int = 0
-    mpp: float | None = None
     downsample: float = 1
     """The width of a stored pixel, in pixels of the source's level 0."""
+    origin: tuple[int, int] = (0, 0)
+    """Where the scanned area begins, in pixels of the source's level 0. QuPath counts from there."""
     profile: StainProfile | None = None
     before: Appearance | None = None
     after: Appearance | None = None
@@ -89,11 +96,13 @@ class Record(Description):
 
 
 class Plan(Frozen):
-    """All that is decided about a slide before its first shard: the record to be, and the chunks to write."""
+    """All that is decided about a slide before its first shard: its record, and the chunks to write."""
 
     record: Record
     kept: str
     """One bit for each chunk of level 0, in reading order, deflated and in base 64."""
+    present: tuple[Output, ...] = ()
+    """The outputs that an earlier run stored, when more are added to a finished slide."""
 
     @field_validator("kept")
     @classmethod
@@ -107,6 +116,11 @@ class Plan(Frozen):
     @classmethod
     def of(cls, record: Record, kept: Mask) -> Self:
         return cls(record=record, kept=base64.b64encode(zlib.compress(np.packbits(kept).tobytes())).decode())
+
+    @property
+    def missing(self) -> tuple[Output, ...]:
+        """The outputs to write."""
+        return tuple(output for output in self.record.outputs if output not in self.present)
 
     @property
     def profile(self) -> StainProfile:

@@ -1,39 +1,39 @@
-"""slides.parquet and centres.parquet. Both follow from the slides' records and the last run's failures."""
+"""slides.parquet and centres.parquet. Both are projections of the records and the ledger's failures."""
 
+import json
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stainops.storage import Location
 from stainops.storage.parquet import open_parquet
-from stainops.store.records import Description, Record
+from stainops.store.records import Record, Result
 
-Status = Literal["done", "rejected", "failed"]
 Numbers = list[float] | None
 
+_FIRST = ("slide_id", "centre", "patient", "label", "status", "reason", "flags", "usable", "held")
+_HEADINGS = b"stainops.columns"  # which columns are the cohort table's, and their headings there
+_ARROW_TYPES = {str: pa.string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 
-class SlideRow(NamedTuple):
-    slide_id: str
-    centre: str
-    patient: str | None
-    label: str | None
-    status: Status
-    reason: str | None
-    flags: list[str]
-    has_output: bool
+
+class SlideRow(Result):
+    """A record as slides.parquet shows it, or a failure."""
+
+    has_output: bool = False
     """True if done, and also if the slide failed but an earlier version of it is still whole."""
-    source: str
-    source_version: str
-    table_mpp: float | None
-    from_table: list[str]
-    format: str | None = None
+    usable: bool = False
+    """Whether it goes into training."""
+    held: str | None = None
+    """Why a slide that has output does not."""
+    duplicate_of: str | None = None
+    same_glass_as: str | None = None
+    """The first of the scans of this glass, if there are several. It names itself."""
     width: int | None = None
     height: int | None = None
-    mpp: float | None = None
     nmi_before: float | None = None
     nmi_after: float | None = None
     haematoxylin: Numbers = None
@@ -46,12 +46,14 @@ class SlideRow(NamedTuple):
 
     @classmethod
     def of(cls, record: Record) -> "SlideRow":
-        shared = record.model_dump(include=set(cls._fields) - {"flags", "width", "height"})
-        row = cls(**shared, flags=list(record.flags), has_output=record.status == "done")
+        shared = dict(Result.part_of(record))
         if not (record.profile and record.before and record.after):
-            return row
+            return cls(**shared)
         haematoxylin, eosin = record.profile.matrix.T[:2].tolist()
-        return row._replace(
+        return cls(
+            **shared,
+            has_output=True,
+            usable=True,
             width=record.width,
             height=record.height,
             nmi_before=record.before.nmi,
@@ -64,13 +66,9 @@ class SlideRow(NamedTuple):
             lab_after=[*record.after.lab_mean, *record.after.lab_sd],
         )
 
-    @property
-    def description(self) -> Description:
-        return Description(**{name: getattr(self, name) for name in Description.model_fields})
-
 
 class CentreRow(NamedTuple):
-    """NMI over the slides that are done. One slide has no SD."""
+    """NMI over the slides that are usable. One slide has no SD."""
 
     centre: str
     slides: int
@@ -90,23 +88,39 @@ class CentreRow(NamedTuple):
 def by_centre(rows: Iterable[SlideRow]) -> list[CentreRow]:
     centres = defaultdict(list)
     for row in rows:
-        if row.status == "done":
+        if row.usable:
             centres[row.centre].append(row)
     return [CentreRow.of(centre, members) for centre, members in sorted(centres.items())]
 
 
 def write_tables(root: Location, rows: Sequence[SlideRow]) -> None:
-    write_parquet(root / "slides.parquet", _table(SlideRow, rows))
-    write_parquet(root / "centres.parquet", _table(CentreRow, by_centre(rows)))
+    hints = {name: field.annotation for name, field in SlideRow.model_fields.items() if name != "columns"}
+    slides = _table({name: hints[name] for name in _FIRST} | hints, rows)
+    headings = {}
+    for heading in sorted({heading for row in rows for heading in row.columns}):
+        name = heading
+        while name in slides.column_names:
+            name = f"table_{name}"
+        headings[name] = heading
+        slides = slides.append_column(name, pa.array([row.columns.get(heading) for row in rows], pa.string()))
+    write_parquet(root / "slides.parquet", slides.replace_schema_metadata({_HEADINGS: json.dumps(headings)}))
+    write_parquet(root / "centres.parquet", _table(CentreRow.__annotations__, by_centre(rows)))
 
 
 def read_slides(root: Location) -> list[SlideRow] | None:
     """None if there is no table, or it is no longer one that a run wrote."""
     try:
         table = open_parquet((root / "slides.parquet").read_if_present() or b"").read()
-        return [SlideRow(**row) for batch in table.to_batches(4096) for row in batch.to_pylist()]
-    except (pa.ArrowException, OSError, TypeError):
+        headings = json.loads((table.schema.metadata or {}).get(_HEADINGS, "{}"))
+        batches = (batch.to_pylist(maps_as_pydicts="strict") for batch in table.to_batches(4096))
+        return [_row(cells, headings) for batch in batches for cells in batch]
+    except (pa.ArrowException, OSError, ValueError, KeyError):
         return None
+
+
+def _row(cells: dict[str, Any], headings: Mapping[str, str]) -> SlideRow:
+    columns = {heading: cells[name] for name, heading in headings.items() if cells[name] is not None}
+    return SlideRow.model_validate({"usable": cells["has_output"]} | cells | {"columns": columns})
 
 
 def write_parquet(location: Location, table: pa.Table) -> None:
@@ -115,25 +129,24 @@ def write_parquet(location: Location, table: pa.Table) -> None:
     location.write(sink.getvalue().to_pybytes())
 
 
-_ARROW_TYPES: dict[Any, pa.DataType] = {
-    Status: pa.string(),
-    str: pa.string(),
-    str | None: pa.string(),
-    bool: pa.bool_(),
-    int: pa.int64(),
-    int | None: pa.int64(),
-    float: pa.float64(),
-    float | None: pa.float64(),
-    list[str]: pa.list_(pa.string()),
-    Numbers: pa.list_(pa.float64()),
-}
-
-
-def _table(kind: type[SlideRow | CentreRow], rows: Sequence[tuple[Any, ...]]) -> pa.Table:
-    columns = enumerate(kind.__annotations__.items())
+def _table(hints: Mapping[str, Any], rows: Sequence[SlideRow | CentreRow]) -> pa.Table:
     return pa.table(
-        {name: pa.array([row[i] for row in rows], _ARROW_TYPES[hint]) for i, (name, hint) in columns}
+        {
+            name: pa.array([getattr(row, name) for row in rows], _arrow_type(hint))
+            for name, hint in hints.items()
+        }
     )
+
+
+def _arrow_type(hint: Any) -> pa.DataType:
+    kind, inner = get_origin(hint), get_args(hint)
+    if kind in (list, tuple):
+        return pa.list_(_arrow_type(inner[0]))
+    if kind is dict:
+        return pa.map_(*map(_arrow_type, inner))
+    if kind is Literal:
+        return pa.string()
+    return _arrow_type(inner[0]) if kind else _ARROW_TYPES[hint]  # what remains is optional, or plain
 
 
 def _spread(values: Sequence[Any]) -> tuple[float, float | None, float | None]:

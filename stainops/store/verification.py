@@ -32,10 +32,11 @@ class Damage:
 
 def find_damage(dataset: Dataset, slide_id: str, *, quick: bool = False) -> list[Damage]:
     """Read every byte of a slide that is done; if `quick`, only see that its shards exist."""
-    record, plan = dataset.record(slide_id), dataset.plan(slide_id)
+    record = dataset.record(slide_id)
+    plan = record and dataset.plan(record.key)
     if record is None or plan is None:
         return [Damage(slide_id, RECORD, f"its {'plan' if record else 'record'} is missing or damaged")]
-    if not (dataset.ledger(slide_id) / MASKS).entry():
+    if not (dataset.ledger(record.key) / MASKS).entry():
         return [Damage(slide_id, RECORD, "its masks are missing")]
     plan, folder = Plan(record=record, kept=plan.kept), dataset.folder(slide_id)
     layout = plan.layout()

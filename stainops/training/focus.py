@@ -63,7 +63,7 @@ def _focus_map(dataset: Dataset, slide: SlidePixels, level: int, cells: list[Cel
     if not cells:
         return focus
     # Outside the slide's own ledger, which a run may be erasing.
-    kept = dataset.root / f"{LEDGER}/focus/{dataset.ledger(slide.record.slide_id).name}"
+    kept = dataset.root / f"{LEDGER}/focus/{dataset.ledger(slide.record.key).name}"
     key = hashlib.sha256(repr((slide.record.source_version, level, cells)).encode()).digest()
     with suppress(MissingError, ValueError, EOFError):
         if (content := kept.read()).startswith(key):

@@ -162,7 +162,7 @@ def _slide_tiles(
     if not dataset.manifest.settings.outputs:
         record.unchanged_source()
     grid = Grid.of(slide.layout, record.mpp, options)
-    shares = read_shares(dataset.ledger(member.slide_id))
+    shares = read_shares(dataset.ledger(record.key))
 
     # Blood, keratin and folds are kept out of the fit, but dropping their tiles would bias a model.
     section = shares.tissue + shares.artefacts - shares.ink

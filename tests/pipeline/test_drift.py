@@ -2,14 +2,15 @@ import numpy as np
 import pytest
 
 from stainops.pipeline.drift import find_drift
-from stainops.store.tables import SlideRow
+from tests.support.slide_rows import slide_row
 
 
 def slides(prefix, count, rng, nmi=0.75, turn=0.0):
     for number in range(count):
         eosin = np.radians(60 + turn + rng.normal(0, 1))
-        yield SlideRow(
-            *(f"{prefix}{number}", "north", None, None, "done", None, [], True, "", "", None, []),
+        yield slide_row(
+            f"{prefix}{number}",
+            "north",
             nmi_before=nmi + rng.normal(0, 0.02),
             haematoxylin=[0.6, 0.8, 0.0],
             eosin=[np.cos(eosin), np.sin(eosin), 0.0],

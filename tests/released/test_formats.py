@@ -9,14 +9,14 @@ import zarr
 
 import stainops
 from stainops.pipeline.repair import verify
-from stainops.store.dataset import FORMAT_VERSION, Dataset
+from stainops.store.dataset import Dataset
 from tests.support.archives import put_slide, table
 from tests.support.datasets import run_here
 
 DONE = ["a/small.tiff", "b/long.tiff"]
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=[1])
 def frozen(request, tmp_path):
     name = f"format-{request.param}"
     with zipfile.ZipFile(Path(__file__).with_name(f"{name}.zip")) as archive:

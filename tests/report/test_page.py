@@ -98,12 +98,12 @@ def test_a_run_reports_on_every_kind_of_slide_with_its_name_as_text(show, tmp_pa
 def test_hostile_text_stays_text_wherever_it_appears(show, scratch_dataset):
     previews = scratch_dataset.ledger("centre-b/slide.tiff").path
     rows = [
-        row._replace(slide_id=f"{HOSTILE[i % 4]}{i}", centre=HOSTILE[i % 4], label=HOSTILE[i // 6])
+        row.replace(slide_id=f"{HOSTILE[i % 4]}{i}", centre=HOSTILE[i % 4], label=HOSTILE[i // 6])
         for i, row in enumerate(made_up_rows(24, 4))
     ]
-    rows[:4] = [row._replace(flags=[text]) for row, text in zip(rows, HOSTILE, strict=False)]
+    rows[:4] = [row.replace(flags=[text]) for row, text in zip(rows, HOSTILE, strict=False)]
     for row in rows:
-        shutil.copytree(previews, scratch_dataset.ledger(row.slide_id).path)
+        shutil.copytree(previews, scratch_dataset.ledger(row.key).path)
     rows += [slide_row(t, t, status=status, reason=t) for status in ("failed", "rejected") for t in HOSTILE]
     manifest = scratch_dataset.manifest.model_copy(update={"reference_origin": HOSTILE[0]})
     page = show(Dataset(scratch_dataset.root, manifest), rows)
@@ -141,14 +141,14 @@ SPARSE = {
     "no slide": ([], [], "No slide has been normalised"),
     "none done": ([slide_row("x", status="failed", reason="why")], ["failed"], "0 of 1 slide done"),
     "one slide": ([slide_row("x")], BASICS, "nothing to compare it with"),
-    "one centre": ([row._replace(centre="a", label=None) for row in COHORT], BASICS, "Not judged"),
+    "one centre": ([row.replace(centre="a", label=None) for row in COHORT], BASICS, "Not judged"),
     "one label": (
-        [row._replace(label="x") for row in COHORT],
+        [row.replace(label="x") for row in COHORT],
         ["examples", "slides", "centres", "labels", "stains"],
         "too few labels",
     ),
     "no patients": (
-        [row._replace(patient=None, label=None) for row in COHORT],
+        [row.replace(patient=None, label=None) for row in COHORT],
         BASICS,
         "The patient is unknown for 24 slides",
     ),
@@ -186,8 +186,8 @@ def test_damaged_previews_cost_only_their_own_pictures(show, scratch_dataset):
 
 def test_20000_slides_of_400_centres_make_a_small_page_from_few_reads(show, scratch_dataset, monkeypatch):
     rows = made_up_rows(20_000, 400)
-    rows[::10] = [row._replace(flags=["pen"]) for row in rows[::10]]
-    rows[777] = rows[777]._replace(lab_after=[20, 28, -16, 14, 7, 5])
+    rows[::10] = [row.replace(flags=["pen"]) for row in rows[::10]]
+    rows[777] = rows[777].replace(lab_after=[20, 28, -16, 14, 7, 5])
     rows += [slide_row(f"bad/{i}.svs", status="failed", reason="the file is empty") for i in range(500)]
     previews = scratch_dataset.ledger("centre-b/slide.tiff")
     reads, read = [], Location.read

@@ -29,7 +29,7 @@ def test_spread_and_gap_are_distances_in_lab():
 
 
 def test_slides_without_a_label_are_in_no_group_and_no_prediction():
-    rows = [row._replace(label=None) if i % 4 == 0 else row for i, row in enumerate(made_up_rows(40, 2))]
+    rows = [row.replace(label=None) if i % 4 == 0 else row for i, row in enumerate(made_up_rows(40, 2))]
     labels = Grouping.of(done_slides(rows), "label")
     assert [group.name for group in labels.groups] == ["normal", "tumour"]
     assert labels.slides == labels.prediction.after.patients == 30
@@ -37,7 +37,7 @@ def test_slides_without_a_label_are_in_no_group_and_no_prediction():
 
 def test_the_furthest_slides_are_those_spoilt_by_normalising():
     rows = [slide_row(str(i), lab_before=shade(10 * i)) for i in range(9)]
-    rows[3], rows[5] = rows[3]._replace(lab_after=shade(52)), rows[5]._replace(lab_after=shade(80))
+    rows[3], rows[5] = rows[3].replace(lab_after=shade(52)), rows[5].replace(lab_after=shade(80))
     found = selection.furthest(done_slides(rows), 2)
     assert [(row.slide_id, distance) for row, distance in found] == [("5", 20), ("3", 8)]
 
@@ -48,7 +48,7 @@ def test_typical_slides_span_the_centres_and_ignore_the_result():
         for centre in range(31)
         for step in (-3, 0, 3)
     ]
-    rows = [row._replace(lab_after=shade(5)) if row.slide_id.endswith("/0") else row for row in rows]
+    rows = [row.replace(lab_after=shade(5)) if row.slide_id.endswith("/0") else row for row in rows]
     chosen = selection.typical(done_slides(rows).split("centre"), 4)
     assert [row.slide_id for row in chosen] == ["0/0", "10/0", "20/0", "30/0"]
 

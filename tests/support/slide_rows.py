@@ -10,14 +10,13 @@ USUAL_LAB = np.array([60.0, 28, -16, 14, 7, 5])
 
 def slide_row(slide_id, centre="a", **fields):
     """A slide that is done, unless `fields` say otherwise."""
-    row = SlideRow(slide_id, centre, None, None, "done", None, [], True, f"/in/{slide_id}", "1", None, [])
-    if fields.get("status", "done") != "done":
-        return row._replace(has_output=False)._replace(**fields)
-    haematoxylin, eosin = RUIFROK.T.tolist()
-    colours = {"lab_before": USUAL_LAB.tolist(), "lab_after": USUAL_LAB.tolist()}
-    return row._replace(
-        nmi_before=0.7, nmi_after=0.7, haematoxylin=haematoxylin, eosin=eosin, **colours
-    )._replace(**fields)
+    fields = {"source": f"/in/{slide_id}", "source_version": "1", "status": "done"} | fields
+    if fields["status"] == "done":
+        haematoxylin, eosin = RUIFROK.T.tolist()
+        usual = {"has_output": True, "usable": not fields.get("held"), "nmi_before": 0.7, "nmi_after": 0.7}
+        colours = {"lab_before": USUAL_LAB.tolist(), "lab_after": USUAL_LAB.tolist()}
+        fields = usual | colours | {"haematoxylin": haematoxylin, "eosin": eosin} | fields
+    return SlideRow(slide_id=slide_id, centre=centre, **fields)
 
 
 def made_up_rows(slides, centres, *, centre_effect=(6, 0), label_effect=(5, 5), seed=0):
@@ -47,4 +46,4 @@ def made_up_rows(slides, centres, *, centre_effect=(6, 0), label_effect=(5, 5), 
                 eosin=stains[centre][1],
             )
         )
-    return sorted(rows)
+    return sorted(rows, key=lambda row: row.slide_id)
