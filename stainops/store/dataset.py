@@ -116,7 +116,7 @@ class Dataset:
         return [Pixels.of(output, profile.matrix.shape[1]) for output in self.manifest.settings.outputs]
 
     def colour_map(self, profile: StainProfile) -> ColourMap:
-        return ColourMap(profile, self.manifest.reference)
+        return ColourMap(profile, self.manifest.reference, self.manifest.settings.match)
 
     def record(self, slide_id: str) -> Record | None:
         """None unless the slide is complete."""

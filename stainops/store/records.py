@@ -85,6 +85,11 @@ class Record(Result):
     before: Appearance | None = None
     after: Appearance | None = None
 
+    @property
+    def filter(self) -> Literal["area", "lanczos"]:
+        """How its pixels are resampled."""
+        return "area" if self.format_version == 1 else "lanczos"
+
     def unchanged_source(self, files: Sequence[Location] | None = None) -> tuple[Entry, ...]:
         """The files that this slide was made from. Raises `UnreadableError` if they are not as they were."""
         places = files or [Location.parse(file.url) for file in self.source_files]
