@@ -1,14 +1,15 @@
-"""Command-line options made from the settings model, so that each is declared once."""
+"""Command-line options made from a model's fields, so that each is declared once."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
 
-from stainops.settings import Fitting
+from stainops.settings import Options
 
 Command = Callable[..., None]
 
@@ -18,13 +19,17 @@ Source = Annotated[
 Dest = Annotated[str, typer.Argument(metavar="DEST", help="The dataset: a path or URL.")]
 
 
-def with_settings(model: type[Fitting]) -> Callable[[Command], Command]:
-    """Replace a command's `settings` parameter by an option for each field of `model`."""
+def with_settings(model: type[Options]) -> Callable[[Command], Command]:
+    """Replace a command's `settings` parameter by an option for each field of `model`.
+
+    A field's description is the option's help, and its title the name of its value.
+    """
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def wrapper(**values: Any) -> None:
-            settings = model.checked(**{name: values.pop(name) for name in model.model_fields})
+            typed = {name: values.pop(name) for name in model.model_fields}
+            settings = model.checked(**{name: value for name, value in typed.items() if value is not None})
             command(settings=settings, **values)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
@@ -37,12 +42,20 @@ def with_settings(model: type[Fitting]) -> Callable[[Command], Command]:
 
 
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
-    typed_as: dict[str, tuple[Any, Any]] = {
-        "outputs": (str | None, None),
-        "accept": (list[str], []),
-    }
-    kind, default = typed_as.get(name, (field.annotation, field.default))
-    option = typer.Option(f"--{name.replace('_', '-')}", help=field.description)
+    """An option that holds free texts is repeated. Any other tuple is one text, which its model splits."""
+    kind: Any = field.annotation
+    default = field.default
+    if kind in (tuple[str, ...], dict[str, str]):
+        kind, default = list[str] | None, None
+    elif _is_tuple(kind):
+        kind, default = str | None, default and ",".join(map(str, default))
+    option = typer.Option(f"--{name.replace('_', '-')}", metavar=field.title, help=field.description)
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
     )
+
+
+def _is_tuple(kind: Any) -> bool:
+    if get_origin(kind) in (Annotated, Union, UnionType):
+        return any(map(_is_tuple, get_args(kind)))
+    return get_origin(kind) is tuple

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import shapely
 
+from stainops.archive import annotations
 from stainops.errors import DamagedError, MissingError, RejectedError, SetupError, UnreadableError
 from stainops.stains.density import Floats
 from stainops.storage import Entry, Location
@@ -18,7 +19,7 @@ from stainops.store.dataset import Dataset
 from stainops.store.lease import Lease
 from stainops.store.previews import read_shares
 from stainops.store.tables import SlideRow
-from stainops.training import annotations, labels, table
+from stainops.training import labels, table
 from stainops.training.focus import tile_sharpness
 from stainops.training.grid import Grid, Integers
 from stainops.training.options import TileOptions
@@ -84,7 +85,7 @@ def _survey_annotations(
     files, strays = annotations.find_files(Location.parse(options.annotations), [r.slide_id for r in rows])
     drawn, met, ignored = {}, set(), 0
     for slide_id, file in files.items():
-        regions, others = annotations.read_regions(file)
+        regions, others = annotations.read_annotations(file)
         met |= {region.label for region in regions if region.label}
         drawn[slide_id] = frozenset(r.label for r in labels.renamed(regions, options.rename) if r.label)
         ignored += others
@@ -200,7 +201,7 @@ def _whole_slide_label(member: Member, options: TileOptions) -> str | None:
 def _polygon_labels(
     file: Entry, grid: Grid, xs: Integers, ys: Integers, downsample: float, options: TileOptions
 ) -> dict[str, Any]:
-    regions = labels.renamed(annotations.read_regions(file)[0], options.rename)
+    regions = labels.renamed(annotations.read_annotations(file)[0], options.rename)
     frame = shapely.box(0, 0, grid.width * downsample, grid.height * downsample)
     if regions and not any(frame.intersects(region.shape) for region in regions):
         raise SetupError(

@@ -7,20 +7,20 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
+from stainops.archive.annotations import Annotation
 from stainops.stains.density import Floats
-from stainops.training.annotations import Region
 from stainops.training.grid import Integers
 
 _ROUNDING = 1e-6
 
 
-def renamed(regions: Sequence[Region], names: Mapping[str, str]) -> list[Region]:
+def renamed(regions: Sequence[Annotation], names: Mapping[str, str]) -> list[Annotation]:
     """A class that is renamed to nothing is left out."""
-    named = [Region(label and names.get(label, label), shape) for label, shape in regions]
+    named = [Annotation(label and names.get(label, label), shape) for label, shape in regions]
     return [region for region in named if region.label != ""]
 
 
-def areas_by_class(regions: Sequence[Region]) -> dict[str, shapely.Geometry]:
+def areas_by_class(regions: Sequence[Annotation]) -> dict[str, shapely.Geometry]:
     """Areas that do not overlap. A smaller region lies on top of a larger one, as it was drawn inside it.
 
     A hole is cut out of every region but the islands that lie wholly within it.

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from skimage.draw import polygon2mask
 
+from stainops.archive.annotations import Annotation, find_files, read_annotations
 from stainops.errors import SetupError
 from stainops.storage import Location
 from stainops.synthetic import write_slide
-from stainops.training.annotations import Region, find_files, read_regions
 from stainops.training.index import write_tiles
 from stainops.training.labels import areas_by_class, tile_labels
 from tests.support.archives import field
@@ -47,7 +47,7 @@ def asap(*polygons):
 
 def areas(path, content):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    regions, _ = read_regions(Location.parse(path).entry())
+    regions, _ = read_annotations(Location.parse(path).entry())
     return {label: shape.area for label, shape in areas_by_class(regions).items()}
 
 
@@ -88,7 +88,7 @@ def test_nested_and_overlapping_squares_label_as_if_painted_largest_first(square
     for number, (label, x, y) in enumerate(squares):
         side = 30 - 3 * number
         canvas[y : y + side, x : x + side] = label
-        regions.append(Region(label, shapely.box(x, y, x + side, y + side)))
+        regions.append(Annotation(label, shapely.box(x, y, x + side, y + side)))
     ys, xs = (axis.ravel() for axis in np.mgrid[:64:8, :64:8])
     names, codes, _ = tile_labels(areas_by_class(regions[::-1]), xs, ys, 8, background="-", least=0.7)
     for x, y, code in zip(xs, ys, codes, strict=True):

@@ -1,6 +1,8 @@
-"""Polygons as QuPath (GeoJSON) and ASAP (XML) save them, in pixels of the source's level 0."""
+"""Polygons as QuPath (GeoJSON) and ASAP (XML) save them."""
 
+import io
 import json
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,13 +11,16 @@ from xml.etree import ElementTree
 
 import numpy as np
 import shapely
+from shapely.affinity import translate
 
 from stainops.archive.matching import match_names
 from stainops.errors import SetupError
 from stainops.storage import Entry, Location
 
 MAX_BYTES = 256 << 20
+MAX_VERTICES = 2_000_000  # of a file's annotations; its detections do not count
 UNCLASSIFIED = "unclassified"
+IGNORE = "Ignore*"  # QuPath's class for what is to be left out
 
 _SUFFIXES = (".geojson", ".json", ".xml")
 _MAX_COORDINATE = 1e9
@@ -24,9 +29,10 @@ _ASAP_GROUPS = {"_0": "Tumor", "_1": "Tumor", "_2": None, "exclusion": None, "no
 _ASAP_AREAS = {"polygon", "rectangle", "spline"}
 _ASAP_MARKS = {"dot", "pointset", "measurement", "none"}
 _GEOJSON_MARKS = {"Point", "MultiPoint", "LineString", "MultiLineString"}
+_LONG_LIST = re.compile(rb"(?:^|[{}])[^{}]{%d,}" % MAX_VERTICES)
 
 
-class Region(NamedTuple):
+class Annotation(NamedTuple):
     label: str | None
     """None for a hole."""
     shape: shapely.Geometry
@@ -59,44 +65,83 @@ def find_files(folder: Location, slide_ids: Sequence[str]) -> tuple[dict[str, En
     return {slide_id: files[key] for slide_id, (key,) in claims.items()}, strays
 
 
-def read_regions(file: Entry) -> tuple[list[Region], int]:
-    """A file's regions, and the number of its objects that are none: points, lines and detections."""
+def read_annotations(file: Entry, origin: tuple[float, float] = (0, 0)) -> tuple[list[Annotation], int]:
+    """A file's areas in pixels of the source's level 0, and the number of its points, lines and detections.
+
+    QuPath counts from the slide's `origin`, the corner of its bounds. ASAP counts from level 0's own.
+    """
     is_xml = file.location.name.lower().endswith(".xml")
     try:
         if file.size > MAX_BYTES:
             raise ValueError(f"it is over {MAX_BYTES >> 20} MiB; export the annotations without detections")
-        content = file.location.read()
-        found = list(_asap(content) if is_xml else _geojson(json.loads(content)))
+        found = list((_asap if is_xml else _qupath)(file.location.read()))
     except (ValueError, LookupError, TypeError, AttributeError, ElementTree.ParseError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         kind = "ASAP XML" if is_xml else "QuPath GeoJSON"
         raise SetupError(f"cannot read {file.location} as {kind}: {cause}") from None
     except (RecursionError, OverflowError):
         raise SetupError(f"cannot read {file.location}: its nesting or its numbers are absurd") from None
-    regions = [region for region in found if region and region.shape.area > 0]
-    return regions, len(found) - len(regions)
+    areas = [area for area in found if area and area.shape.area > 0]
+    if any(origin) and not is_xml:
+        areas = [Annotation(label, translate(shape, *origin)) for label, shape in areas]
+    return areas, len(found) - len(areas)
 
 
-def _asap(content: bytes) -> Iterator[Region | None]:
-    root = ElementTree.fromstring(content)
-    if root.tag != "ASAP_Annotations":
-        raise ValueError(f"its root is <{root.tag}>, not <ASAP_Annotations>")
-    for annotation in root.iter("Annotation"):
-        kind = annotation.attrib["Type"].strip().lower()
-        if kind in _ASAP_MARKS:
-            yield None
-            continue
-        if kind not in _ASAP_AREAS:
-            raise ValueError(f"it has an annotation of the unknown type {kind!r}")
-        points = sorted(annotation.iter("Coordinate"), key=lambda point: int(point.get("Order", 0)))
-        # ASAP writes decimal commas where the machine's locale has them.
-        ring = [[point.attrib[axis].replace(",", ".") for axis in "XY"] for point in points]
-        group = _tidy(annotation.attrib["PartOfGroup"]) or UNCLASSIFIED
-        yield Region(_ASAP_GROUPS.get(group.lower(), group), _area(ring))
+def _require_few(vertices: int) -> None:
+    if vertices > MAX_VERTICES:
+        raise ValueError(f"its annotations have over {MAX_VERTICES:,} vertices; simplify their shapes")
 
 
-def _geojson(node: Any, label: str = UNCLASSIFIED) -> Iterator[Region | None]:
-    if isinstance(node, list):
+def _asap(content: bytes) -> Iterator[Annotation | None]:
+    events = ElementTree.iterparse(io.BytesIO(content), ("start", "end"))
+    if (root := next(events)[1].tag) != "ASAP_Annotations":
+        raise ValueError(f"its root is <{root}>, not <ASAP_Annotations>")
+    points, vertices = [], 0
+    for element in (element for event, element in events if event == "end"):
+        if element.tag == "Coordinate":
+            # ASAP writes decimal commas where the machine's locale has them.
+            x, y = (float(element.attrib[axis].replace(",", ".")) for axis in "XY")
+            points.append((int(element.get("Order", 0)), x, y))
+            _require_few(vertices := vertices + 1)
+        elif element.tag == "Annotation":
+            yield _asap_area(element, [point[1:] for point in sorted(points, key=lambda point: point[0])])
+            points.clear()
+        element.clear()
+
+
+def _asap_area(element: ElementTree.Element, ring: Sequence[Sequence[float]]) -> Annotation | None:
+    kind = element.attrib["Type"].strip().lower()
+    if kind in _ASAP_MARKS:
+        return None
+    if kind not in _ASAP_AREAS:
+        raise ValueError(f"it has an annotation of the unknown type {kind!r}")
+    group = _tidy(element.attrib["PartOfGroup"]) or UNCLASSIFIED
+    return Annotation(_ASAP_GROUPS.get(group.lower(), group), _area(ring))
+
+
+def _qupath(content: bytes) -> Iterator[Annotation | None]:
+    """Parsed JSON takes ten times its size, so each detection is dropped as soon as it is parsed."""
+    vertices = 0
+
+    def pruned(node: dict[str, Any]) -> Any:
+        nonlocal vertices
+        if node.get("type") != "Feature":
+            return node
+        if node["geometry"] is None or not _is_annotation(node):
+            return ()
+        areas = tuple(_geojson(node["geometry"], _class_of(node.get("properties") or {})))
+        _require_few(vertices := vertices + shapely.count_coordinates([a.shape for a in areas if a]))
+        return areas
+
+    for stretch in _LONG_LIST.finditer(content):  # one shape that would not even fit while it is parsed
+        _require_few(content.count(b",", *stretch.span()) // 2)
+    return _geojson(json.loads(content, object_hook=pruned))
+
+
+def _geojson(node: Any, label: str = UNCLASSIFIED) -> Iterator[Annotation | None]:
+    if isinstance(node, tuple):  # a feature, already read
+        yield from node or [None]
+    elif isinstance(node, list):
         for child in node:
             yield from _geojson(child, label)
     elif not isinstance(node, dict):
@@ -105,24 +150,19 @@ def _geojson(node: Any, label: str = UNCLASSIFIED) -> Iterator[Region | None]:
         yield from _geojson(node["features"])
     elif kind == "GeometryCollection":
         yield from _geojson(node["geometries"], label)
-    elif kind == "Feature":
-        properties = node.get("properties") or {}
-        if node["geometry"] is None or not _is_annotation(node, properties):
-            yield None
-        else:
-            yield from _geojson(node["geometry"], _class_of(properties))
     elif kind in ("Polygon", "MultiPolygon"):
         for rings in [node["coordinates"]] if kind == "Polygon" else node["coordinates"]:
             outline, *holes = map(_area, rings or [[]])
-            yield Region(label, outline.difference(shapely.union_all(holes)) if holes else outline)
+            yield Annotation(label, outline.difference(shapely.union_all(holes)) if holes else outline)
     elif kind in _GEOJSON_MARKS:
         yield None
     else:
         raise ValueError(f"it has an object of the unknown type {kind!r}")
 
 
-def _is_annotation(feature: dict[str, Any], properties: dict[str, Any]) -> bool:
+def _is_annotation(feature: dict[str, Any]) -> bool:
     """QuPath has named an object's kind in three ways, from version 0.2 on."""
+    properties = feature.get("properties") or {}
     kind = str(properties.get("objectType") or properties.get("object_type") or feature.get("id")).lower()
     return not any(word in kind for word in ("detection", "cell", "tile", "tma", "root"))
 
