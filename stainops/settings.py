@@ -24,10 +24,26 @@ def _as_outputs(value: Any) -> Any:
 Outputs = Annotated[tuple[Output, ...], BeforeValidator(_as_outputs)]
 
 
-class Fitting(BaseModel):
-    """How a slide's profile is estimated."""
+class Options(BaseModel):
+    """Values that a user gives. The command line makes an option of each field."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def checked(cls, **values: Any) -> Self:
+        """Build from a user's values, with one plain line for any that is wrong."""
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            faults = (
+                ": ".join([*map(str, fault["loc"][:1]), fault["msg"].removeprefix("Value error, ")])
+                for fault in error.errors()
+            )
+            raise SetupError("; ".join(faults)) from None
+
+
+class Fitting(Options):
+    """How a slide's profile is estimated."""
 
     method: Method = Field("sg-l1", description="How stain vectors are estimated.")
     region: Region = Field(
@@ -37,17 +53,6 @@ class Fitting(BaseModel):
     p: float = Field(1, gt=0, le=1, description="The exponent of sg-l1's penalty; lower is sparser.")
     residual: bool = Field(False, description="Also store a residual channel.")
     seed: int = Field(0, ge=0, description="Seeds the sampling of patches.")
-
-    @classmethod
-    def checked(cls, **values: Any) -> Self:
-        """Build from a user's values, with one plain line for any that is wrong."""
-        try:
-            return cls(**values)
-        except ValidationError as error:
-            faults = (
-                f"{fault['loc'][0]}: {fault['msg'].removeprefix('Value error, ')}" for fault in error.errors()
-            )
-            raise SetupError("; ".join(faults)) from None
 
 
 class _Target(Fitting):
