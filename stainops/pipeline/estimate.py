@@ -87,8 +87,8 @@ def draft(dataset: Dataset, job: Job, slide: Slide) -> Draft:
     )
     survey = assessment.survey
     kept = chunks_touching(survey.content, survey.downsample / downsample, width, height)
-    after = dataset.colour_map(assessment.profile).normalize(outcome.example)
-    return Draft(slide, Plan.of(record, kept), previews.pictures(survey, width, outcome.example, after))
+    pictures = previews.pictures(assessment, width, dataset.colour_map(assessment.profile).normalize)
+    return Draft(slide, Plan.of(record, kept), pictures)
 
 
 def candidate(

@@ -16,9 +16,9 @@ from stainops.report.thumbnails import UNAVAILABLE, preview_of
 from stainops.slides.opening import open_slide
 from stainops.store.dataset import Dataset
 from stainops.store.images import StoredImage
-from stainops.store.previews import read_shares
 from stainops.store.records import Record
 from stainops.store.shards import Pixels
+from stainops.store.shares import read_shares
 from stainops.store.tables import SlideRow
 
 WIDTH = 1200

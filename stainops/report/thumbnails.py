@@ -14,7 +14,8 @@ from stainops.errors import StorageError
 from stainops.report.groups import Change
 from stainops.stains.density import Floats, Mask
 from stainops.store.dataset import Dataset
-from stainops.store.previews import Preview, Shares, read_preview, read_shares
+from stainops.store.previews import Preview, read_preview
+from stainops.store.shares import Shares, read_shares
 from stainops.store.tables import SlideRow
 
 # The last two are what Pillow raises for some damaged files.

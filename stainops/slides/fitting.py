@@ -10,9 +10,11 @@ import numpy as np
 from stainops.errors import RejectedError, SetupError
 from stainops.formats.slide import Slide
 from stainops.settings import Fitting
+from stainops.slides.outlines import Outlines
 from stainops.slides.sampling import Patches, largest_region, sample_patches
+from stainops.slides.stain_evidence import stain_evidence
 from stainops.slides.survey import Survey, survey
-from stainops.slides.verdict import judge_sample, judge_survey
+from stainops.slides.verdict import Amounts, OtherStainError, SurveyedError, judge_sample, judge_survey
 from stainops.stains import lone
 from stainops.stains.methods import Estimator, estimators
 from stainops.stains.metrics import residual_share
@@ -36,35 +38,48 @@ class Assessment:
     survey: Survey
     flags: tuple[str, ...]
     patches: Patches
+    amounts: Amounts
+    stain_evidence: dict[str, float]
 
 
 def assess(
-    slide: Slide, fitting: Fitting, prior: StainProfile | None = None, *, accept: bool = False
+    slide: Slide,
+    fitting: Fitting,
+    prior: StainProfile | None = None,
+    *,
+    accept: bool = False,
+    known_he: bool = False,
+    outlines: Outlines | None = None,
 ) -> Assessment:
     """Survey, judge and fit a slide. The same slide and settings always give the same result.
 
     `prior` is the profile that `fitting.prior` names, if it names one. An unsuitable slide raises
-    `RejectedError`, unless `accept` overrules that.
+    `RejectedError`, unless `accept` overrules that. One that is `known_he` is not rejected for its colour.
     """
-    flags: list[str] = []
+    seen = survey(slide, outlines)
+    amounts: Amounts = {}
+    overruled: list[str] = []
 
-    def heed(judge: Callable[[], tuple[str, ...]]) -> None:
+    def heed(judge: Callable[[], Amounts]) -> None:
         try:
-            flags.extend(judge())
-        except RejectedError:
-            if not accept:
-                raise
-            flags.append("overruled")
+            amounts.update(judge())
+        except RejectedError as rejection:
+            if accept:
+                overruled.append("overruled")
+            elif not (known_he and isinstance(rejection, OtherStainError)):
+                raise SurveyedError(str(rejection), seen) from None
 
-    seen = survey(slide)
     heed(lambda: judge_survey(seen))
     patches = sample_patches(slide, seen, seen.tissue, fitting.seed)
     heed(lambda: _judge_patches(patches, slide.mpp))
     if fitting.region == "largest":
         largest = sample_patches(slide, seen, largest_region(seen), fitting.seed).reduced
         patches = replace(patches, reduced=largest) if _has_tissue(largest) else patches
-    profile, doubts = fit_patches(patches, fitting, prior, one_stain=ONE_STAIN in flags)
-    return Assessment(profile, seen, tuple(dict.fromkeys([*flags, *doubts])), patches)
+    profile, doubts = fit_patches(patches, fitting, prior, one_stain=ONE_STAIN in amounts)
+    flags = tuple(dict.fromkeys([*overruled, *amounts, *doubts]))
+    if "poor fit" in flags:
+        amounts["poor fit"] = round(profile.residual, 4)
+    return Assessment(profile, seen, flags, patches, amounts, stain_evidence(patches.native))
 
 
 def fit_patches(
@@ -88,7 +103,7 @@ def _has_tissue(sample: Sample) -> bool:
     return int(np.count_nonzero(sample.tissue)) >= MIN_TISSUE_PIXELS
 
 
-def _judge_patches(patches: Patches, mpp: float | None) -> tuple[str, ...]:
+def _judge_patches(patches: Patches, mpp: float | None) -> Amounts:
     native = patches.native
     if not (_has_tissue(native) and _has_tissue(patches.reduced)):
         raise RejectedError("blank: there is too little clean tissue to fit")

@@ -11,6 +11,7 @@ from stainops.formats.slide import Box, Slide
 from stainops.slides.artefacts import find_artefacts
 from stainops.slides.grid import erode
 from stainops.slides.masks import content_mask, faint_tissue_mask, tissue_mask
+from stainops.slides.outlines import Outlines, filled
 from stainops.slides.white import white_level
 from stainops.stains.density import RGB, Mask
 
@@ -32,16 +33,22 @@ class Survey:
     """Of the overview."""
     white: NDArray[np.float64]
     """The (R, G, B) of the glass, or 255 where there is none."""
+    section: Mask
+    """Tissue of any darkness, with its fat, blood and folds, less pen and what is excluded."""
     tissue: Mask
-    """Clean, stained tissue."""
+    """The part of the section that is clean and stained, and so is fitted."""
+    fat: Mask
     ink: Mask
+    folds: Mask
     artefacts: Mask
     """All that is kept out of the fit, ink included."""
+    excluded: Mask
+    """By a person."""
     content: Mask
     """All that is not surely glass, with a margin."""
 
 
-def survey(slide: Slide) -> Survey:
+def survey(slide: Slide, outlines: Outlines | None = None) -> Survey:
     """Read a coarse level of the slide, measure its white level and draw its masks."""
     downsample = _overview_downsample(slide)
     overview = _read_overview(slide, downsample)
@@ -52,7 +59,30 @@ def survey(slide: Slide) -> Survey:
     tissue = tissue_mask(overview, white) & content & ~artefacts
     if not erode(tissue, 1).any():  # Fat and faded tissue may show their stain only at full resolution.
         tissue |= faint_tissue_mask(overview, white) & content & ~artefacts
-    return Survey(overview, downsample, mpp, white, tissue, ink, artefacts, content)
+    section, none = (tissue | artefacts) & ~ink, np.zeros_like(ink)
+    outlines = outlines or Outlines()
+    drawn, pen, excluded = (
+        filled(area, overview.shape, downsample)
+        for area in (outlines.tissue, outlines.pen, outlines.excluded)
+    )
+    ink = ink & ~drawn | pen
+    section = (section if outlines.tissue is None else drawn) & ~ink & ~excluded
+    artefacts |= pen
+    content |= section
+    return Survey(
+        overview,
+        downsample,
+        mpp,
+        white,
+        section,
+        tissue & section,
+        none,
+        ink,
+        none,
+        artefacts,
+        excluded,
+        content,
+    )
 
 
 def _overview_downsample(slide: Slide) -> float:

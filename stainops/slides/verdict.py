@@ -1,6 +1,7 @@
 """Whether a slide is fit to normalise: a rejection, or flags for what is doubtful."""
 
 from collections.abc import Sequence
+from typing import SupportsFloat
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -35,8 +36,26 @@ FINEST_MPP = 0.25  # Below this, even a sharp scan is smooth from pixel to pixel
 
 _BLANK = "blank: no stained tissue was found"
 
+Amounts = dict[str, float]
+"""The flags that are raised, and how much there is of each."""
 
-def judge_survey(survey: Survey) -> tuple[str, ...]:
+
+class OtherStainError(RejectedError):
+    """A rejection for the slide's colour, which the cohort table's `stain` overrules."""
+
+
+class SurveyedError(RejectedError):
+    """A rejection with the survey that led to it, so that a person can see the slide."""
+
+    def __init__(self, reason: str, survey: Survey) -> None:
+        super().__init__(reason)
+        self.survey = survey
+
+    def __reduce__(self) -> tuple[type[RejectedError], tuple[str]]:
+        return RejectedError, (str(self),)  # Megabytes of masks stay in their process.
+
+
+def judge_survey(survey: Survey) -> Amounts:
     """Flags from the overview. Raises `RejectedError`."""
     if _is_dark_field(survey.overview):
         raise RejectedError(
@@ -45,12 +64,17 @@ def judge_survey(survey: Survey) -> tuple[str, ...]:
     _require_stained_tissue(survey)
     tissue, ink = np.count_nonzero(survey.tissue), np.count_nonzero(survey.ink)
     others = np.count_nonzero(survey.artefacts) - ink
-    return _raised({"pen": ink > MUCH_PEN * tissue, "artefacts": others > MANY_ARTEFACTS * tissue})
+    return _raised(
+        {
+            "pen": (ink / tissue, ink > MUCH_PEN * tissue),
+            "artefacts": (others / tissue, others > MANY_ARTEFACTS * tissue),
+        }
+    )
 
 
 def judge_sample(
     patches: Sequence[RGB], masks: Sequence[Mask], white: ArrayLike, mpp: float | None
-) -> tuple[str, ...]:
+) -> Amounts:
     """Flags from patches of tissue and their masks of clean tissue. Raises `RejectedError`."""
     pairs = [(patch, mask) for patch, mask in zip(patches, masks, strict=True) if mask.any()]
     if not pairs:
@@ -60,21 +84,23 @@ def judge_sample(
     green = hue.green.sum() / max(hue.total.sum(), 1e-6)
     faded = np.percentile(hue.green, 99) < FADED  # So little colour is too uncertain to reject a slide for.
     if green < MIN_GREEN and not faded:
-        raise RejectedError("not H&E: the tissue is neither pink nor purple")
+        raise OtherStainError("not H&E: the tissue is neither pink nor purple")
     hue_range = _hue_range(pairs, white)
     haematoxylin, eosin = hue.tilt.sum() > 0.05 * hue.total.sum(), hue.red.sum() < 0.4 * hue.green.sum()
     if hue_range < ONE_COLOUR and not (haematoxylin or eosin or faded):
-        raise RejectedError("not H&E: the tissue has a single colour, which is that of neither stain")
+        raise OtherStainError("not H&E: the tissue has a single colour, which is that of neither stain")
     side = max(round(FINEST_MPP / mpp), 1) if mpp else 1
     focus = [sharpness(block_mean(patch, side), mask[::side, ::side]) for patch, mask in pairs[::3]]
-    too_blue = np.mean(hue.tilt > HAEMATOXYLIN_TILT * hue.total) > MUCH_BLUE
+    blue = hue.tilt > HAEMATOXYLIN_TILT * hue.total
+    too_blue = np.mean(blue) > MUCH_BLUE
+    unusual = blue | (hue.green < USUAL_GREEN[0] * hue.total) | (hue.green > USUAL_GREEN[1] * hue.total)
     return _raised(
         {
-            "faded": faded,
-            "one stain": not faded and hue_range < (EOSIN_ALONE if eosin else ONE_STAIN),
-            "unusual colour": too_blue or not USUAL_GREEN[0] < green < USUAL_GREEN[1],
-            "blurred": np.median(focus) < BLURRED,
-            "low resolution": (mpp or 0) > COARSEST_MPP,
+            "faded": (np.percentile(hue.green, 99), faded),
+            "one stain": (hue_range, not faded and hue_range < (EOSIN_ALONE if eosin else ONE_STAIN)),
+            "unusual colour": (np.mean(unusual), too_blue or not USUAL_GREEN[0] < green < USUAL_GREEN[1]),
+            "blurred": (np.median(focus), np.median(focus) < BLURRED),
+            "low resolution": (mpp or 0, (mpp or 0) > COARSEST_MPP),
         }
     )
 
@@ -96,8 +122,8 @@ def sharpness(rgb: RGB, mask: Mask) -> float:
     return float(np.clip(1 - in_a_blur * far / near, 0, 1)) if near > 0 else 0.0
 
 
-def _raised(flags: dict[str, bool | np.bool_]) -> tuple[str, ...]:
-    return tuple(flag for flag, raised in flags.items() if raised)
+def _raised(flags: dict[str, tuple[SupportsFloat, bool | np.bool_]]) -> Amounts:
+    return {flag: round(float(amount), 4) for flag, (amount, raised) in flags.items() if raised}
 
 
 def _is_dark_field(overview: RGB) -> bool:
@@ -136,9 +162,9 @@ def _require_stained_tissue(survey: Survey) -> None:
         if stained.mean() < 0.02 and np.median(abs(everything.tilt) / everything.total) < 0.08:
             raise RejectedError(f"{_BLANK}, only dirt")
     if has_dab or (everything.brown.mean() > SOME_BROWN and everything.pink.mean() < TRACE_OF_EOSIN):
-        raise RejectedError("not H&E: there is brown and no eosin, as in immunohistochemistry")
+        raise OtherStainError("not H&E: there is brown and no eosin, as in immunohistochemistry")
     if np.median(everything.green / everything.total) < MIN_GREEN:
-        raise RejectedError("not H&E: the tissue is neither pink nor purple")
+        raise OtherStainError("not H&E: the tissue is neither pink nor purple")
     if not enough:
         raise RejectedError(f"{_BLANK}, only pen, blood or debris")
 

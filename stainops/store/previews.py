@@ -1,76 +1,142 @@
-"""The small pictures kept for each slide: its masks for the tile index, and previews for the report."""
+"""The pictures in a slide's ledger, which the report shows straight from there."""
 
 import io
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageColor
 
+from stainops.errors import RejectedError
+from stainops.slides.fitting import Assessment
+from stainops.slides.grid import erode
 from stainops.slides.survey import Survey
-from stainops.stains.density import RGB, Floats
+from stainops.slides.verdict import SurveyedError
+from stainops.stains.density import RGB, Mask
+from stainops.stains.sample import Sample
 from stainops.storage import Location
+from stainops.store.shares import MASKS, encoded_shares
 
-MASKS = "masks.png"
-THUMBNAIL = 256
-_FINEST_MASK_CELL = 8  # stored pixels
-_SHARE_STEP = 17  # sixteen shades, which compress far better than 256
+THUMBNAIL = "thumbnail.jpg"
+"""The whole slide as scanned."""
+NORMALIZED = "normalized.jpg"
+"""The same, normalised. Not in format 1."""
+OVERLAY = "overlay.png"
+"""The masks, transparent, to lay over either. Not in format 1."""
+EXAMPLE = "example.jpg"
+"""Up to four tiles at full resolution: in its left half as scanned, and in its right half normalised."""
 
-
-@dataclass(frozen=True)
-class Shares:
-    """How much of each cell is what, from 0 to 1. The grid spans the whole slide, edge to edge."""
-
-    tissue: Floats
-    ink: Floats
-    artefacts: Floats
-    """All that was kept out of the fit, ink included."""
+MASK_COLOURS = {
+    "section": "#00875a",
+    "fat": "#c9a400",
+    "artefacts": "#ff7a00",
+    "folds": "#e0002a",
+    "ink": "#00b4ff",
+    "excluded": "#404040",
+}
+WHOLE_SIDE = 640
+TILE_SIDE = 224
+_GAP = 4  # between tiles
+_HATCH = 8  # pixels from one line to the next
 
 
 @dataclass(frozen=True)
 class Preview:
     thumbnail: Image.Image
     before: Image.Image
+    """A typical tile."""
     after: Image.Image
 
 
-def pictures(survey: Survey, width: int, before: RGB, after: RGB) -> dict[str, bytes]:
-    """The files for a slide's ledger. `width` is the stored image's; the others show one patch."""
-    masks = np.stack([survey.tissue, survey.ink, survey.artefacts], axis=-1).view(np.uint8) * np.uint8(255)
-    shares = Image.fromarray(masks)
-    shares.thumbnail((max(width // _FINEST_MASK_CELL, 1), shares.height), Image.Resampling.BOX, None)
-    stepped = shares.point(lambda share: round(share / _SHARE_STEP) * _SHARE_STEP)
-
-    thumbnail = Image.fromarray(survey.overview)
-    thumbnail.thumbnail((THUMBNAIL, THUMBNAIL))
-    pair = Image.fromarray(np.hstack([before, after]))
+def pictures(assessment: Assessment, width: int, normalize: Callable[[RGB], RGB]) -> dict[str, bytes]:
+    """The files for the ledger of a slide whose stored image is `width` wide."""
+    whole = _shrunk(assessment.survey.overview)
+    tiles = _examples(assessment.patches.native)
     return {
-        MASKS: _encoded(stepped, "PNG"),
-        "thumbnail.jpg": _encoded(thumbnail, "JPEG", quality=80),
-        "example.jpg": _encoded(pair, "JPEG", quality=85),
+        MASKS: encoded_shares(assessment.survey, width),
+        **_as_surveyed(assessment.survey, whole),
+        NORMALIZED: _jpeg(normalize(whole)),
+        EXAMPLE: _jpeg(np.hstack([_mosaic(tiles), _mosaic([normalize(tile) for tile in tiles])])),
     }
 
 
-def read_shares(ledger: Location, max_cells: int | None = None) -> Shares:
-    """`max_cells` bounds each side of the grid. A large slide's whole grid takes 50 MB."""
-    masks = _decoded(ledger / MASKS)
-    if max_cells:
-        masks.thumbnail((max_cells, max_cells), Image.Resampling.BOX, None)
-    return Shares(*np.moveaxis(np.asarray(masks, np.float32) / 255, -1, 0))
+def rejected_pictures(rejection: RejectedError) -> dict[str, bytes]:
+    """A thumbnail and its overlay, unless the slide was rejected before any pixel was read."""
+    if not isinstance(rejection, SurveyedError):
+        return {}
+    return _as_surveyed(rejection.survey, _shrunk(rejection.survey.overview))
 
 
 def read_preview(ledger: Location) -> Preview:
-    pair = _decoded(ledger / "example.jpg")
+    thumbnail, pair = (Image.open(io.BytesIO((ledger / name).read())) for name in (THUMBNAIL, EXAMPLE))
     half = pair.width // 2
-    before, after = (pair.crop((left, 0, left + half, pair.height)) for left in (0, half))
-    return Preview(_decoded(ledger / "thumbnail.jpg"), before, after)
+    width, height = min(half, TILE_SIDE), min(pair.height, TILE_SIDE)
+    before, after = (pair.crop((left, 0, left + width, height)) for left in (0, half))
+    return Preview(thumbnail, before, after)
+
+
+def overlay(survey: Survey, size: tuple[int, int]) -> Image.Image:
+    """The section outlined and the rest hatched: a wash of colour would pass for pen."""
+    width, height = size
+    hatching = np.add.outer(np.arange(height), np.arange(width)) % _HATCH == 0
+    layer = np.zeros((height, width), np.uint8)
+    for number, name in enumerate(MASK_COLOURS, 1):
+        area = _resized(getattr(survey, name), size)
+        if name == "section":
+            layer[area & ~erode(area, 1)] = number
+        else:
+            layer[area & (hatching | ~erode(area, 1))] = number
+    image = Image.fromarray(layer)
+    image.putpalette(
+        [level for colour in ("white", *MASK_COLOURS.values()) for level in ImageColor.getrgb(colour)]
+    )
+    image.info["transparency"] = 0
+    return image
+
+
+def _as_surveyed(survey: Survey, whole: RGB) -> dict[str, bytes]:
+    masks = overlay(survey, (whole.shape[1], whole.shape[0]))
+    return {THUMBNAIL: _jpeg(whole), OVERLAY: _encoded(masks, "PNG")}
+
+
+def _shrunk(overview: RGB) -> RGB:
+    image = Image.fromarray(overview)
+    image.thumbnail((WHOLE_SIDE, WHOLE_SIDE), Image.Resampling.BOX, None)
+    return np.array(image)
+
+
+def _resized(mask: Mask, size: tuple[int, int]) -> Mask:
+    shares = Image.fromarray(mask.view(np.uint8) * np.uint8(255)).resize(size, Image.Resampling.BOX)
+    return np.asarray(shares) > 127
+
+
+def _examples(sample: Sample) -> list[RGB]:
+    """Of the fuller half of the patches: one of middling darkness first, and then others, dark to pale."""
+    corner = np.s_[:, :TILE_SIDE, :TILE_SIDE]
+    shares = sample.tissue[corner][:, ::4, ::4].mean(axis=(1, 2))
+    full = np.flatnonzero(shares >= np.median(shares))
+    ranked = full[sample.rgb[corner][full, ::8, ::8].mean(axis=(1, 2, 3)).argsort()]
+    chosen = dict.fromkeys(ranked[int(rank * len(ranked))] for rank in (0.5, 0.05, 0.3, 0.9))
+    return [np.ascontiguousarray(sample.rgb[corner][index]) for index in chosen]
+
+
+def _mosaic(tiles: list[RGB]) -> RGB:
+    """Two to a row."""
+    height, width, _ = tiles[0].shape
+    rows, columns = (len(tiles) + 1) // 2, min(len(tiles), 2)
+    mosaic = np.full((rows * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, 3), 255, np.uint8)
+    for number, tile in enumerate(tiles):
+        top, left = number // 2 * (height + _GAP), number % 2 * (width + _GAP)
+        mosaic[top : top + height, left : left + width] = tile
+    return mosaic
+
+
+def _jpeg(rgb: RGB) -> bytes:
+    return _encoded(Image.fromarray(rgb), "JPEG", quality=80)
 
 
 def _encoded(image: Image.Image, format: str, **options: Any) -> bytes:
     buffer = io.BytesIO()
     image.save(buffer, format, **options)
     return buffer.getvalue()
-
-
-def _decoded(location: Location) -> Image.Image:
-    return Image.open(io.BytesIO(location.read()))

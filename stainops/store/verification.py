@@ -10,8 +10,8 @@ from stainops.storage import Location
 from stainops.store import shards
 from stainops.store.dataset import Dataset
 from stainops.store.layout import Block, Layout
-from stainops.store.previews import MASKS
 from stainops.store.records import Plan
+from stainops.store.shares import MASKS
 
 RECORD = "zarr.json"
 _AT_ONCE = 4  # shards in memory

@@ -17,7 +17,7 @@ from stainops.stains.density import Floats
 from stainops.storage import Entry, Location
 from stainops.store.dataset import Dataset
 from stainops.store.lease import Lease
-from stainops.store.previews import read_shares
+from stainops.store.shares import read_shares
 from stainops.store.tables import SlideRow
 from stainops.training import labels, table
 from stainops.training.focus import tile_sharpness
