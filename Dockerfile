@@ -34,7 +34,7 @@ ENV PATH=/opt/venv/bin:$PATH \
 ENV DO_NOT_TRACK=1 \
     PREFECT_SERVER_ANALYTICS_ENABLED=false \
     RAY_USAGE_STATS_ENABLED=0
-# What stainops.pipeline.cluster gives the workers of an embedded cluster.
+# What stainops.engine.cluster gives the workers of an embedded cluster.
 ENV OMP_NUM_THREADS=1 \
     OPENBLAS_NUM_THREADS=1 \
     MALLOC_ARENA_MAX=1 \

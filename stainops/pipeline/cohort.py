@@ -2,12 +2,15 @@
 
 import logging
 import random
+from functools import partial
+from itertools import chain
 
 from stainops.api import load_prior
+from stainops.engine import Failure
 from stainops.errors import SetupError
 from stainops.pipeline.discover import Archive, discover
-from stainops.pipeline.engine import Failure
 from stainops.pipeline.estimate import candidate
+from stainops.pipeline.processing import engine_for
 from stainops.settings import Settings
 from stainops.stains.references import most_typical
 from stainops.store.dataset import Manifest
@@ -18,17 +21,15 @@ CANDIDATES = 200
 
 
 def cohort_manifest(archive: Archive, settings: Settings) -> Manifest:
-    """Needs a cluster."""
-    from stainops.pipeline.actors import ActorPool  # which imports Ray
-
     recipe, jobs = settings.recipe(), discover(archive, {}, {}, settings).to_process
     if len(jobs) > CANDIDATES:
         jobs = random.Random(settings.seed).sample(jobs, CANDIDATES)
     prior = load_prior(recipe)
-    results = ActorPool().map(candidate, [(job, recipe, prior, settings.task_timeout) for job in jobs])
-    fitted = [
-        (job.slide.id, *fit) for job, fit in zip(jobs, results, strict=True) if not isinstance(fit, Failure)
-    ]
+    with engine_for(settings) as engine:
+        fit = partial(candidate, recipe=recipe, prior=prior, timeout=settings.task_timeout)
+        ended = chain.from_iterable(engine.map(engine.actors(lambda: fit), jobs))
+        fitted = [(job.slide.id, *result) for job, result in ended if not isinstance(result, Failure)]
+    fitted.sort(key=lambda fit: fit[0])  # a tie must not depend on which ended first
     if not fitted:
         raise SetupError(f"no slide under {archive.source} could be fitted, so none can be the reference")
     # A slide with any doubt about it is taken only for want of another.

@@ -1,6 +1,7 @@
 """How far a run has come."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 
@@ -12,6 +13,21 @@ class Progress:
     blocks: int = 0
     """Of the slides that have been estimated so far."""
     blocks_written: int = 0
+
+    @contextmanager
+    def writing(self, blocks: int) -> Iterator[Callable[[], None]]:
+        """Count a slide's blocks. Gives the function to call for each; any left over are taken back."""
+        self.blocks += blocks
+
+        def written() -> None:
+            nonlocal blocks
+            blocks -= 1
+            self.blocks_written += 1
+
+        try:
+            yield written
+        finally:
+            self.blocks -= blocks
 
 
 Watcher = Callable[[Progress], None]

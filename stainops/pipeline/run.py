@@ -8,10 +8,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from stainops.errors import SetupError, StainopsError, StorageError
 from stainops.pipeline import pinning
 from stainops.pipeline.amending import amend, redescribe
-from stainops.pipeline.cluster import cluster
 from stainops.pipeline.cohort import cohort_manifest
 from stainops.pipeline.discover import Archive, Backlog, Job, discover, failures_ended, memo_file
-from stainops.pipeline.engine import Engine, Steps, on_ray
+from stainops.pipeline.processing import Steps, engine_for, process
 from stainops.pipeline.progress import Progress, Watcher
 from stainops.pipeline.summarize import Summary, summarize
 from stainops.settings import Settings
@@ -48,7 +47,7 @@ def started(source_url: str, dest_url: str, settings: Settings) -> Iterator["Run
                 dataset = Dataset(dest, pinned)
             else:
                 if manifest is None:
-                    stack.enter_context(cluster(settings.address, settings.workers))
+                    stack.enter_context(engine_for(settings))
                     manifest = cohort_manifest(archive, settings)
                 dataset = Dataset.create(dest, manifest)
             if archive.memo:
@@ -90,7 +89,7 @@ class Run:
         )
         return backlog
 
-    def process(self, backlog: Backlog, watch: Watcher | None = None, engine: Engine = on_ray) -> None:
+    def process(self, backlog: Backlog, watch: Watcher | None = None) -> None:
         """Estimate and apply. They interleave, so that slides finish steadily."""
         for job, reason in backlog.refused:
             self._fail(job, reason)
@@ -103,7 +102,7 @@ class Run:
                 self._index.put(SlideRow.of(record))
         if jobs := [*self._amend(backlog.to_amend), *backlog.to_process]:
             progress = Progress(len(jobs))
-            with closing(engine(dataset, jobs, self._settings, progress)) as steps:
+            with closing(process(dataset, jobs, self._settings, progress)) as steps:
                 self._follow(steps, jobs, progress, watch)
 
     def summarize(self) -> Summary:

@@ -1,35 +1,21 @@
 """What every piece of work on the cluster relies on."""
 
-import faulthandler
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
+from stainops.engine.watchdog import allow
 from stainops.errors import StorageError
 from stainops.formats.slide import Slide
 from stainops.slides.opening import open_slide
 from stainops.storage import Entry
 from stainops.store.dataset import Dataset
 
-_STDERR = 2
-
 
 @contextmanager
 def watchdog(seconds: float) -> Iterator[None]:
-    """End this process if the work outlasts `seconds`, so that a hang is handled like a crash.
-
-    faulthandler's timer needs no GIL, and so also fires while a codec is stuck in C.
-    """
     allow(seconds)
-    try:
-        yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-
-
-def allow(seconds: float) -> None:
-    """Inside `watchdog`: start the count again."""
-    faulthandler.dump_traceback_later(seconds, exit=True, file=_STDERR)
+    yield
 
 
 @lru_cache(maxsize=1)

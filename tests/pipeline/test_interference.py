@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import tifffile
 
+from stainops.engine import Failure
 from stainops.errors import SetupError
-from stainops.pipeline.engine import Failure
 from stainops.pipeline.run import started
 from stainops.settings import Settings
 from stainops.store.dataset import Dataset
@@ -88,7 +88,7 @@ def test_a_slide_whose_shards_are_deleted_under_way_is_not_published(source, tmp
     assert contents(tmp_path / "out") == contents(tmp_path / "clean")
 
 
-def test_an_interrupted_run_keeps_its_failures(tmp_path):
+def test_an_interrupted_run_keeps_its_failures(tmp_path, monkeypatch):
     def fail_one_and_stop(dataset, jobs, *_):
         yield [(jobs[0], Failure("a reason"))]
         raise KeyboardInterrupt
@@ -97,8 +97,9 @@ def test_an_interrupted_run_keeps_its_failures(tmp_path):
         put_slide(tmp_path / f"in/{name}.tiff")
     with started(str(tmp_path / "in"), str(tmp_path / "out"), Settings()) as run:
         backlog = run.discover()
+        monkeypatch.setattr("stainops.pipeline.run.process", fail_one_and_stop)
         with pytest.raises(KeyboardInterrupt):
-            run.process(backlog, engine=fail_one_and_stop)
+            run.process(backlog)
     index = Index(Dataset.open(tmp_path / "out"))
     assert (index.rows["a.tiff"].reason, index.pending) == ("a reason", {"b.tiff"})
 

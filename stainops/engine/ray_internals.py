@@ -1,0 +1,60 @@
+"""All that we use of Ray's private interfaces. pyproject.toml bounds Ray to the releases tested with it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ray._private import node, parameter, ray_constants, services
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._raylet import GcsClient  # type: ignore[attr-defined]
+
+ON_HEAD = {"node:__internal_head__": 0.001}
+"""The resources of a task that must run on the head node."""
+
+_DRIVER_NODE = "stainops-driver"
+
+
+@contextmanager
+def keeping_to_loopback() -> Iterator[None]:
+    """Around the start of an embedded cluster, which must neither listen nor call beyond this machine."""
+    # Ray has no options for these three processes. Even with the dashboard and usage statistics off, the
+    # first probes cloud metadata addresses. The autoscaler and the log forwarder only slow the start.
+    unwanted = ("start_api_server", "start_monitor", "start_log_monitor")
+    changes: list[tuple[Any, str, Any]] = [(node.Node, name, lambda *_, **__: None) for name in unwanted]
+    changes.append((ray_constants, "ENABLE_RAY_CLUSTER", False))  # in case the caller imported Ray before us
+    with ExitStack() as restore:
+        for owner, name, value in changes:
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
+def has_local_node(address: str) -> bool:
+    """Whether the cluster has a node on this host. Another run's will not do: it ends with that run."""
+    ensure_token_if_auth_enabled(None, create_token_if_missing=False)  # without one, GcsClient aborts
+    head = services.canonicalize_bootstrap_address_or_die(address)
+    members = GcsClient(address=head).get_all_node_info().items()
+    lasting = {key.hex() for key, info in members if info.node_name != _DRIVER_NODE}
+    return bool(lasting & services.find_node_ids())
+
+
+@contextmanager
+def local_node(address: str, folder: str, object_store_bytes: int) -> Iterator[None]:
+    """A node on this host that takes no work. `ray start` would make one that outlives the run."""
+    head = services.canonicalize_bootstrap_address_or_die(address)
+    parameters = parameter.RayParams(
+        gcs_address=head,
+        node_name=_DRIVER_NODE,
+        temp_dir=folder,
+        node_ip_address=services.get_node_ip_address(head),
+        num_cpus=0,
+        num_gpus=0,
+        resources={"TPU": 0},
+        object_store_memory=object_store_bytes,
+        include_log_monitor=False,  # type: ignore[arg-type]
+    )
+    local = node.Node(parameters, head=False, shutdown_at_exit=False)
+    try:
+        yield
+    finally:
+        local.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)

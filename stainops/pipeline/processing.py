@@ -1,0 +1,80 @@
+"""Estimate and apply on the engine: an actor makes each slide's plan, and a Dask graph writes its blocks."""
+
+from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager
+
+from dask.task_spec import Task, TaskRef
+
+from stainops.engine import Engine, Failure, open_engine
+from stainops.pipeline.apply import Work, apply_block, finish_slide
+from stainops.pipeline.discover import Job
+from stainops.pipeline.estimate import estimate
+from stainops.pipeline.progress import Progress
+from stainops.settings import Settings
+from stainops.store.dataset import Dataset
+from stainops.store.layout import Block
+from stainops.store.records import Plan, Record
+
+Steps = Generator[list[tuple[Job, Record | Failure]]]
+
+
+def engine_for(settings: Settings, *, remote: bool = False) -> AbstractContextManager[Engine]:
+    """Engines that are opened inside this one share its cluster."""
+    return open_engine(
+        settings.engine,
+        address=settings.address,
+        workers=settings.workers,
+        timeout=settings.task_timeout,
+        remote=remote,
+    )
+
+
+def process(dataset: Dataset, jobs: Sequence[Job], settings: Settings, progress: Progress) -> Steps:
+    """Yield the slides that have just ended, at least once a second."""
+
+    def steps(job: Job) -> Record:
+        try:
+            plan = estimators(job)
+        finally:
+            progress.estimated += 1
+        if not isinstance(plan, Plan):
+            return plan
+        graph = slide_graph(Work(dataset, job.slide.files, plan), settings.task_timeout)
+        with progress.writing(len(graph)) as on_block:
+            engine.compute(graph, _key(plan.layout().top), on_block)
+        return plan.record
+
+    is_local = dataset.root.is_local and jobs[0].slide.files[0].location.is_local
+    with engine_for(settings, remote=not is_local) as engine:
+        estimators = engine.actors(Estimator, dataset, settings.task_timeout)
+        yield from engine.map(steps, jobs)
+
+
+class Estimator:
+    """An actor. It keeps the dataset's reference, prior and connection, and the compiled kernels."""
+
+    def __init__(self, dataset: Dataset, timeout: float) -> None:
+        self._dataset = dataset
+        self._timeout = timeout
+
+    def __call__(self, job: Job) -> Plan | Record:
+        return estimate(self._dataset, job, self._timeout)
+
+
+def slide_graph(work: Work, timeout: float) -> dict[str, Task]:
+    """A tree: a task for each block, which takes the pieces of the blocks that it merges."""
+    layout = work.plan.layout()
+    graph = {}
+
+    def pieces(block: Block) -> list[TaskRef]:
+        children = layout.children(block) if work.dataset.manifest.settings.outputs else []
+        for child in children:
+            graph[_key(child)] = Task(_key(child), apply_block, work, child, timeout, *pieces(child))
+        return [TaskRef(_key(child)) for child in children]
+
+    graph[_key(layout.top)] = Task(_key(layout.top), finish_slide, work, timeout, *pieces(layout.top))
+    return graph
+
+
+def _key(block: Block) -> str:
+    return f"block-{block.name}"
