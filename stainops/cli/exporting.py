@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+import typer
 from typer import Argument, Option
 
 from stainops.cli.options import Dest
@@ -10,11 +11,18 @@ from stainops.cli.terminal import say
 
 def export(
     dest: Dest,
-    slide_id: Annotated[str, Argument(metavar="SLIDE_ID", help="The slide's path under SOURCE.")],
-    out: Annotated[str, Argument(metavar="OUT.ome.tif", help="A new file: a path or URL.")],
+    slides: Annotated[list[str], Argument(metavar="SLIDE...", help="Slide IDs or globs; '*' for all.")],
+    out: Annotated[
+        str, Argument(metavar="OUT", help="A folder, or a new .tif for one slide: a path or URL.")
+    ],
     quality: Annotated[int, Option(help="JPEG quality, from 1 to 100.")] = 90,
 ) -> None:
-    """Write a normalised slide as a pyramidal OME-TIFF, for QuPath and other viewers."""
-    from stainops.training.export import export_slide
+    """Write normalised slides as pyramidal OME-TIFFs, for OpenSlide, QuPath and other tools."""
+    from stainops.pipeline import export as exporting
 
-    say(str(export_slide(dest, slide_id, out, quality=quality)))
+    failed = False
+    for done in exporting.export(dest, slides, out, quality=quality):
+        say(f"{done.slide_id} is not exported: {done.failure}" if done.failure else str(done.file))
+        failed |= bool(done.failure)
+    if failed:
+        raise typer.Exit(1)

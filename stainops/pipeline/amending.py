@@ -4,6 +4,7 @@ from stainops.archive.description import Description
 from stainops.archive.identity import sampled_digest
 from stainops.pipeline.discover import Job
 from stainops.store.dataset import Dataset
+from stainops.store.outputs import publish
 from stainops.store.records import Plan, Record
 
 
@@ -26,7 +27,7 @@ def amend(dataset: Dataset, job: Job) -> Record | None:
         return None
     if rescaled:
         new = new.model_copy(update={"mpp": new.table_mpp})
-        dataset.publish(Plan(record=new, kept=dataset.finished(job.slide.id).kept))
+        publish(dataset, Plan(record=new, kept=dataset.finished(job.slide.id).kept))
     else:
         dataset.write_record(new)
     return new

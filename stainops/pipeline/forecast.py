@@ -114,9 +114,8 @@ def _cost(dataset: Dataset, job: Job) -> _Cost:
     }
     blocks = set(random.Random(0).choices(list(areas), list(areas.values()), k=_BLOCKS))
     work, encoding = Work(dataset, job.slide.files, plan), time.process_time()
-    size = sum(
-        len(part) for block in blocks for parts in encode_block(work, block, ())[0].values() for part in parts
-    )
+    encoded = (encode_block(work, work.writers(), block, ())[0] for block in blocks)
+    size = sum(len(part) for files in encoded for parts in files.values() for part in parts)
     scale = sum(areas.values()) / sum(areas[block] for block in blocks)
     seconds = scale * (time.process_time() - encoding)
     return _Cost(layout.width * layout.height, sum(areas.values()), scale * size, seconds, fitted - start)

@@ -39,7 +39,7 @@ def process(dataset: Dataset, jobs: Sequence[Job], settings: Settings, progress:
             progress.estimated += 1
         if not isinstance(plan, Plan):
             return plan
-        graph = slide_graph(Work(dataset, job.slide.files, plan), settings.task_timeout)
+        graph = slide_graph(Work(dataset, job.slide.files, plan))
         with progress.writing(len(graph)) as on_block:
             engine.compute(graph, _key(plan.layout().top), on_block)
         return plan.record
@@ -61,18 +61,18 @@ class Estimator:
         return estimate(self._dataset, job, self._timeout)
 
 
-def slide_graph(work: Work, timeout: float) -> dict[str, Task]:
-    """A tree: a task for each block, which takes the pieces of the blocks that it merges."""
+def slide_graph(work: Work) -> dict[str, Task]:
+    """A tree: a task for each block, which takes the coarse chunks of the blocks that it merges."""
     layout = work.plan.layout()
     graph = {}
 
-    def pieces(block: Block) -> list[TaskRef]:
-        children = layout.children(block) if work.dataset.manifest.settings.outputs else []
+    def merged(block: Block) -> list[TaskRef]:
+        children = layout.children(block) if work.plan.missing else []
         for child in children:
-            graph[_key(child)] = Task(_key(child), apply_block, work, child, timeout, *pieces(child))
+            graph[_key(child)] = Task(_key(child), apply_block, work, child, *merged(child))
         return [TaskRef(_key(child)) for child in children]
 
-    graph[_key(layout.top)] = Task(_key(layout.top), finish_slide, work, timeout, *pieces(layout.top))
+    graph[_key(layout.top)] = Task(_key(layout.top), finish_slide, work, *merged(layout.top))
     return graph
 
 

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from stainops.errors import StainopsError
-from stainops.pipeline.apply import Work, encode_block, stored_piece, write_shards
+from stainops.pipeline.apply import Work, encode_block, stored_chunks
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
 from stainops.store.lease import Lease
-from stainops.store.verification import RECORD, Damage, find_damage
+from stainops.store.outputs import writers_of
+from stainops.store.outputs.writer import Damage, Writer, write_files
+from stainops.store.records import Plan
+from stainops.store.verification import RECORD, find_damage
 
 
 @dataclass(frozen=True)
@@ -32,30 +35,37 @@ def verify(
                 damage = find_damage(dataset, row.slide_id, quick=quick)
                 if lease:
                     lease.check()
-                yield Finding(row.slide_id, damage, _repair(index, damage) if damage and repair else None)
+                unrepaired = _repair(index, row.slide_id, damage) if damage and repair else None
+                yield Finding(row.slide_id, damage, unrepaired)
 
 
-def _repair(index: Index, damage: Sequence[Damage]) -> str | None:
-    dataset, slide_id = index.dataset, damage[0].slide_id
+def _repair(index: Index, slide_id: str, damage: Sequence[Damage]) -> str | None:
+    dataset = index.dataset
     try:
-        if damage[0].key == RECORD:
+        if damage[0].file == dataset.folder(slide_id) / RECORD:
             if record := dataset.record(slide_id):  # if the slide cannot be redone, this is all that is left
                 record.unchanged_source()
             index.unsettle([slide_id])
-            (dataset.folder(slide_id) / RECORD).delete()
+            damage[0].file.delete()
             return "it is now marked unfinished; `stainops run` will redo it"
         plan = dataset.finished(slide_id)
-        layout = plan.layout()
-        blocks = sorted({item.block for item in damage if item.block})  # finer tiers feed coarser ones
-        from_source = any(block.tier == 0 for block in blocks)
-        work = Work(dataset, plan.record.unchanged_source() if from_source else (), plan)
-        for block in blocks:
-            shards, _ = encode_block(
-                work, block, [stored_piece(work, child) for child in layout.children(block)]
-            )
-            write_shards(work, {item.key: shards[item.key] for item in damage if item.block == block})
-        if not all(item.block for item in damage):
-            dataset.publish(plan)
+        for writer in writers_of(dataset, plan, plan.record.outputs):
+            _mend(dataset, plan, writer, [item for item in damage if writer.owns(item.file)])
     except StainopsError as error:
         return str(error)
     return None
+
+
+def _mend(dataset: Dataset, plan: Plan, writer: Writer, damage: Sequence[Damage]) -> None:
+    """Encode the blocks concerned again, and write of their files only the damaged and the missing."""
+    blocks = sorted({block for item in damage for block in item.blocks})  # finer tiers feed coarser ones
+    from_source = any(block.tier == 0 for block in blocks)
+    work = Work(dataset, plan.record.unchanged_source() if from_source else (), plan)
+    damaged = {item.file for item in damage}
+    for block in blocks:
+        children = [stored_chunks([writer], child) for child in writer.layout.children(block)]
+        files, _ = encode_block(work, [writer], block, children)
+        write_files({file: parts for file, parts in files.items() if file in damaged or not file.entry()})
+    if damaged.difference(*map(writer.files, blocks)):
+        writer.finish()
+        writer.scratch.delete_tree()

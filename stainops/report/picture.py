@@ -15,9 +15,8 @@ from stainops.report.selection import typical
 from stainops.report.thumbnails import UNAVAILABLE, preview_of
 from stainops.slides.opening import open_slide
 from stainops.store.dataset import Dataset
-from stainops.store.images import StoredImage
+from stainops.store.images import stored_images
 from stainops.store.records import Record
-from stainops.store.shards import Pixels
 from stainops.store.shares import read_shares
 from stainops.store.tables import SlideRow
 
@@ -70,8 +69,7 @@ def _sharp_fields(dataset: Dataset, slide_id: str, width: int, height: int) -> C
     box = _richest_box(dataset, record, width, height)
     source = open_slide(record.unchanged_source(), record.table_mpp)
     before = next(read_scaled(source, record.downsample, [box]))
-    if "normalized" in dataset.manifest.settings.outputs:
-        stored = StoredImage(dataset.folder(slide_id), plan.layout(), Pixels.of("normalized", 3))
+    if stored := stored_images(dataset.folder(slide_id), plan).get("normalized"):
         after = np.moveaxis(stored.read(0, box), 0, -1)
     else:
         after = dataset.colour_map(plan.profile).normalize(before)

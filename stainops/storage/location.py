@@ -119,6 +119,10 @@ class Location:
         """Bytes [start, stop); fewer if the file ends first."""
         return request("read", self.url, lambda: self.fs.cat_file(self.url, start=start, end=stop))
 
+    def read_tail(self, size: int) -> bytes:
+        """The last `size` bytes; fewer if the file is shorter."""
+        return request("read", self.url, lambda: self.fs.cat_file(self.url, start=-size))
+
     def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
         """Many (start, stop) ranges, in the order given, with neighbours merged into one request."""
         spans: list[list[int]] = []
@@ -143,6 +147,9 @@ class Location:
     def write(self, *parts: bytes) -> None:
         """Replace the content: atomically, in one request, and so that it outlasts a power cut."""
         request("write", self.url, lambda: self._put(parts, exclusive=False))
+
+    def write_stream(self, parts: Iterable[bytes]) -> None:
+        self.write(*parts)
 
     def create(self, content: bytes) -> bool:
         """Write only if nothing is here yet, and say whether that was so."""

@@ -18,7 +18,6 @@ from stainops.storage import Location
 from stainops.store import ome
 from stainops.store.lease import latest_lease
 from stainops.store.records import Plan, Record
-from stainops.store.shards import Pixels
 
 FORMAT_VERSION = 2
 
@@ -109,11 +108,8 @@ class Dataset:
         )
 
     def receipts(self, slide_id: str) -> Location:
-        """An empty object for each finished block. Glass is unwritten, so shards alone prove nothing."""
+        """An object for each finished block."""
         return self.attempt(slide_id) / "receipts"
-
-    def images(self, profile: StainProfile) -> list[Pixels]:
-        return [Pixels.of(output, profile.matrix.shape[1]) for output in self.manifest.settings.outputs]
 
     def colour_map(self, profile: StainProfile) -> ColourMap:
         return ColourMap(profile, self.manifest.reference, self.manifest.settings.match)
@@ -127,7 +123,7 @@ class Dataset:
         return None
 
     def write_record(self, record: Record) -> None:
-        document = ome.group(stainops=record.model_dump(mode="json"))
+        document = ome.slide_group(record)
         (self.folder(record.slide_id) / "zarr.json").write(json.dumps(document, indent=2).encode())
 
     def plan(self, key: str) -> Plan | None:
@@ -149,23 +145,6 @@ class Dataset:
         if (plan := self.plan(record.key)) is None:
             raise DamagedError(f"{slide_id} has lost its plan; run `stainops verify --repair`")
         return Plan(record=record, kept=plan.kept)
-
-    def metadata(self, plan: Plan) -> dict[str, ome.Document]:
-        """The zarr.json of each image and level of a slide, by key."""
-        layout = plan.layout()
-        return {
-            key: document
-            for pixels in self.images(plan.profile)
-            for key, document in ome.documents(pixels, layout, plan.record.mpp, plan.profile).items()
-        }
-
-    def publish(self, plan: Plan) -> None:
-        """Make a slide's shards readable, and then mark it complete."""
-        folder = self.folder(plan.record.slide_id)
-        folder.each(
-            lambda item: (folder / item[0]).write(json.dumps(item[1]).encode()), self.metadata(plan).items()
-        )
-        self.write_record(plan.record)
 
     def erase(self, slide_id: str) -> None:
         """The record and the plan go first, so that a crash leaves nothing that vouches for the rest."""

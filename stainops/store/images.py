@@ -2,31 +2,42 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stainops.errors import DamagedError, MissingError
 from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box, Slide
-from stainops.settings import Output
 from stainops.stains.colour_map import ColourMap
 from stainops.storage import Location
-from stainops.store import shards
 from stainops.store.halving import Planes
 from stainops.store.layout import CHUNK, Block, Cell, Layout
-from stainops.store.shards import Pixels
+from stainops.store.pixels import ImageName, Pixels
+from stainops.store.records import Plan, Record
+from stainops.store.shards import Shard, seal_of
+
+Chunks = dict[ImageName, Planes]  # the same chunk of each image
 
 
 class StoredImage:
-    """One image of one slide. Unlike a plain zarr reader, it knows a lost shard from unwritten glass."""
+    """One zarr image of one slide. Unlike a plain zarr reader, it knows a lost shard from unwritten glass."""
 
-    def __init__(self, folder: Location, layout: Layout, pixels: Pixels) -> None:
-        self.folder = folder / pixels.name
+    def __init__(self, folder: Location, record: Record, layout: Layout, pixels: Pixels) -> None:
+        """`folder` is the slide's."""
         self.layout = layout
         self.pixels = pixels
-        self._indexes: dict[str, NDArray[np.uint64]] = {}
+        self._folder = folder
+        self._record = record
+        self._shards: dict[tuple[Block, int], Shard] = {}
+
+    def shard(self, block: Block, level: int) -> Shard:
+        if (block, level) not in self._shards:
+            key = f"{self.pixels.name}/{block.shard_key(level)}"
+            seal = seal_of(self._record.key, key) if self._record.format_version > 1 else b""
+            self._shards[block, level] = Shard(self._folder / key, self.layout.shard_shape(level), seal)
+        return self._shards[block, level]
 
     def read(self, level: int, box: Box) -> Planes:
         """(c, y, x) pixels of a level. What lies outside the image is glass."""
@@ -35,39 +46,43 @@ class StoredImage:
         for cell in kept_chunks(self.layout, level, box):
             by_block[self.layout.block_of(level, cell)].append(cell)
         for block, cells in by_block.items():
-            for cell, chunk in zip(cells, self._chunks(block, level, cells), strict=True):
+            for cell, chunk in zip(cells, self._chunks(self.shard(block, level), cells), strict=True):
                 paste_chunk(chunk, cell, planes, box)
         return planes
 
-    def _chunks(self, block: Block, level: int, cells: Sequence[Cell]) -> Iterator[Planes]:
-        key = block.shard_key(level)
-        shard = self.folder / key
+    def _chunks(self, shard: Shard, cells: Sequence[Cell]) -> Iterator[Planes]:
         try:
-            if key not in self._indexes:
-                shape = self.layout.shard_shape(level)
-                self._indexes[key] = shards.read_index(shard.read_range(0, shards.index_size(shape)), shape)
-            ranges = [shards.byte_range(self._indexes[key], cell) for cell in cells]
-            yield from map(self.pixels.decode, shard.read_ranges(ranges))
+            yield from map(self.pixels.decompress, shard.read(cells))
         except (DamagedError, MissingError) as error:
             cause = "it is missing" if isinstance(error, MissingError) else error
-            raise DamagedError(f"cannot read {shard}: {cause}; run `stainops verify --repair`") from None
+            raise DamagedError(f"cannot read {shard.file}: {cause}; run `stainops verify --repair`") from None
+
+
+def stored_images(folder: Location, plan: Plan) -> dict[ImageName, StoredImage]:
+    """The images that a slide has in its `folder`, without loss."""
+    layout, stains = plan.layout(), plan.profile.matrix.shape[1]
+    return {
+        name: StoredImage(folder, plan.record, layout, Pixels.of(name, stains))
+        for name in get_args(ImageName)
+        if name in plan.record.outputs
+    }
 
 
 def transformed_chunks(
     slide: Slide,
-    downsample: float,
+    record: Record,
     colour_map: ColourMap,
     layout: Layout,
     cells: Sequence[Cell],
-    images: Sequence[Pixels],
-) -> Iterator[tuple[Cell, dict[Output, Planes]]]:
+    images: Collection[Pixels],
+) -> Iterator[tuple[Cell, Chunks]]:
     """Level 0's chunks, given in reading order, from the source. The arrays are reused at each step."""
     chunks = {pixels.name: pixels.blank() for pixels in images}
     concentrations = chunks.get("concentrations", np.empty((0, CHUNK, CHUNK), np.float16))
     normalized = chunks.get("normalized", np.empty((0, CHUNK, CHUNK), np.uint8))
     runs = _runs(cells)
     boxes = [layout.box(0, run[0], len(run)) for run in runs]
-    for run, rgb in zip(runs, read_scaled(slide, downsample, boxes), strict=True):
+    for run, rgb in zip(runs, read_scaled(slide, record.downsample, boxes, record.filter), strict=True):
         for left, cell in zip(range(0, rgb.shape[1], CHUNK), run, strict=True):
             if min(rgb.shape[0], rgb.shape[1] - left) < CHUNK:
                 for pixels in images:

@@ -2,11 +2,10 @@
 
 Levels come in tiers of four. A *block* is 4096 pixels square at the first level of its tier, and owns
 one shard at each of the four: 4096, 2048, 1024 and 512 pixels square. Halved once more, it is a single
-chunk of the next tier, so the coarse levels of 256 blocks are merged by one task into four shards.
+*coarse chunk* of the next tier, so one task merges the coarse levels of 256 blocks into four shards.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -51,7 +50,7 @@ class Layout:
 
     @cached_property
     def levels(self) -> int:
-        return 1 + max(math.ceil(math.log2(max(self.width, self.height) / COARSEST)), 0)
+        return level_count(self.width, self.height)
 
     @property
     def top(self) -> Block:
@@ -98,17 +97,23 @@ class Layout:
         cells = self.chunks(block, TIER * block.tier) if block.tier else []
         return [Block(block.tier - 1, *cell) for cell in cells]
 
-    def shards(self) -> Iterator[tuple[Block, int]]:
+    def all_blocks(self) -> list[Block]:
+        """The blocks that hold anything, each after its children."""
+        return [block for tier in range(self.top.tier + 1) for block in self.blocks(tier)]
+
+    def shards(self) -> list[tuple[Block, int]]:
         """Every shard that is written, as its block and level, finest tier first."""
-        for tier in range(self.top.tier + 1):
-            for block in self.blocks(tier):
-                yield from ((block, level) for level in self.levels_of(block))
+        return [(block, level) for block in self.all_blocks() for level in self.levels_of(block)]
 
     def box(self, level: int, chunk: Cell, chunks: int = 1) -> Box:
         """The pixels of a run of chunks along a row, clipped to the image."""
         width, height = self.size(level)
         y, x = chunk[0] * CHUNK, chunk[1] * CHUNK
         return Box(x, y, min(chunks * CHUNK, width - x), min(CHUNK, height - y))
+
+
+def level_count(width: int, height: int) -> int:
+    return 1 + max(math.ceil(math.log2(max(width, height) / COARSEST)), 0)
 
 
 def chunks_touching(content: Mask, scale: float, width: int, height: int) -> Mask:

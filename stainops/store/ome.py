@@ -1,53 +1,55 @@
-"""The zarr.json documents that make a slide's shards into OME-Zarr 0.5 images."""
+"""The attributes that make a slide's arrays into OME-Zarr 0.5 images."""
 
 import math
 from typing import Any
 
 from stainops.stains.density import transmitted
 from stainops.stains.profile import STAIN_NAMES, StainProfile
-from stainops.store.layout import CHUNK, Layout
-from stainops.store.shards import Pixels
+from stainops.store.layout import level_count
+from stainops.store.pixels import ImageName
+from stainops.store.records import Record
 
 Document = dict[str, Any]
 
+_SHOWN_FIRST: tuple[ImageName, ...] = ("normalized", "concentrations")
 
-def group(**attributes: Any) -> Document:
+
+def slide_group(record: Record) -> Document:
+    """The slide's own zarr.json: its record, and an image for a viewer that is pointed at the slide."""
+    shown = next((name for name in _SHOWN_FIRST if name in record.outputs), None)
+    image = image_attributes(record, shown, f"{shown}/") if shown else {}
+    attributes = {"stainops": record.model_dump(mode="json"), **image}
     return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
 
 
-def documents(
-    pixels: Pixels, layout: Layout, mpp: float | None, profile: StainProfile
-) -> dict[str, Document]:
-    """The metadata of one image, by key under the slide."""
-    space = {"type": "space"} | ({"unit": "micrometer"} if mpp else {})
+def image_attributes(record: Record, name: ImageName, folder: str = "") -> Document:
+    """For a group whose levels lie under `folder`."""
+    assert record.profile, "only a slide with a profile has images"
+    space = {"type": "space"} | ({"unit": "micrometer"} if record.mpp else {})
     multiscale = {
-        "name": pixels.name,
+        "name": name,
         "type": "mean",
         "axes": [{"name": "c", "type": "channel"}, {"name": "y", **space}, {"name": "x", **space}],
-        "datasets": [_placement(level, mpp or 1.0) for level in range(layout.levels)],
-    }
-    omero = {"channels": _channels(pixels, profile), "rdefs": {"model": "color"}}
-    image = group(ome={"version": "0.5", "multiscales": [multiscale], "omero": omero})
-    arrays = {
-        f"{pixels.name}/{level}/zarr.json": _array(pixels, layout, level) for level in range(layout.levels)
-    }
-    return arrays | {f"{pixels.name}/zarr.json": image}
-
-
-def _placement(level: int, unit: float) -> Document:
-    # Coordinates are those of pixel centres, so a coarser pixel lies in the middle of those it averages.
-    scale, shift = unit * 2**level, unit * (2**level - 1) / 2
-    return {
-        "path": str(level),
-        "coordinateTransformations": [
-            {"type": "scale", "scale": [1.0, scale, scale]},
-            {"type": "translation", "translation": [0.0, shift, shift]},
+        "datasets": [
+            {"path": f"{folder}{level}", "coordinateTransformations": _placement(level, record.mpp or 1.0)}
+            for level in range(level_count(record.width, record.height))
         ],
     }
+    omero = {"channels": _channels(name, record.profile), "rdefs": {"model": "color"}}
+    return {"ome": {"version": "0.5", "multiscales": [multiscale], "omero": omero}}
 
 
-def _channels(pixels: Pixels, profile: StainProfile) -> list[Document]:
-    if pixels.name == "normalized":
+def _placement(level: int, unit: float) -> list[Document]:
+    # Coordinates are those of pixel centres, so a coarser pixel lies in the middle of those it averages.
+    scale, shift = unit * 2**level, unit * (2**level - 1) / 2
+    return [
+        {"type": "scale", "scale": [1.0, scale, scale]},
+        {"type": "translation", "translation": [0.0, shift, shift]},
+    ]
+
+
+def _channels(name: ImageName, profile: StainProfile) -> list[Document]:
+    if name == "normalized":
         colours = {"red": "FF0000", "green": "00FF00", "blue": "0000FF"}
         return [_channel(label, colour, 255, 255) for label, colour in colours.items()]
     stains = [bytes(transmitted(vector)).hex().upper() for vector in profile.matrix.T[:2]]
@@ -62,20 +64,3 @@ def _channels(pixels: Pixels, profile: StainProfile) -> list[Document]:
 def _channel(label: str, colour: str, end: float, limit: float) -> Document:
     window = {"start": 0, "end": end, "min": 0, "max": limit}
     return {"label": label, "color": colour, "active": True, "window": window}
-
-
-def _array(pixels: Pixels, layout: Layout, level: int) -> Document:
-    width, height = layout.size(level)
-    shard = [pixels.channels, *(CHUNK * chunks for chunks in layout.shard_shape(level))]
-    return {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": [pixels.channels, height, width],
-        "data_type": pixels.dtype,
-        "fill_value": pixels.glass,
-        "dimension_names": ["c", "y", "x"],
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shard}},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-        "codecs": pixels.codecs(),
-        "attributes": {},
-    }

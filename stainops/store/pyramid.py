@@ -1,20 +1,22 @@
-"""Build the shards of one block of one image, chunk by chunk, while each chunk is still in the cache."""
+"""Derive the levels of one block of one image, chunk by chunk, while each chunk is still in the cache."""
 
-from stainops.store import shards
+from collections.abc import Callable
+
 from stainops.store.halving import Planes, halve_into
 from stainops.store.layout import CHUNK, Block, Cell, Layout
-from stainops.store.shards import Encoded, Pixels
+from stainops.store.pixels import Pixels
 
 
 class BlockPyramid:
-    """Takes the chunks of a block's first level in reading order, and derives its other levels."""
+    """Takes the chunks of a block's first level in reading order, and emits those of all its levels."""
 
-    def __init__(self, layout: Layout, block: Block, pixels: Pixels) -> None:
+    def __init__(
+        self, layout: Layout, block: Block, pixels: Pixels, emit: Callable[[int, Cell, Planes], None]
+    ) -> None:
         self._layout = layout
-        self._block = block
         self._pixels = pixels
+        self._emit = emit
         self._levels = layout.levels_of(block)
-        self._encoded: dict[int, dict[Cell, Encoded]] = {level: {} for level in self._levels}
         # For each level, the row of chunks that the level above it is still filling in.
         self._open: dict[int, dict[Cell, Planes]] = {level + 1: {} for level in self._levels}
 
@@ -22,20 +24,14 @@ class BlockPyramid:
         """`chunk` is whole, and glass beyond the image's edge. It is not kept, so it can be reused."""
         self._add(self._levels.start, cell, chunk)
 
-    def finish(self) -> tuple[dict[str, list[bytes]], Planes | None]:
-        """The parts of each shard by key, and the block's chunk of the next tier if there is one."""
+    def finish(self) -> Planes:
+        """Emit what is left, and return the block's coarse chunk. The top block's is blank."""
         for level in self._levels[1:]:
             self._close_row(level)
-        assembled = {
-            f"{self._pixels.name}/{self._block.shard_key(level)}": shards.assemble(
-                chunks, self._layout.shard_shape(level)
-            )
-            for level, chunks in self._encoded.items()
-        }
-        return assembled, next(iter(self._open[self._levels.stop].values()), None)
+        return next(iter(self._open[self._levels.stop].values()), self._pixels.blank())
 
     def _add(self, level: int, cell: Cell, chunk: Planes) -> None:
-        self._encoded[level][cell] = self._pixels.encode(chunk)
+        self._emit(level, cell, chunk)
         if level + 1 == self._layout.levels:
             return
         (row, lower), (column, right) = divmod(cell[0], 2), divmod(cell[1], 2)

@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from stainops.formats.slide import Box
-from stainops.settings import Output
 from stainops.store.dataset import Dataset
 from stainops.store.layout import CHUNK
+from stainops.store.pixels import ImageName, Pixels
 from stainops.store.records import Record
-from stainops.store.shards import Pixels
 from stainops.training.pixels import SlidePixels
 
 
@@ -22,7 +21,7 @@ class LazyArray:
 
     ndim = 3
 
-    def __init__(self, slide: SlidePixels, output: Output, level: int) -> None:
+    def __init__(self, slide: SlidePixels, output: ImageName, level: int) -> None:
         self._slide, self._output, self._level = slide, output, level
         pixels = Pixels.of(output, slide.colour_map.channels)
         width, height = slide.layout.size(level)
@@ -64,7 +63,7 @@ def open_slide(dest: str | os.PathLike[str], slide_id: str) -> SlideArrays:
     """Open a finished slide without reading a pixel. What is not stored is computed as it is read."""
     slide = SlidePixels(Dataset.open(dest), slide_id)
 
-    def pyramid(output: Output) -> tuple[LazyArray, ...]:
+    def pyramid(output: ImageName) -> tuple[LazyArray, ...]:
         return tuple(LazyArray(slide, output, level) for level in range(slide.layout.levels))
 
     return SlideArrays(pyramid("normalized"), pyramid("concentrations"), slide.record)

@@ -10,12 +10,11 @@ import numpy as np
 from stainops.errors import SetupError, StainopsError
 from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box, Slide
-from stainops.settings import Output
 from stainops.slides import opening
 from stainops.store.dataset import Dataset
 from stainops.store.halving import Planes, halve
-from stainops.store.images import StoredImage, kept_chunks, paste_chunk, transformed_chunks
-from stainops.store.shards import Pixels
+from stainops.store.images import kept_chunks, paste_chunk, stored_images, transformed_chunks
+from stainops.store.pixels import ImageName, Pixels
 from stainops.training.stamps import stamp
 
 Image = Literal["normalized", "concentrations", "raw"]
@@ -33,10 +32,7 @@ class SlidePixels:
         plan = dataset.finished(slide_id)
         self.record, self.layout = plan.record, plan.layout()
         self.colour_map = dataset.colour_map(plan.profile)
-        self._stored = {
-            pixels.name: StoredImage(self._marker.parent, self.layout, pixels)
-            for pixels in dataset.images(plan.profile)
-        }
+        self._stored = stored_images(dataset.folder(slide_id), plan)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_source"}
@@ -67,7 +63,7 @@ class SlidePixels:
         rgb = next(read_scaled(self._source, self.record.downsample * 2**level, [box]))
         return np.ascontiguousarray(rgb.transpose(2, 0, 1))
 
-    def _computed(self, output: Output, level: int, box: Box) -> Planes:
+    def _computed(self, output: ImageName, level: int, box: Box) -> Planes:
         """Level 0 is transformed and then halved, as in a run: the other order gives other colours."""
         pixels = Pixels.of(output, self.colour_map.channels)
         planes = pixels.blank(box.width, box.height)
@@ -92,7 +88,7 @@ class SlidePixels:
     def _transformed(self, pixels: Pixels, box: Box) -> Planes:
         planes, cells = pixels.blank(box.width, box.height), kept_chunks(self.layout, 0, box)
         for cell, chunks in transformed_chunks(
-            self._source, self.record.downsample, self.colour_map, self.layout, cells, [pixels]
+            self._source, self.record, self.colour_map, self.layout, cells, [pixels]
         ):
             paste_chunk(chunks[pixels.name], cell, planes, box)
         return planes

@@ -26,7 +26,9 @@ def test_damage_is_found_and_only_that_is_rewritten(dataset, tmp_path):
     damage = {
         "normalized/0/c/0/0/1": lambda path: path.unlink(),
         "concentrations/0/c/0/0/2": lambda path: flip(path, -5000),
-        "concentrations/3/c/0/0/0": lambda path: flip(path, 3),  # in the index of a shard that feeds the next
+        "concentrations/3/c/0/0/0": lambda path: flip(
+            path, -9
+        ),  # in the index of a shard that feeds the next
         "concentrations/4/c/0/0/0": lambda path: path.write_bytes(path.read_bytes()[:-1]),
     }
     for key, spoil in damage.items():
@@ -47,7 +49,7 @@ def test_a_quick_check_sees_what_is_missing_and_metadata_is_restored(dataset, tm
     for key in lost:
         (dataset.folder("a.tiff") / key).delete()
     [finding] = verify(dataset, quick=True, repair=True)
-    assert [damage.key for damage in finding.damage] == lost
+    assert [damage.file.key_under(dataset.folder("a.tiff")) for damage in finding.damage] == lost
     assert contents(tmp_path / "out") == whole
 
 
@@ -72,7 +74,7 @@ def test_a_slide_that_cannot_be_redone_keeps_its_record(dataset, tmp_path):
     ("name", "spoil"),
     [
         ("plan.json", Path.unlink),
-        ("plan.json", lambda path: flip(path, -12)),  # among the bits that say which chunks are written
+        ("plan.json", lambda path: flip(path, path.read_bytes().index(b'"kept"') + 12)),
         ("masks.png", Path.unlink),
     ],
 )

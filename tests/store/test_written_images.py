@@ -10,7 +10,7 @@ from ome_zarr_models.v05 import Image
 from stainops.errors import DamagedError, SetupError
 from stainops.formats.slide import Box
 from stainops.store.dataset import Dataset
-from stainops.store.images import StoredImage
+from stainops.store.images import stored_images
 from stainops.synthetic import CENTRES, write_slide
 from tests.support.archives import field, islands, put_slide
 from tests.support.datasets import build_dataset
@@ -85,10 +85,9 @@ def test_our_reader_agrees_with_zarr(written):
     _, dest, group = written
     dataset = Dataset.open(dest)
     plan = dataset.finished("a.tiff")
-    for pixels in dataset.images(plan.profile):
-        image = StoredImage(dataset.folder("a.tiff"), plan.layout(), pixels)
+    for name, image in stored_images(dataset.folder("a.tiff"), plan).items():
         for level, (x, y, width, height) in [(0, (3801, 3903, 700, 400)), (4, (0, 0, 529, 272))]:
-            expected = group[f"{pixels.name}/{level}"][:, y : y + height, x : x + width]
+            expected = group[f"{name}/{level}"][:, y : y + height, x : x + width]
             assert (image.read(level, Box(x, y, width, height)) == expected).all()
 
 
@@ -98,7 +97,7 @@ def test_our_reader_takes_neither_a_lost_shard_for_glass_nor_a_partial_slide_for
     plan, folder = dataset.finished("a.tiff"), dataset.folder("a.tiff")
     (folder / "concentrations/0/c/0/0/0").delete()
     with pytest.raises(DamagedError, match="missing"):
-        StoredImage(folder, plan.layout(), dataset.images(plan.profile)[0]).read(0, Box(0, 0, 9, 9))
+        stored_images(folder, plan)["concentrations"].read(0, Box(0, 0, 9, 9))
     (folder / "zarr.json").delete()
     with pytest.raises(SetupError, match="no finished slide"):
         dataset.finished("a.tiff")

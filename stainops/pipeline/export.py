@@ -1,0 +1,132 @@
+"""Finished slides as TIFF files outside their dataset, whatever outputs it has."""
+
+import itertools
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from stainops.errors import SetupError, StainopsError, StorageError
+from stainops.formats.slide import Box
+from stainops.storage import Location
+from stainops.store.dataset import Dataset
+from stainops.store.images import Chunks
+from stainops.store.index import Index
+from stainops.store.layout import CHUNK, Block, Cell
+from stainops.store.outputs.tiff_writer import TiffWriter
+from stainops.store.outputs.writer import encode_chunks, write_files
+from stainops.store.pixels import Pixels
+from stainops.training.pixels import SlidePixels
+
+_RGB = Pixels.of("normalized", 3)
+_ROWS_AT_ONCE = 4  # of chunks
+_MAX_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Export:
+    slide_id: str
+    file: Location
+    failure: str | None = None
+
+
+def export(
+    dest: str | os.PathLike[str], slides: Sequence[str], out: str | os.PathLike[str], *, quality: int
+) -> Iterator[Export]:
+    """Write the slides that these IDs or globs name: one to the file `out`, or any number into that folder.
+
+    Nothing is replaced. In a folder, a slide's earlier export counts as done, so an export can be resumed.
+    """
+    if not 1 <= quality <= 100:
+        raise SetupError(f"the JPEG quality must be from 1 to 100, not {quality}")
+    dataset, target = Dataset.open(dest), Location.parse(out, "dest")
+    slide_ids = _chosen(dataset, slides)
+    if _is_file_name(os.fspath(out)):
+        if len(slide_ids) > 1:
+            raise SetupError(f"{len(slide_ids)} slides cannot go into the one file {target}; give a folder")
+        _require_vacant(target)
+        _export_slide(dataset, slide_ids[0], target, quality)
+        yield Export(slide_ids[0], target)
+        return
+    for slide_id in slide_ids:
+        file, failure = target / f"{slide_id}.tif", None
+        try:
+            _export_slide(dataset, slide_id, file, quality)
+        except StainopsError as error:
+            failure = str(error)
+        yield Export(slide_id, file, failure)
+
+
+def _chosen(dataset: Dataset, patterns: Sequence[str]) -> list[str]:
+    finished = [row.slide_id for row in Index(dataset).sorted_rows() if row.has_output]
+    chosen = []
+    for pattern in patterns:
+        fitting = [pattern] if pattern in finished else [i for i in finished if fnmatchcase(i, pattern)]
+        chosen += fitting or [dataset.finished(pattern).record.slide_id]  # which says why there is none
+    return list(dict.fromkeys(chosen))
+
+
+def _is_file_name(out: str) -> bool:
+    if re.search(r"\.(svs|ndpi|png|jpe?g|btf|dcm|zarr)$", out, re.IGNORECASE):
+        raise SetupError(f"an export is a TIFF, so {out} must end in .tif, or be a folder")
+    return out.lower().endswith((".tif", ".tiff"))
+
+
+def _require_vacant(file: Location) -> None:
+    if file.entry():
+        raise SetupError(f"{file} exists, and an export replaces nothing; remove it or give another name")
+
+
+def _export_slide(dataset: Dataset, slide_id: str, file: Location, quality: int) -> None:
+    slide = SlidePixels(dataset, slide_id)
+    with _scratch(file) as scratch, ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+        writer = TiffWriter(slide.record, slide.layout, _RGB, file, scratch, quality)
+        if writer.is_current():
+            return
+        _require_vacant(file)
+        _write_block(slide, writer, slide.layout.top, pool)
+        _require_vacant(file)
+        writer.finish()
+
+
+@contextmanager
+def _scratch(file: Location) -> Iterator[Location]:
+    """Beside a local file, since the temporary folder may be small."""
+    folder = Path(file.path).parent if file.is_local else Path(tempfile.gettempdir())
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        temporary = tempfile.TemporaryDirectory(prefix=".", dir=folder)
+    except OSError as error:
+        raise StorageError(f"cannot write {file}: {error.strerror} in {folder}") from None
+    with temporary as path:
+        yield Location.parse(path)
+
+
+def _write_block(slide: SlidePixels, writer: TiffWriter, block: Block, pool: Executor) -> Chunks:
+    """Write a block after all beneath it, and return its coarse chunk."""
+    layout = slide.layout
+    cells = layout.chunks(block, layout.levels_of(block).start)
+    each = pool.map if block.tier == 1 else map  # only the first tier's blocks take long
+    children = each(lambda child: _write_block(slide, writer, child, pool), layout.children(block))
+    chunks = zip(cells, children, strict=True) if block.tier else _read_chunks(slide, cells)
+    files, coarse = encode_chunks([writer], block, chunks)
+    write_files(files)
+    return coarse
+
+
+def _read_chunks(slide: SlidePixels, cells: Sequence[Cell]) -> Iterator[tuple[Cell, Chunks]]:
+    for _, group in itertools.groupby(cells, lambda cell: cell[0] // _ROWS_AT_ONCE):
+        band = list(group)
+        rows, columns = zip(*band, strict=True)
+        x, y = min(columns) * CHUNK, min(rows) * CHUNK
+        last = slide.layout.box(0, (max(rows), max(columns)))
+        planes = slide.read("normalized", 0, Box(x, y, last.x + last.width - x, last.y + last.height - y))
+        for cell in band:
+            box, chunk = slide.layout.box(0, cell), _RGB.blank()
+            chunk[:, : box.height, : box.width] = planes[:, box.y - y :, box.x - x :][:, :CHUNK, :CHUNK]
+            yield cell, {_RGB.name: chunk}
