@@ -1,1 +1,1 @@
-"""Prefect flows over the stages of `stainops.pipeline`. They hold no logic of their own."""
+"""The service as a checkout starts it. The flows themselves are in `stainops.flows`."""

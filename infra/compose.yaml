@@ -54,9 +54,8 @@ services:
   prefect-worker:
     <<: *stainops
     command:
-      - python
-      - -m
-      - flows.serve
+      - stainops
+      - serve
       - ${STAINOPS_SOURCE:-s3://slides}
       - ${STAINOPS_DEST:-s3://datasets/main}
       - --cron=${STAINOPS_CRON:-0 2 * * *}

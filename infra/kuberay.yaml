@@ -94,7 +94,7 @@ spec:
       containers:
         - name: prefect-worker
           image: stainops:0.1.0
-          command: [python, -m, flows.serve]
+          command: [stainops, serve]
           args:
             - s3://slides
             - s3://datasets/main

@@ -1,8 +1,7 @@
-# `python -m flows.serve SOURCE DEST` fills in the parameters, registers both deployments and runs a worker.
-# For `prefect deploy` instead, see docs/deployment.md.
+# The deployments of `stainops serve`, for `prefect deploy` and workers of your own: see docs/deployment.md.
 name: stainops
 
-# The worker has the code: it runs in a checkout or in the image. With no step here, Prefect would copy
+# The worker has the code: stainops is installed there. With no step here, Prefect would copy
 # the folder that was deployed from, slides and .env included, to any worker that runs in another.
 pull:
   - prefect.deployments.steps.set_working_directory:
@@ -10,7 +9,7 @@ pull:
 
 definitions:
   common: &common
-    entrypoint: flows.normalize.normalize_archive
+    entrypoint: stainops.flows.normalize.normalize_archive
     version_type: prefect:simple
     parameters:
       source: "{{ $STAINOPS_SOURCE }}"

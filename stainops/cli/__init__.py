@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from stainops.cli import exporting, inspecting, running, stains, training
+from stainops.cli import exporting, inspecting, running, serving, stains, training
 from stainops.cli.terminal import complain
 from stainops.errors import SetupError, StainopsError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 for command in (
     running.demo,
     running.run,
+    serving.serve,
     inspecting.status,
     inspecting.verify,
     inspecting.report,

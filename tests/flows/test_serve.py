@@ -7,11 +7,11 @@ import subprocess
 import sys
 
 import pytest
+from flows.credentials import refuse_credentials
+from flows.deployments import PROJECT, configured
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flows.credentials import refuse_credentials
-from flows.deployments import PROJECT, configured
 from stainops.errors import SetupError
 from stainops.settings import Settings
 

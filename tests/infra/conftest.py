@@ -16,13 +16,13 @@ def parse_ray_start():
 
 @pytest.fixture(scope="session")
 def parse_serve():
-    """The same for a whole `python -m flows.serve` command."""
+    """The same for a whole `stainops serve` command."""
     import typer
 
-    from flows.serve import app
+    from stainops.cli import app
 
     def parse(command):
-        assert command[:3] == ["python", "-m", "flows.serve"]
-        return typer.main.get_command(app).make_context("serve", command[3:]).params
+        assert command[:2] == ["stainops", "serve"]
+        return typer.main.get_command(app).commands["serve"].make_context("serve", command[2:]).params
 
     return parse

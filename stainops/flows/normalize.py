@@ -1,0 +1,80 @@
+"""The main job as a Prefect flow: one task for each stage, never one for each slide or tile."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Flow, State, flow, get_client, task
+from prefect.context import FlowRunContext
+from prefect.states import Failed
+
+from stainops.errors import SetupError, StainopsError
+from stainops.flows.credentials import PlainSettings, PlainUrl, refuse_credentials
+from stainops.flows.reporting import final_state, logging_to_prefect, publish
+from stainops.pipeline.run import started
+from stainops.settings import Settings
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_DEFAULTS = Settings()
+
+
+class _Guarded(Flow[P, T]):
+    """Called from Python, Prefect stores a flow's parameters first and validates them afterwards."""
+
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        serialized = super().serialize_parameters(parameters)
+        refuse_credentials(serialized)
+        return serialized
+
+    def with_options(self, **options: Any) -> Flow[P, T]:
+        return _guarded(super().with_options(**options))
+
+
+def _guarded(plain: Flow[P, T]) -> Flow[P, T]:
+    plain.__class__ = _Guarded
+    return plain
+
+
+@_guarded
+@flow(name="stainops", persist_result=False)
+def normalize_archive(source: PlainUrl, dest: PlainUrl, settings: PlainSettings = _DEFAULTS) -> State[Any]:
+    """Separate and normalise the new and changed slides of an archive.
+
+    Args:
+        source: A folder, prefix or single slide. Credentials belong in the worker's environment.
+        dest: The dataset to create or add to.
+        settings: The options of `stainops run`. Those left out are the deployment's.
+
+    Example:
+        >>> normalize_archive("s3://slides", "s3://datasets/main", {"mpp": 0.5})
+    """
+    try:
+        with logging_to_prefect(), started(source, dest, _over_deployed(settings)) as run:
+            backlog = _stage("discover", run.discover)
+            _stage("estimate and apply", lambda: run.process(backlog))
+            summary = _stage("summarize", run.summarize)
+    except StainopsError as error:
+        return Failed(name="CouldNotStart" if isinstance(error, SetupError) else "Failed", message=str(error))
+    publish(summary, dest)
+    return final_state(summary)
+
+
+def _over_deployed(settings: Settings) -> Settings:
+    """Prefect replaces a deployment's parameter as a whole, though a run may give only one of its fields."""
+    context = FlowRunContext.get()
+    if not (context and context.flow_run and context.flow_run.deployment_id):
+        return settings
+    with get_client(sync_client=True) as client:
+        deployed = client.read_deployment(context.flow_run.deployment_id).parameters.get("settings", {})
+    return Settings.checked(**deployed | settings.model_dump(exclude_unset=True))
+
+
+def _stage(name: str, work: Callable[[], T]) -> T:
+    """Stages share their data by closure: Prefect would walk through arguments, slide by slide."""
+
+    @task(name=name, persist_result=False)
+    def stage() -> T:
+        return work()
+
+    return stage()
