@@ -14,7 +14,6 @@ from stainops.archive.triage import DICOM_SUFFIXES, Kind, is_hidden, split_suffi
 from stainops.errors import MissingError, SetupError, StorageError
 from stainops.formats.recognition import DICOM, OTHER_DICOM, SLIDE_SUFFIXES
 from stainops.storage import Entry, Location
-from stainops.storage.retrying import request
 
 _WEB = ("http", "https")
 _NO_LEVELS = "its DICOM series holds only a label or an overview; copy the rest of the series"
@@ -100,7 +99,7 @@ def _files_under(source: Location, exclude: Location | None) -> tuple[dict[str, 
 def _prefixes_of(dest: Location, source: Location) -> tuple[str, ...]:
     """How the keys of DEST's files begin, whether or not links lead to either folder."""
     real_dest, real_source = dest.resolved, source.resolved
-    if real_dest == real_source and dest.access.endpoint_url == source.access.endpoint_url:
+    if real_dest == real_source and dest.shares_store_with(source):
         raise SetupError(f"SOURCE and DEST are both {source}; give DEST a folder of its own")
     return tuple(f"{key}/" for key in (dest.key_under(source), real_dest.key_under(real_source)) if key)
 
@@ -155,10 +154,8 @@ def _files_beside(file: Entry) -> dict[str, Entry]:
     """Those that may be the rest of its DICOM series; none if only the file itself may be read."""
     folder = file.location.parent
     with suppress(StorageError):
-        paths = request("list", folder.url, lambda: folder.fs.ls(folder.url, detail=False))
-        names = [name for name, kind in triage({p.rpartition("/")[2] for p in paths}) if kind is Kind.UNSURE]
-        entries = folder.each(lambda name: (folder / name).entry(), filter(None, names))
-        return {entry.location.name: entry for entry in entries if entry}
+        files = {entry.location.name: entry for entry in folder.entries(deep=False)}
+        return {name: files[name] for name, kind in triage(files) if kind is Kind.UNSURE}
     return {}
 
 

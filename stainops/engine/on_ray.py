@@ -20,6 +20,8 @@ from stainops.engine.cluster import Cluster
 from stainops.engine.gate import Gate
 from stainops.engine.watchdog import watched
 from stainops.errors import StainopsError
+from stainops.storage import aws
+from stainops.storage.access import Access
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class RayEngine(Engine):
         self, cluster: Cluster, workers: int | None, timeout: float, *, remote: bool, gpus: bool
     ) -> None:
         super().__init__()
+        ray.util.register_serializer(Access, serializer=aws.lend, deserializer=aws.borrow)
         self._cluster, self._timeout = cluster, timeout
         self._tasks_per_cpu = 2 if remote else 1
         self._task_options = {"num_cpus": _TASK_SHARE / self._tasks_per_cpu, "max_retries": TRIES - 1}
@@ -129,6 +132,7 @@ class RayEngine(Engine):
     def close(self) -> None:
         super().close()
         self._actors.clear()
+        ray.util.deregister_serializer(Access)
 
     def _load(self, function: Callable[[T], Any], item: T) -> Any:
         with self._inside(self._cpu_gate, queues=True):

@@ -1,88 +1,99 @@
 """Endpoints and credentials. They come from the environment alone, so no setting ever holds a secret."""
 
 import os
+import re
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Literal, Self
+from typing import Any, Literal, NamedTuple, Self
+from urllib.parse import urlsplit
 
 import fsspec
 
+from stainops.errors import SetupError
+
 Role = Literal["source", "dest"]
 
-CONNECTIONS = 16
+_ENDPOINT = r"(?i)https?://[^\s@?/]+(/[^\s@?]*)?"
+
+
+class Keys(NamedTuple):
+    key: str
+    secret: str
+    token: str | None
 
 
 @dataclass(frozen=True)
 class Access:
-    """How to reach an S3 store. Whatever is None is left to the AWS configuration of the machine."""
+    """How to reach an S3 store. Whatever is None is left to the AWS configuration of the machine.
 
+    It pickles as its role alone, and reads the environment again where it is loaded, so that no checkpoint
+    or cache holds a key. Only `aws.lend` sends more.
+    """
+
+    role: Role | None = None
     endpoint_url: str | None = field(default=None, repr=False)
     region: str | None = None
     profile: str | None = None
     anonymous: bool = False
-    key: str | None = field(default=None, repr=False)
-    secret: str | None = field(default=None, repr=False)
-    token: str | None = field(default=None, repr=False)
+    requester_pays: bool = False
+    kms_key: str | None = None
+    keys: Keys | None = field(default=None, repr=False)
 
     @classmethod
     def from_environment(cls, role: Role) -> Self:
-        """Read `STAINOPS_SOURCE_*` or `STAINOPS_DEST_*`, falling back on `AWS_*`."""
-        own = f"STAINOPS_{role.upper()}_"
-
-        def first(*names: str) -> str | None:
-            return next(filter(None, map(os.environ.get, names)), None)
-
+        """Read `STAINOPS_SOURCE_*` or `STAINOPS_DEST_*`, then `AWS_*`, then fsspec's options."""
+        own, shared = f"STAINOPS_{role.upper()}_", fsspec.config.conf.get("s3", {})
+        endpoint = _first(f"{own}ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+        endpoint = endpoint or (shared.get("client_kwargs", {}) | shared).get("endpoint_url")
+        if endpoint and not re.fullmatch(_ENDPOINT, endpoint):
+            raise SetupError(
+                f"the {role}'s endpoint must look like https://host:9000, with no login in it; "
+                f"correct {own}ENDPOINT_URL or AWS_ENDPOINT_URL"
+            )
         # Keys are taken as a set: one account's session token must not join another's key.
-        keys = own if first(f"{own}ACCESS_KEY_ID", f"{own}PROFILE") else "AWS_"
+        if _first(f"{own}ACCESS_KEY_ID", f"{own}PROFILE"):
+            keys, profile = _keys(own), _first(f"{own}PROFILE")
+        else:
+            keys, profile = _keys("AWS_"), _first("AWS_PROFILE") or shared.get("profile")
+            if not keys and shared.get("key"):
+                keys = Keys(shared["key"], shared.get("secret", ""), shared.get("token"))
         return cls(
-            endpoint_url=first(f"{own}ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"),
-            region=first(f"{own}REGION", "AWS_REGION", "AWS_DEFAULT_REGION"),
-            profile=first(f"{own}PROFILE"),
-            anonymous=(first(f"{own}ANONYMOUS") or "").lower() in ("1", "true", "yes"),
-            key=first(f"{keys}ACCESS_KEY_ID"),
-            secret=first(f"{keys}SECRET_ACCESS_KEY"),
-            token=first(f"{keys}SESSION_TOKEN"),
+            role=role,
+            endpoint_url=endpoint,
+            region=_first(f"{own}REGION", "AWS_REGION", "AWS_DEFAULT_REGION"),
+            profile=profile,
+            anonymous=_is_on(f"{own}ANONYMOUS"),
+            requester_pays=_is_on(f"{own}REQUESTER_PAYS"),
+            kms_key=_first(f"{own}KMS_KEY_ID"),
+            keys=keys,
         )
 
+    def variable(self, name: str) -> str:
+        return f"STAINOPS_{(self.role or 'source').upper()}_{name}"
 
-def filesystem(protocol: str, access: Access) -> fsspec.AbstractFileSystem:
-    """This process's own client: one inherited through a fork would share its parent's sockets."""
-    return _filesystem(protocol, access, os.getpid())
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (Access.from_environment, (self.role,)) if self.role else (Access, ())
 
 
-@cache
-def _filesystem(protocol: str, access: Access, pid: int) -> fsspec.AbstractFileSystem:
-    if protocol != "s3":
-        return fsspec.filesystem(protocol, skip_instance_cache=True, use_listings_cache=False)
+def store_name(endpoint_url: str) -> str:
+    """An endpoint as "host:port/path", the same however it is spelt."""
+    url = urlsplit(endpoint_url)
+    host = "127.0.0.1" if url.hostname == "localhost" else url.hostname
+    port = "" if url.port in (None, {"http": 80, "https": 443}.get(url.scheme)) else f":{url.port}"
+    return f"{host}{port}{url.path.rstrip('/')}"
 
-    from aiobotocore.session import AioSession
-    from fsspec.asyn import get_loop, sync
 
-    session = AioSession(profile=access.profile)
-    if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
-        # Unless asked, contact nothing but the storage that the user named.
-        session.get_component("credential_provider").remove("iam-role")
-    named = {
-        "endpoint_url": access.endpoint_url,
-        "key": access.key,
-        "secret": access.secret,
-        "token": access.token,
-        "client_kwargs": access.region and {"region_name": access.region},
-    }
-    options = fsspec.config.conf.get("s3", {}) | {name: value for name, value in named.items() if value}
-    if access.anonymous or not (options.get("key") or sync(get_loop(), session.get_credentials)):
-        options["anon"] = True
-    # Retries happen in one place, `retrying`, which also sees a body that ends early.
-    config = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
-    options["config_kwargs"] = options.get("config_kwargs", {}) | config
-    s3 = fsspec.filesystem(
-        "s3",
-        session=session,
-        skip_instance_cache=True,
-        use_listings_cache=False,
-        max_concurrency=1,
-        **options,
-    )
-    s3.retries = 1
-    s3.read_timeout = 60
-    return s3
+def _first(*names: str) -> str | None:
+    """Stripped, since a secret that was read from a file often ends in a line break."""
+    return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
+
+
+def _is_on(name: str) -> bool:
+    return (_first(name) or "").lower() in ("1", "true", "yes")
+
+
+def _keys(prefix: str) -> Keys | None:
+    if not (key := _first(f"{prefix}ACCESS_KEY_ID")):
+        return None
+    if not (secret := _first(f"{prefix}SECRET_ACCESS_KEY")):
+        raise SetupError(f"{prefix}ACCESS_KEY_ID is set, but {prefix}SECRET_ACCESS_KEY is not; set both")
+    return Keys(key, secret, _first(f"{prefix}SESSION_TOKEN"))

@@ -1,71 +1,76 @@
-"""What an object store gives and a file system does not: atomic, lasting writes and flat listings."""
+"""A local disk or a mount."""
 
 import errno
-import fcntl
-import io
-import mmap
+import hashlib
 import os
-import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-PARTIAL_SUFFIX = ".partial"
-_STAGE = 4 << 20  # bytes in one direct write
+from stainops.storage import atomic
+from stainops.storage.atomic import PARTIAL_SUFFIX as PARTIAL_SUFFIX
+from stainops.storage.backend import Backend, Buffer, OnError, Stat
 
-OnError = Callable[[str, OSError], None]
+
+class Disk(Backend):
+    @property
+    def endpoint(self) -> None:
+        return None
+
+    def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
+        with Path(path).open("rb") as file:
+            first, last, _ = slice(start, stop).indices(os.fstat(file.fileno()).st_size)
+            file.seek(first)
+            return file.read(-1 if stop is None else max(last - first, 0))
+
+    def write(self, path: str, parts: Sequence[Buffer], *, exclusive: bool) -> None:
+        atomic.write(Path(path), parts, exclusive=exclusive)
+
+    def write_stream(self, path: str, chunks: Iterable[Buffer]) -> None:
+        atomic.discard_partials(Path(path))
+        atomic.write(Path(path), chunks)
+
+    def copy(self, path: str, target: str, size: int) -> None:
+        with Path(path).open("rb") as file:
+            self.write_stream(target, iter(lambda: file.read(4 << 20), b""))
+
+    def delete(self, path: str) -> None:
+        Path(path).unlink()
+
+    def stat(self, path: str) -> Stat | None:
+        return _stat(path, Path(path).stat()) if Path(path).is_file() else None
+
+    def checksum(self, path: str) -> str:
+        with Path(path).open("rb") as file:
+            return f"md5:{hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()}"
+
+    def files(self, folder: str, *, deep: bool, on_error: OnError | None) -> Iterator[Stat]:
+        if Path(folder).is_dir():
+            yield from _walk(folder, on_error, deep)
 
 
-def write(path: Path, parts: Sequence[bytes], *, exclusive: bool = False) -> None:
-    """Write beside `path` and rename, so that a reader sees the whole file or none of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+def rename(path: str, target: str) -> bool:
+    """Move a file or a folder in one step. False if `target` is on another volume, or a folder with files."""
+    Path(path).lstat()  # make no folder for what is not there
+    atomic.make_folder(Path(target).parent)
     try:
-        with partial.open("wb", buffering=0) as file:
-            _write_through(file, parts)
-        if exclusive:
-            path.hardlink_to(partial)
-        else:
-            partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        Path(path).replace(target)
+    except OSError as error:
+        if error.errno in (errno.EXDEV, errno.ENOTEMPTY, errno.EEXIST):
+            return False
+        raise
+    atomic.sync(Path(target).parent)
+    atomic.sync(Path(path).parent)
+    return True
 
 
-def _write_through(file: io.FileIO, parts: Sequence[bytes]) -> None:
-    """Put the parts on the disk, past the page cache: filling that with shards costs up to half a run's CPU.
-
-    A direct write takes whole, aligned pages, so the parts are staged in some and the padding is cut off.
-    """
-    with suppress(AttributeError, OSError):  # macOS and some file systems only have the cache
-        fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
-    size = sum(map(len, parts))
-    with mmap.mmap(-1, min(_whole_pages(size + 1), _STAGE), mmap.MAP_PRIVATE) as stage:
-        with suppress(AttributeError, OSError):  # where there are huge pages, they save a third of the CPU
-            stage.madvise(mmap.MADV_HUGEPAGE)
-
-        def drain() -> None:
-            length = _whole_pages(stage.tell())
-            with memoryview(stage)[:length] as pages:
-                if file.write(pages) != length:
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            stage.seek(0)
-
-        for part in parts:
-            rest = memoryview(part)
-            while rest := rest[stage.write(rest[: len(stage) - stage.tell()]) :]:
-                drain()
-        drain()
-    file.truncate(size)
-    os.fsync(file)
+def _stat(path: str, stat: os.stat_result) -> Stat:
+    return Stat(path, stat.st_size, f"{stat.st_size}-{stat.st_mtime_ns}")
 
 
-def _whole_pages(size: int) -> int:
-    return size + -size % mmap.PAGESIZE
-
-
-def walk(
-    folder: str, on_error: OnError | None = None, ancestors: tuple[str, ...] = ()
-) -> Iterator[tuple[str, os.stat_result]]:
+def _walk(
+    folder: str, on_error: OnError | None, deep: bool, ancestors: tuple[str, ...] = ()
+) -> Iterator[Stat]:
     """Every file under `folder`. Links are followed, except those that lead back up.
 
     What cannot be looked into raises, unless `on_error` takes its path and the cause.
@@ -78,13 +83,13 @@ def walk(
     for child in children:
         try:
             if child.is_dir():
-                if child.name != "lost+found":  # at the top of a volume, and closed to all but root
-                    yield from walk(child.path, on_error, (*ancestors, real))
+                if deep and child.name != "lost+found":  # at the top of a volume, and closed to all but root
+                    yield from _walk(child.path, on_error, deep, (*ancestors, real))
             elif child.is_file():
                 with suppress(FileNotFoundError):  # renamed or deleted since the scan
-                    yield child.path, child.stat()
+                    yield _stat(child.path, child.stat())
             elif child.is_symlink():  # a broken link is listed, so that it fails by name
-                yield child.path, child.stat(follow_symlinks=False)
+                yield _stat(child.path, child.stat(follow_symlinks=False))
         except OSError as error:
             if on_error is None:
                 raise

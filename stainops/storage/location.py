@@ -8,14 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import fsspec
 
 from stainops.errors import MissingError, SetupError, StorageError
 from stainops.storage import local
-from stainops.storage.access import CONNECTIONS, Access, Role, filesystem
-from stainops.storage.retrying import already_exists, request
+from stainops.storage.access import Access, Role
+from stainops.storage.backend import CONNECTIONS, Backend, Buffer, OnError, Stat
+from stainops.storage.ranges import merged
+from stainops.storage.remote import Remote
+from stainops.storage.retrying import explained, request
+from stainops.storage.s3 import S3
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -23,9 +27,6 @@ R = TypeVar("R")
 # A login before the host; one whose password has a slash, as half of all AWS secrets do; a signed link.
 # Azure's abfs://container@account holds none.
 CREDENTIALS_IN_URL = r"(?<!abfs)(?<!abfss)://[^/]*@|://[^/:\[]*:(?!\d+/)[^@]*@|https?://.*\?"
-
-_MERGE_GAP = 16 << 10  # bytes between two ranges that cost less to fetch than a second request
-_MERGE_LIMIT = 16 << 20
 
 
 def concurrently(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -39,7 +40,7 @@ def concurrently(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 @dataclass(frozen=True)
 class Location:
-    """A file, object, folder or prefix. It is small, picklable, and safe to use after a fork.
+    """A file, object, folder or prefix. It is small, safe after a fork, and pickles without its keys.
 
     A path is always taken literally, never as a glob. Passing faults are retried, and what remains
     is raised as `StorageError`.
@@ -90,8 +91,15 @@ class Location:
         return replace(self, path=os.path.realpath(self.path)) if self.is_local else self
 
     @property
-    def fs(self) -> fsspec.AbstractFileSystem:
-        return filesystem(self.protocol, self.access)
+    def endpoint(self) -> str | None:
+        """Which store this is, where the URL does not say: "host:port", or Azure's account. Never a login."""
+        return request("reach", self.url, lambda: self._backend.endpoint)
+
+    @property
+    def _backend(self) -> Backend:
+        if self.is_local:
+            return local.Disk()
+        return S3(self.access) if self.protocol == "s3" else Remote(self.protocol, self.path.split("/")[0])
 
     def __str__(self) -> str:
         return self.url
@@ -104,11 +112,16 @@ class Location:
     def key_under(self, root: "Location") -> str | None:
         """The path from `root` down to here, or None if this is not under it."""
         prefix = root.path.rstrip("/") + "/"
-        same_store = (self.protocol, self.access.endpoint_url) == (root.protocol, root.access.endpoint_url)
-        return self.path.removeprefix(prefix) if same_store and self.path.startswith(prefix) else None
+        inside = self.path.startswith(prefix) and self.shares_store_with(root)
+        return self.path.removeprefix(prefix) if inside else None
+
+    def shares_store_with(self, other: "Location") -> bool:
+        return self.protocol == other.protocol and (
+            self.access == other.access or self.endpoint == other.endpoint
+        )
 
     def read(self) -> bytes:
-        return request("read", self.url, lambda: self.fs.cat_file(self.url))
+        return request("read", self.url, lambda: self._backend.read(self.path))
 
     def read_if_present(self) -> bytes | None:
         with suppress(MissingError):
@@ -117,66 +130,85 @@ class Location:
 
     def read_range(self, start: int, stop: int) -> bytes:
         """Bytes [start, stop); fewer if the file ends first."""
-        return request("read", self.url, lambda: self.fs.cat_file(self.url, start=start, end=stop))
+        return (
+            request("read", self.url, lambda: self._backend.read(self.path, start, stop))
+            if stop > start
+            else b""
+        )
 
     def read_tail(self, size: int) -> bytes:
         """The last `size` bytes; fewer if the file is shorter."""
-        return request("read", self.url, lambda: self.fs.cat_file(self.url, start=-size))
+        return request("read", self.url, lambda: self._backend.read(self.path, -size)) if size else b""
 
     def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
         """Many (start, stop) ranges, in the order given, with neighbours merged into one request."""
-        spans: list[list[int]] = []
-        span_of = {}
-        for start, stop in sorted(set(ranges)):
-            if not spans or start - spans[-1][1] > _MERGE_GAP or stop - spans[-1][0] > _MERGE_LIMIT:
-                spans.append([start, stop])
-            spans[-1][1] = max(spans[-1][1], stop)
-            span_of[start, stop] = len(spans) - 1
+        spans, cuts = merged(ranges)
         fetched = self.each(lambda span: memoryview(self.read_range(*span)), spans)
-
-        def cut(start: int, stop: int) -> memoryview:
-            index = span_of[start, stop]
-            return fetched[index][start - spans[index][0] : stop - spans[index][0]]
-
-        return [cut(*wanted) for wanted in ranges]
+        return [fetched[index][cut] for index, cut in cuts]
 
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Map requests to this store: side by side if it is remote, in turn where threads only cost."""
         return [function(item) for item in items] if self.is_local else concurrently(function, items)
 
-    def write(self, *parts: bytes) -> None:
+    def write(self, *parts: Buffer) -> None:
         """Replace the content: atomically, in one request, and so that it outlasts a power cut."""
-        request("write", self.url, lambda: self._put(parts, exclusive=False))
+        request("write", self.url, lambda: self._backend.write(self.path, parts, exclusive=False))
 
-    def write_stream(self, parts: Iterable[bytes]) -> None:
-        self.write(*parts)
+    def write_stream(self, chunks: Iterable[Buffer]) -> None:
+        """As `write`, for content that need not fit in memory. If `chunks` raises, nothing has changed."""
+        try:
+            self._backend.write_stream(self.path, chunks)
+        except OSError as error:
+            raise explained("write", self.url, error) from None
 
     def create(self, content: bytes) -> bool:
         """Write only if nothing is here yet, and say whether that was so."""
 
         def attempt() -> bool:
             try:
-                self._put([content], exclusive=True)
-            except OSError as error:
-                if already_exists(error) and self.fs.isfile(self.url):
-                    return False
-                raise
+                self._backend.write(self.path, [content], exclusive=True)
+            except FileExistsError:
+                if not self.entry():  # a file stands where a folder above should be
+                    raise
+                return False
             return True
 
         # A write whose answer was lost is tried again, and then meets itself.
         return request("write", self.url, attempt) or self.read_if_present() == content
 
-    def _put(self, parts: Sequence[bytes], *, exclusive: bool) -> None:
-        if self.is_local:
-            local.write(Path(self.path), parts, exclusive=exclusive)
+    def move_to(self, target: "Location") -> None:
+        """Move a file within its store, replacing `target`. A move that is done may be asked for again."""
+        if self._stays(target):
             return
-        one_request = {"chunksize": 1 << 30} if self.protocol == "s3" else {}
-        mode = "create" if exclusive else "overwrite"
-        self.fs.pipe_file(self.url, b"".join(parts), mode=mode, **one_request)
+        if entry := self.entry():
+            entry.move_to(target)
+        elif not target.entry():
+            raise MissingError(f"cannot move {self}: it does not exist")
+
+    def move_tree_to(self, target: "Location") -> None:
+        """Move every file under this folder to the same key under `target`, whose other files stay.
+
+        If this is cut short, each file is whole in one place or both, and a second call finishes the move.
+        """
+        if self._stays(target):
+            return
+        if target.key_under(self) or self.key_under(target):
+            raise StorageError(f"cannot move {self} to {target}: one is inside the other")
+        with suppress(MissingError):
+            if self.is_local and request("move", self.url, lambda: local.rename(self.path, target.path)):
+                return
+        self.each(lambda entry: entry.move_to(target / str(entry.location.key_under(self))), self.entries())
+        if self.is_local:
+            self.delete_tree()
+
+    def _stays(self, target: "Location") -> bool:
+        if not self.shares_store_with(target):
+            raise StorageError(f"cannot move {self} to {target}, which is in another store")
+        return self.resolved == target.resolved
 
     def delete(self) -> None:
         with suppress(MissingError):
-            request("delete", self.url, lambda: self.fs.rm_file(self.url))
+            request("delete", self.url, lambda: self._backend.delete(self.path))
 
     def delete_tree(self) -> None:
         if self.is_local:
@@ -185,51 +217,54 @@ class Location:
         else:  # one by one: some S3-compatible stores refuse bulk deletes
             concurrently(lambda entry: entry.location.delete(), self.entries())
 
+    def free_bytes(self) -> int | None:
+        """The room on the disk that holds this path, or will. None for a bucket."""
+        if not self.is_local:
+            return None
+        nearest = next(path for path in (Path(self.path), *Path(self.path).parents) if os.path.exists(path))  # noqa: PTH110
+        usage = request("measure", self.url, lambda: shutil.disk_usage(nearest))
+        return usage.free if usage.total else None  # some mounts report no size at all
+
     def entry(self) -> "Entry | None":
         """The file that is here, or None if there is a folder or nothing."""
         with suppress(MissingError):
-            if self.is_local:
-                path = Path(self.path)
-                stat = request("read", self.url, lambda: path.stat() if path.is_file() else None)
-                return stat and _local_entry(self, stat)
-            info = request("read", self.url, lambda: self.fs.info(self.url))
-            return _remote_entry(self, info) if info["type"] == "file" else None
+            stat = request("read", self.url, lambda: self._backend.stat(self.path))
+            return self._entry(stat) if stat else None
         return None
 
-    def entries(self, on_error: local.OnError | None = None) -> Iterator["Entry"]:
-        """Every file under this folder, at any depth. A folder that does not exist is empty.
+    def entries(self, on_error: OnError | None = None, *, deep: bool = True) -> Iterator["Entry"]:
+        """Every file under this folder: at any depth, if `deep`. A folder that does not exist is empty.
 
         A local subfolder that cannot be listed raises, unless `on_error` takes it.
         """
-        if self.is_local:
-            found = request(
-                "list",
-                self.url,
-                lambda: list(local.walk(self.path, on_error)) if Path(self.path).is_dir() else [],
-            )
-            yield from (_local_entry(replace(self, path=path), stat) for path, stat in found)
-            return
-        root = self.fs._strip_protocol(self.url).rstrip("/") + "/"
-        for name, info in request("list", self.url, lambda: self.fs.find(self.url, detail=True)).items():
-            if info["type"] == "file" and name.startswith(root) and not name.endswith("/"):
-                yield _remote_entry(replace(self, path=f"{self.path}/{name.removeprefix(root)}"), info)
+        files = self._backend.files
+        found = request("list", self.url, lambda: list(files(self.path, deep=deep, on_error=on_error)))
+        yield from map(self._entry, found)
+
+    def _entry(self, stat: Stat) -> "Entry":
+        return Entry(replace(self, path=stat.path), stat.size, stat.version, stat.checksum)
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A file as a listing shows it. `version` changes whenever its content does."""
+    """A file as a listing shows it. `version` changes whenever its content does, and may change otherwise."""
 
     location: Location
     size: int
     version: str
+    listed_checksum: str | None = field(default=None, compare=False)
 
+    def checksum(self) -> str | None:
+        """Of the whole content, as "kind:value", or None if the store keeps none.
 
-def _local_entry(location: Location, stat: os.stat_result) -> Entry:
-    return Entry(location, stat.st_size, f"{stat.st_size}-{stat.st_mtime_ns}")
+        Equal checksums mean equal content, and checksums of different kinds mean nothing. This is free on
+        GCS and Azure, costs a request on S3, and reads a local file through.
+        """
+        file = self.location
+        return self.listed_checksum or request("read", file.url, lambda: file._backend.checksum(file.path))
 
-
-def _remote_entry(location: Location, info: dict[str, Any]) -> Entry:
-    size = info["size"] or 0
-    marks = (info.get(name) for name in ("ETag", "etag", "generation", "Last-Modified", "mtime", "created"))
-    mark = str(next(filter(None, marks), "")).strip('"')
-    return Entry(location, size, f"{size}-{mark}")
+    def move_to(self, target: Location) -> None:
+        file = self.location
+        if not (file.is_local and request("move", file.url, lambda: local.rename(file.path, target.path))):
+            request("move", file.url, lambda: file._backend.copy(file.path, target.path, self.size))
+            file.delete()

@@ -2,25 +2,24 @@
 
 import errno
 import re
+import sys
 from collections.abc import Callable
 from typing import TypeVar
 
-from tenacity import (
-    Retrying,
-    retry_if_exception,
-    stop_after_attempt,
-    stop_after_delay,
-    wait_random_exponential,
-)
+from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_exponential
 
-from stainops.errors import MissingError, StorageError
+from stainops.errors import MissingError, StainopsError, StorageError
 
 T = TypeVar("T")
 
 ATTEMPTS = 9
-_PASSING_STATUS = {408, 429, 500, 502, 503, 504}
-_PASSING_CODES = {"RequestTimeout", "IncompleteBody", "ConditionalRequestConflict", "BadDigest"}
+PATIENCE = 180  # seconds: the longest that a request is tried, and how long throttling is waited out
+PASSING_STATUS = {408, 429, 500, 502, 503, 504}
 _PASSING_ERRNO = {errno.EAGAIN, errno.EINTR, errno.ESTALE}
+
+
+class Throttled(ConnectionError):  # noqa: N818
+    """The store is well, and asks for fewer requests."""
 
 
 def request(action: str, url: str, call: Callable[[], T]) -> T:
@@ -29,55 +28,44 @@ def request(action: str, url: str, call: Callable[[], T]) -> T:
         return Retrying(
             retry=retry_if_exception(_passes),
             wait=wait_random_exponential(multiplier=0.05, max=5),
-            stop=stop_after_attempt(ATTEMPTS) | stop_after_delay(180),
+            stop=_is_hopeless,
             reraise=True,
         )(call)
-    except (FileNotFoundError, NotADirectoryError) as error:
-        what = "its bucket" if _code(error) == "NoSuchBucket" else "it"
-        raise MissingError(f"cannot {action} {url}: {what} does not exist") from None
-    except PermissionError as error:
-        hint = "; check the credentials" if _response(error) else ""
-        raise StorageError(f"cannot {action} {url}: permission denied{hint}") from None
+    except StainopsError:
+        raise
     except Exception as error:  # noqa: BLE001 - each fsspec backend has exceptions of its own
-        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        cause = re.sub(r"://\S*@", "://", cause)  # an endpoint or a proxy may be given with a login
-        raise StorageError(f"cannot {action} {url}: {cause}") from None
+        raise explained(action, url, error) from None
 
 
-def already_exists(error: OSError) -> bool:
-    return isinstance(error, FileExistsError) or _code(error) == "PreconditionFailed"
+def explained(action: str, url: str, error: Exception) -> StorageError:
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        what = "its bucket" if error.errno == errno.ENXIO else "it"
+        return MissingError(f"cannot {action} {url}: {what} does not exist")
+    if isinstance(error, PermissionError):
+        return StorageError(f"cannot {action} {url}: permission denied")
+    cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    # An endpoint or a proxy may be given with a login, and a link may be signed.
+    cause = re.sub(r"(?<=://)\S*@|[^\s/:]+:[^\s/]\S*@|(?<=[?&]sig=)[^&\s]+", "", cause)
+    return StorageError(f"cannot {action} {url}: {cause}")
+
+
+def _is_hopeless(state: RetryCallState) -> bool:
+    error = state.outcome and state.outcome.exception()
+    throttled = isinstance(error, Throttled) or _status(error) == 429
+    return (state.seconds_since_start or 0) > PATIENCE or (state.attempt_number >= ATTEMPTS and not throttled)
 
 
 def _passes(error: BaseException) -> bool:
-    from aiohttp import ClientConnectionError, ClientPayloadError
-    from botocore import exceptions, parsers
-
-    if response := _response(error):
-        return response["ResponseMetadata"].get("HTTPStatusCode") in _PASSING_STATUS or (
-            _code(error) in _PASSING_CODES
-        )
-    broken_connection = (
-        ConnectionError,
-        TimeoutError,
-        ClientConnectionError,
-        ClientPayloadError,
-        exceptions.ConnectionError,
-        exceptions.HTTPClientError,
-        exceptions.IncompleteReadError,
-        parsers.ResponseParserError,
-    )
+    aiohttp = sys.modules.get("aiohttp")  # slow to import, and it raises nothing unless it has been
+    broken = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) if aiohttp else ()
     return (
-        isinstance(error, broken_connection)
-        or getattr(error, "status", None) in _PASSING_STATUS
+        isinstance(error, (ConnectionError, TimeoutError, *broken))
+        or _status(error) in PASSING_STATUS
         or getattr(error, "errno", None) in _PASSING_ERRNO
     )
 
 
-def _response(error: BaseException) -> dict[str, dict[str, object]] | None:
-    """The S3 server's answer, which s3fs keeps as the cause of the OSError it raises."""
-    response = getattr(error.__cause__, "response", None)
-    return response if isinstance(response, dict) and "ResponseMetadata" in response else None
-
-
-def _code(error: BaseException) -> object:
-    return (_response(error) or {}).get("Error", {}).get("Code")
+def _status(error: object) -> int | None:
+    """The HTTP status, where aiohttp, Azure and gcsfs keep it."""
+    found = (getattr(error, name, None) for name in ("status", "status_code", "code"))
+    return next((status for status in found if isinstance(status, int)), None)

@@ -14,7 +14,7 @@ import shapely
 from stainops.archive import annotations
 from stainops.errors import DamagedError, MissingError, RejectedError, SetupError, UnreadableError
 from stainops.stains.density import Floats
-from stainops.storage import Entry, Location
+from stainops.storage import Entry, Location, staged
 from stainops.store.dataset import Dataset
 from stainops.store.lease import Lease
 from stainops.store.shares import read_shares
@@ -26,7 +26,6 @@ from stainops.training.options import TileOptions
 from stainops.training.pixels import SlidePixels
 from stainops.training.roster import Member, Roster, some
 from stainops.training.splits import held_out
-from stainops.training.staging import staged
 from stainops.training.stamps import current_rows, stamp
 
 _SLIDES_AT_ONCE = 4

@@ -1,6 +1,6 @@
 """One contract, run over a folder and a bucket."""
 
-import pickle
+import hashlib
 import resource
 
 import numpy as np
@@ -8,13 +8,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stainops.errors import MissingError, SetupError, StorageError
-from stainops.storage import Location
+from stainops.errors import DamagedError, MissingError, SetupError, StorageError
+from stainops.storage import Location, staged
+
+PART = 5 << 20  # the smallest that S3 takes
 
 
 @pytest.fixture(params=["folder", "bucket"])
 def root(request, tmp_path):
     return Location.parse(tmp_path if request.param == "folder" else request.getfixturevalue("bucket"))
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr("stainops.storage.s3.PART_SIZE", PART)
+    monkeypatch.setattr("stainops.storage.s3.COPY_SIZE", PART)
+
+
+def files_in(root):
+    return {entry.location.key_under(root): entry.location.read() for entry in root.entries()}
 
 
 def test_awkward_names_are_taken_literally(root):
@@ -90,14 +102,78 @@ def test_no_key_leads_out_of_its_root(root, key):
         root / key
 
 
-def test_each_role_has_its_own_credentials_and_none_is_printed(monkeypatch):
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "shared-key")
-    monkeypatch.setenv("AWS_SESSION_TOKEN", "shared-token")
-    monkeypatch.setenv("STAINOPS_DEST_ACCESS_KEY_ID", "dest-key")
-    source, dest = Location.parse("s3://a/b"), pickle.loads(pickle.dumps(Location.parse("s3://a/c", "dest")))
-    assert (source.access.key, source.access.token) == ("shared-key", "shared-token")
-    assert (dest.access.key, dest.access.token) == ("dest-key", None)
-    assert "dest-key" not in f"{dest} {dest!r} {dest.access!r}"
+def test_slices_are_cut_short_by_the_end(root):
+    (file := root / "file").write(b"0123", b"", bytearray(b"456789"))
+    assert [file.read_range(*span) for span in [(0, 2), (8, 20), (10, 12), (3, 3)]] == [
+        b"01",
+        b"89",
+        b"",
+        b"",
+    ]
+    assert [file.read_tail(size) for size in (3, 20, 0)] == [b"789", b"0123456789", b""]
+
+
+@pytest.mark.parametrize("size", [0, 7, PART, 2 * PART + 1])
+def test_a_stream_is_written_whole(root, small_parts, size):
+    content = np.random.default_rng(0).bytes(size)
+    (root / "file").write_stream(content[start : start + 999_999] for start in range(0, size, 999_999))
+    assert (root / "file").read() == content
+
+
+def test_a_stream_that_fails_changes_nothing(root, small_parts, request):
+    def chunks():
+        yield bytes(PART + 1)
+        raise DamagedError("a part is lost")
+
+    (root / "file").write(b"old")
+    with pytest.raises(DamagedError):
+        (root / "file").write_stream(chunks())
+    assert files_in(root) == {"file": b"old"}
+    if root.protocol == "s3":
+        client = request.getfixturevalue("s3").client()
+        assert not client.list_multipart_uploads(Bucket=root.path, Prefix="file").get("Uploads")
+
+
+def test_a_staged_file_appears_only_at_the_end(root):
+    with staged(root / "a/file") as path:
+        path.write_bytes(b"content")
+        assert (root / "a/file").entry() is None
+    assert files_in(root) == {"a/file": b"content"}
+
+
+@pytest.mark.parametrize("size", [5, PART + 1])
+def test_a_move_replaces_its_target_and_can_be_repeated(root, small_parts, size):
+    (root / "a é+%20.svs").write(content := np.random.default_rng(0).bytes(size))
+    (root / "b/c").write(b"old")
+    for _ in range(2):
+        (root / "a é+%20.svs").move_to(root / "b/c")
+    (root / "b/c").move_to(root / "b/c")
+    assert files_in(root) == {"b/c": content}
+    with pytest.raises(MissingError):
+        (root / "nothing").move_to(root / "nowhere")
+
+
+@pytest.mark.parametrize("moved", [[], ["1"], ["1", "c/2"]])
+def test_a_tree_that_is_partly_moved_can_be_moved_again(root, moved):
+    for key in ["a/1", "a/c/2", "ab/3"]:
+        (root / key).write(key.encode())
+    for key in moved:
+        (root / "a" / key).move_to(root / "x/y" / key)
+    for _ in range(2):
+        (root / "a").move_tree_to(root / "x/y")
+    assert files_in(root) == {"x/y/1": b"a/1", "x/y/c/2": b"a/c/2", "ab/3": b"ab/3"}
+
+
+def test_a_checksum_is_of_the_content(root):
+    (root / "file").write(b"content")
+    expected = f"md5:{hashlib.md5(b'content').hexdigest()}"
+    assert [entry.checksum() for entry in [*root.entries(), (root / "file").entry()]] == [expected] * 2
+
+
+def test_a_shallow_listing_leaves_out_subfolders(root):
+    for key in ["a/1", "a/b/2"]:
+        (root / key).write(b"x")
+    assert [entry.location.name for entry in (root / "a").entries(deep=False)] == ["1"]
 
 
 @pytest.mark.parametrize("url", ["s3://key:hunter2@bucket/a", "https://example.org/a.svs?token=hunter2"])

@@ -4,9 +4,9 @@ import hashlib
 from functools import cache
 
 import numpy as np
-import pyarrow.parquet as pq
 
 from stainops.storage import Location
+from stainops.storage.parquet import open_parquet
 from stainops.synthetic import CENTRES, render, tissue, write_slide
 
 
@@ -59,4 +59,4 @@ def stamps(folder):
 def table(dest):
     """slides.parquet, as any reader sees it, by slide."""
     location = Location.parse(dest, "dest") / "slides.parquet"
-    return {row["slide_id"]: row for row in pq.read_table(location.path, filesystem=location.fs).to_pylist()}
+    return {row["slide_id"]: row for row in open_parquet(location.read()).read().to_pylist()}

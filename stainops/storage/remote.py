@@ -1,0 +1,91 @@
+"""Any other store that fsspec knows, such as gs://, az:// or https://."""
+
+import base64
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import fsspec
+
+from stainops.storage.backend import Backend, Buffer, OnError, Stat
+from stainops.storage.retrying import request
+
+
+@dataclass(frozen=True)
+class Remote(Backend):
+    protocol: str
+    host: str
+    """The start of every path: a bucket, a server, or Azure's container@account."""
+
+    @property
+    def endpoint(self) -> str | None:
+        return getattr(self._fs, "account_name", None)  # Azure's: a container's name is unique only in it
+
+    def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
+        content: bytes = self._fs.cat_file(self._url(path), start=start or None, end=stop)
+        return content
+
+    def write(self, path: str, parts: Sequence[Buffer], *, exclusive: bool) -> None:
+        self._fs.pipe_file(self._url(path), b"".join(parts), mode="create" if exclusive else "overwrite")
+
+    def write_stream(self, path: str, chunks: Iterable[Buffer]) -> None:
+        # Through a file, since fsspec's own streams commit whatever they hold when they are dropped.
+        with tempfile.NamedTemporaryFile() as spool:
+            spool.writelines(chunks)
+            spool.flush()
+            request("write", self._url(path), lambda: self._fs.put_file(spool.name, self._url(path)))
+
+    def copy(self, path: str, target: str, size: int) -> None:
+        self._fs.cp_file(self._url(path), self._url(target))
+
+    def delete(self, path: str) -> None:
+        self._fs.rm_file(self._url(path))
+
+    def stat(self, path: str) -> Stat | None:
+        info = self._fs.info(self._url(path))
+        return _stat(path, info) if info["type"] == "file" else None
+
+    def checksum(self, path: str) -> str | None:
+        return None  # one that the store has came with the listing
+
+    def files(self, folder: str, *, deep: bool, on_error: OnError | None) -> Iterator[Stat]:
+        url = self._url(folder)
+        root = self._fs._strip_protocol(url).rstrip("/") + "/"
+        found = self._fs.find(url, detail=True).values() if deep else self._fs.ls(url, detail=True)
+        for info in found:
+            if info["type"] == "file" and info["name"].startswith(root) and not info["name"].endswith("/"):
+                yield _stat(f"{folder}/{info['name'].removeprefix(root)}", info)
+
+    def _url(self, path: str) -> str:
+        return f"{self.protocol}://{path}"
+
+    @property
+    def _fs(self) -> fsspec.AbstractFileSystem:
+        return _filesystem(self.protocol, self.host, os.getpid())
+
+
+@cache
+def _filesystem(protocol: str, host: str, pid: int) -> fsspec.AbstractFileSystem:
+    """This process's own client: one inherited through a fork would share its parent's sockets."""
+    named = fsspec.get_filesystem_class(protocol)._get_kwargs_from_urls(f"{protocol}://{host}")
+    return fsspec.filesystem(protocol, skip_instance_cache=True, use_listings_cache=False, **named)
+
+
+def _stat(path: str, info: dict[str, Any]) -> Stat:
+    size = info["size"] or 0
+    marks = (info.get(name) for name in ("ETag", "etag", "generation", "Last-Modified", "mtime", "created"))
+    mark = str(next(filter(None, marks), "")).strip('"')
+    return Stat(path, size, f"{size}-{mark}", _checksum(info))
+
+
+def _checksum(info: dict[str, Any]) -> str | None:
+    with suppress(KeyError, TypeError):
+        return f"md5:{bytes(info['content_settings']['content_md5']).hex()}"  # Azure
+    for kind, name in (("md5", "md5Hash"), ("crc32c", "crc32c")):  # Google
+        if info.get(name):
+            return f"{kind}:{base64.b64decode(info[name]).hex()}"
+    return None
