@@ -1,4 +1,4 @@
-"""Pen, folds, blood, dust and padding: what must stay out of the fit.
+"""Pen, folds, blood, and dust: what must stay out of the fit.
 
 Colour alone finds what no H&E can be. A wash of ink over tissue may well have the colour of another
 laboratory's H&E, so it is found by its shape and its distance from the plane of this image's own stains.
@@ -8,11 +8,12 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
-from scipy import ndimage
+from numpy.typing import ArrayLike
 
-from stainops.slides.grid import block_mean, closed, connected, dilate, enlarge, erode, opened, smooth
+from stainops.slides.grid import block_mean, closed, dilate, enlarge, opened, smooth
 from stainops.slides.hue import Hue
+from stainops.slides.ink import coverslip, ink, marker
+from stainops.slides.shapes import connected, holding, long
 from stainops.stains.density import RGB, Floats, Mask, optical_density
 
 CELL_MICRONS = 2  # Pixels are averaged into cells at least this wide, which quiets noise and JPEG.
@@ -22,7 +23,6 @@ EDGE_CELLS = 2  # Ink lies above the focal plane, so its edge is soft.
 
 # Total optical densities.
 VISIBLE = 0.15
-INKY = 0.4
 NEARLY_BLACK = 1.8
 FOLD_GREEN = 0.72  # In green alone.
 BLUE_WASH = 0.08  # In red less blue, over the tissue's own.
@@ -35,21 +35,17 @@ SLOPES = np.linspace(-0.6, -0.15, 10, dtype=np.float32)  # Of green against tilt
 
 class Artefacts(NamedTuple):
     ink: Mask
+    coverslip: Mask
+    folds: Mask
     everything: Mask
-
-
-def ink_mask(rgb: RGB, white: ArrayLike, mpp: float | None) -> Mask:
-    """Pen marks, with their edges."""
-    return find_artefacts(rgb, white, mpp).ink
+    """All that is neither glass nor clean tissue: these three, and blood, pigment and dirt."""
 
 
 def artefact_mask(rgb: RGB, white: ArrayLike, mpp: float | None) -> Mask:
-    """All that is neither glass nor clean tissue, ink included."""
     return find_artefacts(rgb, white, mpp).everything
 
 
 def find_artefacts(rgb: RGB, white: ArrayLike, mpp: float | None) -> Artefacts:
-    """Both masks, for the cost of one."""
     side = _cell_side(rgb, mpp)
     fine = Hue.of(optical_density(block_mean(rgb, side), white))
     hue = fine.smoothed()
@@ -61,11 +57,19 @@ def find_artefacts(rgb: RGB, white: ArrayLike, mpp: float | None) -> Artefacts:
     specks = odd & ~dusky
     tissue = (hue.total > VISIBLE) & ~odd
 
+    even = abs(fine.total - hue.total) < 0.06 * hue.total
+    dark = marker(hue, even, hue.sampled(tissue), mpp and mpp * side)
+    tissue &= ~dark
     washes = _washes(fine, hue, tissue)
-    marks = _marks(hue, odd | washes, specks | washes, tissue & ~washes)
-    ink = dilate(_ink(fine, hue, marks), EDGE_CELLS)
-    everything = dilate(marks | _folds(hue, tissue & ~marks), EDGE_CELLS) | specks
-    return Artefacts(enlarge(ink, side, rgb.shape), enlarge(everything, side, rgb.shape))
+    marks = _marks(hue, odd | washes | dark, specks | washes, tissue & ~washes) | dark
+    folds = _folds(hue, tissue & ~marks)
+    edge = pen = marks
+    if marks.any():
+        edge = coverslip(hue, even, marks)
+        rest = marks & ~edge
+        pen = ink(hue, even, hue.sampled(tissue & ~marks), rest) | holding(rest, dark, 0.2) | (rest & dark)
+    pen, edge, folds, marks = (dilate(mask, EDGE_CELLS) for mask in (pen, edge, folds, marks))
+    return Artefacts(*(enlarge(mask, side, rgb.shape) for mask in (pen, edge, folds, marks | folds | specks)))
 
 
 def _cell_side(rgb: RGB, mpp: float | None) -> int:
@@ -76,12 +80,12 @@ def _cell_side(rgb: RGB, mpp: float | None) -> int:
 
 def _marks(hue: Hue, odd: Mask, specks: Mask, tissue: Mask) -> Mask:
     """Unbroken areas of something other than the two stains."""
-    marks = opened(specks, 3) | _long(opened(odd, 1), slender=1)
+    marks = opened(specks, 3) | long(opened(odd, 1), MARK_CELLS)
     if tissue.sum() < MARK_CELLS**2:
         return marks
     distance, spread = _off_plane(hue, tissue & ~dilate(marks, EDGE_CELLS))
     fringe, wash, blot = (distance > max(least, sds * spread) for least, sds in (FRINGE, WASH, BLOT))
-    marks |= _long(closed(opened(wash | odd, 2), 2), slender=4) | _long(opened(blot, 3), slender=1)
+    marks |= long(closed(opened(wash | odd, 2), 2), MARK_CELLS, slender=4) | long(opened(blot, 3), MARK_CELLS)
     return connected(opened(fringe | odd, 2), marks) & dilate(marks, MARK_CELLS // 2)
 
 
@@ -89,60 +93,43 @@ def _washes(fine: Hue, hue: Hue, tissue: Mask) -> Mask:
     """Blue and red ink can lie in the plane of the stains. Unlike them, it tints a stroke without a gap."""
     if tissue.sum() < MARK_CELLS**2:
         return np.zeros_like(tissue)
-    usual = _sampled(tissue)
-    tilt = hue.tilt.take(usual)
+    usual = hue.sampled(tissue)
     floor = opened(fine.tilt, 3)
-    least = float(max(np.median(floor.take(usual)) + BLUE_WASH, np.percentile(tilt, 80) + BLUE_WASH / 4))
+    least = float(
+        max(np.median(floor[tissue][::16]) + BLUE_WASH, np.percentile(usual.tilt, 80) + BLUE_WASH / 4)
+    )
     # At the lower threshold, a strong stroke can merge with blue tissue and lose its shape.
     blue = _strokes((floor > least) & (hue.total > VISIBLE)) | _strokes(floor > least + BLUE_WASH)
 
     # Strong eosin absorbs blue and green in about the usual ratio, and red ink absorbs more blue.
-    excess = hue.blue - np.median(hue.blue.take(usual) / hue.green.take(usual)) * hue.green
-    least = max(RED_WASH, 2 * float(np.percentile(abs(excess.take(usual)), 68)))
-    return blue | _strokes(opened((excess > least) & (hue.tilt < np.median(tilt) - RED_WASH), 2))
+    ratio = np.median(usual.blue / usual.green)
+    excess = hue.blue - ratio * hue.green
+    least = max(RED_WASH, 2 * float(np.percentile(abs(usual.blue - ratio * usual.green), 68)))
+    return blue | _strokes(opened((excess > least) & (hue.tilt < np.median(usual.tilt) - RED_WASH), 2))
 
 
 def _strokes(mask: Mask) -> Mask:
     """Long, slender parts, and the pieces that continue them."""
-    strokes = _long(closed(mask, 2), slender=8, length=2 * MARK_CELLS)
+    strokes = long(closed(mask, 2), 2 * MARK_CELLS, slender=8)
     return connected(dilate(mask, 5), strokes) & closed(mask, 5) if strokes.any() else strokes
-
-
-def _sampled(mask: Mask) -> NDArray[np.intp]:
-    """The flat indices of enough cells for a median."""
-    cells = np.flatnonzero(mask)
-    return cells[:: cells.size // 1500 + 1]
 
 
 def _off_plane(hue: Hue, tissue: Mask) -> tuple[Floats, float]:
     """Each cell's distance from the plane that the tissue's densities lie in, and the tissue's own SD."""
-    total, green, tilt = smooth(hue.total), smooth(hue.green), smooth(hue.tilt)
-    chosen = _sampled(tissue)
-    if not chosen.size:
-        return np.zeros_like(total), 0.0
-    totals, greens, tilts = (plane.ravel()[chosen] for plane in (total, green, tilt))
-    levelled = greens - SLOPES[:, None] * tilts
-    shares = np.median(levelled / totals, axis=1)
-    spreads = np.percentile(abs(levelled - shares[:, None] * totals), 68, axis=1)
+    if not tissue.any():
+        return np.zeros_like(hue.total), 0.0
+    hue = hue.smoothed()
+    usual = hue.sampled(tissue)
+    levelled = usual.green - SLOPES[:, None] * usual.tilt
+    shares = np.median(levelled / usual.total, axis=1)
+    spreads = np.percentile(abs(levelled - shares[:, None] * usual.total), 68, axis=1)
 
     # Where one stain is scarce, many planes fit. What lies between them may be that stain.
     fitting = np.flatnonzero(spreads <= 1.15 * spreads.min())
-    first, last = (green - SLOPES[i] * tilt - shares[i] * total for i in fitting[[0, -1]])
+    first, last = (hue.green - SLOPES[i] * hue.tilt - shares[i] * hue.total for i in fitting[[0, -1]])
     distance = np.maximum(np.minimum(first, last), -np.maximum(first, last))
     # Dense tissue strays further, because a camera's channels are broad.
-    return distance / np.sqrt(np.maximum(total / np.median(totals), 1)), float(spreads.min())
-
-
-def _ink(fine: Hue, hue: Hue, marks: Mask) -> Mask:
-    """The marks that are ink. Blood and pigment are warm in colour, and grainy."""
-    if not marks.any():
-        return marks
-    cool = hue.tilt > -0.12 * hue.total
-    even = abs(fine.total - hue.total) < 0.04 * hue.total
-    film = marks & (fine.total > INKY)
-    inky = erode(film & cool, 1) | erode(film & even & ~hue.brown, 2)
-    labels, count = ndimage.label(marks)
-    return (np.bincount(labels[inky], minlength=count + 1) > 0.05 * np.bincount(labels.ravel()))[labels]
+    return distance / np.sqrt(np.maximum(hue.total / np.median(usual.total), 1)), float(spreads.min())
 
 
 def _folds(hue: Hue, tissue: Mask) -> Mask:
@@ -153,15 +140,4 @@ def _folds(hue: Hue, tissue: Mask) -> Mask:
     red = hue.red
     eosin = hue.green - red
     doubled = (red > 2 * np.median(red[tissue])) & (eosin > 1.5 * np.median(eosin[tissue]))
-    return _long(opened(closed(dark & doubled, 1), 2), slender=6)
-
-
-def _long(mask: Mask, slender: float, length: int = MARK_CELLS) -> Mask:
-    """The parts that are at least `length` cells long, and `slender` times as long as they are wide."""
-    if not mask.any():
-        return mask
-    labels, _ = ndimage.label(mask)
-    boxes = ndimage.find_objects(labels)
-    lengths = np.array([0, *(math.hypot(y.stop - y.start, x.stop - x.start) for y, x in boxes)])
-    areas = np.bincount(labels.ravel())
-    return ((lengths >= length) & (lengths**2 >= slender * areas))[labels]
+    return long(opened(closed(dark & doubled, 1), 2), MARK_CELLS, slender=6)

@@ -4,8 +4,7 @@ from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
-from scipy import ndimage
+from PIL import Image, ImageFilter
 
 from stainops.stains.density import Floats, Mask
 
@@ -15,6 +14,11 @@ T = TypeVar("T", bound=np.generic)
 def block_mean(image: NDArray[T], side: int) -> NDArray[T]:
     """The mean of each block of an 8-bit image or a float32 plane. The last blocks may be partial."""
     return image if side == 1 else np.asarray(Image.fromarray(image).reduce(side))
+
+
+def block_share(mask: Mask, side: int) -> Floats:
+    """How much of each block is in the mask."""
+    return block_mean(mask.view(np.uint8) * np.uint8(255), side) / np.float32(255)
 
 
 def block_max(plane: NDArray[T], side: int) -> NDArray[T]:
@@ -40,6 +44,12 @@ def smooth(plane: Floats) -> Floats:
     return (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]) / 9
 
 
+def share_nearby(mask: Mask, radius: int) -> Floats:
+    """How much of the square within `radius` of each pixel is in the mask."""
+    levels = Image.fromarray(mask.view(np.uint8) * np.uint8(255)).filter(ImageFilter.BoxBlur(radius))
+    return np.asarray(levels) / np.float32(255)
+
+
 def dilate(plane: NDArray[T], radius: int) -> NDArray[T]:
     """The maximum within `radius` pixels."""
     return _spread(np.maximum, plane, radius)
@@ -60,14 +70,10 @@ def closed(plane: NDArray[T], radius: int) -> NDArray[T]:
     return erode(dilate(plane, radius), radius)
 
 
-def connected(region: Mask, seeds: Mask) -> Mask:
-    """`seeds`, and the parts of `region` that they reach."""
-    if not seeds.any():
-        return seeds
-    labels, count = ndimage.label(region | seeds)
-    reached = np.zeros(count + 1, bool)
-    reached[labels[seeds]] = True
-    return reached[labels]
+def bridged(mask: Mask, radius: int) -> Mask:
+    """`closed` as if empty space lay all round, so that nothing is joined to the border."""
+    height, width = mask.shape
+    return closed(np.pad(mask, radius), radius)[radius : radius + height, radius : radius + width]
 
 
 def _spread(pick: np.ufunc, plane: NDArray[T], radius: int) -> NDArray[T]:

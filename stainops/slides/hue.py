@@ -34,6 +34,12 @@ class Hue:
     def smoothed(self) -> Self:
         return type(self)(smooth(self.total), smooth(self.green), smooth(self.tilt))
 
+    def sampled(self, mask: Mask, count: int = 1500) -> Self:
+        """About `count` of the cells in `mask`: enough for a median."""
+        cells = np.flatnonzero(mask)
+        cells = cells[:: cells.size // count + 1]
+        return type(self)(self.total.take(cells), self.green.take(cells), self.tilt.take(cells))
+
     @property
     def red(self) -> Floats:
         return (self.total - self.green + self.tilt) / 2
@@ -41,6 +47,16 @@ class Hue:
     @property
     def blue(self) -> Floats:
         return (self.total - self.green - self.tilt) / 2
+
+    @property
+    def grey(self) -> Floats:
+        """What is absorbed of red and blue alike. Each stain lets one of the two through."""
+        return (self.total - self.green - abs(self.tilt)) / 2
+
+    @property
+    def neutral(self) -> Mask:
+        """Grey or black."""
+        return (abs(self.green - self.total / 3) < 0.03 * self.total) & (abs(self.tilt) < 0.08 * self.total)
 
     @property
     def foreign(self) -> Mask:

@@ -2,9 +2,19 @@
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import ndimage
 
-from stainops.slides.grid import block_max, block_mean, closed, connected, dilate, enlarge, opened, smooth
+from stainops.slides.grid import (
+    block_max,
+    block_mean,
+    block_share,
+    bridged,
+    closed,
+    dilate,
+    enlarge,
+    opened,
+    smooth,
+)
+from stainops.slides.shapes import connected, holes, larger_than
 from stainops.slides.white import SATURATED
 from stainops.stains.density import RGB, Floats, Mask
 
@@ -35,7 +45,7 @@ def tissue_mask(rgb: RGB, white: ArrayLike) -> Mask:
 
 def faint_tissue_mask(rgb: RGB, white: ArrayLike) -> Mask:
     """Areas that are pinker than glass, however pale."""
-    _, pink = _green_and_pink(rgb, white)
+    _, pink = green_and_pink(rgb, white)
     return opened(smooth(pink) > FILM_PINKER, 2)
 
 
@@ -48,10 +58,10 @@ def content_mask(overview: RGB, white: ArrayLike, mpp: float) -> Mask:
     # Dust is averaged away in a spot, while a 50 µm fragment fills one.
     side = max(round(CELL_MICRONS / 2 / mpp), 1)
     spots = block_mean(overview, side)
-    green, pink = _green_and_pink(spots, white)
+    green, pink = green_and_pink(spots, white)
     cell_pink = block_mean(pink, 2)
 
-    stained_share = block_mean(tissue_mask(overview, white).astype(np.float32), side)
+    stained_share = block_share(tissue_mask(overview, white), side)
     stained = block_max(stained_share > STAINED_SHARE, 2)
     bare = ~stained
     if np.min(white) < SATURATED:  # Glass must not look dark beside brighter padding.
@@ -61,19 +71,19 @@ def content_mask(overview: RGB, white: ArrayLike, mpp: float) -> Mask:
 
     bare &= cell_pink <= FILM_PINKER  # Or the texture of pale tissue would count as noise.
     glass = enlarge(bare, 2, green.shape)
-    pink_noise = _noise(pink, glass)
-    cell_noise = min(_noise(cell_pink, bare), pink_noise)
+    pink_noise = noise(pink, glass)
+    cell_noise = min(noise(cell_pink, bare), pink_noise)
     # Noise varies colour as much as brightness. The texture of fat does not, and must not pass for noise.
-    green_noise = min(_noise(green, glass), max(GREY_NOISE, pink_noise))
+    green_noise = min(noise(green, glass), max(GREY_NOISE, pink_noise))
     specks = (darker > max(SPECK_DARKER, 6 * green_noise)) | (pink > max(SPECK_PINKER, 6 * pink_noise))
     sure = stained | block_max(specks, 2) | (cell_pink > max(FILM_PINKER, 6 * cell_noise))
     wisps = (darker > max(WISP_DARKER, 4 * green_noise)) & (pink > max(WISP_PINKER, 2 * pink_noise))
     doubtful = block_max(wisps, 2) | (cell_pink > max(HAZE_PINKER, 3 * cell_noise))
-    found = connected(doubtful, sure | _larger_than(doubtful, HAZE_CELLS))
+    found = connected(doubtful, sure | larger_than(doubtful, HAZE_CELLS))
     return enlarge(dilate(_fill_in(found), 1), 2 * side, overview.shape)
 
 
-def _green_and_pink(rgb: RGB, white: ArrayLike) -> tuple[Floats, Floats]:
+def green_and_pink(rgb: RGB, white: ArrayLike) -> tuple[Floats, Floats]:
     """Green, and how far it dips below red and blue, in levels of an image whose glass is pure white."""
     gains = (255 / np.broadcast_to(white, 3)).astype(np.float32)
     red, green, blue = (rgb[..., channel] * gain for channel, gain in enumerate(gains))
@@ -84,7 +94,7 @@ def _is_padding(rgb: RGB) -> Mask:
     return np.minimum(np.minimum(rgb[..., 0], rgb[..., 1]), rgb[..., 2]) >= SATURATED
 
 
-def _noise(plane: Floats, glass: Mask) -> float:
+def noise(plane: Floats, glass: Mask) -> float:
     """The SD of the glass, from differences that are far enough apart to outlast JPEG's smoothing."""
     rows = slice(None, None, max(plane.size // 100_000, 1))
     plane, glass = plane[rows], glass[rows]
@@ -92,17 +102,7 @@ def _noise(plane: Floats, glass: Mask) -> float:
     return float(np.median(steps)) / MEDIAN_STEP if steps.size else 0.0
 
 
-def _larger_than(cells: Mask, count: int) -> Mask:
-    parts, _ = ndimage.label(cells, np.ones((3, 3)))
-    return cells & (np.bincount(parts.ravel()) > count)[parts]
-
-
 def _fill_in(cells: Mask) -> Mask:
     """Close the gaps and holes that fat leaves. Lone specks are kept, but not joined up."""
-    large = _larger_than(cells, LONE_CELLS)
-    inner = slice(GAP_CELLS, -GAP_CELLS)
-    solid = closed(np.pad(large, GAP_CELLS), GAP_CELLS)[inner, inner]
-    holes, _ = ndimage.label(~solid)
-    small = np.bincount(holes.ravel()) <= HOLE_CELLS
-    small[np.concatenate([holes[0], holes[-1], holes[:, 0], holes[:, -1]])] = False
-    return cells | solid | small[holes]
+    solid = bridged(larger_than(cells, LONE_CELLS), GAP_CELLS)
+    return cells | solid | holes(solid, HOLE_CELLS)

@@ -12,7 +12,8 @@ from stainops.slides.artefacts import find_artefacts
 from stainops.slides.grid import erode
 from stainops.slides.masks import content_mask, faint_tissue_mask, tissue_mask
 from stainops.slides.outlines import Outlines, filled
-from stainops.slides.white import white_level
+from stainops.slides.section import find_section
+from stainops.slides.white import black_padding, white_level
 from stainops.stains.density import RGB, Mask
 
 OVERVIEW_MPP = 8.0
@@ -33,12 +34,15 @@ class Survey:
     """Of the overview."""
     white: NDArray[np.float64]
     """The (R, G, B) of the glass, or 255 where there is none."""
+    padded: bool
+    """Whether what was not scanned is black in the file. The overview shows it white."""
     section: Mask
     """Tissue of any darkness, with its fat, blood and folds, less pen and what is excluded."""
     tissue: Mask
     """The part of the section that is clean and stained, and so is fitted."""
     fat: Mask
     ink: Mask
+    coverslip: Mask
     folds: Mask
     artefacts: Mask
     """All that is kept out of the fit, ink included."""
@@ -53,35 +57,46 @@ def survey(slide: Slide, outlines: Outlines | None = None) -> Survey:
     downsample = _overview_downsample(slide)
     overview = _read_overview(slide, downsample)
     mpp = slide.mpp * downsample if slide.mpp else None
+    padding = black_padding(overview)
+    overview[padding] = 255
     white = white_level(overview)
-    ink, artefacts = find_artefacts(overview, white, mpp)
-    content = content_mask(overview, white, mpp or USUAL_MPP * downsample)
-    tissue = tissue_mask(overview, white) & content & ~artefacts
-    if not erode(tissue, 1).any():  # Fat and faded tissue may show their stain only at full resolution.
-        tissue |= faint_tissue_mask(overview, white) & content & ~artefacts
-    section, none = (tissue | artefacts) & ~ink, np.zeros_like(ink)
+    found = find_artefacts(overview, white, mpp)
+
     outlines = outlines or Outlines()
     drawn, pen, excluded = (
         filled(area, overview.shape, downsample)
         for area in (outlines.tissue, outlines.pen, outlines.excluded)
     )
-    ink = ink & ~drawn | pen
-    section = (section if outlines.tissue is None else drawn) & ~ink & ~excluded
-    artefacts |= pen
-    content |= section
+    ink = found.ink & ~drawn | pen
+    artefacts = found.everything | pen
+    content = content_mask(overview, white, mpp or USUAL_MPP * downsample)
+    stained = tissue_mask(overview, white) & content
+    # An image of unknown scale may be a thumbnail, in which wide gaps must not be closed.
+    scale = mpp or max(USUAL_MPP * downsample, OVERVIEW_MPP)
+    foreign = ink | found.coverslip | padding
+    section, fat = find_section(overview, white, scale, stained & ~artefacts, foreign)
+    section = drawn if outlines.tissue is not None else (section & content | stained & ~artefacts) & ~foreign
+    section &= ~ink & ~excluded
+
+    clean = section & ~artefacts
+    tissue = stained & clean
+    if not erode(tissue, 1).any():  # Fat and faded tissue may show their stain only at full resolution.
+        tissue |= faint_tissue_mask(overview, white) & clean
     return Survey(
-        overview,
-        downsample,
-        mpp,
-        white,
-        section,
-        tissue & section,
-        none,
-        ink,
-        none,
-        artefacts,
-        excluded,
-        content,
+        overview=overview,
+        downsample=downsample,
+        mpp=mpp,
+        white=white,
+        padded=bool(padding.any()),
+        section=section,
+        tissue=tissue,
+        fat=fat & clean & ~tissue,
+        ink=ink,
+        coverslip=found.coverslip,
+        folds=found.folds & section,
+        artefacts=artefacts,
+        excluded=excluded,
+        content=content | section,
     )
 
 

@@ -18,9 +18,9 @@ MIN_TISSUE = 16**2  # Level-0 pixels: about one nucleus.
 MAX_JUDGED = 200_000  # Pixels whose colour is looked at.
 MIN_BLOCKS = 100  # Fewer show no range of hue.
 
-# Shares of the clean tissue's area.
-MUCH_PEN = 0.05
-MANY_ARTEFACTS = 0.25
+NOTABLE = {"pen": 0.02, "coverslip edge": 0.03, "folds": 0.03, "artefacts": 0.25}  # Of the section's area.
+
+# Shares of the stained area.
 SOME_EOSIN = 0.15
 TRACE_OF_EOSIN = 0.05
 SOME_BROWN, SOME_DEEP_BROWN = 0.02, 0.03
@@ -62,14 +62,13 @@ def judge_survey(survey: Survey) -> Amounts:
             "fluorescence: the background is dark, and only brightfield H&E can be normalised"
         )
     _require_stained_tissue(survey)
-    tissue, ink = np.count_nonzero(survey.tissue), np.count_nonzero(survey.ink)
-    others = np.count_nonzero(survey.artefacts) - ink
-    return _raised(
-        {
-            "pen": (ink / tissue, ink > MUCH_PEN * tissue),
-            "artefacts": (others / tissue, others > MANY_ARTEFACTS * tissue),
-        }
-    )
+    named = {"pen": survey.ink, "coverslip edge": survey.coverslip, "folds": survey.folds}
+    others = survey.artefacts & ~(survey.ink | survey.coverslip | survey.folds | survey.excluded)
+    section = np.count_nonzero(survey.section)
+    shares = {
+        flag: np.count_nonzero(mask) / section for flag, mask in (named | {"artefacts": others}).items()
+    }
+    return _raised({flag: (share, share > NOTABLE[flag]) for flag, share in shares.items()})
 
 
 def judge_sample(

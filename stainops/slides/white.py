@@ -3,12 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from stainops.slides.grid import block_mean
+from stainops.slides.grid import block_mean, dilate, opened
+from stainops.slides.shapes import at_border
 from stainops.stains.density import RGB, Floats, Mask
 
 # All in 8-bit levels.
 SATURATED = 254  # Scanner padding, or glass that overexposes the camera.
 DIMMEST_GLASS = 160
+DIM_TISSUE = 120
 DIMMEST_LUMEN = 190
 BRIGHT_LUMEN = 225  # A dimmer one may be pale tissue, so it must be more neutral.
 MAX_TINT = 40  # Between the brightest and the dimmest channel.
@@ -20,6 +22,7 @@ FLAT, VERY_FLAT = 3.0, 1.5  # The SD within a block of open glass, and of glass 
 CAST_DIMMEST, CAST_TINT = 120, 75  # Under a dim, yellow or blue lamp, which makes nothing pink.
 
 BLOCK = 8
+BLACK = 3  # Stray light keeps all that is scanned brighter, even ink.
 
 
 def white_level(rgb: RGB) -> NDArray[np.float64]:
@@ -28,6 +31,18 @@ def white_level(rgb: RGB) -> NDArray[np.float64]:
         if len(glass := find(rgb)):
             return np.median(glass, axis=0).astype(np.float64)
     return np.full(3, 255.0)
+
+
+def black_padding(rgb: RGB) -> Mask:
+    """What the scanner left out and the file fills with black, with the pixels that are blended with it."""
+    brightest = np.maximum(np.maximum(rgb[..., 0], rgb[..., 1]), rgb[..., 2])
+    padding = at_border(opened(brightest <= BLACK, 2))
+    if not padding.any():
+        return padding
+    # Padding ends at once, on glass or tissue. Ink fades out, and so does the glow of fluorescence.
+    blended = dilate(padding, 2)
+    beside = rgb[dilate(blended, 1) & ~blended]
+    return blended if beside.size and np.median(beside.mean(axis=-1)) > DIM_TISSUE else np.zeros_like(padding)
 
 
 def _open_glass(rgb: RGB) -> Floats:

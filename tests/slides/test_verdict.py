@@ -81,7 +81,7 @@ DONE = {
     "faded": (render(SECTION * 0.15, STAINING), ("faded",)),
     "blurred": (gaussian_filter(HE, (5, 5, 0)), ("blurred",)),
     "pen": (painted(HE, stroke(HE.shape), PENS["green"]), ("pen",)),
-    "mostly black padding": (np.pad(HE, ((0, 0), (0, 2000), (0, 0))), ("pen",)),
+    "mostly black padding": (np.pad(HE, ((0, 0), (0, 2000), (0, 0))), ()),
 }
 
 
