@@ -14,6 +14,8 @@ _HOMES = {
     "single_stains": "api",
     "load_profile": "api",
     "StainProfile": "stains.profile",
+    "write_tiles": "training.index",
+    "StainJitter": "training.augmentation",
     "TileDataset": "training.dataset",
     "open_slide": "training.arrays",
 }

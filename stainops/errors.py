@@ -1,5 +1,12 @@
 """Every error that stainops raises on purpose. A message names the cause and what to do about it."""
 
+from collections.abc import Sequence
+
+
+def some(names: Sequence[str], count: int = 3) -> str:
+    """The first few names, for a message."""
+    return ", ".join(map(repr, names[:count])) + (", ..." if len(names) > count else "")
+
 
 class StainopsError(Exception):
     """Base of all errors below."""

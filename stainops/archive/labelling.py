@@ -8,7 +8,7 @@ from typing import Any
 
 from stainops.archive.cohort import CohortTable, Row
 from stainops.archive.matching import Fit, match_names
-from stainops.errors import SetupError
+from stainops.errors import SetupError, some
 
 UNKNOWN_CENTRE = "unknown"
 
@@ -47,7 +47,7 @@ def from_table(
     if table.missing_columns and table.ignored_columns:
         notices.append(
             f"the cohort table has no {' or '.join(table.missing_columns)} column; "
-            f"rename one if it is among those ignored: {_some(table.ignored_columns, 10)}"
+            f"rename one if it is among those ignored: {some(table.ignored_columns, 10)}"
         )
     return facts, notices
 
@@ -105,7 +105,7 @@ def _assign(
             unmatched.append(f"{_cite(row)} matches no slide")
         elif len(match.slide_ids) > 1:
             ambiguous.append(
-                f"{_cite(row)} matches {len(match.slide_ids)} slides ({_some(match.slide_ids, 3)}) "
+                f"{_cite(row)} matches {len(match.slide_ids)} slides ({some(match.slide_ids, 3)}) "
                 "and is applied to none; write its whole path under SOURCE"
             )
         else:
@@ -143,7 +143,7 @@ def _look_alikes(rows: Sequence[Row]) -> Iterator[str]:
     for column in ("centre", "patient", "label"):
         first_like: dict[str, str] = {}
         for value in dict.fromkeys(filter(None, (getattr(row, column) for row in rows))):
-            first = first_like.setdefault(_gist(value), value)
+            first = first_like.setdefault(gist(value), value)
             if first != value:
                 yield (
                     f"the cohort table's {first!r} and {value!r} count as two {column}s; "
@@ -151,16 +151,13 @@ def _look_alikes(rows: Sequence[Row]) -> Iterator[str]:
                 )
 
 
-def _gist(value: str) -> str:
+def gist(value: str) -> str:
+    """What values have in common that differ only as typing and spreadsheets make them differ."""
     return re.sub(r"^0+|[\s'\u2019]|\.$", "", unicodedata.normalize("NFKC", value).casefold())
 
 
 def _cite(row: Row) -> str:
     return f"line {row.line} of the cohort table: {row.slide!r}"
-
-
-def _some(names: Sequence[str], count: int) -> str:
-    return ", ".join(map(repr, names[:count])) + (", ..." if len(names) > count else "")
 
 
 def _shortened(notices: list[str], kind: str) -> list[str]:

@@ -3,7 +3,7 @@
 import operator
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -14,6 +14,9 @@ from stainops.store.layout import CHUNK
 from stainops.store.pixels import ImageName, Pixels
 from stainops.store.records import Record
 from stainops.training.pixels import SlidePixels
+
+if TYPE_CHECKING:
+    import dask.array
 
 
 class LazyArray:
@@ -38,6 +41,19 @@ class LazyArray:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self[...], dtype)
 
+    def to_dask(self, chunk: int = 8 * CHUNK) -> "dask.array.Array":
+        """The same pixels as a Dask array, whose blocks have every channel and are `chunk` pixels square."""
+        import dask.array
+
+        record = self._slide.record
+        token = dask.base.tokenize(
+            record.model_dump_json(), self._slide.url(self._output), self._level, chunk
+        )
+        meta = np.empty((0, 0, 0), self.dtype)
+        return dask.array.from_array(
+            self, (-1, chunk, chunk), f"{self._output}-{token}", fancy=False, meta=meta
+        )
+
     def __getitem__(self, key: Any) -> NDArray[Any]:
         channels, *area = _one_per_axis(key)
         (rows, in_rows), (columns, in_columns) = map(_covered, area, self.shape[1:])
@@ -60,7 +76,15 @@ class SlideArrays:
 
 
 def open_slide(dest: str | os.PathLike[str], slide_id: str) -> SlideArrays:
-    """Open a finished slide without reading a pixel. What is not stored is computed as it is read."""
+    """Open a finished slide without reading a pixel. What is not stored is computed as it is read.
+
+    `dest` is the dataset's path or URL, and `slide_id` the slide's path under SOURCE. The result has the
+    pyramids `normalized` (uint8) and `concentrations` (float16), whose levels are lazy (c, y, x) arrays.
+
+        slide = stainops.open_slide("demo", "centre-a/slide-a01.tiff")
+        haematoxylin = slide.concentrations[0][0, :256, :256]
+        mean = slide.normalized[0].to_dask().mean(axis=(1, 2)).compute()
+    """
     slide = SlidePixels(Dataset.open(dest), slide_id)
 
     def pyramid(output: ImageName) -> tuple[LazyArray, ...]:

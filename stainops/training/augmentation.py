@@ -1,4 +1,4 @@
-"""Stain augmentation, straight from the concentrations."""
+"""Stain augmentation."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,12 @@ from stainops.errors import SetupError
 
 @dataclass(frozen=True)
 class StainJitter:
-    """A random linear map of haematoxylin and eosin. Glass has neither, so it stays white."""
+    """A random linear map of haematoxylin and eosin. Glass has neither, so it stays white.
+
+    Give it as `augment`, for other amounts than those of `augment=True`:
+
+        stainops.TileDataset("demo", "train", augment=stainops.StainJitter(strength=0.4, bleed=0.2))
+    """
 
     strength: float = 0.25
     """Each stain is scaled by up to this share, either way."""
@@ -20,6 +25,10 @@ class StainJitter:
     def __post_init__(self) -> None:
         if not (0 <= self.strength < 1 and 0 <= self.bleed < 1):
             raise SetupError(f"{self}: strength and bleed must each be at least 0 and under 1")
+
+    @classmethod
+    def of(cls, augment: "bool | StainJitter") -> "StainJitter | None":
+        return augment if isinstance(augment, StainJitter) else cls() if augment else None
 
     def matrix(self, rng: np.random.Generator) -> NDArray[np.float64]:
         """One (2, 2) draw, at the reference's strengths, so that it looks the same on every slide."""

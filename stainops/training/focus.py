@@ -14,18 +14,24 @@ from stainops.slides.grid import block_max
 from stainops.slides.masks import tissue_mask
 from stainops.slides.verdict import FINEST_MPP, sharpness
 from stainops.stains.density import Floats
+from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.store.layout import CHUNK, Cell
 from stainops.training.grid import Grid, level_for
-from stainops.training.pixels import SlidePixels
+from stainops.training.pixels import SourcePixels
 from stainops.training.table import LEDGER
 
 _LEAST_TISSUE = 0.05  # of a chunk, for its sharpness to mean something
 _LEAST_SIDE = 32
 
 
+def focus_file(dataset: Dataset, key: str) -> Location:
+    """Outside the slide's own ledger, which a run may be erasing."""
+    return dataset.root / f"{LEDGER}/focus/{dataset.ledger(key).name}"
+
+
 def tile_sharpness(
-    dataset: Dataset, slide: SlidePixels, tissue: Floats, grid: Grid, samples: int
+    slide: SourcePixels, tissue: Floats, grid: Grid, samples: int, kept: Location | None
 ) -> NDArray[np.float32]:
     """(rows, columns) sharpness of the tissue under each tile; NaN if nothing was measured."""
     mpp = slide.record.mpp
@@ -34,7 +40,7 @@ def tile_sharpness(
     rows, columns = slide.layout.kept_at(level).shape
     chunks = Grid(np.arange(columns) * cell, np.arange(rows) * cell, cell, grid.width, grid.height)
     weights = chunks.means(tissue).clip(0)
-    focus = _focus_map(dataset, slide, level, _spread_out(weights, samples))
+    focus = _focus_map(slide, level, _spread_out(weights, samples), kept)
     if np.isnan(focus).all():
         return np.full((len(grid.ys), len(grid.xs)), np.nan, np.float32)
     nearest = ndimage.distance_transform_edt(np.isnan(focus), return_distances=False, return_indices=True)
@@ -57,16 +63,14 @@ def _spread_out(tissue: Floats, samples: int) -> list[Cell]:
     return cells
 
 
-def _focus_map(dataset: Dataset, slide: SlidePixels, level: int, cells: list[Cell]) -> Floats:
+def _focus_map(slide: SourcePixels, level: int, cells: list[Cell], kept: Location | None) -> Floats:
     """The sharpness of these chunks, and NaN for the others."""
     focus = np.full(slide.layout.kept_at(level).shape, np.nan, np.float32)
     if not cells:
         return focus
-    # Outside the slide's own ledger, which a run may be erasing.
-    kept = dataset.root / f"{LEDGER}/focus/{dataset.ledger(slide.record.key).name}"
-    key = hashlib.sha256(repr((slide.record.source_version, level, cells)).encode()).digest()
+    key = hashlib.sha256(repr((slide.record.fitted_version, level, cells)).encode()).digest()
     with suppress(MissingError, ValueError, EOFError):
-        if (content := kept.read()).startswith(key):
+        if kept and (content := kept.read()).startswith(key):
             focus[tuple(np.transpose(cells))] = np.load(io.BytesIO(content.removeprefix(key)))
             return focus
 
@@ -74,7 +78,10 @@ def _focus_map(dataset: Dataset, slide: SlidePixels, level: int, cells: list[Cel
         rgb = slide.read("normalized", level, slide.layout.box(level, cell)).transpose(1, 2, 0)
         return sharpness(rgb, tissue_mask(rgb, 255)) if min(rgb.shape[:2]) >= _LEAST_SIDE else math.nan
 
-    focus[tuple(np.transpose(cells))] = measured = np.array(dataset.root.each(measure, cells), np.float32)
-    np.save(buffer := io.BytesIO(), measured)
-    kept.write(key, buffer.getvalue())
+    focus[tuple(np.transpose(cells))] = measured = np.array(
+        slide.each("normalized", measure, cells), np.float32
+    )
+    if kept:
+        np.save(buffer := io.BytesIO(), measured)
+        kept.write(key, buffer.getvalue())
     return focus

@@ -1,6 +1,8 @@
 """Where a slide's tiles lie, and the mean of a coarse map under each."""
 
 import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,15 +10,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.errors import UnreadableError
+from stainops.formats.resampling import NEAR_ENOUGH
 from stainops.stains.density import Floats
 from stainops.store.layout import Layout
-from stainops.training.options import TileOptions
+from stainops.training.options import Tiling
 
-SAME_SCALE = 0.02  # a level this near the resolution asked for is used as it is
 MAX_ENLARGEMENT = 4
 MAX_POSITIONS = 10_000_000
 
+_USUAL_RANGE = 2.5  # times the median scale: beyond it a slide is an outlier, and drags no others along
+_ONE_MAGNIFICATION = 1.25
+
 Integers = NDArray[np.int64]
+
+
+def common_scale(scales: Sequence[float]) -> float:
+    """The coarsest magnification among the slides, as an enlarged tile's blur gives its scanner away."""
+    limit = _USUAL_RANGE * statistics.median_high(scales)
+    coarsest = max(scale for scale in scales if scale <= limit)
+    return statistics.median_high(s for s in scales if coarsest / _ONE_MAGNIFICATION <= s <= coarsest)
 
 
 def level_for(scale: float, layout: Layout) -> int:
@@ -38,7 +50,7 @@ class Grid:
     height: int
 
     @classmethod
-    def of(cls, layout: Layout, mpp: float | None, options: TileOptions) -> Self:
+    def of(cls, layout: Layout, mpp: float | None, options: Tiling) -> Self:
         scale = _scale(mpp, options.mpp)
         unit = 2 ** level_for(scale, layout)
         side = max(round(options.size * scale / unit), 1)
@@ -59,11 +71,11 @@ def _scale(stored: float | None, wanted: float | None) -> float:
     if wanted is None:
         return 1
     if stored is None:
-        raise UnreadableError("its resolution is unknown; give its mpp in the table of `stainops run`")
+        raise UnreadableError("its resolution is unknown; give its mpp")
     if stored > MAX_ENLARGEMENT * wanted:
         raise UnreadableError(f"its {stored:.3g} µm are over {MAX_ENLARGEMENT} times coarser than --mpp")
     nearest = 2.0 ** round(math.log2(wanted / stored))
-    return nearest if abs(stored * nearest / wanted - 1) <= SAME_SCALE else wanted / stored
+    return nearest if abs(stored * nearest / wanted - 1) <= NEAR_ENOUGH else wanted / stored
 
 
 def _means_down(plane: Floats, starts: Integers, span: int, cell: float) -> NDArray[np.float32]:

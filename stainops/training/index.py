@@ -1,36 +1,38 @@
-"""`stainops tiles`: cut every finished slide into tiles, and score, label and split them."""
+"""`stainops tiles`: cut every usable slide into tiles, and score, label and split them."""
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from importlib.metadata import version
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import shapely
 
-from stainops.archive import annotations
-from stainops.errors import DamagedError, MissingError, RejectedError, SetupError, UnreadableError
-from stainops.stains.density import Floats
-from stainops.storage import Entry, Location, staged
+from stainops.errors import DamagedError, MissingError, RejectedError, SetupError, UnreadableError, some
+from stainops.formats.resampling import NEAR_ENOUGH
+from stainops.storage import Location, staged
 from stainops.store.dataset import Dataset
 from stainops.store.lease import Lease
+from stainops.store.records import Record
 from stainops.store.shares import read_shares
 from stainops.store.tables import SlideRow
-from stainops.training import labels, table
-from stainops.training.focus import tile_sharpness
-from stainops.training.grid import Grid, Integers
+from stainops.training import table
+from stainops.training.cutting import cut
+from stainops.training.drawings import Drawings
+from stainops.training.enrolment import Cells, enrol
+from stainops.training.focus import focus_file
+from stainops.training.grid import common_scale
 from stainops.training.options import TileOptions
-from stainops.training.pixels import SlidePixels
-from stainops.training.roster import Member, Roster, some
+from stainops.training.pixels import SlidePixels, needs_source
+from stainops.training.roster import Roster
 from stainops.training.splits import held_out
-from stainops.training.stamps import current_rows, stamp
+from stainops.training.stamps import current_rows
 
 _SLIDES_AT_ONCE = 4
-_MIXED_SCALES = 1.25
-_DECIMALS = 3  # of a score: more would only make the file larger
+_FAULTS_OF_A_SLIDE = (DamagedError, MissingError, RejectedError, SetupError, UnreadableError)
 
 
 @dataclass
@@ -49,173 +51,142 @@ class Indexed:
 def write_tiles(
     dest: str | os.PathLike[str], *, progress: Callable[[int, int], None] | None = None, **values: Any
 ) -> Indexed:
-    """Write DEST/tiles.parquet. `values` are the fields of `TileOptions`."""
-    options, dataset = TileOptions.checked(**values), Dataset.open(dest)
-    rows = current_rows(dataset)
-    if not any(row.has_output for row in rows):
-        raise SetupError(f"{dataset.root} has no finished slide; see `stainops status`")
-    result = Indexed(dataset.root / table.NAME)
-    files, drawn = _survey_annotations(rows, options, result.notices)
-    # A lease of its own, so that a run that takes all night does not hold up the index.
-    ledger = dataset.root / table.LEDGER
-    with Lease(ledger) as lease, staged(result.file) as path:
-        roster = Roster.read(ledger / "splits.json")
-        members = roster.enrol(rows, drawn, options, result.notices)
-        table.write_index(path, _parts(dataset, members, files, options, result, progress))
-        lease.check()
-        # After all that can fail, and before anyone can train on these splits.
-        (ledger / "splits.json").write(roster.model_dump_json().encode())
+    """Write the tile index of the dataset at `dest`, a path or URL, as `stainops tiles` does.
 
-    scales = [row.mpp for row in rows if row.mpp]
-    if not options.mpp and scales and max(scales) > _MIXED_SCALES * min(scales):
-        result.notices.append(
-            f"the slides range from {min(scales):.3g} to {max(scales):.3g} µm a pixel; "
-            "give --mpp for tiles of one scale"
+    The keywords are that command's options. `progress` is called with the slides done and their total.
+    The result has the `file`, the count of `tiles` by (split, label), the `failures` and the `notices`.
+
+        stainops.write_tiles("demo", size=224, mpp=0.5, folds=5, name="paper")
+    """
+    options, dataset = TileOptions.checked(**values), Dataset.open(dest)
+    result = Indexed(table.index_file(dataset.root, options.name))
+    # A lease of its own, so that a run that takes all night does not hold up the index.
+    with Lease(dataset.root / table.LEDGER) as lease, staged(result.file) as path:
+        if options.name and result.file.entry():
+            raise SetupError(
+                f"the index {options.name!r} is frozen; choose another name, or delete {result.file}"
+            )
+        rows = _rows(dataset, result.notices)
+        roster = _roster(dataset.root, rows, options, result.notices)
+        drawings = Drawings([row.slide_id for row in rows], options, result.notices)
+        slides = enrol(rows, drawings.classes, roster, options, result.notices)
+        lasting = {"splits": roster.splits.proportions, "patient_from": roster.patient_from}
+        scale = options.mpp or _scale(rows, result.notices)
+        provenance = table.Provenance(
+            options=options.model_copy(update=lasting | {"mpp": scale}),
+            seed=roster.splits.seed,
+            software=f"stainops {version('stainops')}",
+            made=datetime.now(UTC).isoformat(),
         )
+        cuts = _cuts(dataset, slides, options, provenance.options, progress)
+        table.write_index(path, _parts(slides, cuts, drawings, options, result), provenance)
+        lease.check()
+        roster.write(dataset.root)  # after all that can fail, and before anyone can train on these splits
     return result
 
 
-def _survey_annotations(
-    rows: Sequence[SlideRow], options: TileOptions, notices: list[str]
-) -> tuple[dict[str, Entry], dict[str, frozenset[str]]]:
-    """Each slide's file and classes. All are read now, so that a bad one stops the work before it starts."""
-    if options.annotations is None:
-        return {}, {}
-    files, strays = annotations.find_files(Location.parse(options.annotations), [r.slide_id for r in rows])
-    drawn, met, ignored = {}, set(), 0
-    for slide_id, file in files.items():
-        regions, others = annotations.read_annotations(file)
-        met |= {region.label for region in regions if region.label}
-        drawn[slide_id] = frozenset(r.label for r in labels.renamed(regions, options.rename) if r.label)
-        ignored += others
-    if unmet := sorted(options.rename.keys() - met):
-        raise SetupError(
-            f"--rename: no polygon is of class {some(unmet)}; there are {', '.join(sorted(met))}"
+def _rows(dataset: Dataset, notices: list[str]) -> list[SlideRow]:
+    rows = current_rows(dataset)
+    held = [row.slide_id for row in rows if row.has_output and not row.usable]
+    if not any(row.usable for row in rows):
+        what = "only slides that are held" if held else "no finished slide"
+        raise SetupError(f"{dataset.root} has {what}; see `stainops status`")
+    if held:
+        notices.append(f"{len(held)} slides ({some(held)}) are held, and left out; see `stainops status`")
+    return rows
+
+
+def _roster(root: Location, rows: Sequence[SlideRow], options: TileOptions, notices: list[str]) -> Roster:
+    if (roster := Roster.read(root)) is None:
+        roster = Roster.recovered(root, rows) if options.reshuffle is None else Roster()
+        if roster.splits.slides:
+            notices.append(f"{Roster.file(root)} was lost; the splits are recovered from the index")
+    earlier = roster.splits.proportions
+    roster.adopt(options)
+    if roster.splits.slides and roster.splits.proportions != earlier:
+        notices.append("the new proportions place new patients only; --reshuffle SEED places all")
+    return roster
+
+
+def _scale(rows: Sequence[SlideRow], notices: list[str]) -> float | None:
+    if not (scales := [row.mpp for row in rows if row.usable and row.mpp]):
+        return None
+    scale = common_scale(scales)
+    if any(abs(own / scale - 1) > NEAR_ENOUGH for own in scales):
+        notices.append(
+            f"the slides range from {min(scales):.3g} to {max(scales):.3g} µm a pixel, so all tiles are cut "
+            f"at {scale:.3g}; give --mpp for another scale"
         )
-    classes = frozenset(filter(None, [options.background])).union(*drawn.values())
-    spellings = Counter(name.casefold() for name in classes)
-    if alike := sorted(name for name in classes if spellings[name.casefold()] > 1):
-        notices.append(f"the classes {some(alike)} differ only in case; if they are one, give --rename")
-    if strays:
-        notices.append(f"{len(strays)} annotation files ({some(strays)}) are named after no slide")
-    if ignored:
-        notices.append(f"{ignored} points, lines and detections among the annotations label nothing")
-    return files, drawn
+    if unknown := [row.slide_id for row in rows if row.usable and not row.mpp]:
+        notices.append(
+            f"{len(unknown)} slides ({some(unknown)}) are of unknown scale, and are cut as they are; "
+            "give their mpp in the table of `stainops run`"
+        )
+    return scale
+
+
+def _cuts(
+    dataset: Dataset,
+    slides: Sequence[Cells],
+    asked: TileOptions,
+    scaled: TileOptions,
+    progress: Callable[[int, int], None] | None,
+) -> Iterator[Callable[[], tuple[Record, pa.Table, int]]]:
+    """For each slide, what gives its record, its tiles and their span, or raises. A few are cut ahead."""
+
+    def tiles_of(cells: Cells) -> tuple[Record, pa.Table, int]:
+        slide = SlidePixels(dataset, cells["slide_id"], cells["key"])
+        if needs_source("normalized", slide.record.outputs):
+            slide.record.unchanged_source()
+        shares, kept = read_shares(dataset.ledger(cells["key"])), focus_file(dataset, cells["key"])
+        return slide.record, *cut(slide, shares, scaled if slide.record.mpp else asked, kept)
+
+    with ThreadPoolExecutor(_SLIDES_AT_ONCE) as pool:
+        for start in range(0, len(slides), _SLIDES_AT_ONCE):
+            batch = slides[start : start + _SLIDES_AT_ONCE]
+            yield from [pool.submit(tiles_of, cells).result for cells in batch]
+            if progress:
+                progress(start + len(batch), len(slides))
 
 
 def _parts(
-    dataset: Dataset,
-    members: Sequence[Member],
-    files: Mapping[str, Entry],
+    slides: Sequence[Cells],
+    cuts: Iterator[Callable[[], tuple[Record, pa.Table, int]]],
+    drawings: Drawings,
     options: TileOptions,
     result: Indexed,
-    progress: Callable[[int, int], None] | None,
 ) -> Iterator[pa.Table]:
-    def attempt(member: Member) -> Iterator[pa.Table] | str:
-        try:
-            return _slide_tiles(dataset, member, files.get(member.slide_id), options)
-        except (DamagedError, MissingError, RejectedError, SetupError, UnreadableError) as error:
-            return str(error)
-
     empty, unannotated = [], []
-    with ThreadPoolExecutor(_SLIDES_AT_ONCE) as pool:
-        for start in range(0, len(members), _SLIDES_AT_ONCE):
-            batch = members[start : start + _SLIDES_AT_ONCE]
-            for member, parts in zip(batch, pool.map(attempt, batch), strict=True):
-                if isinstance(parts, str):
-                    result.failures[member.slide_id] = parts
-                    continue
-                before = result.tiles.total()
-                for part in parts:
-                    part = held_out(part, options.hold_out) if options.hold_out else part
-                    for count in part.group_by(["split", "label"]).aggregate([("x", "count")]).to_pylist():
-                        result.tiles[count["split"], count["label"]] += count["x_count"]
-                    yield part
-                if result.tiles.total() == before:
-                    empty.append(member.slide_id)
-                    continue
-                result.slides += 1
-                if files and member.slide_id not in files and not _whole_slide_label(member, options):
-                    unannotated.append(member.slide_id)
-            if progress:
-                progress(start + len(batch), len(members))
+    for cells, finished in zip(slides, cuts, strict=True):
+        slide_id, label = cells["slide_id"], drawings.whole_slide_label(cells["slide_label"])
+        try:
+            record, tiles, span = finished()
+            tiles = drawings.applied(tiles, span, record)  # in this thread: a parsed file can be large
+        except _FAULTS_OF_A_SLIDE as error:
+            result.failures[slide_id] = str(error)
+            continue
+        if not len(tiles):
+            empty.append(slide_id)
+            continue
+        result.slides += 1
+        if drawings.classes and slide_id not in drawings.classes and not label:
+            unannotated.append(slide_id)
+        mpp = record.mpp and record.mpp * span / options.size
+        geometry = {"span": span, "size": options.size, "mpp": mpp, "downsample": record.downsample}
+        for part in table.with_constants(tiles, cells | geometry | {"label": label}):
+            part = held_out(part, options.hold_out) if options.hold_out else part
+            for count in part.group_by(["split", "label"]).aggregate([("x", "count")]).to_pylist():
+                result.tiles[count["split"], count["label"]] += count["x_count"]
+            yield part
 
     if not result.slides:  # raised here, so that an earlier index stays
         causes = (f"{slide_id}: {reason}" for slide_id, reason in result.failures.items())
-        raise SetupError(f"no slide gives a tile; {next(causes, 'lower --size, --mpp or --min-tissue')}")
+        advice = "lower --size, --mpp or --min-tissue, or loosen another limit"
+        raise SetupError(f"no slide gives a tile; {next(causes, advice)}")
     if empty:
-        result.notices.append(f"{len(empty)} slides ({some(empty)}) have no whole tile with enough tissue")
+        result.notices.append(f"{len(empty)} slides ({some(empty)}) have no whole tile within the limits")
     if unannotated:
         result.notices.append(
             f"{len(unannotated)} slides ({some(unannotated)}) have no annotation file, so their tiles have "
             "no label; if one is all background, give it that label in the cohort table"
         )
-
-
-def _slide_tiles(
-    dataset: Dataset, member: Member, file: Entry | None, options: TileOptions
-) -> Iterator[pa.Table]:
-    slide = SlidePixels(dataset, member.slide_id)
-    record = slide.record
-    if stamp(record) != member.stamp:
-        raise SetupError("a run changed it meanwhile; index again")
-    if not dataset.manifest.settings.outputs:
-        record.unchanged_source()
-    grid = Grid.of(slide.layout, record.mpp, options)
-    shares = read_shares(dataset.ledger(record.key))
-
-    # Blood, keratin and folds are kept out of the fit, but dropping their tiles would bias a model.
-    section = shares.tissue + shares.artefacts - shares.ink
-    tissue = _score(grid.means(section))
-    rows, columns = chosen = np.nonzero(tissue >= np.float32(options.min_tissue))
-    xs, ys = grid.xs[columns], grid.ys[rows]
-    samples = options.focus_samples if len(xs) else 0
-    tiles = {
-        "x": xs,
-        "y": ys,
-        "tissue": tissue[chosen],
-        "pen": _score(grid.means(shares.ink)[chosen]),
-        "artefacts": _score(grid.means(shares.artefacts)[chosen]),
-        "sharpness": _score(tile_sharpness(dataset, slide, section, grid, samples)[chosen]),
-    }
-    constants = member._asdict() | {
-        "span": grid.span,
-        "size": options.size,
-        "mpp": record.mpp and record.mpp * grid.span / options.size,
-        "downsample": record.downsample,
-    }
-    if file:
-        tiles |= _polygon_labels(file, grid, xs, ys, record.downsample, options)
-    else:
-        constants |= {"label": _whole_slide_label(member, options), "label_share": None}
-    arrays = {name: pa.array(values, from_pandas=True) for name, values in tiles.items()}  # NaN as null
-    return table.with_constants(pa.table(arrays), constants)
-
-
-def _whole_slide_label(member: Member, options: TileOptions) -> str | None:
-    """Beside polygons, "tumour" on a whole slide says only that some tile is; "normal" holds for all."""
-    return member.slide_label if not options.annotations or member.slide_label == options.background else None
-
-
-def _polygon_labels(
-    file: Entry, grid: Grid, xs: Integers, ys: Integers, downsample: float, options: TileOptions
-) -> dict[str, Any]:
-    regions = labels.renamed(annotations.read_annotations(file)[0], options.rename)
-    frame = shapely.box(0, 0, grid.width * downsample, grid.height * downsample)
-    if regions and not any(frame.intersects(region.shape) for region in regions):
-        raise SetupError(
-            f"all polygons of {file.location} lie outside it; they must be in its level-0 pixels"
-        )
-    names, codes, shares = labels.tile_labels(
-        labels.areas_by_class(regions),
-        xs * downsample,
-        ys * downsample,
-        grid.span * downsample,
-        background=options.background,
-        least=options.min_label,
-    )
-    return {"label": pa.array(names, pa.string()).take(codes), "label_share": _score(shares)}
-
-
-def _score(values: Floats) -> Floats:
-    return values.clip(0, 1).round(_DECIMALS)

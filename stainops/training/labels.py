@@ -14,19 +14,13 @@ from stainops.training.grid import Integers
 _ROUNDING = 1e-6
 
 
-def renamed(regions: Sequence[Annotation], names: Mapping[str, str]) -> list[Annotation]:
-    """A class that is renamed to nothing is left out."""
-    named = [Annotation(label and names.get(label, label), shape) for label, shape in regions]
-    return [region for region in named if region.label != ""]
+def areas_by_class(annotations: Sequence[Annotation]) -> dict[str, shapely.Geometry]:
+    """Areas that do not overlap. A smaller one lies on top of a larger one, as it was drawn inside it.
 
-
-def areas_by_class(regions: Sequence[Annotation]) -> dict[str, shapely.Geometry]:
-    """Areas that do not overlap. A smaller region lies on top of a larger one, as it was drawn inside it.
-
-    A hole is cut out of every region but the islands that lie wholly within it.
+    A hole is cut out of every area but the islands that lie wholly within it.
     """
-    stack = sorted(regions, key=lambda region: -region.shape.area)
-    tree = shapely.STRtree([region.shape for region in stack])
+    stack = sorted(annotations, key=lambda area: -area.shape.area)
+    tree = shapely.STRtree([area.shape for area in stack])
     parts = defaultdict(list)
     for depth, (label, shape) in enumerate(stack):
         if label is None:
@@ -58,7 +52,7 @@ def tile_labels(
     drawn = [label for label in areas if label != background]
     best, share, covered = np.zeros(len(xs), np.int64), np.zeros(len(xs)), np.zeros(len(xs))
     for number, label in enumerate(drawn):
-        own = _shares(areas[label], xs, ys, span)
+        own = covered_shares(areas[label], xs, ys, span)
         best[own > share] = number
         share = np.maximum(share, own)
         covered += own
@@ -69,8 +63,8 @@ def tile_labels(
     return [*drawn, background, None], best, share.astype(np.float32)
 
 
-def _shares(area: shapely.Geometry, xs: Floats, ys: Floats, span: float) -> Floats:
-    """The area is cut into rows first, so that a tile meets few of its vertices."""
+def covered_shares(area: shapely.Geometry, xs: Floats, ys: Floats, span: float) -> Floats:
+    """How much of each tile lies in `area`. It is cut into rows first, so a tile meets few vertices."""
     shares = np.zeros(len(xs))
     parts = shapely.STRtree(shapely.get_parts(area))
     for row in np.split(np.arange(len(xs)), np.flatnonzero(np.diff(ys)) + 1) if len(xs) else []:

@@ -1,59 +1,127 @@
 """What decides a tile index."""
 
 import math
-from typing import Annotated, Any, Self
+import os
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from stainops.errors import SetupError
+from stainops.settings import Options
 
 Proportions = tuple[float, float, float]
-Place = Annotated[str | None, BeforeValidator(lambda place: None if place is None else str(place))]
 
 
-class TileOptions(BaseModel):
-    """The options of `stainops tiles`, where each is explained."""
+def _as_proportions(value: Any) -> Proportions:
+    try:
+        train, val, test = parts = [float(n) for n in (value.split(",") if isinstance(value, str) else value)]
+        if train > 0 and min(parts) >= 0 and (total := sum(parts)) < math.inf:
+            return train / total, val / total, test / total
+    except (TypeError, ValueError):
+        pass
+    raise ValueError("give the proportions of train, val and test, such as 70,15,15")
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    size: int = Field(256, ge=8, le=8192)
-    stride: int | None = Field(None, ge=1, le=2**20)
-    mpp: float | None = Field(None, ge=0.05, le=64)
-    min_tissue: float = Field(0.5, ge=0, le=1)
-    focus_samples: int = Field(1024, ge=0)
+def _as_renames(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return value
+    if wrong := [text for text in value if "=" not in text]:
+        raise ValueError(f"give OLD=NEW, not {wrong[0]!r}")
+    return {old.strip(): new.strip() for old, _, new in (text.partition("=") for text in value)}
 
-    table: Place = None
-    annotations: Place = None
-    background: str | None = Field(None, min_length=1)
-    rename: dict[str, str] = {}
-    min_label: float = Field(0.5, gt=0, le=1)
 
-    patient_from: str | None = None
-    splits: Proportions | None = None
-    hold_out: str | None = None
-    reshuffle: int | None = None
+def as_centres(value: Any) -> Any:
+    """One centre, several or none."""
+    return (value,) if isinstance(value, str) else value or ()
 
-    @field_validator("splits", mode="before")
-    @classmethod
-    def _as_shares(cls, value: Any) -> Any:
-        if value is None:
-            return None
-        try:
-            parts = [float(part) for part in (value.split(",") if isinstance(value, str) else value)]
-        except (TypeError, ValueError):
-            parts = []
-        if len(parts) != 3 or min(parts) < 0 or not 0 < sum(parts) < math.inf or not parts[0]:
-            raise ValueError("give the proportions of train, val and test, such as 70,15,15")
-        return tuple(part / sum(parts) for part in parts)
 
-    @classmethod
-    def checked(cls, **values: Any) -> Self:
-        """Build from a user's values, with one plain line for any that is wrong."""
-        try:
-            options = cls(**values)
-        except ValidationError as error:
-            faults = (f"{f['loc'][0]}: {f['msg'].removeprefix('Value error, ')}" for f in error.errors())
-            raise SetupError("; ".join(faults)) from None
-        if (options.background or options.rename) and not options.annotations:
-            raise SetupError("--background and --rename apply to polygons; give --annotations too")
-        return options
+def checked_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,59}", name):
+        raise ValueError("give up to 60 letters, digits, dots, dashes and underscores, such as paper-v1")
+    return name
+
+
+Url = Annotated[str, BeforeValidator(lambda url: os.fspath(url) if isinstance(url, os.PathLike) else url)]
+
+
+class Limits(Options):
+    """Which tiles are wanted. Each field bounds the score that it is named after."""
+
+    min_tissue: float = Field(0.5, ge=0, le=1, description="The least share of a tile that is tissue.")
+    max_pen: float = Field(0, ge=0, le=1, description="The greatest share of a tile under pen.")
+    max_folds: float = Field(1, ge=0, le=1, description="The greatest share that is folded.")
+    max_artefacts: float = Field(1, ge=0, le=1, description="The greatest share kept out of the stain fit.")
+    max_fat: float = Field(1, ge=0, le=1, description="The greatest share that is fat.")
+    max_faint: float = Field(1, ge=0, le=1, description="The greatest share that is barely stained.")
+    min_sharpness: float = Field(0, ge=0, description="The least sharpness, from 0 to 1.")
+
+
+class _Geometry(Options):
+    size: int = Field(256, ge=8, le=8192, description="A tile's side, in its own pixels.")
+    stride: int | None = Field(
+        None, ge=1, le=2**20, description="From tile to tile, in those pixels. Default: size."
+    )
+    mpp: float | None = Field(
+        None, ge=0.05, le=64, description="µm per pixel of a tile. Default: one scale that suits the slides."
+    )
+
+
+class Tiling(Limits, _Geometry):
+    """How one slide is cut into tiles."""
+
+    focus_samples: int = Field(1024, ge=0, description="The most places per slide to measure sharpness at.")
+
+
+class TileOptions(Tiling):
+    """The options of `stainops tiles`."""
+
+    name: Annotated[str, AfterValidator(checked_name)] | None = Field(
+        None, description="Write a frozen index, DEST/tiles/NAME.parquet.", title="NAME"
+    )
+    table: Url | None = Field(None, description="Cohort table that overrules the one of the run.")
+    target: str | None = Field(
+        None, title="COLUMN", description="The table's column to predict, or TIME,EVENT. Default: label."
+    )
+    target_kind: Literal["class", "number"] | None = Field(
+        None, description="What that column holds. Default: a number if it has fractions or over 10 values."
+    )
+    annotations: Url | None = Field(
+        None, description="A folder of QuPath GeoJSON or ASAP XML files, named after their slides."
+    )
+    background: str | None = Field(None, min_length=1, description="The label of what no polygon covers.")
+    rename: Annotated[dict[str, str], BeforeValidator(_as_renames)] = Field(
+        {}, title="OLD=NEW", description="Rename a class of polygons; OLD= ignores it."
+    )
+    min_label: float = Field(0.5, gt=0, le=1, description="The least share of a tile that its label covers.")
+
+    patient_from: str | None = Field(
+        None,
+        description="For unknown patients: a regex with a patient group, or 'slide' if each is their own.",
+    )
+    splits: Annotated[Proportions, BeforeValidator(_as_proportions)] | None = Field(
+        None, description="Patients in train,val,test. At first: 70,15,15."
+    )
+    hold_out: Annotated[tuple[str, ...], BeforeValidator(as_centres)] = Field(
+        (), title="CENTRE", description="Make this centre the test split. May be repeated."
+    )
+    folds: int | None = Field(None, ge=2, le=1000, title="K", description="Also give each patient a fold.")
+    whole_centres: bool = Field(False, description="Keep each centre within one fold.")
+    reshuffle: int | None = Field(
+        None, title="SEED", description="Forget the splits and folds, and place every patient afresh."
+    )
+
+    @property
+    def fold_scheme(self) -> str | None:
+        return f"{self.folds} by {'centre' if self.whole_centres else 'patient'}" if self.folds else None
+
+    @model_validator(mode="after")
+    def _require_what_options_apply_to(self) -> Self:
+        if (self.background or self.rename) and not self.annotations:
+            raise ValueError("--background and --rename apply to polygons; give --annotations too")
+        if self.whole_centres and not self.folds:
+            raise ValueError("--whole-centres applies to folds; give --folds too")
+        if self.target_kind and not self.target:
+            raise ValueError("--target-kind applies to a column; give --target too")
+        if self.min_sharpness and not self.focus_samples:
+            raise ValueError("--min-sharpness needs sharpness to be measured; raise --focus-samples")
+        return self

@@ -1,9 +1,9 @@
 """One slide's pixels at any level, from the store or, where it lacks them, from the source."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -11,56 +11,56 @@ from stainops.errors import SetupError, StainopsError
 from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box, Slide
 from stainops.slides import opening
+from stainops.stains.colour_map import ColourMap
+from stainops.storage import concurrently
 from stainops.store.dataset import Dataset
 from stainops.store.halving import Planes, halve
 from stainops.store.images import kept_chunks, paste_chunk, stored_images, transformed_chunks
 from stainops.store.pixels import ImageName, Pixels
-from stainops.training.stamps import stamp
+from stainops.store.records import Plan
+from stainops.training.stamps import outdated
 
-Image = Literal["normalized", "concentrations", "raw"]
+T = TypeVar("T")
+R = TypeVar("R")
+Readable = Literal["normalized", "concentrations", "raw"]
 
 _PIECE = 2048  # the side of the most of level 0 that is held at once
 
 
-class SlidePixels:
-    """Reads a finished slide as it was when opened, or raises. It holds no open file."""
+def needs_source(image: Readable, outputs: Collection[str]) -> bool:
+    return image == "raw" or not (image in outputs or "concentrations" in outputs)
 
-    def __init__(self, dataset: Dataset, slide_id: str) -> None:
-        self._dataset = dataset
-        self._marker = dataset.folder(slide_id) / "zarr.json"
-        self._marker_seen = self._marker.entry()
-        plan = dataset.finished(slide_id)
-        self.record, self.layout = plan.record, plan.layout()
-        self.colour_map = dataset.colour_map(plan.profile)
-        self._stored = stored_images(dataset.folder(slide_id), plan)
+
+class SourcePixels:
+    """The pixels that a run stores of a slide with this plan, computed from its source."""
+
+    def __init__(self, plan: Plan, colour_map: ColourMap) -> None:
+        self.record, self.layout, self.colour_map = plan.record, plan.layout(), colour_map
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_source"}
 
-    def read(self, image: Image, level: int, box: Box) -> Planes:
+    def read(self, image: Readable, level: int, box: Box) -> Planes:
         """(c, y, x) pixels of a box within a level."""
-        if image in self._stored:
-            return _vouched(lambda: self._stored[image].read(level, box), self._check_record)
         if image == "raw":
             return _vouched(lambda: self._raw(level, box), self.record.unchanged_source)
         return self._computed(image, level, box)
 
-    def _check_record(self) -> None:
-        if (entry := self._marker.entry()) != self._marker_seen:
-            record = self._dataset.record(self.record.slide_id)
-            if record is None or stamp(record) != stamp(self.record):
-                raise SetupError(
-                    f"{self.record.slide_id} has changed since it was opened; open it again, "
-                    "after `stainops tiles` if you read it by tiles"
-                )
-            self._marker_seen = entry
+    def url(self, image: Readable) -> str:
+        """Where an image is read from."""
+        return self.record.source
+
+    def each(self, image: Readable, read: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Map reads of an image: side by side if they wait on a network."""
+        return concurrently(read, items) if "://" in self.url(image) else list(map(read, items))
 
     @cached_property
     def _source(self) -> Slide:
         return opening.open_slide(self.record.unchanged_source())
 
     def _raw(self, level: int, box: Box) -> Planes:
-        rgb = next(read_scaled(self._source, self.record.downsample * 2**level, [box]))
+        filter = "area" if level else self.record.filter  # as the stored levels are made
+        rgb = next(read_scaled(self._source, self.record.downsample * 2**level, [box], filter))
         return np.ascontiguousarray(rgb.transpose(2, 0, 1))
 
     def _computed(self, output: ImageName, level: int, box: Box) -> Planes:
@@ -81,7 +81,8 @@ class SlidePixels:
         return planes
 
     def _finest(self, pixels: Pixels, box: Box) -> Planes:
-        if "concentrations" in self._stored:
+        outputs = self.record.outputs
+        if pixels.name == "normalized" and "concentrations" in outputs and "normalized" not in outputs:
             return self.colour_map.paint(self.read("concentrations", 0, box))
         return _vouched(lambda: self._transformed(pixels, box), self.record.unchanged_source)
 
@@ -92,6 +93,39 @@ class SlidePixels:
         ):
             paste_chunk(chunks[pixels.name], cell, planes, box)
         return planes
+
+
+class SlidePixels(SourcePixels):
+    """Reads a finished slide as it was when opened, or raises. It holds no open file."""
+
+    def __init__(self, dataset: Dataset, slide_id: str, key: str | None = None) -> None:
+        """`key` is the one that the slide must still have."""
+        self._dataset = dataset
+        self._marker = dataset.folder(slide_id) / "zarr.json"
+        self._marker_seen = self._marker.entry()
+        plan = dataset.finished(slide_id)
+        if key not in (None, plan.record.key):
+            raise outdated(slide_id, "has been replaced")
+        super().__init__(plan, dataset.colour_map(plan.profile))
+        self._stored = stored_images(dataset.folder(slide_id), plan)
+
+    def read(self, image: Readable, level: int, box: Box) -> Planes:
+        if image in self._stored:
+            return _vouched(lambda: self._stored[image].read(level, box), self._check_record)
+        return super().read(image, level, box)
+
+    def url(self, image: Readable) -> str:
+        return super().url(image) if needs_source(image, self.record.outputs) else self._marker.parent.url
+
+    def _check_record(self) -> None:
+        if (entry := self._marker.entry()) != self._marker_seen:
+            now, then = self._dataset.record(self.record.slide_id), self.record
+            if now is None or (now.key, now.fitted_version) != (then.key, then.fitted_version):
+                raise SetupError(
+                    f"{then.slide_id} has changed since it was opened; open it again, "
+                    "after `stainops tiles` if you read it by tiles"
+                )
+            self._marker_seen = entry
 
 
 def _vouched(read: Callable[[], Planes], check: Callable[[], object]) -> Planes:

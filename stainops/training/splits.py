@@ -1,120 +1,147 @@
-"""Splits by patient, which keep their members for the life of a dataset."""
+"""Splits and folds by patient, which keep their members for the life of a dataset."""
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
-from stainops.training.options import Proportions
+from stainops.archive.labelling import gist
+from stainops.errors import SetupError
+from stainops.training.balancing import Strata, deal_evenly, deal_in_proportion, stratified
+from stainops.training.grouping import Group, name_of, usable
+from stainops.training.options import Proportions, TileOptions
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")  # from the most seen by a model to the least
+Labels = Mapping[str, Iterable[str]]  # what each slide is balanced on, by key
 
 
-class Case(NamedTuple):
-    """A slide whose patient is known."""
-
-    slide_id: str
-    patient: str
-    centre: str
-    labels: frozenset[str]
-
-
-class Place(NamedTuple):
+class Assignment(NamedTuple):
     split: Split
     home: str
     """The one centre whose leave-one-out fold tests this patient."""
-
-
-class _Groups(NamedTuple):
-    """A patient is balanced against those of the same centres and labels, of either, and against all."""
-
-    both: tuple[tuple[str, ...], tuple[str, ...]]
-    centres: object
-    labels: object
-    everyone: object = None
+    folds: Mapping[str, int] = {}
+    """By `TileOptions.fold_scheme`."""
 
 
 class Splits(BaseModel):
-    """Who is where. Nobody is forgotten, so a slide that leaves and returns finds its place."""
+    """Who is where. Those who leave are remembered, so a slide that returns finds its place."""
 
     proportions: Proportions = (0.7, 0.15, 0.15)
     seed: int = 0
-    patients: dict[str, Place] = {}
-    slides: dict[str, Place] = {}
-    """Kept too, so that a corrected patient ID does not move a slide."""
+    patients: dict[str, Assignment] = {}
+    slides: dict[str, Assignment] = {}
+    """By key, so that neither a new name nor a corrected patient ID moves a slide."""
 
-    def assign(self, cases: Iterable[Case]) -> list[str]:
-        """Place the new patients. Returns those who turn out to have been in several splits."""
-        by_patient: dict[str, list[Case]] = defaultdict(list)
-        for case in sorted(cases, key=lambda case: case.slide_id):
-            by_patient[case.patient].append(case)
+    def assign(self, groups: Sequence[Group], labels: Labels, replaced: Mapping[str, str]) -> list[str]:
+        """Place the new groups, and return the names of those that had to change their split.
 
-        tally: Counter[tuple[object, Split]] = Counter()
-        new, merged = [], []
-        for patient, own in by_patient.items():
-            known = [self.patients.get(patient), *(self.slides.get(case.slide_id) for case in own)]
-            if not (earlier := [place for place in known if place]):
-                new.append(own)
-                continue
-            if len({place.split for place in earlier}) > 1:
-                merged.append(patient)
-            # A model may have been trained on any of them, so they can no longer test it.
-            split = min((place.split for place in earlier), key=SPLITS.index)
-            self._place(own, split, [place.home for place in earlier])
-            tally.update((group, split) for group in _groups(own))
-
-        sizes: Counter[object] = Counter(group for own in by_patient.values() for group in _groups(own))
-        for own in sorted(new, key=lambda own: (_groups(own).both, self._lot(own[0].patient))):
-            split = self._neediest(_groups(own), tally, sizes)
-            self._place(own, split, [])
-            tally.update((group, split) for group in _groups(own))
-        return merged
-
-    def _place(self, own: Sequence[Case], split: Split, homes: Sequence[str]) -> None:
-        centres = Counter(case.centre for case in own)
-        home = next((home for home in homes if home in centres), centres.most_common(1)[0][0])
-        self.patients[own[0].patient] = place = Place(split, home)
-        self.slides |= {case.slide_id: place for case in own}
-
-    def _neediest(
-        self, groups: _Groups, tally: Counter[tuple[object, Split]], sizes: Counter[object]
-    ) -> Split:
-        """The split that is furthest below its share, summed over the groups that a patient is in.
-
-        One that is owed a patient of these labels and has none comes first: it could score no model on them.
+        `replaced` has the key of the slide whose name a new one has taken.
         """
-        total = sum(1 + sum(tally[group, split] for split in SPLITS) for group in groups)
-        need = {
-            split: (
-                share * sizes[groups.labels] >= 0.5 and not tally[groups.labels, split],
-                share * total - sum(tally[group, split] for group in groups),
-            )
-            for split, share in zip(SPLITS, self.proportions, strict=True)
-            if share
-        }
-        return max(need, key=need.__getitem__)
+        alike = defaultdict(list)
+        for patient, assignment in self.patients.items():
+            alike[gist(patient)].append(assignment)
+        moved, earlier, settled = [], {}, {}
+        for group in groups:
+            known = [self.slides[row.key] for row in group if row.key in self.slides]
+            known += [each for row in group if row.patient for each in alike[gist(row.patient)]]
+            # A name is the weakest evidence: its new slide may be of a patient who is placed already.
+            known = known or [self.slides[old] for r in group if (old := replaced.get(r.key)) in self.slides]
+            earlier[group[0].key] = known = sorted(known, key=lambda each: SPLITS.index(each.split))
+            # A model may have been trained on any of them, so they can no longer test it.
+            if split := _given(group) or (known[0].split if known else None):
+                settled[group[0].key] = split
+                self._place(group, split, known)
+                moved += [name_of(group)] * any(each.split != split for each in known)
 
-    def _lot(self, patient: str) -> bytes:
-        return hashlib.sha256(f"{self.seed}/{patient}".encode()).digest()
+        counted = [g for g in groups if usable(g) and (g[0].key in settled or any(row.patient for row in g))]
+        counted, strata = self._in_turn(counted, labels)
+        shares = dict(zip(SPLITS, self.proportions, strict=True))
+        dealt = deal_in_proportion(strata, [settled.get(group[0].key) for group in counted], shares)
+        for group, split in zip(counted, dealt, strict=True):
+            self._place(group, split, earlier[group[0].key])
+        return moved
+
+    def fold(self, groups: Sequence[Group], labels: Labels, options: TileOptions) -> dict[str, int]:
+        """The fold of each slide, by key. Patients whom a table reserves for the test have none."""
+        name, folds, whole_centres = options.fold_scheme, options.folds, options.whole_centres
+        if not (name and folds):
+            return {}
+        groups = [g for g in groups if usable(g) and g[0].key in self.slides and _given(g) != "test"]
+        units: dict[str, list[tuple[Group, Strata]]] = {}
+        for group, strata in zip(*self._in_turn(groups, labels), strict=True):
+            unit = self.slides[group[0].key].home if whole_centres else group[0].key
+            units.setdefault(unit, []).append((group, strata))
+        if len(units) < folds:
+            what = "centres" if whole_centres else "known patients"
+            raise SetupError(f"{folds} folds need as many {what}, and there are {len(units)}")
+
+        before = [
+            _commonest(self.slides[g[0].key].folds.get(name) for g, _ in unit) for unit in units.values()
+        ]
+        dealt = deal_evenly([[strata for _, strata in unit] for unit in units.values()], before, folds)
+        of_unit, of_slide = dict(zip(units, dealt, strict=True)), {}
+        for unit, fold in of_unit.items():
+            for group, _ in units[unit]:
+                own = self.slides[group[0].key]
+                self._remember(group, own._replace(folds={**own.folds, name: fold}))
+                # A slide away from its patient's home would take its centre into a second fold.
+                of_slide |= {r.key: fold for r in group if not whole_centres or of_unit.get(r.centre) == fold}
+        return of_slide
+
+    def _in_turn(self, groups: Sequence[Group], labels: Labels) -> tuple[list[Group], list[Strata]]:
+        """Stratum by stratum, and within each by lot."""
+        strata = stratified(
+            ([row.centre for row in own], [label for row in own for label in labels.get(row.key, ())])
+            for own in map(usable, groups)
+        )
+        lots = [hashlib.sha256(f"{self.seed}/{name_of(group)}".encode()).digest() for group in groups]
+        order = sorted(range(len(groups)), key=lambda number: (strata[number].both, lots[number]))
+        return [groups[number] for number in order], [strata[number] for number in order]
+
+    def _place(self, group: Group, split: Split, earlier: Sequence[Assignment]) -> None:
+        centres = Counter(row.centre for row in usable(group) or group)
+        home = next((each.home for each in earlier if each.home in centres), centres.most_common(1)[0][0])
+        folds = {name: fold for each in reversed(earlier) for name, fold in each.folds.items()}
+        self._remember(group, Assignment(split, home, folds))
+
+    def _remember(self, group: Group, assignment: Assignment) -> None:
+        self.patients |= {row.patient: assignment for row in group if row.patient}
+        self.slides |= {row.key: assignment for row in group}
 
 
-def _groups(own: Sequence[Case]) -> _Groups:
-    centres = tuple(sorted({case.centre for case in own}))
-    labels = tuple(sorted({label for case in own for label in case.labels}))
-    return _Groups((centres, labels), (centres, None), (None, labels))
-
-
-def held_out(tiles: pa.Table, centre: str) -> pa.Table:
-    """The same rows, split so that `centre` is the test set and the others are train and val.
+def held_out(tiles: pa.Table, centres: Sequence[str]) -> pa.Table:
+    """The same rows, split so that `centres` are the test set and the others are train and val.
 
     A patient with slides both there and elsewhere is used on the side of their home centre only.
     """
-    there, at_home = pc.equal(tiles["centre"], centre), pc.equal(tiles["home_centre"], centre)
-    elsewhere = pc.if_else(pc.equal(tiles["split"], "test"), "train", tiles["split"].cast(pa.string()))
-    split = pc.if_else(pc.equal(there, at_home), pc.if_else(there, "test", elsewhere), None)
-    return tiles.set_column(tiles.column_names.index("split"), "split", split)
+    there, at_home = (pc.is_in(tiles[column], pa.array(centres)) for column in ("centre", "home_centre"))
+    is_used = pc.and_(pc.equal(there, at_home), pc.is_valid(tiles["home_centre"]))
+    return tested_on(tiles, pc.if_else(is_used, there, None))
+
+
+def tested_on(tiles: pa.Table, chosen: pa.ChunkedArray) -> pa.Table:
+    """The same rows, with the `chosen` as the test set. Where that is null, they are in no split."""
+    others = pc.if_else(pc.equal(tiles["split"], "test"), "train", tiles["split"])
+    return tiles.set_column(tiles.column_names.index("split"), "split", pc.if_else(chosen, "test", others))
+
+
+def _given(group: Group) -> Split | None:
+    """The split that the cohort table gives."""
+    givers = {split: row for row in usable(group) for split in SPLITS if row.split == split}
+    if len(givers) > 1:
+        (one, first), (other, second), *_ = givers.items()
+        raise SetupError(
+            f"the cohort table puts {first.slide_id} in {one} and {second.slide_id} in {other}, but they "
+            "share a patient or a glass; give them one split, or exclude one with `stainops review`"
+        )
+    return next(iter(givers), None)
+
+
+def _commonest(folds: Iterator[int | None]) -> int | None:
+    counts = Counter(fold for fold in folds if fold is not None)
+    return counts.most_common(1)[0][0] if counts else None

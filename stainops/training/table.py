@@ -1,4 +1,4 @@
-"""tiles.parquet: its columns, and writing and reading it in bounded memory."""
+"""A tile index as a file: where it lies, its columns, and writing and reading it in bounded memory."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -6,40 +6,84 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from pydantic import BaseModel
 
 from stainops.errors import SetupError
 from stainops.storage import Location
 from stainops.storage.parquet import open_parquet
+from stainops.training.options import Limits, TileOptions, checked_name
 
-NAME = "tiles.parquet"
 LEDGER = "ledger/tiles"  # what is kept from one index to the next
+SCORES = ("tissue", "pen", "folds", "artefacts", "fat", "faint", "sharpness")
 SCHEMA = pa.schema(
     {
         "slide_id": pa.string(),
         "patient": pa.string(),
         "centre": pa.string(),
         "split": pa.string(),
+        "fold": pa.int32(),
         "x": pa.int32(),
         "y": pa.int32(),
         "span": pa.int32(),
         "size": pa.int32(),
         "mpp": pa.float64(),
         "downsample": pa.float64(),
-        "tissue": pa.float32(),
-        "pen": pa.float32(),
-        "artefacts": pa.float32(),
-        "sharpness": pa.float32(),
+        **dict.fromkeys(SCORES, pa.float32()),
         "label": pa.string(),
         "label_share": pa.float32(),
         "slide_label": pa.string(),
+        "target": pa.string(),
+        "value": pa.float64(),
+        "event": pa.bool_(),
+        "usual_split": pa.string(),
         "home_centre": pa.string(),
+        "key": pa.string(),
         "stamp": pa.string(),
     }
 )
 
+_NOT_IN_FORMAT_1 = {"fold", "folds", "fat", "faint", "target", "value", "event", "usual_split", "key"}
+_PROVENANCE = b"stainops"
 _BATCH_ROWS = 1 << 17
+
+
+class Provenance(BaseModel):
+    """How an index was made: JSON in its file's metadata, under "stainops"."""
+
+    options: TileOptions
+    """As they applied: with the scale that was chosen, and what earlier indexes handed on."""
+    seed: int
+    """Of the splits."""
+    software: str
+    made: str
+
+
+def index_file(root: Location, name: str | None = None) -> Location:
+    try:
+        return root / ("tiles.parquet" if name is None else f"tiles/{checked_name(name)}.parquet")
+    except ValueError as error:
+        raise SetupError(f"name: {error}") from None
+
+
+def index_files(root: Location) -> list[Location]:
+    """Every index of a dataset, the unnamed one first."""
+    entries = [index_file(root).entry(), *sorted((root / "tiles").entries(), key=lambda e: e.location.path)]
+    return [entry.location for entry in entries if entry and entry.location.name.endswith(".parquet")]
+
+
+def within(limits: Limits) -> pc.Expression:
+    """Picks the rows whose scores keep to `limits`. One that excludes nothing passes unknown scores too."""
+    wanted = pc.scalar(True)
+    for score in SCORES:
+        if least := getattr(limits, f"min_{score}", 0):
+            wanted &= pc.field(score) >= np.float32(least)
+        if (most := getattr(limits, f"max_{score}", 1)) < 1:
+            wanted &= pc.field(score) <= np.float32(most)
+    return wanted
 
 
 def with_constants(tiles: pa.Table, constants: Mapping[str, Any]) -> Iterator[pa.Table]:
@@ -47,16 +91,17 @@ def with_constants(tiles: pa.Table, constants: Mapping[str, Any]) -> Iterator[pa
     for start in range(0, len(tiles), _BATCH_ROWS):
         part = tiles.slice(start, _BATCH_ROWS)
         columns = [
-            pa.repeat(pa.scalar(constants[field.name], field.type), len(part))
-            if field.name in constants
-            else part[field.name]
+            part[field.name]
+            if field.name in part.column_names
+            else pa.repeat(pa.scalar(constants.get(field.name), field.type), len(part))
             for field in SCHEMA
         ]
         yield pa.table(columns, schema=SCHEMA)
 
 
-def write_index(path: Path, parts: Iterable[pa.Table]) -> None:
-    with pq.ParquetWriter(path, SCHEMA, compression="zstd") as writer:
+def write_index(path: Path, parts: Iterable[pa.Table], provenance: Provenance | None) -> None:
+    schema = SCHEMA.with_metadata({_PROVENANCE: provenance.model_dump_json()} if provenance else {})
+    with pq.ParquetWriter(path, schema, compression="zstd") as writer:
         waiting, rows = [], 0
         for part in parts:  # a row group for each of many small slides would swell the footer
             waiting.append(part)
@@ -64,31 +109,55 @@ def write_index(path: Path, parts: Iterable[pa.Table]) -> None:
             if rows >= _BATCH_ROWS:
                 writer.write_table(pa.concat_tables(waiting))
                 waiting, rows = [], 0
-        if waiting:
+        if rows:
             writer.write_table(pa.concat_tables(waiting))
 
 
-def read_index(tiles: Any, columns: Sequence[str]) -> Iterator[pa.Table]:
-    """Batches of an index that is a file, an Arrow table or a data frame."""
-    schema = pa.schema([SCHEMA.field(name) for name in columns])
-    if isinstance(tiles, str | os.PathLike):
-        tiles = Location.parse(tiles, "dest")
-    with _as_index(tiles if isinstance(tiles, Location) else "the table given"):
-        if isinstance(tiles, Location):
-            if (content := tiles.read_if_present()) is None:
+class IndexReader:
+    """An index that is a file, an Arrow table or a data frame."""
+
+    def __init__(self, tiles: Any) -> None:
+        tiles = Location.parse(tiles, "dest") if isinstance(tiles, str | os.PathLike) else tiles
+        self.name = str(tiles) if isinstance(tiles, Location) else "the table given"
+        with self._parsing():
+            if not isinstance(tiles, Location):
+                self._rows, metadata = pa.table(tiles), None
+            elif (content := tiles.read_if_present()) is None:
                 raise SetupError(f"there is no {tiles}; `stainops tiles` writes it")
-            batches = open_parquet(content).iter_batches(_BATCH_ROWS, columns=columns)
-        else:
-            batches = pa.table(tiles).to_batches(_BATCH_ROWS)
-        for batch in batches:
-            if missing := [name for name in columns if name not in batch.schema.names]:
-                raise ValueError(f"it lacks the columns {', '.join(missing)}")
-            yield pa.table(batch).select(columns).cast(schema)
+            else:
+                self._rows = open_parquet(content)
+                metadata = self._rows.schema_arrow.metadata
+            text = (metadata or {}).get(_PROVENANCE)
+            self.provenance = Provenance.model_validate_json(text) if text else None
 
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        """Columns that are newer than the index are null."""
+        schema = pa.schema([SCHEMA.field(name) for name in columns])
+        with self._parsing():
+            if isinstance(self._rows, pa.Table):
+                batches = self._rows.to_batches(_BATCH_ROWS)
+            else:
+                batches = self._rows.iter_batches(_BATCH_ROWS, columns=columns)
+            for batch in batches:
+                absent = set(columns).difference(batch.schema.names)
+                if missing := sorted(absent - _NOT_IN_FORMAT_1):
+                    raise ValueError(f"it lacks the columns {', '.join(missing)}")
+                cells = {name: pa.nulls(len(batch)) if name in absent else batch[name] for name in columns}
+                yield pa.table(cells).cast(schema)
 
-@contextmanager
-def _as_index(name: object) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError, ValueError, TypeError) as error:
-        raise SetupError(f"{name} is not a tile index ({error}); `stainops tiles` writes one") from None
+    def distinct(self, columns: Sequence[str]) -> list[dict[str, Any]]:
+        """The different rows that these columns hold, in the order in which they appear."""
+        found: dict[tuple[Any, ...], dict[str, Any]] = {}
+        for batch in self.batches(columns):
+            rows = batch.group_by(columns, use_threads=False).aggregate([]).to_pylist()
+            found |= {tuple(row.values()): row for row in rows}
+        return list(found.values())
+
+    @contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError, ValueError, TypeError) as error:
+            raise SetupError(
+                f"{self.name} is not a tile index ({error}); `stainops tiles` writes one"
+            ) from None

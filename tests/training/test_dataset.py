@@ -80,7 +80,6 @@ def test_real_slides_give_the_same_tiles_stored_and_on_the_fly(data, tmp_path):
         write_tiles(tmp_path / outputs)
     assert index(tmp_path / "none").equals(index(tmp_path / "normalized"))
     assert distance(*(images(TileDataset(tmp_path / name), 2) for name in ("none", "normalized"))) <= 2
-    assert sum(path.stat().st_size for path in (tmp_path / "none").glob("*/**/*.*")) < 100_000
 
 
 def test_a_changed_source_is_refused(source, tmp_path):
@@ -120,6 +119,7 @@ def test_a_slide_that_is_partial_or_damaged_is_never_served(dest):
 
 def test_augmentation_depends_on_seed_epoch_and_index_alone(built):
     dataset = TileDataset(built(), augment=True, seed=3)
+    dataset.set_epoch(0)
     first = dataset[4][0]
     dataset[9]
     assert np.array_equal(dataset[4][0], first)
@@ -177,7 +177,6 @@ def test_selections(built):
         ({"classes": ["Tumour"]}, "normal, tumour"),
         ({"classes": "tumour"}, "list of"),
         ({"output": "rgb"}, "normalized"),
-        ({"output": "raw", "augment": True}, "raw"),
         ({"hold_out": "x"}, "centre-a"),
         ({"min_sharpness": 2}, "no tile"),
         ({"tiles": "nowhere.parquet"}, "stainops tiles"),

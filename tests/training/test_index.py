@@ -73,7 +73,7 @@ def test_pen_and_blur_are_scored_where_they_lie(tmp_path):
     cover[560:688, :256] = 1
     write_slide(tmp_path / "source/a.tiff", painted(rgb, cover, PENS["green"]))
     build_dataset(tmp_path / "source", dest := tmp_path / "dest", method="macenko")
-    write_tiles(dest, min_tissue=0)
+    write_tiles(dest, min_tissue=0, max_pen=1)
     tiles = index(dest)
     marked, blurred = (tiles.x == 0) & (tiles.y == 512), tiles.x == 768
     assert 0.45 < tiles.pen[marked].item() < 0.75
@@ -83,7 +83,7 @@ def test_pen_and_blur_are_scored_where_they_lie(tmp_path):
 
     shutil.rmtree(dest / "slides/a.tiff.zarr/normalized")  # a second index reads no pixels
     write_tiles(dest, min_tissue=0)
-    assert index(dest).equals(tiles)
+    assert index(dest).equals(tiles[tiles.pen == 0].reset_index(drop=True))
 
 
 def test_splits_keep_their_members_as_slides_arrive(source, tmp_path):

@@ -1,0 +1,35 @@
+"""Which slides must share a split."""
+
+from collections.abc import Sequence
+
+from scipy.cluster.hierarchy import DisjointSet
+
+from stainops.archive.labelling import gist
+from stainops.store.tables import SlideRow
+
+Group = Sequence[SlideRow]
+"""The slides of one patient, with all their copies and rescans, and the patients of those in turn."""
+
+
+def grouped(rows: Sequence[SlideRow]) -> list[Group]:
+    """A slide that a person excluded does not tie its patient in: it may be the one that was mislabelled."""
+    slides = {row.slide_id: row.replace(patient=None) if row.decision == "exclude" else row for row in rows}
+    ties = DisjointSet()
+    for slide_id, row in slides.items():
+        ties.add(slide_id)
+        for tie in filter(None, [row.duplicate_of, row.same_glass_as, row.patient and (gist(row.patient),)]):
+            ties.add(tie)
+            ties.merge(slide_id, tie)
+    groups: dict[object, list[SlideRow]] = {}
+    for slide_id in sorted(slides):
+        groups.setdefault(ties[slide_id], []).append(slides[slide_id])
+    return list(groups.values())
+
+
+def usable(group: Group) -> Group:
+    return [row for row in group if row.usable]
+
+
+def name_of(group: Group) -> str:
+    """Its first patient or, failing that, its first slide."""
+    return min((row.patient for row in group if row.patient), default=group[0].slide_id)

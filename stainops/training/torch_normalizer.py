@@ -1,0 +1,60 @@
+"""Normalise and augment batches where the model runs. Importing this module imports torch."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from stainops.errors import SetupError
+from stainops.stains.colour_map import ColourMap, Match
+from stainops.stains.profile import StainProfile
+from stainops.training.augmentation import StainJitter
+
+
+class TorchNormalizer(torch.nn.Module):
+    """Maps (n, 3, y, x) uint8 RGB to the same, on the device that it is on. It has no parameters.
+
+    Given `profiles` (one, or one for each image), the images are raw and are normalised to `reference`.
+    Without, they are normalised already. In training mode, `augment` then jitters each image's stains, by
+    draws that follow `torch.manual_seed`.
+
+        normalizer = stainops.Preprocessor.from_dataset("demo").module(augment=True)
+        images = normalizer(raw.cuda(), profile)
+    """
+
+    def __init__(
+        self, reference: StainProfile, match: Match | None = None, augment: bool | StainJitter = False
+    ) -> None:
+        super().__init__()
+        self.reference, self.match, self.jitter = reference, match, StainJitter.of(augment)
+
+    def forward(
+        self, images: torch.Tensor, profiles: StainProfile | Sequence[StainProfile] | None = None
+    ) -> torch.Tensor:
+        if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] != 3:
+            raise SetupError(
+                f"images must be uint8 of (n, 3, y, x), not {images.dtype} of {tuple(images.shape)}"
+            )
+        if profiles is None and self.jitter is None:
+            raise SetupError("give the profile of the images' slide, such as tiles.record.profile")
+        if profiles is not None:
+            each = [profiles] * len(images) if isinstance(profiles, StainProfile) else profiles
+            images = self._normalized(images, each)
+        if self.jitter and self.training and len(images):
+            rng = np.random.default_rng(torch.randint(2**62, (), device="cpu").item())
+            draws = np.array([self.jitter.matrix(rng) for _ in range(len(images))])
+            images = ColourMap(self.reference, self.reference, self.match).jitter_normalized(images, draws)
+        return images
+
+    def _normalized(self, raw: torch.Tensor, profiles: Sequence[StainProfile]) -> torch.Tensor:
+        if len(profiles) != len(raw):
+            raise SetupError(f"{len(raw)} images need one profile or as many, not {len(profiles)}")
+        by_slide = defaultdict(list)
+        for number, profile in enumerate(profiles):
+            by_slide[id(profile)].append(number)
+        normalized = torch.empty_like(raw)
+        for numbers in by_slide.values():
+            colour_map = ColourMap(profiles[numbers[0]], self.reference, self.match)
+            normalized[numbers] = colour_map.normalize_planes(raw[numbers])
+        return normalized
