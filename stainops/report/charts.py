@@ -19,7 +19,7 @@ MAX_STRIP_DOTS = 20  # beyond it, a strip shows percentiles
 LABEL_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _STAIN_DENSITIES = (0.9, 0.55)  # at which haematoxylin and eosin look as they do in tissue
 # Axes never zoom in further than these, so that a trifle looks like one.
-_LEAST_NMI, _LEAST_LAB, _LEAST_SHARE = 0.1, 10, 10
+_LEAST_NMI, LEAST_LAB, _LEAST_SHARE = 0.1, 10, 10
 _NAME_LETTERS = 14
 _ROOM_FOR_NAMES = 1.3
 _LETTER_WIDTH, _LINE_HEIGHT = 1.5, 6  # in per cent of a plot
@@ -114,7 +114,7 @@ def colour_map(slides: Group, paints: dict[str, str] | None = None) -> Change[Sc
     drawable = [i for i, row in enumerate(slides.rows) if not paints or row.label in paints]
     shown = np.random.default_rng(0).permutation(drawable)[:MAX_DOTS]
     rows, labs = [slides.rows[i] for i in shown], [lab[shown, :3] for lab in slides.lab]
-    x, y = (Axis.around(np.vstack(labs)[:, column], _LEAST_LAB) for column in (2, 0))
+    x, y = (Axis.around(np.vstack(labs)[:, column], LEAST_LAB) for column in (2, 0))
 
     def scatter(lab: Floats) -> Scatter:
         colours = [paints[row.label or ""] for row in rows] if paints else tissue_colours(lab)

@@ -1,4 +1,4 @@
-"""The slides that are done, as arrays, and their statistics by centre or by label."""
+"""The usable slides, as arrays, and their statistics by centre or by label."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -25,7 +25,7 @@ class Change(NamedTuple, Generic[T]):
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """One or more slides that are done: a centre's, a label's, or all of them."""
+    """One or more usable slides: a centre's, a label's, or all of them."""
 
     name: str
     rows: list[SlideRow]
@@ -124,9 +124,9 @@ class Grouping:
         return [group for group in self.groups if group in chosen]
 
 
-def done_slides(rows: Iterable[SlideRow]) -> Group | None:
-    done = [row for row in rows if row.status == "done"]
-    return Group("All slides", done) if done else None
+def usable_slides(rows: Iterable[SlideRow]) -> Group | None:
+    usable = [row for row in rows if row.usable]
+    return Group("All slides", usable) if usable else None
 
 
 def _mean_distance(points: Floats) -> float:

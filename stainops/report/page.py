@@ -1,39 +1,56 @@
-"""report.html: one self-contained page that says whether a dataset came out well."""
+"""report.html: one static page that says whether a dataset came out well, and shows each of its slides."""
 
+import base64
+import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import cache
-from typing import Any
+from importlib.resources import files
+from typing import Any, NamedTuple, get_args
 
 import jinja2
 
 from stainops.report import charts, findings, selection
-from stainops.report.concerns import FLAG_MEANINGS, concerns
-from stainops.report.groups import Group, Grouping, done_slides
+from stainops.report.catalogue import catalogue
+from stainops.report.centres import ranked_centres
+from stainops.report.concerns import Standing, concerns, standing, why
+from stainops.report.groups import Group, Grouping, usable_slides
 from stainops.report.prediction import MIN_PATIENTS
-from stainops.report.thumbnails import MASK_COLOURS, Thumbnails
+from stainops.report.thumbnails import embedded_pairs
+from stainops.slides.flags import FLAG_MEANINGS
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
+from stainops.store.previews import MASK_COLOURS
 from stainops.store.tables import SlideRow
 
-PAIRS = 12
-CARDS = 4  # in a row
-MAX_FURTHEST = 100
+PAIRS = 6
 SHORT_LIST = 20  # rows that are taken in at a glance
 MAX_GROUPS = 500
-MAX_LISTED = 20_000  # slides of each kind: failed, rejected and flagged
+MAX_LISTED = 20_000  # slides in each list
+_SCRIPTS = ("elements", "marks", "gallery", "viewer", "main")
+
+
+class Script(NamedTuple):
+    text: str
+    hash: str
+    """By which the page's content security policy lets this script run, and no other."""
 
 
 def write_report(dataset: Dataset, rows: Sequence[SlideRow]) -> Location:
-    """Write DEST/report.html from the table, and from the previews of a fixed number of slides."""
-    slides = done_slides(rows)
+    """Write DEST/report.html anew, from the rows and the previews of a fixed number of slides."""
+    slides, ranking = usable_slides(rows), ranked_centres(rows)
     page = _template().render(
         name=dataset.root.name,
         manifest=dataset.manifest,
         written=datetime.now(UTC),
-        total=len(rows),
+        verdicts=findings.verdicts(slides, ranking),
+        counts=Counter(map(standing, rows)),
+        flags=Counter(flag for row in rows for flag in row.flags),
+        ranking=ranking,
+        catalogue=catalogue(dataset, rows),
         concerns=concerns(rows),
-        verdict=findings.overall(slides, len(rows)),
+        decided=[row for row in rows if row.decision],
         slides=slides,
         **(_evidence(dataset, slides) if slides else {}),
     )
@@ -43,25 +60,12 @@ def write_report(dataset: Dataset, rows: Sequence[SlideRow]) -> Location:
 
 
 def _evidence(dataset: Dataset, slides: Group) -> dict[str, Any]:
-    centres, labels = Grouping.of(slides, "centre"), Grouping.of(slides, "label")
-    pairs = sorted(selection.typical(centres.groups, PAIRS), key=lambda row: row.centre)
-    cards = CARDS if len(slides.rows) <= MAX_FURTHEST else 2 * CARDS
-    ranked = selection.furthest(slides, min(MAX_FURTHEST, len(slides.rows) // 2))
-    furthest = ranked[:cards]
-    shown = {row.slide_id for row, _ in furthest}
-    flagged = selection.varied_flags(
-        [row for row in slides.rows if row.flags and row.slide_id not in shown], cards
-    )
-    ordinary = selection.evenly([row for row in pairs if not row.flags and row.slide_id not in shown], CARDS)
+    centres = Grouping.of(slides, "centre")
+    typical = sorted(selection.typical(centres.groups, PAIRS), key=lambda row: row.centre)
     return {
         "centres": centres,
-        "labels": labels,
-        "pairs": pairs,
-        "ranked": ranked,
-        "furthest": furthest,
-        "flagged": flagged,
-        "ordinary": ordinary,
-        "thumbnails": Thumbnails(dataset, [*pairs, *flagged, *(row for row, _ in furthest)]),
+        "labels": Grouping.of(slides, "label"),
+        "pairs": embedded_pairs(dataset, typical),
     }
 
 
@@ -78,15 +82,26 @@ def _template() -> jinja2.Template:
         "charts": charts,
         "findings": findings,
         "selection": selection,
+        "script": _script(),
+        "why": why,
+        "zip": zip,
         "FLAG_MEANINGS": FLAG_MEANINGS,
         "MASK_COLOURS": MASK_COLOURS,
         "MAX_GROUPS": MAX_GROUPS,
         "MAX_LISTED": MAX_LISTED,
         "MIN_PATIENTS": MIN_PATIENTS,
         "SHORT_LIST": SHORT_LIST,
+        "STANDINGS": get_args(Standing),
     }
     environment.filters |= {"counted": _counted, "figure": _figure}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.get_template("page.html")
+
+
+def _script() -> Script:
+    folder = files("stainops.report") / "templates" / "scripts"
+    text = "\n".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    return Script(text, f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}")
 
 
 def _counted(count: int, noun: str) -> str:

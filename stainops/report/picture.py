@@ -10,9 +10,9 @@ from scipy import ndimage
 from stainops.errors import StainopsError
 from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box
-from stainops.report.groups import Change, done_slides
+from stainops.report.groups import Change, usable_slides
 from stainops.report.selection import typical
-from stainops.report.thumbnails import UNAVAILABLE, preview_of
+from stainops.report.thumbnails import UNAVAILABLE, tile_pair
 from stainops.slides.opening import open_slide
 from stainops.store.dataset import Dataset
 from stainops.store.images import stored_images
@@ -30,7 +30,7 @@ _INK, _FAINT, _BLANK = "#241f2e", "#6b6577", "#f1eff4"
 
 def before_after(dataset: Dataset, rows: Sequence[SlideRow]) -> Image.Image:
     """A field of each centre's typical slide. Of many centres, the choice runs from darkest to palest."""
-    slides = done_slides(rows)
+    slides = usable_slides(rows)
     centres = slides.split("centre") if slides else []
     chosen = typical(centres, min(len(centres), MAX_CENTRES))
     left, top = _MARGIN + _ROW_HEADING, _MARGIN + _COLUMN_HEADING
@@ -47,17 +47,17 @@ def before_after(dataset: Dataset, rows: Sequence[SlideRow]) -> Image.Image:
         x = left + column * (width + _GAP)
         name = _shortened(row.centre, width)
         draw.text((x + width // 2, top - 12), name, _FAINT, _font(name), "ms")
-        for y, field in zip(tops, _fields(dataset, row.slide_id, width, height), strict=True):
+        for y, field in zip(tops, _fields(dataset, row, width, height), strict=True):
             picture.paste(ImageOps.fit(field, (width, height), Image.Resampling.LANCZOS), (x, y), rounded)
     return picture
 
 
-def _fields(dataset: Dataset, slide_id: str, width: int, height: int) -> Change[Image.Image]:
+def _fields(dataset: Dataset, row: SlideRow, width: int, height: int) -> Change[Image.Image]:
     """Sharp pixels while the source is as it was, and otherwise the slide's small preview."""
     with suppress(StainopsError, *UNAVAILABLE):
-        return _sharp_fields(dataset, slide_id, width, height)
-    if preview := preview_of(dataset, slide_id):
-        return Change(preview.before, preview.after)
+        return _sharp_fields(dataset, row.slide_id, width, height)
+    if pair := tile_pair(dataset, row):
+        return pair
     blank = Image.new("RGB", (width, height), _BLANK)
     ImageDraw.Draw(blank).text((width // 2, height // 2), "no picture", _FAINT, _font(""), "mm")
     return Change(blank, blank)
@@ -68,7 +68,7 @@ def _sharp_fields(dataset: Dataset, slide_id: str, width: int, height: int) -> C
     record = plan.record
     box = _richest_box(dataset, record, width, height)
     source = open_slide(record.unchanged_source(), record.table_mpp)
-    before = next(read_scaled(source, record.downsample, [box]))
+    before = next(read_scaled(source, record.downsample, [box], record.filter))
     if stored := stored_images(dataset.folder(slide_id), plan).get("normalized"):
         after = np.moveaxis(stored.read(0, box), 0, -1)
     else:

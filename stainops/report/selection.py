@@ -37,25 +37,13 @@ def oddest_first(groups: Sequence[Group]) -> list[Group]:
     return sorted(groups, key=lambda group: (group.is_small, -abs(group.nmi.after.mean() - usual)))
 
 
-def furthest(slides: Group, count: int) -> list[tuple[SlideRow, float]]:
-    """The slides whose normalised colour is furthest from the median slide's, each with that ΔE."""
-    distances = _from_median(slides.lab.after)
-    return [(slides.rows[i], float(distances[i])) for i in np.argsort(-distances, kind="stable")[:count]]
-
-
-def varied_flags(rows: Sequence[SlideRow], count: int) -> list[SlideRow]:
-    """Flagged slides: first one for each flag, commonest flag first."""
-    flags = Counter(flag for row in rows for flag in row.flags).most_common()
-    turns = zip_longest(*([row for row in rows if flag in row.flags][:count] for flag, _ in flags))
-    return list({row.slide_id: row for row in chain.from_iterable(turns) if row}.values())[:count]
-
-
 def _typical_first(group: Group, labels: Counter[str | None]) -> list[SlideRow]:
     """Unflagged slides of the commonest label lead, so that like is shown beside like."""
     flagged = [bool(row.flags) for row in group.rows]
     rarity = [-labels[row.label] for row in group.rows]
-    return [group.rows[i] for i in np.lexsort(np.array([_from_median(group.lab.before), rarity, flagged]))]
+    return [group.rows[i] for i in np.lexsort(np.array([from_median(group.lab.before), rarity, flagged]))]
 
 
-def _from_median(lab: Floats) -> Floats:
+def from_median(lab: Floats) -> Floats:
+    """Each slide's ΔE from the median slide."""
     return np.linalg.norm(lab[:, :3] - np.median(lab[:, :3], axis=0), axis=1)

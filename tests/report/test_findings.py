@@ -1,13 +1,14 @@
 import pytest
 
 from stainops.report import findings
-from stainops.report.groups import Change, Grouping, done_slides
+from stainops.report.centres import ranked_centres
+from stainops.report.groups import Change, Grouping, usable_slides
 from stainops.report.prediction import Prediction, Score
 from tests.support.slide_rows import made_up_rows, slide_row
 
 
 def cohort(**effects):
-    return done_slides(made_up_rows(400, 8, **effects))
+    return usable_slides(made_up_rows(400, 8, **effects))
 
 
 @pytest.mark.parametrize(
@@ -28,12 +29,35 @@ def test_the_headline_follows_the_true_effect(centre_effect, tone, words):
 def test_a_good_result_on_a_minority_is_no_good_headline():
     assert findings.overall(cohort(centre_effect=(12, 0)), 1000) == (
         "doubt",
-        "Most slides were not normalised.",
+        "Most slides are not usable.",
     )
 
 
+@pytest.mark.parametrize(
+    ("centres", "fields", "headline"),
+    [
+        (["leeds"], {"status": "failed"}, "Every slide from leeds failed."),
+        (["{a}", "b", "c"], {"status": "failed"}, "Every slide from b, c and {a} failed."),
+        (list("abcde"), {"status": "rejected"}, "No slide from a, b and 3 other centres is usable."),
+        (["leeds"], {"held": "PAS"}, "No slide from leeds is usable."),
+    ],
+)
+def test_a_lost_centre_is_the_headline_however_well_the_rest_came_out(centres, fields, headline):
+    rows = made_up_rows(40, 4, centre_effect=(12, 0)) + [slide_row(c, c, **fields) for c in centres]
+    lost, rest = findings.verdicts(usable_slides(rows), ranked_centres(rows))
+    assert (lost, rest.tone) == (("doubt", headline), "good")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "words"),
+    [(10, 4, "60% less"), (10, 11, "10% more"), (0, 0, "as before"), (0, 1, "over twice as much")],
+)
+def test_a_change_is_put_in_words(before, after, words):
+    assert findings.change_in_words(before, after) == words
+
+
 def test_identical_slides_are_neither_better_nor_worse():
-    assert "alike in colour already" in findings.overall(done_slides(map(slide_row, "xyz")), 3).text
+    assert "alike in colour already" in findings.overall(usable_slides(map(slide_row, "xyz")), 3).text
 
 
 @pytest.mark.parametrize(

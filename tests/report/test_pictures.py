@@ -3,13 +3,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import ImageColor
 
 from stainops.report.picture import WIDTH, before_after
-from stainops.report.thumbnails import MASK_COLOURS, overlay
 from stainops.store.index import Index
 from stainops.store.previews import read_preview
-from stainops.store.shares import Shares
 from tests.support.archives import put_slide
 from tests.support.datasets import build_dataset
 from tests.support.slide_rows import slide_row
@@ -59,16 +56,3 @@ def test_a_preview_shows_one_patch_twice_in_tens_of_kilobytes(two_centres):
     assert np.corrcoef(before, after)[0, 1] > 0.9
     assert after.mean() > before.mean() + 10
     assert sum(path.stat().st_size for path in Path(ledger.path).iterdir()) < 400_000
-
-
-def test_masks_are_drawn_where_they_are_and_leave_the_slide_visible():
-    tissue, ink, fold = np.zeros((3, 500, 1000), np.float32)
-    tissue[100:400, 100:400] = ink[:250, 500:750] = fold[300:, 800:] = 1
-    layer = np.asarray(overlay(Shares(tissue, tissue, 0 * ink, ink, fold, ink + fold, 0 * ink), (200, 100)))
-    scale = 1000 / layer.shape[1]
-    boxes = {"tissue": (100, 100, 400, 400), "ink": (0, 500, 250, 750), "artefacts": (300, 800, 500, 1000)}
-    for name, box in boxes.items():
-        marked = np.argwhere((layer == ImageColor.getcolor(MASK_COLOURS[name], "RGBA")).all(axis=-1))
-        assert scale * np.r_[marked.min(axis=0), marked.max(axis=0) + 1] == pytest.approx(box, abs=2 * scale)
-    assert not layer[35:95, 35:95, 3].any()
-    assert 0.2 < (layer[10:55, 135:185, 3] > 0).mean() < 0.5

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stainops.report import charts, selection
-from stainops.report.groups import Grouping, done_slides
+from stainops.report.centres import ranked_centres
+from stainops.report.groups import Grouping, usable_slides
 from stainops.stains.vectors import RUIFROK
 from tests.support.slide_rows import USUAL_LAB, made_up_rows, slide_row
 
@@ -23,23 +24,36 @@ def test_spread_and_gap_are_distances_in_lab():
         for centre, before, after in [("a", 40, 59), ("b", 70, 61)]
         for i in range(3)
     ]
-    assert done_slides(rows).spread == pytest.approx((15, 1))
+    assert usable_slides(rows).spread == pytest.approx((15, 1))
     outlier = slide_row("c", "too small to count", lab_before=shade(5))
-    assert Grouping.of(done_slides([*rows, outlier]), "centre").gap == pytest.approx((30, 2))
+    assert Grouping.of(usable_slides([*rows, outlier]), "centre").gap == pytest.approx((30, 2))
 
 
 def test_slides_without_a_label_are_in_no_group_and_no_prediction():
     rows = [row.replace(label=None) if i % 4 == 0 else row for i, row in enumerate(made_up_rows(40, 2))]
-    labels = Grouping.of(done_slides(rows), "label")
+    labels = Grouping.of(usable_slides(rows), "label")
     assert [group.name for group in labels.groups] == ["normal", "tumour"]
     assert labels.slides == labels.prediction.after.patients == 30
 
 
-def test_the_furthest_slides_are_those_spoilt_by_normalising():
-    rows = [slide_row(str(i), lab_before=shade(10 * i)) for i in range(9)]
-    rows[3], rows[5] = rows[3].replace(lab_after=shade(52)), rows[5].replace(lab_after=shade(80))
-    found = selection.furthest(done_slides(rows), 2)
-    assert [(row.slide_id, distance) for row, distance in found] == [("5", 20), ("3", 8)]
+def test_centres_are_ranked_by_their_distance_from_all_other_usable_slides():
+    sizes_and_shades = {"near": (6, 20, 60), "far": (2, 50, 70), "between": (2, 50, 56)}
+    rows = [
+        slide_row(f"{centre}/{i}", centre, lab_before=shade(before), lab_after=shade(after))
+        for centre, (size, before, after) in sizes_and_shades.items()
+        for i in range(size)
+    ]
+    rows += [
+        slide_row("pas", "near", held="PAS", lab_after=shade(5)),
+        slide_row("x", "zero", status="failed"),
+    ]
+    lost, *ranked = ranked_centres(rows)
+    assert (lost.name, lost.distance, lost.has_failed) == ("zero", None, True)
+    assert [centre.name for centre in ranked] == ["far", "between", "near"]
+    assert np.array([c.distance for c in ranked]) == pytest.approx(
+        np.array([(22.5, 11), (22.5, 6.5), (30, 3)])
+    )
+    assert ranked[-1].counts == {"usable": 6, "held": 1}
 
 
 def test_typical_slides_span_the_centres_and_ignore_the_result():
@@ -49,19 +63,14 @@ def test_typical_slides_span_the_centres_and_ignore_the_result():
         for step in (-3, 0, 3)
     ]
     rows = [row.replace(lab_after=shade(5)) if row.slide_id.endswith("/0") else row for row in rows]
-    chosen = selection.typical(done_slides(rows).split("centre"), 4)
+    chosen = selection.typical(usable_slides(rows).split("centre"), 4)
     assert [row.slide_id for row in chosen] == ["0/0", "10/0", "20/0", "30/0"]
-
-
-def test_a_rare_flag_is_shown_among_many_common_ones():
-    rows = [*(slide_row(str(i), flags=["pen"]) for i in range(50)), slide_row("z", flags=["faded"])]
-    assert [row.slide_id for row in selection.varied_flags(rows, 3)] == ["0", "z", "1"]
 
 
 def test_an_odd_centre_comes_first_unless_it_is_too_small_to_judge():
     centres = {"a": (0.70, 3), "b": (0.71, 3), "c": (0.69, 3), "odd": (0.6, 3), "lone": (0.9, 1)}
     rows = [slide_row(f"{c}{i}", c, nmi_after=nmi) for c, (nmi, size) in centres.items() for i in range(size)]
-    names = [group.name for group in selection.oddest_first(done_slides(rows).split("centre"))]
+    names = [group.name for group in selection.oddest_first(usable_slides(rows).split("centre"))]
     assert (names[0], names[-1]) == ("odd", "lone")
 
 
@@ -75,14 +84,14 @@ def test_an_axis_holds_its_values_and_has_a_few_ticks(values, least_span):
 
 def test_alternating_labels_are_both_drawn_in_a_sample():
     count = 2 * charts.MAX_DOTS - 1
-    slides = done_slides(slide_row(str(i), label="nt"[i % 2]) for i in range(count))
+    slides = usable_slides(slide_row(str(i), label="nt"[i % 2]) for i in range(count))
     dots = charts.colour_map(slides, {"n": "blue", "t": "red"}).after.dots
     assert np.mean([dot.colour == "red" for dot in dots]) == pytest.approx(0.5, abs=0.1)
 
 
 def test_an_outlying_centre_is_named_among_hundreds_and_names_keep_apart():
     rows = [*made_up_rows(200, 200), slide_row("x", "stray", haematoxylin=[0.3, 0.6, 0.74])]
-    haematoxylin, eosin = charts.stain_maps(done_slides(rows).split("centre"), RUIFROK)
+    haematoxylin, eosin = charts.stain_maps(usable_slides(rows).split("centre"), RUIFROK)
     assert "stray" in [name for *_, name in haematoxylin.names]
     assert len(eosin.names) > 3
     for (x, y, _), (u, v, _) in combinations(eosin.names, 2):
