@@ -6,10 +6,16 @@ import re
 import unicodedata
 
 from stainops.errors import SetupError
+from stainops.formats.resolution import COARSEST, FINEST
 
-MPP_RANGE = (0.05, 16)  # the top is below 20 and 40, which in this column are magnifications
-
+_MAGNIFICATIONS = (20, 40, 60)
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "tune", "tuning"), "val"),
+    **dict.fromkeys(("test", "testing", "holdout", "hold-out"), "test"),
+}
 _BLANKS = {"", "-", "–", "—", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"}
+_BLANKS |= {"'--", "[not available]", "[not applicable]"}  # GDC's and cBioPortal's
 _UNKNOWNS = {"?", "none", "unknown", "missing"}  # as a label, each of these may be a class
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u202a\u202c\ufeff"))
 _CONTROL = re.compile(r"[\x00-\x1f]")
@@ -17,7 +23,7 @@ _GUARDED = re.compile(r'="(.*)"')  # how exports keep a spreadsheet from droppin
 _FORMULA_ERROR = re.compile(r"#(REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
 _ROUNDED = re.compile(r"\d([.,]\d+)?[Ee]\+\d+")
 _EXACT_DIGITS = 15  # that a spreadsheet keeps of a number
-_MPP = re.compile(r"(\d*[.,]?\d+(?:e[-+]?\d+)?)\s*(?:(?:[uμ]m|microns?)(?:\s*/\s*(?:px|pixel))?|mpp)?", re.I)
+_MPP = re.compile(r"(\d*[.,]?\d+(?:e[-+]?\d+)?)\s*((?:[uμ]m|microns?)(?:\s*/\s*(?:px|pixel))?|mpp)?", re.I)
 
 
 def text(cell: object) -> str:
@@ -56,15 +62,37 @@ def name(cell: object, column: str) -> str | None:
     return value
 
 
+def other(cell: object) -> str | None:
+    """The text in a column that has no meaning to stainops. Nothing in it is an error."""
+    if isinstance(cell, datetime.datetime) and cell.time() == datetime.time() and not cell.tzinfo:
+        cell = cell.date()
+    value = text(cell)
+    return None if value.lower() in _BLANKS or _FORMULA_ERROR.fullmatch(value) else value
+
+
 def mpp(cell: object) -> float | None:
     """µm per pixel, with a decimal point or comma and with or without its unit."""
     if (value := name(cell, "mpp")) is None:
         return None
-    low, high = MPP_RANGE
+    advice = "give µm per pixel (about 0.25 at 40x and 0.5 at 20x)"
     match = _MPP.fullmatch(unicodedata.normalize("NFKC", value))  # which also makes µ a Greek mu
-    if match and low <= (number := float(match[1].replace(",", "."))) <= high:
-        return number
-    raise SetupError(
-        f"the mpp {value!r} is not a number from {low} to {high}; "
-        "give µm per pixel (about 0.25 at 40x and 0.5 at 20x), or empty the cell"
-    )
+    if not match or not FINEST <= (number := float(match[1].replace(",", "."))) <= COARSEST:
+        raise SetupError(
+            f"the mpp {value!r} is not a number from {FINEST:g} to {COARSEST:g}; {advice}, or empty the cell"
+        )
+    if number in _MAGNIFICATIONS and not match[2]:
+        raise SetupError(f"the mpp {value!r} looks like a magnification; {advice}, or write '{number:g} µm'")
+    return number
+
+
+def names_a_split(value: str) -> bool:
+    return value.casefold() in _SPLITS
+
+
+def split(cell: object) -> str | None:
+    """train, val or test."""
+    if (value := name(cell, "split")) is None:
+        return None
+    if not names_a_split(value):
+        raise SetupError(f"the split {value!r} is not train, val or test; correct it, or empty the cell")
+    return _SPLITS[value.casefold()]

@@ -1,33 +1,30 @@
-"""The cohort table: what the user knows about each slide."""
+"""The cohort table: what the user knows about each slide, or about each patient."""
 
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from stainops.archive import cells
-from stainops.archive.sheets import MisquotedError, Sheet, sheets
-from stainops.errors import SetupError, StorageError
+from stainops.archive.spreadsheet import Entries, Spreadsheet, on_line, open_spreadsheet
+from stainops.errors import some
 from stainops.storage import Location
 
-MAX_BYTES = 512 << 20
-_HEADER_LINES = 100  # among which the header must be
-
-# Best first. "Site" and "case" are left out on purpose: a site may be an organ, and a patient has many cases.
-_HEADINGS = {
+# "Site" and "case" are left out on purpose: a site may be an organ, and a patient has many cases.
+HEADINGS = {
     "slide": ("slide", "slideid", "slidename", "filename", "file", "slidepath", "filepath", "path",
-              "imageid", "image"),
+              "imageid", "image", "wsi"),
     "centre": ("centre", "center", "centreid", "centerid", "centrename", "centername"),
-    "patient": ("patient", "patientid"),
+    "patient": ("patient", "patientid", "bcrpatientbarcode", "casesubmitterid", "casessubmitterid"),
     "label": ("label",),
     "mpp": ("mpp", "micronsperpixel"),
+    "stain": ("stain", "staining"),
+    "split": ("split",),
 }  # fmt: skip
+FACTS = ("centre", "patient", "label", "mpp", "stain", "split")
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One line of the table. What it leaves empty is None."""
+    """One line of the table. What it leaves empty is None, or is not among its other `columns`."""
 
     line: int
     slide: str | None
@@ -35,111 +32,64 @@ class Row:
     patient: str | None = None
     label: str | None = None
     mpp: float | None = None
+    stain: str | None = None
+    split: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class CohortTable:
     rows: tuple[Row, ...]
-    ignored_columns: tuple[str, ...] = ()
-    """Headings that mean nothing to stainops, one of which the user may have meant as a missing column."""
-    missing_columns: tuple[str, ...] = ()
+    by_patient: bool = False
+    """A clinical table has no slide column: a row holds for all of its patient's slides."""
+    name: str = "the cohort table"
+    notices: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class _Header:
-    sheet: Sheet
-    line: int
-    headings: list[str]
+def read_tables(urls: str | Sequence[str] | None) -> list[CohortTable]:
+    """The tables that `--table` names. Raises `SetupError`."""
+    locations = dict.fromkeys(map(Location.parse, [urls] if isinstance(urls, str) else urls or ()))
+    if len(locations) == 1:
+        return [read_table(*locations)]
+    return [read_table(location, location.name) for location in locations]
 
 
-def read_table(location: Location) -> CohortTable:
-    """Read a CSV, TSV, XLSX or Parquet file, told apart by content. Raises `SetupError`."""
-    try:
-        if (entry := location.entry()) is None:
-            raise SetupError("there is no such file")
-        if entry.size > MAX_BYTES:
-            raise SetupError(
-                f"it is larger than {MAX_BYTES >> 20} MiB; keep only the columns that stainops reads"
-            )
-        header = _find_header(sheets(location.read()))
-        columns = _columns(header)
-        return CohortTable(
-            rows=tuple(_rows(header, columns)),
-            ignored_columns=tuple(
-                h for i, h in enumerate(header.headings) if h and i not in columns.values()
-            ),
-            missing_columns=tuple(name for name in ("centre", "patient", "label") if name not in columns),
+def read_table(location: Location, name: str = "the cohort table") -> CohortTable:
+    with open_spreadsheet(location, "cohort table", HEADINGS, keys=("slide", "patient")) as sheet:
+        return cohort_table(sheet, list(sheet.lines), name)
+
+
+def cohort_table(sheet: Spreadsheet, lines: Sequence[Entries], name: str) -> CohortTable:
+    """The meaning of any table's cohort columns. Its other known columns are the caller's to read."""
+    notices = [
+        f"the sheet {title!r} of {name} is not read; save it as a table of its own"
+        for title in sheet.unread_sheets
+    ]
+    splits = {value for line in lines if (value := cells.other(line.known.get("split")))}
+    if splits and not any(map(cells.names_a_split, splits)):
+        notices.append(
+            f"the split column of {name} holds {some(sorted(splits))}, not train, val or test; "
+            "it is kept like any other column, and is not obeyed"
         )
-    except (SetupError, StorageError) as error:
-        raise SetupError(f"cohort table {location}: {error}") from None
+        for line in lines:
+            line.others[sheet.known["split"]] = line.known.pop("split")
+    rows = tuple(row for row in map(_row, lines) if row != Row(row.line, None))
+    if not rows:
+        notices.append(f"{name} has no rows beneath its header")
+    return CohortTable(rows, "slide" not in sheet.known, name, tuple(notices))
 
 
-def _plain(heading: str) -> str:
-    """A heading without its case, its punctuation, or a unit or remark in brackets."""
-    return re.sub(r"\(.*\)|\[.*\]|[\W_]", "", heading).lower()
-
-
-def _find_header(candidates: Sequence[Sheet]) -> _Header:
-    headers = [header for sheet in candidates if (header := _header_of(sheet))]
-    if not headers:
-        raise SetupError(
-            "no line names the columns; add a header with slide and any of centre, patient, label and mpp"
+def _row(entries: Entries) -> Row:
+    given = entries.known.get
+    with on_line(entries.line):
+        return Row(
+            entries.line,
+            slide=cells.name(given("slide"), "slide"),
+            centre=cells.name(given("centre"), "centre"),
+            patient=cells.name(given("patient"), "patient"),
+            label=cells.name(given("label"), "label"),
+            mpp=cells.mpp(given("mpp")),
+            stain=cells.name(given("stain"), "stain"),
+            split=cells.split(given("split")),
+            columns={name: value for name, cell in entries.others.items() if (value := cells.other(cell))},
         )
-    if len(names := [repr(header.sheet.name) for header in headers if header.sheet.name]) > 1:
-        raise SetupError(
-            f"the sheets {' and '.join(names)} each hold a table; join them, or hide all but one"
-        )
-    return min(headers, key=lambda header: header.line)
-
-
-def _header_of(sheet: Sheet) -> _Header | None:
-    """The first line that names the slide column and another. It leaves the sheet at the next line."""
-    with suppress(MisquotedError):
-        for number, line in islice(sheet.lines, _HEADER_LINES):
-            headings = [cells.text(cell) for cell in line]
-            plain = set(map(_plain, headings))
-            found = {column for column, spellings in _HEADINGS.items() if plain.intersection(spellings)}
-            if "slide" in found and len(found) > 1:
-                return _Header(sheet, number, headings)
-    return None
-
-
-def _columns(header: _Header) -> dict[str, int]:
-    """Where each known column is."""
-    plain = [_plain(heading) for heading in header.headings]
-    columns = {}
-    for column, spellings in _HEADINGS.items():
-        best = next((spelling for spelling in spellings if spelling in plain), None)
-        places = [place for place, heading in enumerate(plain) if heading == best]
-        if len(places) > 1:
-            twins = " and ".join(repr(header.headings[place]) for place in places)
-            raise SetupError(f"line {header.line}: {twins} could each be the {column}; rename all but one")
-        if places:
-            columns[column] = places[0]
-    return columns
-
-
-def _rows(header: _Header, columns: dict[str, int]) -> Iterator[Row]:
-    for number, line in header.sheet.lines:
-        texts = [cells.text(cell) for cell in line]
-        if not any(texts) or texts == header.headings:  # files joined end to end repeat their header
-            continue
-        try:
-            if extra := next(filter(None, texts[len(header.headings) :]), None):
-                raise SetupError(
-                    f"{extra!r} lies beyond the last column; quote any value that holds the delimiter"
-                )
-            row = _row(
-                number, {column: line[place] for column, place in columns.items() if place < len(line)}
-            )
-        except SetupError as error:
-            raise SetupError(f"line {number}: {error}") from None
-        if row != Row(number, None):
-            yield row
-
-
-def _row(number: int, given: dict[str, object]) -> Row:
-    slide, centre, patient, label = (
-        cells.name(given.get(column), column) for column in ("slide", "centre", "patient", "label")
-    )
-    return Row(number, slide, centre, patient, label, cells.mpp(given.get("mpp")))

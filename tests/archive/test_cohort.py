@@ -42,14 +42,19 @@ def second_table(book, state="visible"):
 
 
 @pytest.fixture(scope="module")
-def read(tmp_path_factory):
+def table(tmp_path_factory):
     location = Location.parse(tmp_path_factory.mktemp("tables") / "cohort")
 
-    def read(content):
+    def table(content):
         location.write(content.encode() if isinstance(content, str) else content)
-        return [(row.slide, row.centre, row.patient, row.label, row.mpp) for row in read_table(location).rows]
+        return read_table(location)
 
-    return read
+    return table
+
+
+@pytest.fixture(scope="module")
+def read(table):
+    return lambda content: [(r.slide, r.centre, r.patient, r.label, r.mpp) for r in table(content).rows]
 
 
 FORMS = {
@@ -60,6 +65,7 @@ FORMS = {
     "CR": CLEAN.replace("\n", "\r"),
     "other headings": CLEAN.replace(",".join(HEADER), "File Name,CENTER,Patient_ID, Label ,MPP (µm/px)"),
     "titles": 'sep=;\n"Slides; by centre, 2024";;\nSlide\n\n' + SEMICOLONS,
+    "a title that names a column": "File:,cohort.csv\nPatient,see below\n" + CLEAN,
     "blank rows": CLEAN.replace("\n", "\n\n,,,,\n"),
     "padding": SEMICOLONS.replace(";", "\xa0; ").replace("007", "\u200b007\0").replace("\0\xa0", "\0"),
     "an index column": "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
@@ -97,7 +103,9 @@ FAULTS = {
     "line 2 is not UTF-8.*Windows-1252.*CSV UTF-8": CLEAN.encode("cp1252"),
     "line 1 is not UTF-8.*UTF-16": CLEAN.encode("utf-16"),
     "line 2: '2527' lies beyond the last column": CLEAN.replace("0.2527", "0,2527"),
-    "line 2: the mpp '40' is not a number": CLEAN.replace("0.2527", "40"),
+    "line 2: the mpp '40' looks like a magnification": CLEAN.replace("0.2527", "40"),
+    "line 2: the mpp '65' is not a number from 0.05 to 64": CLEAN.replace("0.2527", "65"),
+    "line 3: the split 'tset' is not train, val or test": "slide,split\na,train\nb,tset\n",
     "line 2: the mpp 'fine'": CLEAN.replace("0.2527", "fine"),
     "line 3 has a stray quotation mark": CLEAN.replace('UK"', "UK"),
     "line 2: the label .* line break": CLEAN.replace(",1,", ',"1\n2",'),
@@ -131,6 +139,66 @@ def test_unknown_is_no_patient_but_may_be_a_label(read):
 
 def test_the_better_heading_names_the_slide(read):
     assert read("path,slide_id,label\n/scans/1,a,x\n") == [("a", None, None, "x", None)]
+
+
+def test_a_list_for_trident_gives_any_scale_that_a_file_could(read):
+    rows = read("wsi,mpp\nsub/a.svs,0.25\nb.png,32\nc.png,20 µm\n")
+    assert [(row[0], row[4]) for row in rows] == [("sub/a.svs", 0.25), ("b.png", 32), ("c.png", 20)]
+
+
+def test_other_columns_are_kept_as_text_and_never_refused(table):
+    header = ["Unnamed: 0", "slide", "Age\n(years)", "date", "date", "note", "grade", "code"]
+    [row] = table(
+        workbook(header, [0, "a", 61.5, datetime.datetime(2024, 3, 1), "soon", "a\nb", "NA", "007"])
+    ).rows
+    assert row.columns == {
+        "Age (years)": "61.5",
+        "date": "2024-03-01",
+        "date_2": "soon",
+        "note": "a\nb",
+        "code": "007",
+    }
+
+
+def test_splits_have_many_spellings(table):
+    rows = table("slide,Split,Stain\na,Training,H&E\nb,validation,PAS\nc,TEST,\nd,NA,HE\n").rows
+    assert [(row.split, row.stain) for row in rows] == [
+        ("train", "H&E"),
+        ("val", "PAS"),
+        ("test", None),
+        (None, "HE"),
+    ]
+
+
+def test_a_split_column_of_another_kind_is_only_kept(table):
+    found = table("slide,split\na,0\nb,1\n")
+    assert [(row.split, row.columns) for row in found.rows] == [
+        (None, {"split": "0"}),
+        (None, {"split": "1"}),
+    ]
+    assert "is not obeyed" in found.notices[0]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "PATIENT,os\nP1,12\nP2,\n",
+        "#Patient Identifier\tSurvival\n#STRING\tNUMBER\nPATIENT_ID\tos\nP1\t12\nP2\t[Not Available]\n",
+        "case_submitter_id\tos\nP1\t12\nP2\t'--\n",
+    ],
+)
+def test_a_clinical_table_is_keyed_by_patient(table, content):
+    found = table(content)
+    assert found.by_patient
+    assert [(row.patient, row.columns) for row in found.rows] == [("P1", {"os": "12"}), ("P2", {})]
+
+
+def test_a_workbooks_clinical_sheet_is_not_dropped_in_silence(table):
+    found = table(
+        workbook(HEADER, *ROWS, edit=lambda book: book.create_sheet("clinic").append(["patient", "os"]))
+    )
+    assert len(found.rows) == 2
+    assert "'clinic' of the cohort table is not read" in found.notices[0]
 
 
 def test_a_table_in_a_bucket(bucket):

@@ -1,0 +1,165 @@
+"""Which slides each row of the cohort tables speaks of, and what the rows say together."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from stainops.archive.cohort import FACTS, CohortTable, Row
+from stainops.archive.labelling import Facts, gist, shortened
+from stainops.archive.matching import Fit, match_names
+from stainops.errors import SetupError, some
+
+RowsOf = dict[str, list[Row]]
+
+
+class _Said(NamedTuple):
+    value: Any
+    line: int
+    table: str
+
+
+def from_tables(
+    tables: Sequence[CohortTable], known: Mapping[str, str], patients: Mapping[str, str | None]
+) -> tuple[dict[str, Facts], list[str]]:
+    """What the tables say of each slide that they name, and notices about what in them could not be used.
+
+    `known` leads from every name that a slide of this SOURCE has had to its present ID, whether or not it is
+    still there. `patients` has the patient of each slide, as far as it is known without these tables.
+    An empty cell is None, and a column with no value at all is left out. The other columns are in "columns".
+    """
+    notices = [notice for table in tables for notice in table.notices]
+    joined = [(table, _by_slide(table, known, notices)) for table in tables if not table.by_patient]
+    named = {i: row.patient for _, of in joined for i, rows in of.items() for row in rows if row.patient}
+    present = {slide_id: named.get(slide_id) or patients.get(slide_id) for slide_id in known.values()}
+    # What a clinical table said of the wrong patient must not outlast the correction.
+    corrected: RowsOf = {i: [] for i, patient in named.items() if patients.get(i) not in (None, patient)}
+    joined += [(t, corrected | _by_patient(t, present, notices)) for t in tables if t.by_patient]
+    facts = _agreed(joined, notices)
+    return facts, notices + _misnamed(tables, present)
+
+
+def _by_slide(table: CohortTable, known: Mapping[str, str], notices: list[str]) -> RowsOf:
+    matches = match_names({row.slide for row in table.rows if row.slide}, known)
+    fitting = {name: list(dict.fromkeys(map(known.__getitem__, m.slide_ids))) for name, m in matches.items()}
+    sure: RowsOf = defaultdict(list)
+    likely: RowsOf = defaultdict(list)
+    unmatched, ambiguous = [], []
+
+    def cite(row: Row) -> str:
+        return f"line {row.line} of {table.name}: {row.slide!r}"
+
+    for row in table.rows:
+        if not row.slide:
+            unmatched.append(f"line {row.line} of {table.name} names no slide")
+        elif not (slide_ids := fitting.get(row.slide)):
+            unmatched.append(f"{cite(row)} matches no slide")
+        elif len(slide_ids) > 1:
+            ambiguous.append(
+                f"{cite(row)} matches {len(slide_ids)} slides ({some(slide_ids)}) "
+                "and is applied to none; write its whole path under SOURCE"
+            )
+        else:
+            (sure if matches[row.slide].fit <= Fit.SHORTENED else likely)[slide_ids[0]].append(row)
+    # Where "7" stands beside "007", or "b/x.svs" beside "a/x.svs", the table tells two slides apart.
+    for slide_id, claims in likely.items():
+        if slide_id in sure or len({row.slide for row in claims}) > 1:
+            unmatched += [
+                f"{cite(r)} matches no slide: another row may be that of {slide_id!r}" for r in claims
+            ]
+        else:
+            sure[slide_id] = claims
+    notices += shortened(unmatched, f"rows of {table.name} match no slide")
+    notices += shortened(ambiguous, f"rows of {table.name} match several slides")
+    return sure
+
+
+def _by_patient(table: CohortTable, patients: Mapping[str, str | None], notices: list[str]) -> RowsOf:
+    rows_of: RowsOf = defaultdict(list)
+    for row in table.rows:
+        rows_of[row.patient or ""].append(row)
+    if nameless := rows_of.pop("", None):
+        notices.append(
+            f"{len(nameless):,} rows of {table.name} name no patient, from line {nameless[0].line}"
+        )
+    ours = set(filter(None, patients.values()))
+    spellings = {patient: patient for patient in ours if patient in rows_of}
+    # A spreadsheet drops leading zeros. That is forgiven only where neither side has a second such ID.
+    theirs = _alone_of_their_gist(rows_of)
+    for like, patient in _alone_of_their_gist(ours).items():
+        if like in theirs:
+            spellings[patient] = theirs[like]
+    if respelled := sorted(patient for patient, spelling in spellings.items() if patient != spelling):
+        notices.append(
+            f"{len(respelled):,} patients are spelt otherwise in {table.name}, and get its rows: "
+            f"{spellings[respelled[0]]!r} is taken for {respelled[0]!r}"
+        )
+    if strangers := sorted(rows_of.keys() - set(spellings.values())):
+        notices.append(f"{len(strangers):,} patients of {table.name} have no slide: {some(strangers)}")
+    if unknown := [slide_id for slide_id, patient in patients.items() if not patient]:
+        notices.append(
+            f"{table.name} has no slide column, so it says nothing of {len(unknown):,} slides whose patient "
+            f"is unknown ({some(unknown)}); also give a table of slide and patient"
+        )
+    return {i: rows_of[spellings[patient]] for i, patient in patients.items() if patient in spellings}
+
+
+def _alone_of_their_gist(values: Iterable[str]) -> dict[str, str]:
+    alike = defaultdict(list)
+    for value in values:
+        alike[gist(value)].append(value)
+    return {like: values[0] for like, values in alike.items() if len(values) == 1}
+
+
+def _agreed(joined: Sequence[tuple[CohortTable, RowsOf]], notices: list[str]) -> dict[str, Facts]:
+    """Rows may not disagree on a fact. On another column they may, as a patient's treatments do."""
+    said: dict[str, dict[str, _Said | None]] = defaultdict(dict)
+    others: dict[str, dict[str, set[str]]] = defaultdict(dict)
+    for table, rows_of in joined:
+        facts = [fact for fact in FACTS if any(getattr(row, fact) for row in table.rows)]
+        facts = [fact for fact in facts if not (table.by_patient and fact == "patient")]
+        columns = dict.fromkeys(column for row in table.rows for column in row.columns)
+        for slide_id, rows in rows_of.items():
+            own = said[slide_id]
+            for fact in facts:
+                own.setdefault(fact, None)
+                for row in rows:
+                    if (value := getattr(row, fact)) is not None:
+                        this = _Said(value, row.line, table.name)
+                        own[fact] = first = own[fact] or this
+                        _require_agreement(slide_id, fact, first, this)
+            for column in columns:
+                values = others[slide_id].setdefault(column, set())
+                values.update(row.columns[column] for row in rows if column in row.columns)
+    if disputed := sorted({c for own in others.values() for c, values in own.items() if len(values) > 1}):
+        notices.append(f"where a slide's rows disagree, these columns are left empty: {some(disputed, 10)}")
+    result = {i: {fact: first and first.value for fact, first in own.items()} for i, own in said.items()}
+    for slide_id, kept in others.items():
+        result[slide_id]["columns"] = {c: v.pop() if len(v) == 1 else None for c, v in kept.items()}
+    return result
+
+
+def _require_agreement(slide_id: str, fact: str, first: _Said, second: _Said) -> None:
+    if first.value == second.value:
+        return
+    places = f"line {first.line} of {first.table} and line {second.line} of {second.table}"
+    if first.table == second.table:
+        places = f"lines {first.line} and {second.line} of {first.table}"
+    raise SetupError(
+        f"{places} give {slide_id!r} the {fact} {first.value!r} and {second.value!r}; "
+        "remove one, or name each slide with its folder"
+    )
+
+
+def _misnamed(tables: Sequence[CohortTable], patients: Mapping[str, str | None]) -> list[str]:
+    """A column such as `case_id` or `site` may have been meant as one that no table has."""
+    rows = [row for table in tables for row in table.rows]
+    missing = [f for f in ("centre", "patient", "label") if not any(getattr(row, f) for row in rows)]
+    if patients and all(patients.values()):
+        missing = [fact for fact in missing if fact != "patient"]
+    others = list(dict.fromkeys(column for row in rows for column in row.columns))
+    if not (missing and others):
+        return []
+    subject = f"{tables[0].name} has" if len(tables) == 1 else "the cohort tables have"
+    return [
+        f"{subject} no {' or '.join(missing)} column; rename one if it is among these: {some(others, 10)}"
+    ]
