@@ -12,6 +12,7 @@ from stainops.archive import keys, series
 from stainops.archive.memo import Recogniser, digest
 from stainops.archive.triage import DICOM_SUFFIXES, Kind, is_hidden, split_suffix, triage
 from stainops.errors import MissingError, SetupError, StorageError
+from stainops.formats import parts
 from stainops.formats.recognition import DICOM, OTHER_DICOM, SLIDE_SUFFIXES
 from stainops.storage import Entry, Location
 
@@ -30,7 +31,7 @@ class ListedSlide:
     id: str
     """The path under SOURCE. Only if there is no `fault` is it safe to name an output after."""
     files: tuple[Entry, ...]
-    """One file, or the pyramid levels of a DICOM series. The first gives the ID."""
+    """One file, the levels of a DICOM series, or a main file and its parts. The first gives the ID."""
     fault: str | None = None
     """Why the slide cannot be processed, where the listing already shows it."""
 
@@ -62,9 +63,9 @@ def list_slides(
     except StorageError as error:  # a policy that opens "prefix/*" refuses a look at "prefix" itself
         refusal = error
     if named and (slide := _single_slide(named, recogniser)):
-        return [slide]
+        return _with_parts([slide], source)
     files, closed = _files_under(source, exclude)
-    if slides := [*_slides_among(files, recogniser), *closed]:
+    if slides := [*_with_parts(_slides_among(files, recogniser), source), *closed]:
         return sorted(slides, key=attrgetter("id"))
     if files:
         raise SetupError(f"{source} holds no slides among its {len(files):,} files; check the path")
@@ -112,6 +113,21 @@ def _slides_among(files: Mapping[str, Entry], recogniser: Recogniser) -> list[Li
         else:
             slides.append(_listed([key], files, None if kind is Kind.SLIDE else kind.value))
     return [*slides, *_by_content(unsure, recogniser)]
+
+
+def _with_parts(slides: Sequence[ListedSlide], source: Location) -> list[ListedSlide]:
+    """Give MIRAX and VMS slides their other files, none of which is a slide of its own."""
+
+    def completed(slide: ListedSlide) -> tuple[ListedSlide, list[Entry]]:
+        try:
+            scan, labels = parts.parts_of(slide.files[0])
+        except StorageError as error:
+            return replace(slide, fault=slide.fault or f"stainops {_storable(str(error))}"), []
+        return replace(slide, files=(*slide.files, *scan)), [*scan, *labels]
+
+    found = source.each(completed, (slide for slide in slides if slide.id.lower().endswith(parts.SUFFIXES)))
+    taken = {file.location for slide, others in found for file in (slide.files[0], *others)}
+    return [slide for slide, _ in found] + [slide for slide in slides if slide.files[0].location not in taken]
 
 
 def _by_content(files: Mapping[str, Entry], recogniser: Recogniser) -> Iterator[ListedSlide]:

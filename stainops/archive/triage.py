@@ -21,6 +21,7 @@ _OTHER_SUFFIXES = frozenset(
     f"{_PACKED} {_TABLES} {_DOCUMENTS} {_ANNOTATIONS} {_ANALYSES} {_UNFINISHED}".split()
 )
 _PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
+_TRESTLE_PICTURES = (".full", ".focalplane", ".roi")
 
 _SYSTEM_FOLDERS = r"__macosx|@eadir|[#@]recycle|[#~]snapshot|\$recycle\.bin|system volume information"
 _HIDDEN = re.compile(rf"(^|/)(\.[^./\\]|({_SYSTEM_FOLDERS})/)")
@@ -97,6 +98,8 @@ class _Archive:
         if suffix == ".dat":
             return folder in self._mirax
         if suffix in (".jpg", ".ngr") and _VMS_TILE.sub("", stem) in self._vms:
+            return True
+        if suffix in _TRESTLE_PICTURES and stem in self._stems:
             return True
         # Labels and macro images show patients' names, and must not be taken for small slides.
         side = _SIDE_IMAGE.fullmatch(stem) if suffix in (*_PICTURE_SUFFIXES, ".tif", ".tiff") else None

@@ -17,7 +17,7 @@ _LOSSLESS_FRAME, _START_OF_SCAN = 0xC3, 0xDA
 _ADOBE_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
 _OUTPUTS = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 _DAMAGE = ("Corrupt JPEG data", "Premature end")
-_CODESTREAM = b"\xff\x4f\xff\x51"
+_CODESTREAM, _CODING_STYLE = b"\xff\x4f\xff\x51", b"\xff\x52"
 
 
 def decode_jpeg(
@@ -83,6 +83,15 @@ def decode_jpeg2000(stream: Stream, largest: tuple[int, int], is_ycbcr: bool = F
     # The codec takes subsampled components for YCbCr by itself, and a JP2 wrapper names its colours.
     is_converted = start > 0 or max(stream[start + 43 : start + 42 + 3 * components : 3]) > 1
     return Colours("ycbcr").to_rgb(samples) if is_ycbcr and not is_converted else samples
+
+
+def has_colour_transform(stream: Stream) -> bool:
+    """Whether a JPEG 2000 stream says that its components are YCbCr, which its decoder then converts."""
+    stream = bytes(stream)
+    at = stream.index(_CODESTREAM) + 2
+    while stream[at : at + 2] != _CODING_STYLE:
+        at += 2 + struct.unpack_from(">H", stream, at + 2)[0]
+    return bool(stream[at + 8])
 
 
 def _check_size(height: int, width: int, largest: tuple[int, int]) -> None:

@@ -9,28 +9,49 @@ import numpy as np
 
 from stainops.errors import UnreadableError
 from stainops.formats import faults, pyramid
+from stainops.formats.channels import ChannelSlide, in_rgb_order
 from stainops.formats.dicom_instances import Instance, read_instance
 from stainops.formats.dicom_recognition import identity_of, read_header
 from stainops.formats.header_file import HeaderFile
 from stainops.formats.recognition import DICOM, OTHER_DICOM
 from stainops.formats.samples import ICC_TREATMENT
+from stainops.formats.slide import Slide
 from stainops.formats.tiles import TiledSlide, TileGrid
 
 _SAME_PLACE_MM = 0.05
 
 
-def open_dicom(files: Sequence[HeaderFile]) -> TiledSlide:
+def open_dicom(files: Sequence[HeaderFile]) -> Slide:
     scans = list(filter(None, files[0].entry.location.each(_read_if_scan, files)))
     if not scans:
         raise faults.no_scan()
-    scans.sort(key=lambda scan: scan.size, reverse=True)
-    base = scans[0]
-    _check_one_region(base, scans)
-    by_size: dict[tuple[int, int], list[Instance]] = defaultdict(list)
+    scans.sort(key=lambda scan: (scan.size, -scan.spacing), reverse=True)
+    _check_one_region(scans[0], scans)
+    _check_concatenations(scans)
+    if not any(scan.is_grey for scan in scans):
+        return _slide_of(scans)
+    paths = sorted({path for scan in scans for path in np.unique(scan.frames["path"])})
+    if len(paths) != 3 or not all(scan.is_grey for scan in scans):
+        raise faults.greyscale() if len(paths) == 1 else faults.fluorescence()
+    return ChannelSlide([_slide_of(_of_path(scans, path)) for path in in_rgb_order(paths, paths)])
+
+
+def _slide_of(scans: Sequence[Instance]) -> TiledSlide:
+    """Philips pads every level to whole tiles, so the coarsest differ in nothing but their pixel spacing."""
+    by_level: dict[tuple[object, ...], list[Instance]] = defaultdict(list)
     for scan in scans:
-        by_size[scan.size].append(scan)
-    levels = pyramid.stack([_grids_of_level(instances) for instances in by_size.values()])
-    return TiledSlide(DICOM, pyramid.without_holes(levels), base.mpp, ICC_TREATMENT if base.has_icc else None)
+        by_level[scan.size, scan.spacing and round(math.log2(scan.spacing / (scans[0].spacing or 1)))].append(
+            scan
+        )
+    images = [_grids_of_level(instances) for instances in by_level.values()]
+    levels = pyramid.stack(images, [instances[0].spacing for instances in by_level.values()])
+    icc = ICC_TREATMENT if scans[0].has_icc else None
+    return TiledSlide(DICOM, pyramid.without_holes(levels), scans[0].mpp, icc)
+
+
+def _of_path(scans: Sequence[Instance], path: str) -> list[Instance]:
+    shares = (replace(scan, frames=scan.frames[scan.frames["path"] == path]) for scan in scans)
+    return [share for share in shares if len(share.frames)]
 
 
 def _read_if_scan(file: HeaderFile) -> Instance | None:
@@ -55,7 +76,6 @@ def _check_one_region(base: Instance, scans: Sequence[Instance]) -> None:
 
 def _grids_of_level(instances: Sequence[Instance]) -> list[TileGrid]:
     """A grid for each file that holds tiles of the level. Of the frames at one place, the middle in depth."""
-    _check_concatenations(instances)
     if len({instance.grid.offsets.shape for instance in instances}) > 1:
         raise faults.not_read("a DICOM level whose files differ in tile size")
     frames = np.concatenate([instance.frames for instance in instances])

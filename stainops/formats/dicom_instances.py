@@ -20,7 +20,10 @@ from stainops.formats.resolution import plausible_mpp
 from stainops.formats.samples import Colours, Samples
 from stainops.formats.tiles import TileGrid
 
-_FRAME = np.dtype([("tile", np.int64), ("depth", np.float64), ("offset", np.int64), ("size", np.int64)])
+_GREYS = np.arange(256, dtype=np.uint8).repeat(3).reshape(256, 3)
+_FRAME = np.dtype(
+    [("path", object), ("tile", np.int64), ("depth", np.float64), ("offset", np.int64), ("size", np.int64)]
+)
 _JPEG = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
 _ICC_PROFILE = b"\x28\x00\x00\x20"  # its tag
 _NO_PATH = UPath("memory://slide")  # given a local path, wsidicom would open it by itself
@@ -42,7 +45,10 @@ class Instance:
     grid: TileGrid
     """With no tile yet: other files may hold other focal planes."""
     frames: NDArray[Any]
-    """Of the first optical path. `tile` counts along the rows."""
+    """`path` is the optical path, and `tile` counts along the rows."""
+    is_grey: bool
+    spacing: float
+    """The stated width of a pixel, however large; 0 if there is none."""
     mpp: float | None
     origin: tuple[float, float]
     """On the glass, in mm."""
@@ -62,8 +68,9 @@ def read_instance(file: HeaderFile, header: Dataset) -> Instance:
     except WsiDicomNotSupportedError:
         raise faults.not_read("DICOM with this compression or kind of pixel") from None
     dataset = reader.dataset
-    if dataset.samples_per_pixel == 1:
-        raise faults.fluorescence() if len(dataset.optical_path_identifiers) > 1 else faults.greyscale()
+    is_grey = dataset.samples_per_pixel == 1
+    if is_grey and header.BitsAllocated != 8:
+        raise faults.fluorescence()
     grid = _empty_grid(file, header, reader)
     limits.check_tile_count(dataset.frame_count)
     frames = _frames(reader, grid)
@@ -72,6 +79,8 @@ def read_instance(file: HeaderFile, header: Dataset) -> Instance:
     return Instance(
         grid,
         frames,
+        is_grey,
+        spacing=spacing.width if spacing else 0,
         mpp=plausible_mpp(spacing.width * 1000, spacing.height * 1000) if spacing else None,
         origin=(
             float(origin.get("XOffsetInSlideCoordinateSystem") or 0),
@@ -102,12 +111,15 @@ def _decoder(reader: WsiDicomReader) -> tuple[Callable[[memoryview], Samples], C
         reader.dataset.photometric_interpretation,
     )
     shape = tile.height, tile.width
+    if reader.dataset.samples_per_pixel == 1:
+        grey = Decoder.create(syntax, 1, 8, tile, model).decode if syntax.is_encapsulated else bytes
+        return lambda stream: np.frombuffer(grey(bytes(stream)), np.uint8).reshape(*shape, 1), Colours(
+            "palette", palette=_GREYS
+        )
     if syntax in _JPEG:
         return partial(codecs.decode_jpeg, largest=shape, is_rgb=model == "RGB"), Colours()
     if syntax in uid.JPEG2000TransferSyntaxes:
-        return partial(
-            codecs.decode_jpeg2000, largest=shape, is_ycbcr=model.startswith("YBR_FULL")
-        ), Colours()
+        return partial(_decode_jpeg2000, shape=shape, model=model), Colours()
     if not syntax.is_encapsulated and model in ("RGB", "YBR_FULL"):
         colours = Colours("rgb" if model == "RGB" else "ycbcr")
         return lambda stream: np.frombuffer(stream, np.uint8).reshape(*shape, 3), colours
@@ -117,10 +129,19 @@ def _decoder(reader: WsiDicomReader) -> tuple[Callable[[memoryview], Samples], C
     return lambda stream: decoder.decode(bytes(stream)), Colours()
 
 
+def _decode_jpeg2000(stream: memoryview, shape: tuple[int, int], model: str) -> Samples:
+    """Converters label Aperio's YCbCr tiles YBR_ICT, though their streams name no such transform."""
+    is_ycbcr = model.startswith("YBR_FULL") or (
+        model == "YBR_ICT" and not codecs.has_colour_transform(stream)
+    )
+    return codecs.decode_jpeg2000(stream, shape, is_ycbcr)
+
+
 def _frames(reader: WsiDicomReader, grid: TileGrid) -> NDArray[Any]:
     dataset = reader.dataset
     rows, columns, _ = grid.offsets.shape
     frames = np.zeros(dataset.frame_count, _FRAME)
+    paths = np.array(dataset.optical_path_identifiers or ["0"], object)
     if dataset.tile_type == TileType.FULL:
         planes = dataset.number_of_focal_planes
         if dataset.uids.concatenation is None and len(frames) % (rows * columns * planes):
@@ -128,8 +149,9 @@ def _frames(reader: WsiDicomReader, grid: TileGrid) -> NDArray[Any]:
                 f"its header claims {grid.width:,} x {grid.height:,} pixels, which its frames do not match"
             )
         plane, frames["tile"] = np.divmod(dataset.frame_offset + np.arange(len(frames)), rows * columns)
-        frames["depth"] = dataset.z_offset + plane * (dataset.spacing_between_slices or 1e-3) * 1000
-        wanted = plane < planes
+        frames["depth"] = dataset.z_offset + plane % planes * (dataset.spacing_between_slices or 1e-3) * 1000
+        frames["path"] = paths.take(plane // planes, mode="clip")
+        wanted = plane < planes * len(paths)
     else:
         places = dataset.frame_positions
         row, down = np.divmod(places.rows - 1, grid.tile_height)
@@ -139,11 +161,14 @@ def _frames(reader: WsiDicomReader, grid: TileGrid) -> NDArray[Any]:
         frames["tile"] = row * columns + column
         frames["depth"] = dataset.z_offset if places.z_offsets is None else places.z_offsets
         wanted = (row >= 0) & (row < rows) & (column >= 0) & (column < columns)
-        if (paths := places.optical_path_identifiers) is not None:
-            wanted &= paths == min(paths)
+        named = places.optical_path_identifiers
+        frames["path"] = paths[0] if named is None else named
+        paths = np.unique(frames["path"])
     frames["offset"], frames["size"] = np.array(list(reader.frame_index), np.int64).T
     if (frames["offset"] + frames["size"]).max() > grid.file.size:
         raise faults.truncated()
+    if dataset.samples_per_pixel > 1:  # in colour, one optical path is the whole picture
+        wanted &= frames["path"] == paths[0]
     return frames[wanted]
 
 

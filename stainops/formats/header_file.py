@@ -91,7 +91,7 @@ class HeaderFile(io.RawIOBase):
         """Around a parser, which may swallow a failed read and carry on with half a header."""
         try:
             yield
-        except (StainopsError, MemoryError):
+        except (StainopsError, MemoryError, ImportError):
             raise
         except Exception:  # noqa: BLE001 - a parser's own message may quote patient data from the file
             raise (

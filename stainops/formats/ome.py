@@ -8,12 +8,13 @@ import numpy as np
 from tifffile import TiffPage
 
 from stainops.formats import faults
+from stainops.formats.channels import in_rgb_order
 from stainops.formats.pyramid import in_proportion
 from stainops.formats.resolution import plausible_mpp
-from stainops.formats.tiff_layout import (
+from stainops.formats.tiff_scan import (
     ASSOCIATED,
-    Layout,
     Region,
+    Scan,
     area_of,
     is_comparable,
     size_of,
@@ -27,7 +28,7 @@ _NAMED_AS_ASSOCIATED = re.compile(rf"(^|[ #])({ASSOCIATED})( image)?$", re.IGNOR
 _NOT_A_DYE = re.compile(r"[rgb]?|red|green|blue|(c|ch|channel)?[ :_\d]*|.*bright ?field.*", re.IGNORECASE)
 
 
-def ome_layout(pages: Sequence[TiffPage]) -> Layout | None:
+def ome_scan(pages: Sequence[TiffPage]) -> Scan | None:
     """None if the XML describes no image, as where it is kept in a companion file."""
     root = fromstring(pages[0].description)
     images = root.findall("{*}Image")
@@ -53,7 +54,7 @@ def ome_layout(pages: Sequence[TiffPage]) -> Layout | None:
     if not reductions:  # some writers put the levels among the pages, and do not mention them
         reductions = [[page] for page in pages if page.is_reduced and page.is_tiled]
     levels = [_as_rgb(pixels, level) for level in [channels, *reductions] if len(level) == len(channels)]
-    return Layout("OME-TIFF", [Region(levels)], mpp if "PhysicalSizeX" in pixels.attrib else tagged_mpp(base))
+    return Scan("OME-TIFF", [Region(levels)], mpp if "PhysicalSizeX" in pixels.attrib else tagged_mpp(base))
 
 
 def _channels(pixels: Element, pages: Sequence[TiffPage], uuid: str | None) -> list[TiffPage]:
@@ -93,12 +94,7 @@ def _as_rgb(pixels: Element, channels: Sequence[TiffPage]) -> Sequence[TiffPage]
         _NOT_A_DYE.fullmatch(name) for name in [*names, *(item.get("Fluor", "") for item in described)]
     ):
         raise faults.fluorescence()
-    initials = [name[:1] for name in names]
-    return (
-        [channels[initials.index(colour)] for colour in "rgb"]
-        if sorted(initials) == list("bgr")
-        else channels
-    )
+    return in_rgb_order(channels, names)
 
 
 def _mpp(pixels: Element) -> float | None:

@@ -13,20 +13,35 @@ from stainops.formats.tiles import TileGrid
 Pyramid = list[tuple[Level, Sequence[TileGrid]]]
 
 
-def stack(images: Sequence[Sequence[TileGrid]]) -> Pyramid:
+def stack(images: Sequence[Sequence[TileGrid]], spacings: Sequence[float] = ()) -> Pyramid:
     """The first image, and those of the others that are reductions of it.
 
-    An image is one grid, or several of one size if its tiles are spread over files.
+    An image is one grid, or several of one size if its tiles are spread over files. `spacings` are the
+    widths of the images' pixels, where the file states them.
     """
     base = images[0][0]
-    pyramid = [reduced(images[0], base, 1.0)]
-    for image in sorted(images[1:], key=lambda image: -image[0].width * image[0].height):
-        if downsample := _downsample(image[0], base, pyramid[-1][0]):
-            pyramid.append(reduced(image, base, downsample))
+    is_known = len(spacings) == len(images) and all(spacings)
+    others = [(image, spacings[i] / spacings[0] if is_known else 0) for i, image in enumerate(images)][1:]
+    pyramid = [_reduced(images[0], base, 1.0)]
+    for image, ratio in sorted(others, key=lambda other: (-other[0][0].width * other[0][0].height, other[1])):
+        finer = pyramid[-1][0]
+        is_stated = round(ratio) > finer.downsample and _bears_out(image[0], base, ratio)
+        if downsample := float(round(ratio)) if is_stated else _downsample(image[0], base, finer):
+            pyramid.append(_reduced(image, base, downsample))
     return pyramid
 
 
-def reduced(image: Sequence[TileGrid], base: TileGrid, downsample: float) -> tuple[Level, Sequence[TileGrid]]:
+def _bears_out(grid: TileGrid, base: TileGrid, ratio: float) -> bool:
+    """Whether a level's size fits the whole factor that it states: to a pixel, or padded to whole tiles."""
+    factor = round(ratio)
+    spare = 2 * max(grid.tile_width, grid.tile_height) if _is_whole_tiles(grid) else 1
+    excess = grid.width - base.width // factor, grid.height - base.height // factor
+    return min(excess) >= -1 and max(excess) <= spare and math.isclose(ratio, factor, rel_tol=0.02)
+
+
+def _reduced(
+    image: Sequence[TileGrid], base: TileGrid, downsample: float
+) -> tuple[Level, Sequence[TileGrid]]:
     """An image as a level, less any padding."""
 
     def side(stored: int, full: int) -> int:

@@ -7,18 +7,19 @@ from stainops.formats.header_file import HeaderFile
 from stainops.storage import Entry
 
 TIFF, PNG, JPEG, DICOM = "TIFF", "PNG", "JPEG", "DICOM WSI"
+MIRAX, VMS, VMU, CZI = "3DHISTECH MIRAX", "Hamamatsu VMS", "Hamamatsu VMU", "Zeiss CZI"
 OTHER_DICOM = "DICOM that is not a whole-slide image"
 
 # The main file of some of these is text, or a thumbnail in JPEG or TIFF that must not pass for the slide.
 _NAMED_BY_SUFFIX = {
-    ".mrxs": "3DHISTECH MIRAX",
+    ".mrxs": MIRAX,
     ".vsi": "Olympus VSI",
-    ".vms": "Hamamatsu VMS",
-    ".vmu": "Hamamatsu VMU",
+    ".vms": VMS,
+    ".vmu": VMU,
     ".ndpis": "Hamamatsu NDPIS",
 }
 _NAMED_BY_SUFFIX_IF_UNKNOWN = {
-    ".czi": "Zeiss CZI",
+    ".czi": CZI,
     ".zvi": "Zeiss ZVI",
     ".isyntax": "Philips iSyntax",
     ".i2syntax": "Philips iSyntax",
@@ -31,7 +32,7 @@ _NAMED_BY_SUFFIX_IF_UNKNOWN = {
     ".nd2": "Nikon ND2",
     ".lif": "Leica LIF",
 }
-_READ_SUFFIXES = ".svs .ndpi .scn .tif .tiff .btf .tf2 .tf8 .qptiff .dcm .dicom .png .jpg .jpeg"
+_READ_SUFFIXES = ".svs .avs .ndpi .scn .tif .tiff .btf .tf2 .tf8 .qptiff .dcm .dicom .png .jpg .jpeg"
 SLIDE_SUFFIXES = frozenset({*_READ_SUFFIXES.split(), *_NAMED_BY_SUFFIX, *_NAMED_BY_SUFFIX_IF_UNKNOWN})
 """A file with one of these is meant as a slide, so it must fail by name if `recognise` gives None."""
 
@@ -41,9 +42,9 @@ _SIGNATURES = (
     (0, (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), TIFF),
     (0, b"\x89PNG\r\n\x1a\n", PNG),
     (0, b"\xff\xd8\xff", JPEG),
-    (0, b"ZISRAWFILE", "Zeiss CZI"),
-    (0, b"[Virtual Microscope Specimen]", "Hamamatsu VMS"),
-    (0, b"[Uncompressed Virtual Microscope Specimen]", "Hamamatsu VMU"),
+    (0, b"ZISRAWFILE", CZI),
+    (0, b"[Virtual Microscope Specimen]", VMS),
+    (0, b"[Uncompressed Virtual Microscope Specimen]", VMU),
     (0, (b"\0\0\0\x0cjP  \r\n\x87\n", b"\xff\x4f\xff\x51"), "plain JPEG 2000"),
     (8, b"WEBPVP8", "plain WebP"),
 )

@@ -16,6 +16,7 @@ Model = Literal["rgb", "ycbcr", "cmyk", "palette"]
 ICC_TREATMENT = "embedded, not applied"
 
 _CAMERA_DEPTHS = (8, 10, 12, 14, 16)
+_BRIGHT, _BRIGHT_SHARE = 100, 0.1
 _BAND_PIXELS = 1 << 19
 _NEUTRAL_YCBCR = np.array([0, 128, 128], np.float32)
 _FROM_YCBCR = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
@@ -73,3 +74,8 @@ class Colours:
 def bits_in_use(brightest: int) -> int:
     """The depth of the camera behind 16-bit samples. Brightfield always has pixels near full scale."""
     return next(bits for bits in _CAMERA_DEPTHS if brightest < 1 << bits)
+
+
+def is_brightfield(rgb: RGB) -> bool:
+    """Whether some pixels are bright in all three channels at once. In fluorescence next to none are."""
+    return bool(np.mean(rgb[::4, ::4].min(axis=2) > _BRIGHT) > _BRIGHT_SHARE)

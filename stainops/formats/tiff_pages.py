@@ -1,5 +1,7 @@
 """One image of a TIFF file, as a grid of tiles."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -44,6 +46,8 @@ def grid_of(file: Entry, channels: Sequence[TiffPage]) -> TileGrid:
     page = channels[0]
     if any(other.hash != page.hash or other.jpegtables != page.jpegtables for other in channels):
         raise faults.not_read("TIFF whose channels are stored in different ways")
+    if page.jpegheader:
+        _shrink_to_jpeg(page)
     width, height = page.imagewidth, page.imagelength
     limits.check_dimensions(width, height)
     colours = _colours(page)
@@ -62,6 +66,15 @@ def grid_of(file: Entry, channels: Sequence[TiffPage]) -> TileGrid:
     )
     limits.check_piece(tile_width, tile_height, memory)
     return grid
+
+
+def _shrink_to_jpeg(page: TiffPage) -> None:
+    """An NDPI level's JPEG may be a pixel smaller than its tags say, and so have fewer tiles."""
+    for less_x, less_y in itertools.product((0, 1), repeat=2):
+        width, height = page.imagewidth - less_x, page.imagelength - less_y
+        if math.ceil(width / page.tilewidth) * math.ceil(height / page.tilelength) == len(page.dataoffsets):
+            page.imagewidth, page.imagelength = width, height
+            return
 
 
 def _tile_shape(page: TiffPage) -> tuple[int, int]:
@@ -139,6 +152,8 @@ def _decoder(page: TiffPage, tile_height: int) -> Callable[[memoryview], Samples
     if page.compression in _JPEG:
         if page.jpegheader:
             return partial(_decode_restart_interval, header=page.jpegheader, shape=shape)
+        if page.is_ndpi:
+            return partial(_decode_whole_level, shape=shape)
         # Some writers round the last strip, or the only one, up to whole JPEG blocks.
         largest = (shape[0] + 15, shape[1] + 15)
         return partial(
@@ -172,6 +187,12 @@ def _decode_restart_interval(stream: memoryview, header: bytes, shape: tuple[int
     if stream[-2] != 0xFF or not 0xD0 <= stream[-1] <= 0xD9:
         raise ValueError("no restart marker where the table has one")
     return codecs.decode_jpeg(b"".join((header, stream[:-2], codecs.END_OF_IMAGE)), shape)
+
+
+def _decode_whole_level(stream: memoryview, shape: tuple[int, int]) -> Samples:
+    """A small NDPI level. If its JPEG is a pixel short, the last row or column is repeated."""
+    samples = codecs.decode_jpeg(stream, (shape[0] + 15, shape[1] + 15))
+    return np.pad(samples, ((0, 1), (0, 1), (0, 0)), "edge")
 
 
 @dataclass(frozen=True)

@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 
 from stainops.errors import UnreadableError
-from stainops.formats import faults, recognition
+from stainops.formats import faults, parts
 from stainops.formats.header_file import HeaderFile
-from stainops.formats.plain import open_jpeg, open_png
+from stainops.formats.library import LibrarySlide
+from stainops.formats.recognition import CZI, DICOM, JPEG, MIRAX, PNG, TIFF, VMS, VMU, format_of
 from stainops.formats.slide import Slide
-from stainops.formats.tiff import open_tiff
+from stainops.formats.staging import Stage
 from stainops.storage import Entry
-
-_READERS = {recognition.TIFF: open_tiff, recognition.PNG: open_png, recognition.JPEG: open_jpeg}
 
 
 def open_slide(files: Sequence[Entry], mpp: float | None = None) -> Slide:
-    """Open the slide held by `files`: one file, or the instances of a DICOM series.
+    """Open the slide held by `files`: one file, a DICOM series, or a main file and its parts.
 
     `mpp`, from the cohort table, takes the place of the file's own. Raises `UnreadableError`,
     `RejectedError` for an image without RGB colours, or `StorageError`.
@@ -28,15 +27,36 @@ def _open(files: Sequence[Entry]) -> Slide:
     file = HeaderFile(files[0])
     if file.size == 0:
         raise UnreadableError("the file is empty; copy it again")
-    format = recognition.format_of(file)
+    format = format_of(file)
     if format is None:
         raise UnreadableError("the file is in no image format that stainops knows; it may be damaged")
-    if format == recognition.DICOM:
-        from stainops.formats.dicom import open_dicom  # wsidicom takes long to import
+    with file.parsing():
+        return _read(format, file, files)
+
+
+def _read(format: str, file: HeaderFile, files: Sequence[Entry]) -> Slide:
+    """Each reader is imported when it is needed, as several take a good part of a second."""
+    if format == TIFF:
+        from stainops.formats.tiff import open_tiff
+
+        return open_tiff(file)
+    if format in (PNG, JPEG):
+        from stainops.formats.plain import open_jpeg, open_png
+
+        return open_png(file) if format == PNG else open_jpeg(file)
+    if format == DICOM:
+        from stainops.formats.dicom import open_dicom
 
         return open_dicom([file, *map(HeaderFile, files[1:])])
-    if format not in _READERS:
-        raise faults.not_read(format)
-    with file.parsing():
-        file.seek(0)
-        return _READERS[format](file)
+    if format in (MIRAX, VMS, VMU):
+        from stainops.formats.stitched import OpenSlideReader
+
+        stage = parts.mirax_stage(files) if format == MIRAX else parts.vms_stage(files)
+        return LibrarySlide(format, stage, OpenSlideReader)
+    if format == CZI:
+        try:
+            from stainops.formats.czi import CziReader
+        except ModuleNotFoundError:
+            raise UnreadableError("reading Zeiss CZI needs an extra; install `stainops[czi]`") from None
+        return LibrarySlide(format, Stage({"slide.czi": file.entry}), CziReader)
+    raise faults.not_read(format)

@@ -6,7 +6,7 @@ from stainops.errors import RejectedError, UnreadableError
 from stainops.formats.slide import Level
 from tests.support.slide_files import difference, opened, openslide_pixels, picture, shrink, whole
 from tests.support.slide_files.dicoms import item, write_instance, write_series
-from tests.support.slide_files.tiffs import tiles_of
+from tests.support.slide_files.tiffs import pad, tiles_of
 
 RGB = picture(500, 300)
 TILES = list(tiles_of(RGB))
@@ -114,3 +114,54 @@ def test_a_size_that_the_frames_do_not_fill_is_refused(tmp_path, side):
     path = write_instance(tmp_path / "a.dcm", RGB, TotalPixelMatrixColumns=side, TotalPixelMatrixRows=side)
     with pytest.raises(UnreadableError, match="claims"):
         opened(path)
+
+
+@pytest.mark.parametrize("codec", ["ict", "aperio"])
+def test_ybr_ict_is_converted_once_whether_or_not_the_stream_asks_for_it(tmp_path, codec):
+    assert difference(whole(opened(write_instance(tmp_path / "a.dcm", RGB, codec=codec))), RGB) <= 6
+
+
+def write_channels(path, planes, names, codec="raw", **options):
+    return write_instance(
+        path,
+        planes[0],
+        codec=codec,
+        tiles=[tile[..., 0].copy() for plane in planes for tile in tiles_of(plane)],
+        SamplesPerPixel=1,
+        PhotometricInterpretation="MONOCHROME2",
+        OpticalPathSequence=[item(OpticalPathIdentifier=name) for name in names],
+        **options,
+    )
+
+
+@pytest.mark.parametrize(("names", "codec"), [("123", "raw"), (["R", "G", "B"], "jpeg2000")])
+def test_brightfield_stored_as_three_grey_instances(tmp_path, names, codec):
+    paths = [
+        write_channels(
+            tmp_path / f"{c}-{factor}.dcm", [shrink(RGB, factor)[..., c:]], [names[c]], codec, mpp=factor
+        )
+        for c in (2, 0, 1)
+        for factor in (1, 2)
+    ]
+    slide = opened(*paths)
+    assert np.array_equal(whole(slide), RGB)
+    assert np.array_equal(whole(slide, 1), shrink(RGB, 2))
+
+
+def test_three_optical_paths_are_brightfield_only_if_they_are_bright(tmp_path):
+    planes = [RGB[..., c:] for c in range(3)]
+    assert np.array_equal(whole(opened(write_channels(tmp_path / "a.dcm", planes, "123"))), RGB)
+    with pytest.raises(RejectedError, match="fluorescence"):
+        opened(write_channels(tmp_path / "b.dcm", [plane // 4 for plane in planes], "123"))
+
+
+def test_padded_levels_take_their_scale_from_the_pixel_spacing(tmp_path):
+    rgb, factors = picture(896, 384), (1, 2, 4, 8, 16, 32)
+    paths = [
+        write_instance(tmp_path / f"{factor}.dcm", pad(shrink(rgb, factor)), codec="raw", mpp=4 * factor)
+        for factor in factors[::-1]
+    ]
+    slide = opened(*paths)
+    assert slide.levels == tuple(Level(896 // factor, 384 // factor, factor) for factor in factors)
+    for level, factor in enumerate(factors):
+        assert np.array_equal(whole(slide, level), shrink(rgb, factor))

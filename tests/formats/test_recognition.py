@@ -56,14 +56,10 @@ def test_damaged_dicom_stands_alone(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "format"),
     [
-        ("a.MRXS", b"\xff\xd8\xff\xe0", "MIRAX"),
         ("a.vsi", b"II*\0", "VSI"),
         ("a.tif", b"II*\0\0\1\0\0\x18\0IS", "VSI"),
-        ("a.tif", b"ZISRAWFILE", "CZI"),
-        ("a.czi", b"?", "CZI"),
         ("a.tif", b'<?xml version="1.0"?><DataObject ObjectType="DPUfsImport">', "iSyntax"),
         ("a.isyntax", b"?", "iSyntax"),
-        ("a.vms", b"[Virtual Microscope Specimen]", "VMS"),
         ("a.bif", b"?", "BIF"),
     ],
 )

@@ -3,6 +3,8 @@
 import numpy as np
 import openslide
 import pytest
+import tifffile
+from tiffslide import TiffSlide
 
 from stainops.errors import RejectedError, UnreadableError
 from stainops.formats.resampling import read_scaled
@@ -17,13 +19,15 @@ from tests.support.slide_files import (
     whole,
 )
 from tests.support.slide_files.ndpi import write_ndpi
+from tests.support.slide_files.stitched import write_ventana
 from tests.support.slide_files.tiffs import (
+    JPEG,
     drop_tile,
+    write_argos,
     write_philips,
     write_pyramid,
     write_scn,
     write_svs,
-    write_ventana,
 )
 
 RGB = picture(640, 384)
@@ -117,12 +121,47 @@ def test_a_leica_macro_never_passes_for_the_slide(tmp_path):
         opened(write_scn(tmp_path / "a.scn", []))
 
 
-def test_ventana_is_read_unless_its_tiles_overlap(tmp_path):
-    slide = opened(write_ventana(tmp_path / "a.bif", RGB, overlap=0))
+def test_ventana_whose_tiles_do_not_overlap(tmp_path):
+    path = write_ventana(tmp_path / "a.bif", RGB, overlap=0)
+    slide = opened(path)
     assert (slide.format, slide.mpp, len(slide.levels)) == ("Ventana TIFF", 0.25, 2)
-    assert difference(whole(slide), RGB) <= 12
-    with pytest.raises(UnreadableError, match="Ventana BIF, whose tiles overlap"):
-        opened(write_ventana(tmp_path / "b.tif", RGB, overlap=24))
+    assert_as_openslide(slide, path, "ventana")
+
+
+@pytest.mark.parametrize("count", [1, 3, 4])
+def test_an_argos_z_stack_gives_the_plane_that_openslide_does(tmp_path, count):
+    path = write_argos(tmp_path / "a.avs", [np.roll(RGB, 50 * z, axis=1) for z in range(count)])
+    slide = opened(path)
+    assert (slide.format, len(slide.levels)) == ("ARGOS AVS", 2)
+    assert_as_openslide(slide, path, "argos")
+    assert np.array_equal(whole(slide, 1), openslide_pixels(path, 1))
+
+
+def test_an_ndpi_level_whose_jpeg_is_a_pixel_smaller_than_its_tags_say(tmp_path):
+    slide = opened(write_ndpi(tmp_path / "a.ndpi", {0: RGB}, overstated=1))
+    sound = opened(write_ndpi(tmp_path / "b.ndpi", {0: RGB}))
+    assert [level.downsample for level in slide.levels] == [1, 2, 8]
+    for level, size in enumerate(sound.levels):
+        assert np.array_equal(slide.read(level, Box(0, 0, size.width, size.height)), whole(sound, level))
+
+
+def test_levels_that_tiffslide_misses_in_a_converted_svs_are_found(tmp_path):
+    path = tmp_path / "a.svs"
+    with tifffile.TiffWriter(path) as tiff:
+        for factor in (1, 2, 4, 8, 16):
+            tiff.write(
+                shrink(RGB, factor), description="Aperio |MPP = 0.5", subfiletype=int(factor > 1), **JPEG
+            )
+    assert TiffSlide(path).level_count == 1
+    assert [level.downsample for level in opened(path).levels] == [1, 2, 4, 8, 16]
+
+
+def test_scales_that_tiffslide_gets_wrong(tmp_path):
+    philips, stack = write_philips(tmp_path / "a.tiff", RGB), write_argos(tmp_path / "a.avs", [RGB, RGB])
+    assert TiffSlide(philips).properties["tiffslide.mpp-x"] == 30  # the macro's
+    with pytest.raises(NotImplementedError):
+        _ = TiffSlide(stack).properties
+    assert (opened(philips).mpp, opened(stack).mpp) == pytest.approx((0.243, 0.5))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from pydicom import Dataset, FileMetaDataset, uid
 from pydicom.encaps import encapsulate, encapsulate_extended
 
 from tests.support.slide_files import SECRET, label, shrink
-from tests.support.slide_files.tiffs import TILE, tiles_of
+from tests.support.slide_files.tiffs import TILE, tiles_of, to_ycbcr
 
 SERIES = "1.2.826.0.1.3680043.8.498.1"
 _CODECS = {
@@ -18,6 +18,12 @@ _CODECS = {
         uid.JPEG2000Lossless,
         "YBR_RCT",
         lambda tile: imagecodecs.jpeg2k_encode(tile, codecformat="j2k"),
+    ),
+    "ict": (uid.JPEG2000, "YBR_ICT", lambda tile: imagecodecs.jpeg2k_encode(tile, 60, codecformat="j2k")),
+    "aperio": (
+        uid.JPEG2000,
+        "YBR_ICT",
+        lambda tile: imagecodecs.jpeg2k_encode(to_ycbcr(tile), codecformat="j2k", reversible=True, mct=False),
     ),
     "jpegls": (uid.JPEGLSLossless, "RGB", imagecodecs.jpegls_encode),
     "raw": (uid.ExplicitVRLittleEndian, "RGB", lambda tile: tile.tobytes()),

@@ -11,21 +11,24 @@ from tests.support.slide_files import SECRET, label, shrink
 _KINDS = {"s": 2, "H": 3, "I": 4, "rational": 5, "i": 9, "f": 11}
 
 
-def write_ndpi(path, planes, start=16, blocks=16):
-    """`planes` is {focus offset: rgb}. `start` is where the data begin: past 4 GiB it makes a sparse file."""
+def write_ndpi(path, planes, start=16, blocks=16, overstated=0):
+    """`planes` is {focus offset: rgb}. `start` is where the data begin: past 4 GiB it makes a sparse file.
+
+    The tags say that each level is `overstated` pixels wider and higher than its JPEG.
+    """
     with path.open("wb") as file:
         file.write(b"II*\0")
         link = 4
         file.seek(start)
         for focus, rgb in planes.items():
-            link = _write_image(file, link, rgb, 40.0, focus, blocks)
-            link = _write_image(file, link, shrink(rgb, 2), 20.0, focus, blocks // 2)
-            link = _write_image(file, link, shrink(rgb, 8), 5.0, focus, 0)
+            link = _write_image(file, link, rgb, 40.0, focus, blocks, overstated)
+            link = _write_image(file, link, shrink(rgb, 2), 20.0, focus, blocks // 2, overstated)
+            link = _write_image(file, link, shrink(rgb, 8), 5.0, focus, 0, overstated)
         _write_image(file, link, label(), -1.0, 0, 0)
     return path
 
 
-def _write_image(file, link, rgb, magnification, focus, blocks):
+def _write_image(file, link, rgb, magnification, focus, blocks, overstated=0):
     """Append an image and its directory, point `link` at that, and return the place of the next link."""
     buffer = io.BytesIO()
     Image.fromarray(rgb).save(buffer, "JPEG", quality=95, subsampling=0, restart_marker_blocks=blocks)
@@ -33,15 +36,15 @@ def _write_image(file, link, rgb, magnification, focus, blocks):
     file.write(stream)
     per_cm = int(1000 * abs(magnification))
     tags = {
-        256: ("I", [rgb.shape[1]]),
-        257: ("I", [rgb.shape[0]]),
+        256: ("I", [rgb.shape[1] + overstated]),
+        257: ("I", [rgb.shape[0] + overstated]),
         258: ("H", [8, 8, 8]),
         259: ("H", [7]),
         262: ("H", [6]),
         271: ("s", b"Hamamatsu\0"),
         273: ("I", [offset]),
         277: ("H", [3]),
-        278: ("I", [rgb.shape[0]]),
+        278: ("I", [rgb.shape[0] + overstated]),
         279: ("I", [len(stream)]),
         282: ("rational", [per_cm, 1]),
         283: ("rational", [per_cm, 1]),

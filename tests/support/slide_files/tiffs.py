@@ -99,9 +99,12 @@ def write_philips(path, rgb, factors=(1, 2, 4, 8)):
     )
     xml = (
         '<?xml version="1.0" encoding="UTF-8" ?><DataObject ObjectType="DPUfsImport">'
+        '<Attribute Name="DICOM_MANUFACTURER" PMSVR="IString">PHILIPS</Attribute>'
         f'<Attribute Name="PIM_DP_UFS_BARCODE" PMSVR="IString">{SECRET}</Attribute>'
         '<Attribute Name="PIM_DP_SCANNED_IMAGES" PMSVR="IDataObjectArray"><Array>'
         '<DataObject ObjectType="DPScannedImage">'
+        f'<Attribute Name="PIM_DP_IMAGE_TYPE" PMSVR="IString">MACROIMAGE</Attribute>{spacing(0.03)}'
+        '</DataObject><DataObject ObjectType="DPScannedImage">'
         f'<Attribute Name="PIM_DP_IMAGE_TYPE" PMSVR="IString">WSI</Attribute>{spacing(0.000243)}'
         '<Attribute Name="PIIM_PIXEL_DATA_REPRESENTATION_SEQUENCE" PMSVR="IDataObjectArray">'
         f"<Array>{levels}</Array></Attribute></DataObject></Array></Attribute></DataObject>"
@@ -145,18 +148,20 @@ def write_scn(path, regions, canvas=(2048, 1536), illumination="brightfield"):
     return path
 
 
-def write_ventana(path, rgb, overlap):
-    def xmp(text):
-        return [(700, "B", len(text), text.encode(), True)]
-
-    scan = '<Metadata><iScan Magnification="40" ScanRes="0.25"/></Metadata>'
-    joints = (
-        f'<EncodeInfo><TileJointInfo Tile1="1" Tile2="2" OverlapX="{overlap}" OverlapY="0"/></EncodeInfo>'
-    )
+def write_argos(path, planes):
+    """Each focal plane is a pyramid. A thumbnail and the macro follow, in strips."""
+    xml = f"<Argos.Scan.Metadata><MinZ>0</MinZ><MaxZ>{len(planes) - 1}</MaxZ></Argos.Scan.Metadata>"
+    tags = {
+        "extratags": [(65000, "s", 0, xml, True)],
+        "resolution": (2e4, 2e4),
+        "resolutionunit": "centimeter",
+    }
     with tifffile.TiffWriter(path, bigtiff=True) as tiff:
-        tiff.write(label(), description="Label Image", extratags=xmp(scan), **JPEG)
-        tiff.write(rgb, description="level=0 mag=40 quality=95", extratags=xmp(joints), **JPEG)
-        tiff.write(shrink(rgb, 2), description="level=1 mag=20 quality=95", **JPEG)
+        for rgb in planes:
+            for factor in (1, 2):
+                tiff.write(shrink(rgb, factor), **JPEG, **tags)
+        tiff.write(label(rgb.shape[1] // 4, rgb.shape[0] // 4), compression="jpeg", metadata=None)
+        tiff.write(label(), compression="jpeg", metadata=None)
     return path
 
 

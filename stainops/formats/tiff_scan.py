@@ -36,12 +36,12 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Scan:
     format: str
     regions: Sequence[Region]
     mpp: float | None
-    downsamples: Sequence[float] | None = None
-    """Of each image, where the file states them."""
+    spacings: Sequence[float] = ()
+    """The width of each image's pixels, in any unit, where the file states them."""
     size: tuple[int, int] | None = None
     """Of the slide, where regions are placed on it."""
 

@@ -1,0 +1,97 @@
+"""MIRAX, VMS and VMU: slides of several files, which an INI file names."""
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from stainops.errors import UnreadableError
+from stainops.formats import faults, limits
+from stainops.formats.staging import Stage
+from stainops.storage import Entry
+
+SUFFIXES = (".mrxs", ".vms", ".vmu")
+MIRAX_INDEX = "Slidedat.ini"
+
+_MIRAX_PART, _VMS_PART = r"FILE_\d+|INDEXFILE", r"ImageFile[(\d, )]*|MapFile|OptimisationFile"
+_VMS_MACRO = "MacroImage"
+_MIRAX_PICTURES = rb"ScanDataLayer_Slide(Barcode|Preview|Thumbnail)"
+
+
+class Parts(NamedTuple):
+    scan: list[Entry]
+    """The files beside the main one that the pixels need."""
+    labels: list[Entry]
+
+
+def parts_of(main: Entry) -> Parts:
+    """Those that exist. Raises `StorageError`."""
+    name, folder = PurePosixPath(main.location.name), main.location.parent
+    if name.suffix.lower() == ".mrxs":
+        found = (folder / name.stem).entries(deep=False)
+        is_part = re.compile(rf"[^.].*\.dat|{MIRAX_INDEX}", re.IGNORECASE).fullmatch
+        return Parts(
+            sorted((e for e in found if is_part(e.location.name)), key=lambda e: e.location.name), []
+        )
+    if name.suffix.lower() not in SUFFIXES or main.size > limits.MAX_HEADER_BYTES:
+        return Parts([], [])
+    index = main.location.read()
+
+    def existing(keys: str) -> list[Entry]:
+        names = filter(_is_plain, dict.fromkeys(_values(index, keys)))
+        return list(filter(None, ((folder / name).entry() for name in names)))
+
+    return Parts(existing(_VMS_PART), existing(_VMS_MACRO))
+
+
+def mirax_stage(files: Sequence[Entry]) -> Stage:
+    """The .mrxs file is a preview that may show the label. OpenSlide needs only its name."""
+    parts = files[1:] or parts_of(files[0]).scan
+    index = _read(*_named([MIRAX_INDEX], parts).values())
+    if any("FLUOR" in kind for kind in _values(index, "SLIDE_TYPE")):
+        raise faults.fluorescence()
+    for across, down in zip(_values(index, "IMAGENUMBER_X"), _values(index, "IMAGENUMBER_Y"), strict=False):
+        limits.check_tile_count(int(across) * int(down))
+    for width, height in zip(
+        _values(index, "DIGITIZER_WIDTH"), _values(index, "DIGITIZER_HEIGHT"), strict=False
+    ):
+        limits.check_piece(int(width), int(height), 4 * int(width) * int(height))
+    data = {f"slide/{name}": part for name, part in _named(_values(index, _MIRAX_PART), parts).items()}
+    # OpenSlide looks into each picture that it knows by name.
+    return Stage(
+        {"slide.mrxs": b"", **data, f"slide/{MIRAX_INDEX}": re.sub(_MIRAX_PICTURES, b"Unread", index)}
+    )
+
+
+def vms_stage(files: Sequence[Entry]) -> Stage:
+    """Without the macro image, which shows the label."""
+    index = re.sub(rf"(?m)^\s*{_VMS_MACRO}\s*=.*$".encode(), b"", _read(files[0]))
+    return Stage(
+        {"slide.vms": index, **_named(_values(index, _VMS_PART), files[1:] or parts_of(files[0]).scan)}
+    )
+
+
+def _read(index: Entry) -> bytes:
+    limits.check_header(index.size)
+    return index.location.read()
+
+
+def _values(index: bytes, keys: str) -> list[str]:
+    text = index.decode(errors="surrogateescape")
+    return re.findall(rf"(?m)^[ \t]*(?:{keys})[ \t]*=[ \t]*(.*?)\s*$", text)
+
+
+def _named(names: Sequence[str], parts: Sequence[Entry]) -> dict[str, Entry]:
+    """Scanners write on Windows, where the case of a name does not matter."""
+    found = {part.location.name.lower(): part for part in parts}
+    if not names:
+        raise faults.damaged("it names no files of pixels")
+    if missing := [name for name in names if name.lower() not in found]:
+        suffix = re.sub(r".*?(\.\w{1,4})?$", r"\1", missing[0], count=1)  # the name is text from the file
+        raise UnreadableError(f"a {suffix} file of the slide is missing; copy all of its files and folders")
+    return {name: found[name.lower()] for name in names}
+
+
+def _is_plain(name: str) -> bool:
+    """A part lies beside its index, which must not lead a reader anywhere else."""
+    return name not in ("", ".", "..") and not re.search(r"[/\\\0]", name)
