@@ -131,8 +131,9 @@ class RayEngine(Engine):
 
     def close(self) -> None:
         super().close()
-        self._actors.clear()
         ray.util.deregister_serializer(Access)
+        while self._actors:
+            ray.kill(self._actors.pop())
 
     def _load(self, function: Callable[[T], Any], item: T) -> Any:
         with self._inside(self._cpu_gate, queues=True):

@@ -24,12 +24,10 @@ _MARKUP = re.compile(r"[\\`*~<>\[\]&|@#\n\r]|(?<![^\W_])_|_(?![^\W_])|://|www\.|
 
 def publish(summary: Summary, dest: str) -> None:
     centres = [centre._asdict() for centre in filter(None, [*summary.centres, summary.overall])]
-    create_table_artifact(
-        _as_text(centres), key="nmi-by-centre", description="NMI before and after, by centre"
-    )
+    _table(centres, key="nmi-by-centre", description="NMI before and after, by centre")
     failures = [{"slide": row.slide_id, "reason": row.reason} for row in summary.failures[:_FAILURES_LISTED]]
     description = f"{len(failures)} of {len(summary.failures)} failed slides; `stainops status` lists all"
-    create_table_artifact(_as_text(failures), key="failed-slides", description=description)
+    _table(failures, key="failed-slides", description=description)
     for drift in summary.drifts:
         resource = {"prefect.resource.id": f"stainops.centre.{drift.centre}", "stainops.dataset": dest}
         emit_event(DRIFT_EVENT, resource, payload=asdict(drift))
@@ -51,9 +49,10 @@ def literal(text: str) -> str:
     return f"{fence} {' '.join(text.splitlines())} {fence}"
 
 
-def _as_text(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _table(rows: list[dict[str, Any]], key: str, description: str) -> None:
     """Prefect's UI renders a table's cells as Markdown."""
-    return [{name: literal(v) if isinstance(v, str) else v for name, v in row.items()} for row in rows]
+    cells = [{name: literal(v) if isinstance(v, str) else v for name, v in row.items()} for row in rows]
+    create_table_artifact(cells, key=key, description=description)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What `python -m flows.serve` refuses, before it starts anything."""
+"""What the service refuses before it starts anything, and how it words what Prefect will show."""
 
 import base64
 import os
@@ -7,13 +7,16 @@ import subprocess
 import sys
 
 import pytest
-from flows.credentials import refuse_credentials
-from flows.deployments import PROJECT, configured
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 
 from stainops.errors import SetupError
+from stainops.flows.credentials import refuse_credentials
+from stainops.flows.reporting import literal
+from stainops.flows.service import flow_parameters
 from stainops.settings import Settings
+from tests.flows.service import PROJECT
 
 
 def refusal(home, *arguments):
@@ -50,7 +53,7 @@ def test_an_aws_secret_is_found_wherever_its_slashes_fall(noise, slash, protocol
     url = f"{protocol}://KEY:{secret}@slides/2024"
     for source, dest, table in [(url, "out", None), ("in", url, None), ("in", "out", url)]:
         with pytest.raises(SetupError, match="credentials") as error:
-            configured(source, dest, Settings(table=table), None, None)
+            flow_parameters(source, dest, Settings(table=table))
         assert secret not in str(error.value)
 
 
@@ -71,12 +74,23 @@ def test_other_uses_of_the_same_characters_pass(text):
         refuse_credentials({"source": text, "settings": {"table": "s3://key:secret@tables/a.csv"}})
 
 
-def test_a_path_is_never_taken_for_a_template():
-    with pytest.raises(SetupError, match="template"):
-        configured("s3://slides/{{ $AWS_SECRET_ACCESS_KEY }}", "out", Settings(), None, None)
-
-
 def test_relative_paths_are_fixed_when_the_service_starts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for deployment in configured("in", "out", Settings(), None, None)["deployments"]:
-        assert deployment["parameters"]["dest"] == str(tmp_path / "out")
+    assert flow_parameters("in", "out", Settings())["dest"] == str(tmp_path / "out")
+
+
+@given(
+    st.lists(st.sampled_from([*"ab1 ._-+*`[]()<>!#&;\\|~@/:", "www.", "http://", "&lt;", "1. "]), min_size=1)
+)
+@example(["![x](http://a.b/c.png).svs"])
+@example(["__a__/<b>.svs"])
+def test_any_name_stays_text_under_a_markdown_parser(parts):
+    name = f"{''.join(parts)}x"
+    _, inline, _ = MarkdownIt("commonmark").enable("strikethrough").parse(literal(name))
+    [token] = inline.children
+    assert token.type in ("text", "code_inline")
+    assert token.content == name
+
+
+def test_an_ordinary_name_is_left_as_it_is():
+    assert literal("st_olav/TCGA-A1 (2).svs") == "st_olav/TCGA-A1 (2).svs"

@@ -1,0 +1,163 @@
+"""One contract for both engines, and what only Ray can do."""
+
+import itertools
+import threading
+from collections import defaultdict
+from functools import partial
+
+import pytest
+
+from stainops.engine import Failure, open_engine
+from stainops.engine.cluster import connect
+from stainops.errors import SetupError
+from tests.engine.workloads import Caller, Tally, crash, crowd, hang, noted, refuse, tree, wait_for
+from tests.support.commands import wait_until
+
+LOST = Failure("its worker crashed, ran out of memory or hung, 3 times")
+
+
+def results(engine, steps, items):
+    return dict(itertools.chain.from_iterable(engine.map(steps, items)))
+
+
+def count(folder):
+    return len(list(folder.iterdir()))
+
+
+def test_actors_keep_their_state(engine):
+    answers, calls = results(engine, engine.actors(Tally, 3), range(8)), defaultdict(list)
+    assert {item: answer["value"] for item, answer in answers.items()} == {n: 3 * n for n in range(8)}
+    for answer in answers.values():
+        calls[answer["name"]].append(answer["calls"])
+    assert len(calls) <= 2
+    assert all(sorted(own) == list(range(1, len(own) + 1)) for own in calls.values())
+
+
+def test_each_graph_is_resolved_and_each_task_runs_once(engine, tmp_path):
+    counted = []
+
+    def steps(size):
+        graph = tree([partial(noted, tmp_path, number) for number in range(size)])
+        return engine.compute(graph, "top", lambda: counted.append(size))
+
+    assert results(engine, steps, [1, 7, 12]) == {1: 0, 7: 21, 12: 66}
+    assert count(tmp_path) == 20
+    assert counted.count(12) == 12 + 4 + 1
+
+
+def test_an_error_fails_its_item_alone(engine):
+    call = engine.actors(Caller)
+    ways = {
+        "actor": lambda: call(refuse),
+        "factory": lambda: engine.actors(refuse)(0),
+        "task": lambda: engine.compute(tree([int, refuse]), "top"),
+        "bug": lambda: engine.compute(tree([partial(divmod, 1, 0)]), "top"),
+        "sound": lambda: call(int),
+    }
+    assert results(engine, lambda name: ways[name](), ways) == {
+        **dict.fromkeys(["actor", "factory", "task"], Failure("a reason")),
+        "bug": Failure("unexpected ZeroDivisionError: integer division or modulo by zero"),
+        "sound": 0,
+    }
+
+
+def test_feeding_keeps_the_order_and_loads_only_a_little_ahead(engine, tmp_path):
+    fed = engine.feed(engine.actors(Tally, 2), partial(noted, tmp_path), itertools.count())
+    for number, (item, answer) in enumerate(itertools.islice(fed, 12)):
+        assert (item, answer["value"]) == (number, 2 * number)
+        assert count(tmp_path) <= number + 4
+
+
+def test_an_item_that_cannot_be_loaded_fails_alone(engine):
+    fed = [answer for _, answer in engine.feed(engine.actors(Tally), Caller(), [int, refuse, int])]
+    assert (fed[0]["value"], fed[1], fed[2]["value"]) == (0, Failure("a reason"), 0)
+
+
+def test_inline_a_closed_engine_starts_no_further_task(tmp_path):
+    done = []
+
+    def leaf():
+        done.append(wait_for(tmp_path / "go"))
+        return 1
+
+    with open_engine("inline") as engine:
+        assert next(engine.map(lambda _: engine.compute(tree([leaf] * 5), "top"), [0])) == []
+        threading.Timer(0.2, (tmp_path / "go").touch).start()
+    assert done == [1]
+
+
+def test_the_address_of_a_dashboard_is_told_from_a_heads(monkeypatch, deaf):
+    monkeypatch.setenv("RAY_ADDRESS", f"http://{deaf}")
+    with pytest.raises(SetupError, match="that is its dashboard"), connect(None, 1, 0):
+        pass
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cluster")
+class TestOnRay:
+    def test_little_is_in_flight_however_much_there_is_to_do(self, tmp_path, monkeypatch):
+        from ray.util.dask import scheduler
+
+        submitted, taken, options = [], [], scheduler.dask_task_wrapper.options
+        monkeypatch.setattr(
+            scheduler.dask_task_wrapper, "options", lambda **o: submitted.append(o["name"]) or options(**o)
+        )
+        graph = tree([partial(wait_for, tmp_path / "go")] * 15)
+        with open_engine("ray") as engine:
+            items = (taken.append(number) or number for number in range(6))
+            ended = engine.map(lambda _: engine.compute(graph, "top"), items)
+            wait_until(lambda: next(ended) == [] and len(submitted) >= 4)
+            assert next(ended) == []
+            assert sum("leaf" in name for name in submitted) == len(taken) == 4  # twice the CPUs
+            (tmp_path / "go").touch()
+            assert [total for _, total in itertools.chain.from_iterable(ended)] == [15] * 6
+
+    def test_calls_and_tasks_together_keep_to_the_workers_asked_for(self, tmp_path):
+        look = partial(crowd, tmp_path)
+        with open_engine("ray", workers=1) as engine:
+            call = engine.actors(Caller)
+            seen = results(engine, lambda _: call(look) + engine.compute(tree([look] * 3), "top"), range(3))
+        assert set(seen.values()) == {4}
+
+    def test_the_rest_of_a_failed_graph_is_not_run(self, tmp_path):
+        def leaf():
+            noted(tmp_path)
+            refuse()
+
+        with open_engine("ray") as engine:
+            ended = results(engine, lambda _: engine.compute(tree([leaf] * 50), "top"), [0])
+        assert ended == {0: Failure("a reason")}
+        assert count(tmp_path) <= 4
+
+    @pytest.mark.parametrize(
+        ("place", "fault", "times", "result"),
+        [("actor", hang, 1, 1), ("task", crash, 1, 1), ("actor", crash, 9, LOST), ("task", hang, 9, LOST)],
+    )
+    def test_a_worker_that_crashes_or_hangs_gets_three_tries(self, place, fault, times, result, tmp_path):
+        with open_engine("ray") as engine:
+            run = engine.actors(Caller) if place == "actor" else lambda f: engine.compute(tree([f]), "top")
+            faulty = partial(fault, tmp_path, times)
+            assert results(engine, run, [faulty, int]) == {faulty: result, int: 0}
+        assert count(tmp_path) == min(times + 1, 3)
+
+    def test_the_timeout_ends_work_that_never_asks_for_time(self, tmp_path):
+        def hang_once():
+            if noted(tmp_path) == count(tmp_path):
+                wait_for(tmp_path / "never")
+            return 1
+
+        with open_engine("ray", timeout=1) as engine:
+            assert results(engine, lambda _: engine.compute(tree([hang_once]), "top"), [0]) == {0: 1}
+        assert count(tmp_path) == 2
+
+    def test_each_gpu_gets_one_actor_and_is_given_back(self):
+        import ray
+
+        with open_engine("ray", workers=1, gpus=True) as engine:
+            homes = set()
+            for _, answer in engine.feed(engine.actors(Tally), abs, range(400)):
+                homes.add((answer["name"], answer["gpu"]))
+                if len(homes) > 1:
+                    break
+        assert sorted(gpu for _, gpu in homes) == ["0", "1"]
+        wait_until(lambda: ray.available_resources().get("GPU") == 2, 30)
