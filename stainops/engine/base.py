@@ -27,7 +27,7 @@ R = TypeVar("R")
 Graph = Mapping[str, "Task"]
 
 TICK = 1.0  # seconds between looks at the cluster
-_GRACE = 20.0  # seconds for the steps under way to end, once the engine is closed
+_GRACE = 5.0  # seconds for the steps under way to end, once the engine is closed
 
 rank: ContextVar[int] = ContextVar("rank", default=0)
 """The place of this thread's item among all that were started. The oldest is served first."""
@@ -46,7 +46,10 @@ class Engine(ABC):
 
     @abstractmethod
     def actors(self, factory: Callable[..., Callable[[T], R]], *arguments: Any) -> Callable[[T], R]:
-        """A function that calls a free actor. Each actor builds `factory(*arguments)` once, and keeps it."""
+        """A function that calls a free actor. Each actor builds `factory(*arguments)` once, and keeps it.
+
+        The arguments travel with every call, so they should be small: a model's name, not the model.
+        """
 
     @abstractmethod
     def compute(self, graph: Graph, key: str, on_task: Callable[[], None] = lambda: None) -> Any:

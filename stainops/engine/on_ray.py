@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, nullcontext
-from functools import cache, partial
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
@@ -60,7 +60,7 @@ class RayEngine(Engine):
         # Under the factory's name, which `ps` and Ray's dashboard show.
         kind = ray.remote(type(getattr(factory, "__name__", "Actor"), (_Actor,), {}))
         needs = {"num_gpus": 1, "num_cpus": 0} if self._on_gpus else {"num_cpus": _ACTOR_SHARE}
-        start = partial(kind.options(scheduling_strategy="SPREAD", **needs).remote, factory, *arguments)
+        start = kind.options(scheduling_strategy="SPREAD", **needs).remote
         idle: list[Any] = []
 
         def attempt(item: T) -> R:
@@ -69,7 +69,7 @@ class RayEngine(Engine):
             except IndexError:
                 self._actors.add(actor := start())
             try:
-                return self._result(actor.call.remote(self._timeout, item).future())
+                return self._result(actor.call.remote(self._timeout, item, factory, *arguments).future())
             except WorkerLostError:
                 self._actors.discard(actor)
                 ray.kill(actor)  # it may only be out of reach
@@ -138,7 +138,11 @@ class RayEngine(Engine):
     def _load(self, function: Callable[[T], Any], item: T) -> Any:
         with self._inside(self._cpu_gate, queues=True):
             done, value = _load.options(**self._task_options).remote(self._timeout, function, item)
-            self._result(done.future())
+            try:
+                self._result(done.future())
+            except Exception:
+                value.future()  # or Ray prints the error again, as one that nobody has seen
+                raise
         return value
 
     def _capacity(self) -> int:
@@ -183,12 +187,13 @@ class _AbandonedError(Exception):
 
 
 class _Actor:
-    def __init__(self, factory: Callable[..., Any], *arguments: Any) -> None:
-        # Built by the first call, which can report what went wrong.
-        self._state = cache(partial(factory, *arguments))
+    _state: Callable[[Any], Any] | None = None
 
-    def call(self, timeout: float, item: Any) -> Any:
-        return watched(timeout, lambda: self._state()(item))
+    def call(self, timeout: float, item: Any, factory: Callable[..., Any], *arguments: Any) -> Any:
+        """The first call builds the state. Later arguments serve only to bring the driver's latest keys."""
+        if self._state is None:
+            self._state = watched(timeout, factory, *arguments)
+        return watched(timeout, self._state, item)
 
 
 @ray.remote(num_returns=2)

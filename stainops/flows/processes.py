@@ -17,7 +17,7 @@ from stainops.errors import SetupError
 
 LOOPBACK = "127.0.0.1"
 _GRACE = 25  # seconds for a process to stop by itself
-_SERVER = {
+SERVER_SETTINGS = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     # Kept in memory, a lease is lost in a restart, and the slot that it held is never given back.
     "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
@@ -63,7 +63,7 @@ def local_server(port: int) -> Iterator[subprocess.Popen[bytes]]:
         raise SetupError(f"port {port} is in use; give another --port, or set PREFECT_API_URL")
     login = os.environ.get("PREFECT_API_AUTH_STRING") or _saved_login()
     os.environ.update(
-        _SERVER,
+        SERVER_SETTINGS,
         PREFECT_API_URL=f"http://{LOOPBACK}:{port}/api",
         PREFECT_API_AUTH_STRING=login,
         PREFECT_SERVER_API_AUTH_STRING=login,

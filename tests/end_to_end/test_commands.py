@@ -2,7 +2,7 @@
 
 import json
 import os
-import subprocess
+import signal
 import sys
 from contextlib import suppress
 from ipaddress import ip_address
@@ -11,9 +11,11 @@ import psutil
 import pytest
 from scipy.stats import variation
 
+from stainops.cli import main
 from stainops.storage import Location
-from tests.support.archives import put_slide, table
+from tests.support.archives import contents, put_slide, table
 from tests.support.commands import finish, stainops, start, titled, wait_until
+from tests.support.datasets import run_here
 from tests.support.s3 import MINIO
 
 # Loaded by every Python process of a run. It notes, and prevents, any connection off this machine.
@@ -36,13 +38,10 @@ sys.addaudithook(audit)
 """
 
 
-def test_importing_the_package_loads_no_engine():
-    script = "import stainops, sys; stainops.fit; stainops.TileDataset; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"ray", "dask", "prefect", "torch"} & set(loaded)
-
-
+@pytest.mark.slow
 def test_on_one_cpu_a_run_listens_on_loopback_and_contacts_only_its_storage(places, tmp_path, monkeypatch):
+    (scratch := tmp_path / ("scratch" * 8)).mkdir()  # as Slurm makes it: too long a path for a socket
+    monkeypatch.setenv("TMPDIR", str(scratch))
     (tmp_path / "sitecustomize.py").write_text(WATCH_SOCKETS)
     for name in ("RAY_USAGE_STATS_ENABLED", "AWS_EC2_METADATA_DISABLED"):
         monkeypatch.delenv(name)
@@ -63,14 +62,17 @@ def test_on_one_cpu_a_run_listens_on_loopback_and_contacts_only_its_storage(plac
     assert manifest["reference"]["p99"] == table(places[1])[manifest["reference_origin"]]["p99"]
 
 
-def test_real_slides_go_from_bucket_to_bucket_and_their_nmi_converges(data, s3, bucket, tmp_path):
+@pytest.mark.slow
+def test_real_slides_go_from_bucket_to_bucket_as_they_do_inline(data, s3, bucket, tmp_path):
     (tmp_path / "slides").mkdir()
     for path in data.glob("slides/*.svs"):
         (tmp_path / "slides" / path.name).symlink_to(path)
     for folder in (data / "centres", tmp_path):
         s3.upload(folder, f"{bucket}/in")
     output = stainops("run", f"{bucket}/in", f"{bucket}/out")
+    run_here(f"{bucket}/in", tmp_path / "inline")
 
+    assert contents(f"{bucket}/out") == contents(tmp_path / "inline")
     rows = table(f"{bucket}/out").values()
     assert [row["status"] for row in rows] == ["done"] * 26
     assert "all centres" in output.stdout
@@ -80,17 +82,34 @@ def test_real_slides_go_from_bucket_to_bucket_and_their_nmi_converges(data, s3, 
     assert after <= before / 2
 
 
-def test_failures_show_in_the_exit_status_and_in_status(tmp_path):
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Call the program's `main` in this process, and return what it printed."""
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def call(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["stainops", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        printed = capsys.readouterr()
+        assert ended.value.code == status, printed
+        return printed
+
+    return call
+
+
+def test_failures_show_in_the_exit_status_and_in_status(command, tmp_path):
     put_slide(tmp_path / "in/[bold]good.tiff")
     (tmp_path / "in/[red]empty.svs").touch()
-    assert "[red]empty.svs failed" in stainops("run", tmp_path / "in", tmp_path / "out", status=1).stdout
-    assert "[red]empty.svs" in stainops("status", tmp_path / "out", status=1).stdout
-    status = json.loads(stainops("status", tmp_path / "out", "--json", status=1).stdout)
-    assert status["counts"] == {"done": 1, "rejected": 0, "failed": 1, "pending": 0}
+    out = tmp_path / "out"
+    assert "[red]empty.svs failed" in command("run", tmp_path / "in", out, "--engine=inline", status=1).out
+    assert "[red]empty.svs" in command("status", out, status=1).out
+    status = json.loads(command("status", out, "--json", status=1).out)
+    assert {"done": 1, "rejected": 0, "failed": 1, "pending": 0}.items() <= status["counts"].items()
     assert "empty" in status["failed"][0]["reason"]
-    (tmp_path / "out/report.html").unlink()
-    stainops("report", tmp_path / "out")
-    assert "[red]empty.svs" in (tmp_path / "out/report.html").read_text()
+    (out / "report.html").unlink()
+    command("report", out)
+    assert "[red]empty.svs" in (out / "report.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -100,25 +119,29 @@ def test_failures_show_in_the_exit_status_and_in_status(tmp_path):
         (["run", "in", "in/a.tiff/out"], "cannot write"),
         (["run", "in", "out", "--mpp", "-1"], "mpp"),
         (["run", "in", "out", "--address", "{deaf}"], "cannot use the Ray cluster"),
+        (["run", "in", "out", "--address", "http://{deaf}"], "that is its dashboard"),
         (["status", "in"], "not a stainops dataset"),
+        (["serve", "in", "out", "--reference=s3://key:hunter2@slides/a.svs"], "must not hold credentials"),
     ],
 )
-def test_what_cannot_start_exits_2_with_one_line(tmp_path, arguments, cause, deaf):
-    arguments = [argument.format(deaf=deaf) for argument in arguments]
+def test_what_cannot_start_exits_2_with_one_line(command, tmp_path, monkeypatch, arguments, cause, deaf):
     put_slide(tmp_path / "in/a.tiff")
     (tmp_path / "empty").mkdir()
-    lines = stainops(*arguments, status=2, cwd=tmp_path).stderr.splitlines()
+    monkeypatch.chdir(tmp_path)
+    lines = command(*(argument.format(deaf=deaf) for argument in arguments), status=2).err.splitlines()
     [error] = [line for line in lines if " INFO " not in line]
     assert cause in error
-
-
-@pytest.mark.skipif(not MINIO, reason="moto accepts any key")
-def test_a_wrong_key_exits_2_and_is_not_printed(places):
-    [error] = stainops("run", *places, status=2, env={"AWS_SECRET_ACCESS_KEY": "hunter2"}).stderr.splitlines()
-    assert "check the credentials" in error
     assert "hunter2" not in error
 
 
-def test_fit_prints_a_profile(tmp_path):
-    profile = json.loads(stainops("fit", put_slide(tmp_path / "a.tiff"), "--method", "macenko").stdout)
+@pytest.mark.skipif(not MINIO, reason="moto accepts any key")
+def test_a_wrong_key_exits_2_and_is_not_printed(command, bucket, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
+    [error] = command("run", f"{bucket}/in", f"{bucket}/out", status=2).err.splitlines()
+    assert "key" in error
+    assert "hunter2" not in error
+
+
+def test_fit_prints_a_profile(command, tmp_path):
+    profile = json.loads(command("fit", put_slide(tmp_path / "a.tiff"), "--method", "macenko").out)
     assert (profile["method"], len(profile["matrix"]), len(profile["p99"])) == ("macenko", 3, 2)

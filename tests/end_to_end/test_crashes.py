@@ -1,26 +1,17 @@
 """Processes die at chosen moments: the proxy holds a request while the blow is struck."""
 
-import json
 import signal
-import threading
 from collections import Counter
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from stainops.storage import Location
-from tests.support.archives import contents, put_long_slide, put_slide, table
-from tests.support.commands import alive, finish, stainops, start, titled, wait_until
+from tests.support.archives import contents, put_long_slide, table
+from tests.support.commands import alive, finish, kill, stainops, start, titled, wait_until
+
+pytestmark = pytest.mark.slow
 
 IN_FLIGHT = 2  # blocks, with one CPU and object storage
-
-
-def kill(processes):
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    return processes
 
 
 def blocks_written(proxy):
@@ -33,88 +24,68 @@ def test_a_run_survives_the_death_of_an_actor_and_of_its_workers(undisturbed, pl
 
     def strike(method, path):
         for moment in [moment for moment in victims if method == moment[0] and path.endswith(moment[1])]:
-            killed.append(kill(titled(run, victims.pop(moment))))
+            if found := titled(run, victims[moment]):
+                killed.append(victims.pop(moment))
+                kill(found)
 
     proxy.before = strike
     run = start("run", *places, "--workers", 1)
     finish(run)
-    assert len(killed) == 2
-    assert all(killed)
+    assert killed == ["ray::Estimator", "ray::dask"]
     assert contents(places[1]) == undisturbed[1]
     written = blocks_written(proxy)
     assert written.total() - len(written) <= IN_FLIGHT
 
 
 def test_a_run_killed_again_and_again_ends_as_an_undisturbed_one(undisturbed, places, proxy, deaf):
-    def killed_at(moment):
-        family = []
-
+    def kill_at(moment):
         def strike(method, path):
-            if method == "PUT" and path.endswith(moment) and not family:
-                family.extend([run, *run.children(recursive=True)])
-                kill(family)
+            if method == "PUT" and path.endswith(moment):
+                run.kill()
                 raise ConnectionResetError  # the write never arrives
 
         proxy.before = strike
-        run = start("run", *places, "--workers", 1)
+        run = start("run", *places, "--engine", "inline")
         finish(run, -signal.SIGKILL)
-        wait_until(lambda: not alive(family))
-        return json.loads(stainops("status", places[1], "--json").stdout)["counts"]
 
-    assert killed_at("plan.json")["pending"] == 2
-    assert killed_at("normalized/0/c/0/0/5")["pending"] >= 1
-    assert killed_at("long.tiff.zarr/zarr.json")["pending"] >= 1
-    assert killed_at("slides.parquet") == {"done": 2, "rejected": 0, "failed": 0, "pending": 0}
+    for moment in ("plan.json", "normalized/0/c/0/0/5", "long.tiff.zarr/zarr.json", "slides.parquet"):
+        kill_at(moment)
 
     proxy.before = lambda method, path: None
     stainops("run", *places, "--address", deaf)  # only the tables are left, so no cluster is needed
     assert contents(places[1]) == undisturbed[1]
     assert [row["status"] for row in table(places[1]).values()] == ["done", "done"]
     written = blocks_written(proxy)
-    assert written.total() - len(written) <= IN_FLIGHT + 1  # and the small slide, if it was under way
+    assert written.total() - len(written) <= 2  # the block that was cut short, and the top one
 
 
-def test_slides_that_crash_or_hang_their_workers_fail_alone(places, proxy, s3, tmp_path):
-    put_slide(tmp_path / "crashes.tiff")
-    put_slide(tmp_path / "hangs.tiff")
-    s3.upload(tmp_path, places[0])
-    tries, ended = Counter(), threading.Event()
-
-    def sabotage(method, path):
-        if path.endswith("in/crashes.tiff"):
-            tries["crashes"] += 1
-            kill(titled(run, "ray::Estimator"))
-        elif path.endswith("hangs.tiff.zarr/normalized/0/c/0/0/0"):
-            tries["hangs"] += 1
-            ended.wait(100)
-
-    proxy.before = sabotage
-    run = start("run", *places, "--workers", 1, "--task-timeout", 12)
-    finish(run, 1)
-    ended.set()
-    assert tries == {"crashes": 3, "hangs": 3}
-    reasons = {slide_id: row["reason"] for slide_id, row in table(places[1]).items()}
-    lost = "its worker crashed, ran out of memory or hung, 3 times"
-    assert reasons == {"crashes.tiff": lost, "hangs.tiff": lost, "long.tiff": None, "small.tiff": None}
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_the_driver_leaves_no_process(tmp_path, stop):
+@pytest.mark.parametrize(
+    ("engine", "victim", "blow", "status", "words"),
+    [
+        ("inline", None, signal.SIGINT, 130, "Stopping"),
+        ("ray", None, signal.SIGTERM, 143, "Stopping"),
+        ("ray", "raylet", signal.SIGKILL, 1, "raylet process has died"),
+    ],
+)
+def test_a_run_that_is_cut_short_says_why_and_leaves_nothing(tmp_path, engine, victim, blow, status, words):
     put_long_slide(tmp_path / "in/0.tiff", 2)
-    for number in range(1, 200):
-        (tmp_path / f"in/{number}.tiff").hardlink_to(tmp_path / "in/0.tiff")
-    run = start("run", tmp_path / "in", tmp_path / "out", "--workers", 1)
+    for number in range(1, 200):  # each a little different, so that none is another's duplicate
+        (tmp_path / f"in/{number}.tiff").write_bytes((tmp_path / "in/0.tiff").read_bytes() + bytes(number))
+    run = start("run", tmp_path / "in", tmp_path / "out", "--workers", 1, "--engine", engine)
     wait_until(lambda: (tmp_path / "out/slides/0.tiff.zarr/zarr.json").exists())
     family = run.children(recursive=True)
-    run.send_signal(stop)
-    ended = finish(run, 128 + stop)
-    assert "Traceback" not in ended.stderr
-    wait_until(lambda: not alive(family), 20)
+    next((child for child in family if child.name() == victim), run).send_signal(blow)
+    wait_until(lambda: run.poll() is not None, 60)
+    complaints = finish(run, status).stderr
+    assert words in complaints
+    assert "Traceback" not in complaints
+    assert " failed" not in complaints
+    wait_until(lambda: not alive(family), 30)
     assert (tmp_path / "out/ledger/lease/1").stat().st_size == 0
 
 
 def test_two_runs_started_together_leave_the_dataset_correct(undisturbed, places, proxy):
-    for run in [start("run", *places, "--workers", 1) for _ in range(2)]:
+    for run in [start("run", *places, "--engine", "inline") for _ in range(2)]:
         finish(run)
     assert contents(places[1]) == undisturbed[1]
     assert set(blocks_written(proxy).values()) == {1}

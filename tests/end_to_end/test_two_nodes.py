@@ -11,8 +11,10 @@ import psutil
 import pytest
 
 from tests.support.archives import contents
-from tests.support.commands import finish, start, titled, wait_until
+from tests.support.commands import finish, kill, start, titled, wait_until
 from tests.support.s3 import free_port
+
+pytestmark = pytest.mark.slow
 
 HEAD_NODE = """start --head --block --num-cpus=1 --object-store-memory=100000000 --disable-usage-stats
 --include-dashboard=false --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0"""
@@ -29,9 +31,7 @@ signal.pause()
 
 def kill_tree(process):
     with suppress(psutil.NoSuchProcess):
-        for member in [*process.children(recursive=True), process]:
-            with suppress(psutil.NoSuchProcess):
-                member.kill()
+        kill([*process.children(recursive=True), process])
     process.wait()
 
 
@@ -87,6 +87,6 @@ def test_both_nodes_work_and_the_run_outlives_one(undisturbed, places, proxy, no
                     both_busy.set()
 
     proxy.before = lose_the_worker_node
-    finish(start("run", *places, "--address", address))
+    finish(start("run", *places, env={"RAY_ADDRESS": address}))  # as in a Ray job
     assert both_busy.is_set()
     assert contents(places[1]) == undisturbed[1]

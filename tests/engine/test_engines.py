@@ -8,8 +8,6 @@ from functools import partial
 import pytest
 
 from stainops.engine import Failure, open_engine
-from stainops.engine.cluster import connect
-from stainops.errors import SetupError
 from tests.engine.workloads import Caller, Tally, crash, crowd, hang, noted, refuse, tree, wait_for
 from tests.support.commands import wait_until
 
@@ -84,12 +82,6 @@ def test_inline_a_closed_engine_starts_no_further_task(tmp_path):
         assert next(engine.map(lambda _: engine.compute(tree([leaf] * 5), "top"), [0])) == []
         threading.Timer(0.2, (tmp_path / "go").touch).start()
     assert done == [1]
-
-
-def test_the_address_of_a_dashboard_is_told_from_a_heads(monkeypatch, deaf):
-    monkeypatch.setenv("RAY_ADDRESS", f"http://{deaf}")
-    with pytest.raises(SetupError, match="that is its dashboard"), connect(None, 1, 0):
-        pass
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""`python -m flows.serve` as an operator runs it, and what its Prefect server says through the REST API."""
+"""The service as an operator runs it, and what its Prefect server says through the REST API."""
 
 import json
 import os
@@ -60,8 +60,8 @@ class Service:
     def deployment(self, name):
         return self.ask("GET", f"deployments/name/stainops/{name}")
 
-    def request_run(self, **body):
-        return self.send("POST", f"deployments/{self.deployment('ad-hoc')['id']}/create_flow_run", **body)
+    def request_run(self, name="ad-hoc", **body):
+        return self.send("POST", f"deployments/{self.deployment(name)['id']}/create_flow_run", **body)
 
     def ended(self, run):
         def final():
@@ -89,19 +89,28 @@ class Service:
 
 
 @contextmanager
-def serving(home, *arguments, env):
-    port, output = free_port(), home / "output.log"
-    command = [sys.executable, "-m", "flows.serve", *arguments, f"--port={port}"]
+def started(output, *arguments, cwd, env):
+    """A service, once its worker is ready."""
     with output.open("w") as file:
-        environment = os.environ | _EAGER | env | {"PREFECT_HOME": str(home), "PYTHONUNBUFFERED": "1"}
-        process = psutil.Popen(command, cwd=PROJECT, env=environment, stdout=file, stderr=subprocess.STDOUT)
+        environment = os.environ | _EAGER | env | {"PYTHONUNBUFFERED": "1"}
+        command = [sys.executable, "-m", *arguments]
+        process = psutil.Popen(command, cwd=cwd, env=environment, stdout=file, stderr=subprocess.STDOUT)
     try:
         eventually(lambda: "started!" in output.read_text() or process.poll() is not None)
         assert process.poll() is None, output.read_text()
-        login = tuple((home / "stainops-login").read_text().strip().split(":"))
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}/api", auth=login, timeout=60) as api:
-            yield Service(process, home, api)
+        yield process
     finally:
         if process.poll() is None:
             process.terminate()
             process.wait(90)
+
+
+@contextmanager
+def serving(home, *arguments, env):
+    """`python -m flows.serve`, with a server of its own."""
+    port, env = free_port(), env | {"PREFECT_HOME": str(home)}
+    command = ["flows.serve", *arguments, f"--port={port}"]
+    with started(home / "output.log", *command, cwd=PROJECT, env=env) as process:
+        login = tuple((home / "stainops-login").read_text().strip().split(":"))
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}/api", auth=login, timeout=60) as api:
+            yield Service(process, home, api)

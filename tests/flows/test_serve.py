@@ -34,12 +34,6 @@ def refusal(home, *arguments):
     return line
 
 
-def test_a_password_in_an_option_is_refused_unrepeated(tmp_path):
-    line = refusal(tmp_path, "in", "out", "--reference=s3://key:hunter2@slides/a.svs")
-    assert "reference must not hold credentials" in line
-    assert "hunter2" not in line
-
-
 def test_a_port_in_use_is_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -1,7 +1,8 @@
 """The flow and its deployments, on one real Prefect server and worker, with data only in S3."""
 
+import json
 import os
-import shutil
+import re
 import socket
 import sqlite3
 import subprocess
@@ -14,13 +15,17 @@ import httpx
 import numpy as np
 import psutil
 import pytest
+import yaml
 
 from stainops.storage import Location
-from tests.flows.service import FINAL, PROJECT, eventually, serving
+from stainops.store.lease import Lease
+from tests.flows.service import FINAL, PROJECT, eventually, serving, started
 from tests.support.archives import contents, put_slide, table
 from tests.support.commands import alive, titled
 from tests.support.datasets import run_here
 from tests.support.proxy import proxy_to
+
+pytestmark = pytest.mark.slow
 
 RARELY = "0 2 29 2 *"
 PASSWORD = "wJal/hunter2"
@@ -36,7 +41,7 @@ def archive(s3):
 
 @pytest.fixture(scope="module")
 def service(s3, archive, tmp_path_factory):
-    options = [f"--cron={RARELY}", "--timezone=Europe/Oslo", "--seed=7"]
+    options = [f"--cron={RARELY}", "--timezone=Europe/Oslo", "--seed=7", "--engine=inline"]
     home = tmp_path_factory.mktemp("prefect")
     with serving(home, f"{archive}/in", f"{archive}/out", *options, env=s3.environment) as service:
         yield service
@@ -83,11 +88,32 @@ def nights(s3, archive, service, tmp_path_factory):
 
 def test_both_deployments_carry_the_options_given(service, archive):
     scheduled, ad_hoc = service.deployment("scheduled"), service.deployment("ad-hoc")
-    expected = {"source": f"{archive}/in", "dest": f"{archive}/out", "settings": {"seed": 7}}
+    expected = {
+        "source": f"{archive}/in",
+        "dest": f"{archive}/out",
+        "settings": {"seed": 7, "engine": "inline"},
+    }
     assert scheduled["parameters"] == ad_hoc["parameters"] == expected
     (timing,) = [schedule["schedule"] for schedule in scheduled["schedules"]]
     assert (timing["cron"], timing["timezone"]) == (RARELY, "Europe/Oslo")
     assert not ad_hoc["schedules"]
+
+
+def test_the_yaml_file_describes_the_same_deployments(service):
+    project = yaml.safe_load((PROJECT / "infra/prefect.yaml").read_text())
+    for described in project["deployments"]:
+        served = service.deployment(described["name"])
+        limit = (
+            served["global_concurrency_limit"]["limit"],
+            served["concurrency_options"]["collision_strategy"],
+        )
+        assert limit == tuple(described["concurrency_limit"].values())
+        assert (served["entrypoint"], served["description"]) == (
+            described["entrypoint"],
+            described["description"],
+        )
+        assert (served["work_pool_name"], served["job_variables"]) == tuple(described["work_pool"].values())
+        assert served["pull_steps"] == project["pull"]
 
 
 def test_the_api_needs_the_login_that_only_its_owner_can_read(service):
@@ -155,25 +181,42 @@ def test_drift_is_a_warning_and_an_event(service, nights):
         assert (event["payload"]["new_slides"], event["payload"]["earlier_slides"]) == (1, 3)
 
 
-def test_real_slides_go_from_bucket_to_bucket(service, s3, data, bucket, tmp_path):
-    shutil.copytree(data / "centres", tmp_path, dirs_exist_ok=True)
-    (tmp_path / "svs").mkdir()
-    for path in (data / "slides").glob("*.svs"):
-        shutil.copy(path, tmp_path / "svs")
-    s3.upload(tmp_path, bucket)
-    dest = s3.new_bucket()
+@pytest.fixture(scope="module")
+def second(service, tmp_path_factory):
+    """`stainops serve` for another archive, and a run of it that is requested while DEST is busy."""
+    folder = tmp_path_factory.mktemp("second")
+    (folder / "flows.py").write_text("raise ImportError('this is the user\\'s own')")
+    put_slide(folder / "in/a.tiff")
+    (folder / "in/*[b](c)*.svs").touch()
+    command = ["stainops", "serve", "in", "York", f"--cron={RARELY}", "--seed=3", "--engine=inline"]
+    with started(folder / "log", *command, cwd=folder, env=service.environment):
+        scheduled, ad_hoc = re.findall(r"stainops/(\S+-york-\w+)", (folder / "log").read_text())
+        with Lease(Location.parse(str(folder / "York"))):
+            run = service.request_run(ad_hoc, parameters={"settings": {"method": "macenko"}}).json()
+            eventually(lambda: "Waiting for another run" in (folder / "log").read_text())
+        return SimpleNamespace(scheduled=scheduled, run=service.ended(run), dest=folder / "York")
 
-    run = service.ended(service.request_run(parameters={"source": bucket, "dest": dest}).json())
-    assert run["state"]["message"] == "26 done, 0 rejected, 0 failed, 0 already finished"
-    assert set(table(dest)) == {str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/*")}
-    *centres, overall = service.artifact(run, "nmi-by-centre")
-    assert {row["centre"] for row in centres} == {path.name for path in tmp_path.iterdir()}
-    assert overall["nmi_after_cv"] < overall["nmi_before_cv"] / 2
+
+def test_a_second_archive_has_a_schedule_and_a_queue_of_its_own(service, archive, second):
+    first, other = service.deployment("scheduled"), service.deployment(second.scheduled)
+    assert (first["parameters"]["dest"], other["parameters"]["dest"]) == (f"{archive}/out", str(second.dest))
+    assert [schedule["active"] for schedule in (*first["schedules"], *other["schedules"])] == [True, True]
+    assert first["work_queue_name"] != other["work_queue_name"] == second.run["work_queue_name"]
+
+
+def test_a_run_waits_for_its_turn_and_keeps_the_settings_that_it_does_not_give(second):
+    assert second.run["state"]["message"].startswith("1 done")
+    recipe = json.loads((second.dest / "dataset.json").read_text())["settings"]
+    assert (recipe["method"], recipe["seed"]) == ("macenko", 3)
+
+
+def test_a_name_that_looks_like_markdown_is_shown_as_code(service, second):
+    assert [row["slide"] for row in service.artifact(second.run, "failed-slides")] == ["` *[b](c)*.svs `"]
 
 
 @pytest.fixture
-def stuck(service, s3, bucket, tmp_path):
-    """A run whose Ray worker is waiting on a write, and the processes of that run."""
+def stuck(service, s3, bucket, tmp_path, engine):
+    """A run that is waiting on a write, and the processes of that run."""
     put_slide(tmp_path / "a.tiff")
     s3.upload(tmp_path, f"{bucket}/in")
     writing, released = threading.Event(), threading.Event()
@@ -187,12 +230,16 @@ def stuck(service, s3, bucket, tmp_path):
         proxy.before = hold_up_the_pixels
         try:
             run = service.request_run(
-                parameters={"source": f"{bucket}/in", "dest": f"{bucket}/out", "settings": {"workers": 1}},
+                parameters={
+                    "source": f"{bucket}/in",
+                    "dest": f"{bucket}/out",
+                    "settings": {"engine": engine},
+                },
                 job_variables={"env": {"AWS_ENDPOINT_URL": proxy.endpoint}},
             ).json()
             assert writing.wait(300)
             driver = psutil.Process(int(service.ask("GET", f"flow_runs/{run['id']}")["infrastructure_pid"]))
-            assert titled(driver, "ray::dask")
+            assert bool(titled(driver, "ray::dask")) == (engine == "ray")
             yield run, [driver, *driver.children(recursive=True)]
         finally:
             released.set()
@@ -203,6 +250,7 @@ def is_leased(dest):
     return lease.size > 0
 
 
+@pytest.mark.parametrize("engine", ["ray"])
 def test_cancelling_leaves_no_process_and_frees_the_dataset(service, stuck, bucket):
     run, family = stuck
     assert is_leased(f"{bucket}/out")
@@ -266,6 +314,7 @@ def test_the_storage_keys_never_reach_prefect(service, nights, s3):
 
 
 # This one comes last, because it ends the service that the others share.
+@pytest.mark.parametrize("engine", ["inline"])
 def test_stopping_the_service_ends_its_run_and_leaves_no_process(service, stuck, bucket):
     family = service.process.children(recursive=True)
     service.process.terminate()

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 
@@ -46,6 +47,12 @@ def titled(process, prefix):
         except psutil.NoSuchProcess:
             continue
     return found
+
+
+def kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def alive(processes):
