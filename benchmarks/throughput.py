@@ -1,202 +1,132 @@
 """Speed, memory, requests and bytes, each beside its yardstick from the same run. Linux only.
 
-    python -m benchmarks.throughput [SECTION ...]
+    python -m benchmarks.throughput [SECTION ... | all]
 
-It needs about 30 GB of temporary space, and an otherwise idle machine.
+It needs an otherwise idle machine, and about 20 GB of temporary space; 30 GB for `all`.
 """
 
 import os
-import shutil
 import sys
 import tempfile
-import time
 from collections import Counter
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import tifffile
-from PIL import Image
 
-import stainops
-from benchmarks import processes, slides, yardsticks
-from benchmarks.processes import Cost
-from stainops.archive.listing import list_slides
-from stainops.storage import Location, concurrently
+from benchmarks import processes, scaling, slides, yardsticks
+from benchmarks.bench import OUTPUTS, SIDES, WORKERS, Bench, show
 from stainops.store.dataset import Dataset
-from stainops.store.index import Index
-from stainops.synthetic import write_slide
-from tests.support.proxy import proxy_to
-from tests.support.s3 import s3_server
+from stainops.store.layout import CHUNK
 
-SIDES = {"0.3": 17_321, "1": 31_623, "3": 54_773}  # by gigapixels
-PEER_SIDE = 6144
+PEER_SIDE = 4096
 ROUNDS = 3
-LATENCY = 0.03
 
 
-def show(measure: str, value: str) -> None:
-    print(f"  {measure:<52} {value}", flush=True)
-
-
-class Bench:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.dest = folder / "out"
-
-    def slide(self, side: int, tissue_share: float = 1) -> tuple[Path, float]:
-        path = self.folder / f"{side}/slide.tiff"
-        return path, slides.write_mosaic(path, side, tissue_share)
-
-    def run(self, source: Path, *options: object) -> Cost:
-        shutil.rmtree(self.dest, ignore_errors=True)
-        os.sync()
-        return processes.stainops("run", source, self.dest, *options)
-
-    def tiny_slides(self, count: int) -> Path:
-        folder = self.folder / f"tiny-{count}"
-        if not folder.exists():
-            write_slide(folder / "0.tiff", slides.crops()[0][:320, :320], mpp=slides.MPP)
-            for number in range(1, count):
-                (folder / f"{number}.tiff").hardlink_to(folder / "0.tiff")
-        return folder
-
-    @cached_property
-    def start_up(self) -> dict[int, Cost]:
-        """By workers: a whole run on one tiny slide for each, once the compiled code is cached."""
-        self.run(self.tiny_slides(1))
-        return {workers: self.run(self.tiny_slides(workers), "--workers", workers) for workers in (1, 2)}
-
-    def speed(self) -> None:
-        """CPU per tissue megapixel, in rounds, because a shared machine's speed drifts"""
-        idle = self.start_up[2]
-        show("start-up, left out below", f"{idle.wall:.1f} s, {idle.cpu:.1f} CPU s")
-        (path, megapixels), (small, few) = self.slide(SIDES["1"]), self.slide(PEER_SIDE)
-        rounds = []
-        for _ in range(ROUNDS):
-            ours = 1000 * (self.run(path, "--workers", 2).cpu - idle.cpu) / megapixels
-            floor = 1000 * yardsticks.floor_seconds(path, Dataset.open(self.dest)) / megapixels
-            peers = yardsticks.peer_seconds(small, self.folder / "peer", Dataset.open(self.dest))
-            backend = min(peers, key=peers.__getitem__)
-            peer = 1000 * peers[backend] / few
-            show(f"CPU ms/Mpx: ours, floor, peer ({backend})", f"{ours:.1f}, {floor:.1f}, {peer:.1f}")
-            rounds.append((ours / floor, peer / ours))
-        show("medians: ours / floor, peer / ours", "{:.2f}, {:.1f}".format(*np.median(rounds, axis=0)))
-
-    def growth(self) -> None:
-        """Time and memory as the slide grows, start-up apart"""
-        sizes = {f"{gigapixels} Gpx": (side, 1.0) for gigapixels, side in SIDES.items()}
-        for name, size in (sizes | {"100,000 px square, 2% tissue": (100_000, 0.02)}).items():
-            path, megapixels = self.slide(*size)
-            show(name, _described(self.run(path, "--workers", 2), self.start_up[2], megapixels))
-
-    def workers(self) -> None:
-        """Two workers against one, start-up apart"""
-        for name, source in [
-            ("one 3 Gpx slide", self.slide(SIDES["3"])[0]),
-            ("600 tiny slides", self.tiny_slides(600)),
-        ]:
-            one, two = (self.run(source, "--workers", n).wall - self.start_up[n].wall for n in (1, 2))
-            show(name, f"{one:.1f} s / {two:.1f} s = {one / two:.2f}")
-
-    def estimate(self) -> None:
-        """A default estimate"""
-        stainops.fit(slides.crops()[0])
-        for side, share in [(SIDES["0.3"], 1), (SIDES["3"], 1), (100_000, 0.02)]:
-            path, start = self.slide(side, share)[0], time.process_time()
-            stainops.fit(path)
-            show(f"{side:,} px square, {share:.0%} tissue", f"{time.process_time() - start:.2f} CPU s")
-
-    def size(self) -> None:
-        """Bytes at level 0, both outputs together, over the crops"""
-        crops = slides.crops()
-        (source := self.folder / "crops").mkdir()
-        for number, crop in enumerate(crops):
-            Image.fromarray(crop).save(source / f"{number}.png", compress_level=1)
-        self.run(source)
-        stored = sum(path.stat().st_size for path in self.dest.glob("slides/*/*/0/c/0/*/*"))
-        show("per pixel", f"{stored / sum(crop.size // 3 for crop in crops):.2f}")
-        show(
-            "per tissue pixel (mean RGB under 220)",
-            f"{stored / sum((c.mean(2) < 220).sum() for c in crops):.2f}",
-        )
-
-    def s3(self) -> None:
-        """A 1 Gpx slide from bucket to bucket, through a proxy"""
-        path, megapixels = self.slide(SIDES["1"])
-        with tifffile.TiffFile(path) as tiff:
-            needed = sum(tiff.pages[0].databytecounts)
-        with s3_server(self.folder / "s3") as server, proxy_to(server) as proxy:
-            bucket = server.new_bucket()
-            server.upload(path.parent, f"{bucket}/in")
-            os.environ.update(server.environment, AWS_ENDPOINT_URL=proxy.endpoint)
-            costs = []
-            for proxy.delay in (0, LATENCY):
-                proxy.requests.clear()
-                os.sync()
-                costs.append(processes.stainops("run", f"{bucket}/in", f"{bucket}/out{len(costs)}"))
-        walls = [cost.wall for cost in costs]
-        show("without the delay, start-up apart", _described(costs[0], self.start_up[2], megapixels))
-        reads = [request.size for request in proxy.requests if "/in/" in request.path]
-        shards = [request for request in proxy.requests if "/c/0/" in request.path]
-        methods = Counter(request.method for request in shards)
-        show("bytes fetched / level 0's tiles", f"{sum(reads) / needed:.2f}, in {len(reads):,} requests")
-        show("requests for shards", f"{dict(methods)} for {len({request.path for request in shards})} shards")
-        show(
-            f"with {LATENCY * 1000:.0f} ms a request / without",
-            f"{walls[1]:.1f} s / {walls[0]:.1f} s = {walls[1] / walls[0]:.2f}",
-        )
-
-    def many(self) -> None:
-        """Many small slides"""
-        for count in (200, 2000):
-            cost = self.run(self.tiny_slides(count))
-            rate = count / (cost.wall - self.start_up[2].wall)
-            each = 1000 * (cost.driver_cpu - self.start_up[2].driver_cpu) / count
-            driver = f"driver {cost.driver_mib:.0f} MiB and {each:.1f} CPU ms a slide"
-            show(f"{count:,} tiny slides", f"{rate:.0f} a second, {driver}")
-
-    def idle(self) -> None:
-        """A run with nothing new, on a bucket whose index holds 20,000 slides (one real row, repeated)"""
-        with s3_server(self.folder / "s3-idle") as server, proxy_to(server) as proxy:
-            bucket = server.new_bucket()
-            os.environ.update(server.environment)
-            server.upload(self.tiny_slides(1), f"{bucket}/in")
-            processes.stainops("run", f"{bucket}/in", f"{bucket}/out")
-            source, index = Location.parse(f"{bucket}/in"), Index(Dataset.open(f"{bucket}/out"))
-            concurrently(lambda number: (source / f"{number}.tiff").write(b"."), range(1, 20_000))
-            [row] = index.sorted_rows()
-            for slide in list_slides(source, exclude=None, memo={}):
-                index.put(row.replace(slide_id=slide.id, source=slide.url, source_version=slide.version))
-            index.save()
-            index.settle()
-            os.environ["AWS_ENDPOINT_URL"] = proxy.endpoint
-            cost = processes.stainops("run", f"{bucket}/in", f"{bucket}/out")
-        show("requests, processes", f"{len(proxy.requests)}, {cost.processes}")
-        show("time, driver", f"{cost.wall:.1f} s, {cost.driver_mib:.0f} MiB")
-
-
-def _described(cost: Cost, idle: Cost, megapixels: float) -> str:
-    return (
-        f"{1000 * (cost.cpu - idle.cpu) / megapixels:.1f} CPU ms/Mpx, {cost.wall - idle.wall:.1f} s, "
-        f"worker {cost.worker_mib:.0f} MiB, driver {cost.driver_mib:.0f} MiB "
-        f"and {1000 * (cost.driver_cpu - idle.driver_cpu) / megapixels:.2f} CPU ms/Mpx"
+def speed(bench: Bench) -> None:
+    """CPU ms per megapixel of a 1 Gpx slide, in rounds, because a shared machine's speed drifts"""
+    idle = bench.start_up(WORKERS)
+    show("start-up, left out of all below", f"{idle.wall:.1f} s, {idle.cpu:.1f} CPU s")
+    (path, megapixels), (small, few) = bench.slide(SIDES["1"]), bench.slide(PEER_SIDE)
+    rounds = []
+    for number in range(1, ROUNDS + 1):
+        tiff = bench.run(path, "tiff")
+        tiff_bytes = _bytes(bench.dest)
+        default, dataset = bench.run(path), Dataset.open(bench.dest)
+        floors = yardsticks.floor_seconds(path, dataset)
+        figures = {
+            "default": bench.per_megapixel(default, megapixels),
+            "its floor": 1000 * floors["default"] / megapixels,
+            "peer": 1000 * yardsticks.peer_seconds(small, bench.folder / "peer", dataset) / few,
+            "tiff": bench.per_megapixel(tiff, megapixels),
+            "tiff's floor": 1000 * floors["tiff"] / megapixels,
+        }
+        show(f"round {number}", ", ".join(f"{name} {value:.1f}" for name, value in figures.items()))
+        rounds.append(list(figures.values()))
+    ours, floor, peer, ours_tiff, tiff_floor = np.transpose(rounds)
+    show(
+        "medians", ", ".join(f"{name} {m:.1f}" for name, m in zip(figures, np.median(rounds, 0), strict=True))
     )
+    show("peer / default", f"{np.median(peer / ours):.1f}")
+    show("default / floor", f"{np.median(ours / floor):.2f}")
+    show("tiff / floor", f"{np.median(ours_tiff / tiff_floor):.2f}")
+    show("share of the CPU in the command's own processes", f"{default.process_cpu / default.cpu:.0%}")
+    for name, cost, size in (("default", default, _bytes(bench.dest)), ("tiff", tiff, tiff_bytes)):
+        show(name, f"{bench.described(cost, megapixels)}, DEST {size / path.stat().st_size:.2f} × the source")
 
 
-SECTIONS = ("speed", "growth", "workers", "estimate", "size", "s3", "many", "idle")
+def real(bench: Bench) -> None:
+    """The real H&E slides of STAINOPS_TEST_DATA in one run, per megapixel written"""
+    if not slides.DATA:
+        return show("skipped", "no real slides")
+    (source := bench.folder / "real").mkdir()
+    for path in Path(slides.DATA).resolve().glob("whole/he_*.tif"):
+        (source / path.name).symlink_to(path)
+    costs, sizes = {}, {}
+    for outputs in reversed(OUTPUTS):  # the floors need the default's dataset
+        costs[outputs], sizes[outputs] = bench.run(source, outputs), _bytes(bench.dest)
+    dataset, paths = Dataset.open(bench.dest), sorted(source.iterdir())
+    megapixels = sum(dataset.finished(path.name).layout().kept.sum() for path in paths) * CHUNK**2 / 1e6
+    floors = [yardsticks.floor_seconds(path, dataset) for path in paths]
+    show("slides, megapixels written", f"{len(paths)}, {megapixels:.0f}")
+    for outputs in OUTPUTS:
+        ours = bench.per_megapixel(costs[outputs], megapixels)
+        floor = 1000 * sum(seconds[outputs] for seconds in floors) / megapixels
+        size = f"DEST {sizes[outputs] / _bytes(source):.2f} × the source"
+        show(outputs, f"{ours:.1f} CPU ms/Mpx / floor {floor:.1f} = {ours / floor:.2f}, {size}")
+    return None
+
+
+def s3(bench: Bench) -> None:
+    """A 1 Gpx slide from bucket to bucket, through a proxy that counts requests, and then on the disk"""
+    path, megapixels = bench.slide(SIDES["1"])
+    with tifffile.TiffFile(path) as tiff:
+        needed = sum(tiff.pages[0].databytecounts)
+    with bench.bucket_with(path.parent) as (bucket, proxy):
+        os.sync()
+        remote = processes.stainops("run", f"{bucket}/in", f"{bucket}/out", "--workers", WORKERS)
+    ours, local = (bench.per_megapixel(cost, megapixels) for cost in (remote, bench.run(path)))
+    show("default", bench.described(remote, megapixels))
+    show("S3 / local", f"{ours:.1f} / {local:.1f} = {ours / local:.2f}")
+    reads = [request.size for request in proxy.requests if "/in/" in request.path]
+    shards = [request for request in proxy.requests if "/c/0/" in request.path]
+    methods = Counter(request.method for request in shards)
+    show("bytes fetched / level 0's tiles", f"{sum(reads) / needed:.2f}, in {len(reads):,} requests")
+    show("requests for shards", f"{dict(methods)} for {len({request.path for request in shards})} shards")
+    show("all requests", f"{dict(Counter(request.method for request in proxy.requests))}")
+
+
+def sparse(bench: Bench) -> None:
+    """A 10 Gpx slide, of which 2% is tissue: memory stays flat, and glass costs almost nothing"""
+    path, megapixels = bench.slide(100_000, 0.02)
+    for outputs in OUTPUTS:
+        cost = bench.run(path, outputs)
+        show(outputs, f"{bench.described(cost, megapixels)}, DEST {_bytes(bench.dest) / 1e6:,.0f} MB")
+
+
+def _bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+MAIN = (speed, real, s3, sparse)
+SECTIONS = {section.__name__: section for section in (*MAIN, *scaling.SECTIONS)}
 
 
 def main() -> None:
-    if unknown := set(sys.argv[1:]) - set(SECTIONS):
-        sys.exit(f"no section {', '.join(unknown)}; choose from {', '.join(SECTIONS)}")
+    names = list(SECTIONS) if sys.argv[1:] == ["all"] else sys.argv[1:]
+    if unknown := set(names) - set(SECTIONS):
+        sys.exit(f"no section {', '.join(unknown)}; choose from {', '.join(SECTIONS)}, or all")
     print(f"{'Real' if slides.DATA else 'Synthetic'} tissue, {os.cpu_count()} CPUs, NumPy {np.__version__}")
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder))
-        for name in sys.argv[1:] or SECTIONS:
-            section = getattr(bench, name)
-            print(f"{name}: {section.__doc__}", flush=True)
-            section()
+        warm = bench.slide(PEER_SIDE)[0]  # so that no timed run compiles anything
+        processes.stainops(
+            "run", warm, bench.dest, "--engine=inline", "--outputs=concentrations,normalized,tiff"
+        )
+        bench.start_up(WORKERS)
+        for section in [SECTIONS[name] for name in names] or MAIN:
+            print(f"{section.__name__}: {section.__doc__}", flush=True)
+            section(bench)
 
 
 if __name__ == "__main__":

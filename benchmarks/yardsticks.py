@@ -13,105 +13,109 @@ import zarr
 from threadpoolctl import threadpool_limits
 
 from stainops.store.dataset import Dataset
-from stainops.store.images import StoredImage
-from stainops.store.layout import CHUNK
-from stainops.store.shards import BLOCK_BYTES, COMPRESSOR, EFFORT
+from stainops.store.images import stored_images
+from stainops.store.layout import CHUNK, Layout
+from stainops.store.outputs.jpeg import SUBSAMPLING
+from stainops.store.outputs.tiff_writer import QUALITY
+from stainops.store.pixels import BLOCK_BYTES, COMPRESSOR, EFFORT
 
+_SAMPLE = 1000  # chunks of a level
 _PEER_REGION = 1024
 _PEER_LEVELS = 5
 
 
-def floor_seconds(slide: Path, dataset: Dataset) -> float:
-    """CPU time to decode the slide's tiles and to compress the chunks of its dataset, and nothing else."""
-    seconds = 0.0
+def floor_seconds(slide: Path, dataset: Dataset) -> dict[str, float]:
+    """CPU time to decode the tiles that are needed and to compress the chunks that are written, and no more.
 
-    def timed(function: Callable[[Any], Any], argument: Any) -> None:
-        nonlocal seconds
-        start = time.process_time()
-        function(argument)
-        seconds += time.process_time() - start
+    It is given for the default outputs and for `tiff`. The slide has JPEG tiles of a chunk's size, and the
+    dataset has the default outputs.
+    """
+    plan = dataset.finished(slide.name)
+    layout, images = plan.layout(), stored_images(dataset.folder(slide.name), plan)
+    seconds = dict.fromkeys(("decode", "blosc", "jpeg"), 0.0)
+
+    def timed(
+        codec: str, weight: float, function: Callable[..., Any], *arguments: Any, **options: Any
+    ) -> None:
+        start = time.thread_time()
+        function(*arguments, **options)
+        seconds[codec] += weight * (time.thread_time() - start)
 
     with tifffile.TiffFile(slide) as tiff:
-        for tile, _ in tiff.filehandle.read_segments(tiff.pages[0].dataoffsets, tiff.pages[0].databytecounts):
-            timed(imagecodecs.jpeg8_decode, tile)
-    plan = dataset.finished(slide.name)
-    layout = plan.layout()
-    for pixels in dataset.images(plan.profile):
-        image = StoredImage(dataset.folder(slide.name), layout, pixels)
-        for block, level in layout.shards():
-            for cell in layout.chunks(block, level):
-                timed(
-                    pixels.compress,
-                    image.read(level, layout.box(level, cell)._replace(width=CHUNK, height=CHUNK)),
-                )
-    return seconds
+        page, (cells, weight) = tiff.pages[0], _sample(layout, 0)
+        assert page.tile == (CHUNK, CHUNK)
+        for row, column in cells:
+            number = row * layout.kept.shape[1] + column
+            tiff.filehandle.seek(page.dataoffsets[number])
+            tile = tiff.filehandle.read(page.databytecounts[number])
+            timed("decode", weight, imagecodecs.jpeg8_decode, tile, tables=page.jpegtables)
+    for level in range(layout.levels):
+        cells, weight = _sample(layout, level)
+        for cell in cells:
+            box = layout.box(level, cell)._replace(width=CHUNK, height=CHUNK)
+            for name, image in images.items():
+                timed("blosc", weight, image.pixels.compress, chunk := image.read(level, box))
+                if name == "normalized":
+                    rgb = np.stack(list(chunk), axis=-1)
+                    timed("jpeg", weight, imagecodecs.jpeg8_encode, rgb, QUALITY, subsampling=SUBSAMPLING)
+    return {"default": seconds["decode"] + seconds["blosc"], "tiff": seconds["decode"] + seconds["jpeg"]}
 
 
-def peer_seconds(slide: Path, folder: Path, dataset: Dataset) -> dict[str, float]:
-    """CPU time of tiffslide, torchstain's Macenko and zarr, for each of torchstain's backends.
+def _sample(layout: Layout, level: int) -> tuple[list[tuple[int, int]], float]:
+    """Some of a level's written chunks, and how many each stands for."""
+    cells = np.argwhere(layout.kept_at(level))
+    chosen = np.random.default_rng(0).permutation(cells)[:_SAMPLE].tolist()
+    return sorted(map(tuple, chosen)), len(cells) / len(chosen)
 
-    It writes both pyramids with our chunks, types and compressors, in one thread and with no scheduler.
-    Every write is a whole shard, and the concentrations are those that torchstain computes anyway.
+
+def peer_seconds(slide: Path, folder: Path, dataset: Dataset) -> float:
+    """CPU time of what a careful person would write with tiffslide, float32 NumPy and zarr.
+
+    It is handed one matrix for the whole slide, and writes both pyramids with our chunks, types and
+    compressor, a whole shard at a time, in one thread and with no scheduler.
     """
-    import torch
-    from torchstain import normalizers
-
-    torch.set_num_threads(1)
-    backends = {"torch": lambda rgb: torch.from_numpy(rgb).permute(2, 0, 1), "numpy": lambda rgb: rgb}
-    seconds = {}
-    for backend, as_input in backends.items():
-        normalizer, solved = normalizers.MacenkoNormalizer(backend), []
-        _keep_concentrations(normalizer, solved)
-        with threadpool_limits(1):
-            start = time.process_time()
-            source = tiffslide.TiffSlide(slide)
-            width, height = source.dimensions
-            pyramids = _peer_arrays(folder / backend, dataset, slide.name, width, height)
-            for y in range(0, height, _PEER_REGION):
-                for x in range(0, width, _PEER_REGION):
-                    rgb = source.read_region((x, y), 0, (_PEER_REGION, _PEER_REGION), as_array=True)
-                    normalized = torch.as_tensor(normalizer.normalize(as_input(rgb), stains=False)[0])
-                    stains = torch.as_tensor(solved.pop()).reshape(2, _PEER_REGION, _PEER_REGION)
-                    for planes, levels in zip(
-                        (stains.float(), normalized.permute(2, 0, 1).float()), pyramids, strict=True
-                    ):
-                        for level, array in enumerate(levels):
-                            top, left, side = y >> level, x >> level, _PEER_REGION >> level
-                            kind = torch.uint8 if array.dtype == np.uint8 else torch.float16
-                            array[:, top : top + side, left : left + side] = planes.to(kind).numpy()
-                            planes = torch.nn.functional.avg_pool2d(planes, 2)
-            seconds[backend] = time.process_time() - start
-    return seconds
+    profile, reference = dataset.finished(slide.name).profile, dataset.manifest.reference
+    unmix = np.linalg.pinv(profile.matrix).astype(np.float32)
+    remix = (-np.log(10) * reference.matrix * reference.p99 / profile.p99).astype(np.float32)
+    white = profile.white.astype(np.float32)[:, None]
+    with threadpool_limits(1):
+        start = time.process_time()
+        source = tiffslide.TiffSlide(slide)
+        width, height = source.dimensions
+        pyramids = [_peer_arrays(folder, *kind, width, height) for kind in ((2, "float16"), (3, "uint8"))]
+        for y in range(0, height, _PEER_REGION):
+            for x in range(0, width, _PEER_REGION):
+                rgb = source.read_region((x, y), 0, (_PEER_REGION, _PEER_REGION), as_array=True)
+                light = np.maximum(rgb.reshape(-1, 3).T, 1).astype(np.float32, order="C")
+                concentrations = unmix @ np.maximum(np.log10(white / light), 0)
+                normalized = np.minimum(255 * np.exp(remix @ concentrations), 255) + 0.5
+                for planes, arrays in zip((concentrations, normalized), pyramids, strict=True):
+                    _peer_write(planes.reshape(-1, _PEER_REGION, _PEER_REGION), arrays, x, y)
+        return time.process_time() - start
 
 
-def _keep_concentrations(normalizer: Any, solved: list[Any]) -> None:
-    name = f"_{type(normalizer).__name__}__find_concentration"
-    find = getattr(normalizer, name)
-
-    def keeping(*arguments: Any) -> Any:
-        solved.append(find(*arguments))
-        return solved[-1]
-
-    setattr(normalizer, name, keeping)
+def _peer_write(planes: np.ndarray, arrays: list[Any], x: int, y: int) -> None:
+    for level, array in enumerate(arrays):
+        top, left, side = y >> level, x >> level, _PEER_REGION >> level
+        array[:, top : top + side, left : left + side] = planes.astype(array.dtype)
+        rows = planes[:, ::2] + planes[:, 1::2]
+        planes = (rows[..., ::2] + rows[..., 1::2]) / 4
 
 
-def _peer_arrays(folder: Path, dataset: Dataset, slide_id: str, width: int, height: int) -> list[list[Any]]:
+def _peer_arrays(folder: Path, channels: int, dtype: str, width: int, height: int) -> list[Any]:
+    blosc = zarr.codecs.BloscCodec(
+        cname=COMPRESSOR, clevel=EFFORT, shuffle="bitshuffle", blocksize=BLOCK_BYTES
+    )
+    sides = [_PEER_REGION >> level for level in range(_PEER_LEVELS)]
     return [
-        [
-            zarr.create_array(
-                folder / pixels.name / str(level),
-                shape=(pixels.channels, height >> level, width >> level),
-                dtype=pixels.dtype,
-                overwrite=True,
-                chunks=(pixels.channels, *[min(CHUNK, _PEER_REGION >> level)] * 2),
-                shards=(pixels.channels, *[_PEER_REGION >> level] * 2)
-                if _PEER_REGION >> level > CHUNK
-                else None,
-                compressors=zarr.codecs.BloscCodec(
-                    cname=COMPRESSOR, clevel=EFFORT, shuffle="bitshuffle", blocksize=BLOCK_BYTES
-                ),
-            )
-            for level in range(_PEER_LEVELS)
-        ]
-        for pixels in dataset.images(dataset.finished(slide_id).profile)
+        zarr.create_array(
+            folder / dtype / str(level),
+            shape=(channels, height >> level, width >> level),
+            dtype=dtype,
+            overwrite=True,
+            chunks=(channels, min(CHUNK, side), min(CHUNK, side)),
+            shards=(channels, side, side) if side > CHUNK else None,
+            compressors=blosc,
+        )
+        for level, side in enumerate(sides)
     ]
