@@ -5,6 +5,8 @@ import json
 import numpy as np
 import pytest
 import zarr
+from ome_zarr.io import parse_url
+from ome_zarr.reader import Reader
 from ome_zarr_models.v05 import Image
 
 from stainops.errors import DamagedError, SetupError
@@ -27,7 +29,7 @@ def written(tmp_path_factory):
     rgb = islands(WIDTH, HEIGHT, CORNERS)
     (folder / "in").mkdir()
     write_slide(folder / "in/a.tiff", rgb, mpp=0.5, tile=240, compression="zlib")
-    build_dataset(folder / "in", folder / "out")
+    build_dataset(folder / "in", folder / "out", match="p99")
     return rgb, folder / "out", zarr.open_group(folder / "out/slides/a.tiff.zarr", mode="r")
 
 
@@ -79,6 +81,15 @@ def test_a_validator_accepts_the_image_with_its_scale(written, name):
     assert scale.scale == pytest.approx([1, 2, 2])
     assert translation.translation == pytest.approx([0, 0.75, 0.75])
     assert len(written[2][name].attrs["ome"]["omero"]["channels"]) == written[2][f"{name}/0"].shape[0]
+
+
+def test_a_viewer_that_is_given_the_slide_shows_the_normalised_image(written):
+    _, dest, group = written
+    [multiscale] = Image.from_zarr(group).ome_attributes.multiscales
+    [node] = Reader(parse_url(dest / "slides/a.tiff.zarr"))()
+    assert len(node.data) == len(multiscale.datasets) == 6
+    assert (node.data[5].compute() == group["normalized/5"][:]).all()
+    assert group["normalized/0"].metadata.codecs[0].to_dict()["configuration"]["index_location"] == "end"
 
 
 def test_our_reader_agrees_with_zarr(written):
