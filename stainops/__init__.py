@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
+    "run": "pipeline.run",
     "fit": "api",
     "separate": "api",
     "normalize": "api",

@@ -1,8 +1,9 @@
 """Every setting, declared once for the CLI, the flows and dataset.json."""
 
+import os
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from stainops.errors import SetupError
 
@@ -21,6 +22,14 @@ def _as_outputs(value: Any) -> Any:
     return tuple(sorted(set(names)))
 
 
+def _as_several(value: Any) -> Any:
+    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in values]
+
+
+Several = Annotated[
+    tuple[str, ...], BeforeValidator(_as_several, json_schema_input_type=str | list[str] | None)
+]
 Outputs = Annotated[tuple[Output, ...], BeforeValidator(_as_outputs)]
 
 
@@ -54,6 +63,19 @@ class Fitting(Options):
     residual: bool = Field(False, description="Also store a residual channel.")
     seed: int = Field(0, ge=0, description="Seeds the sampling of patches.")
 
+    @model_validator(mode="after")
+    def _refuse_what_would_be_ignored(self) -> Self:
+        for name in ignored_by(self.method):
+            if getattr(self, name) != Fitting.model_fields[name].default:
+                raise ValueError(f"--{name} means nothing to --method {self.method}; leave it out")
+        return self
+
+
+def ignored_by(method: str) -> list[str]:
+    """The settings that a method has no use for."""
+    users = {"p": ("sg-l1",), "prior": ("sg-l1", "sg-log", "sar", "tv")}
+    return [name for name, methods in users.items() if method not in methods]
+
 
 class _Target(Fitting):
     reference: str | None = Field(
@@ -82,13 +104,13 @@ class Settings(_Target):
         description="Any of concentrations,normalized,tiff; or none. Default: DEST's own, or the first two.",
     )
     delete_outputs: bool = Field(False, description="Delete the stored pixels that --outputs leaves out.")
-    centre_from: str = Field(
-        "folder", description="folder (the first under SOURCE), tcga, or a regex with a centre group."
+    centre_from: str | None = Field(
+        None,
+        description="folder, tcga, or a regex with a centre group. Default: the first folder under SOURCE, "
+        "but for GDC downloads and Camelyon17.",
     )
-    table: str | None = Field(None, description="Cohort table: slide, centre, patient, label, mpp.")
-    accept: tuple[str, ...] = Field(
-        (), description="Overrule the rejection of slides whose ID fits this glob."
-    )
+    table: Several = Field((), description="A cohort or clinical table. May be repeated.")
+    accept: Several = Field((), description="Overrule the rejection of slides whose ID fits this glob.")
     moved_from: str | None = Field(None, description="Where the archive at SOURCE used to be.")
     engine: Literal["ray", "inline"] = Field("ray", description="inline runs in this process, with no Ray.")
     address: str | None = Field(None, description="An existing Ray cluster. Default: an embedded one.")

@@ -1,30 +1,13 @@
 """Which slide this is: its name, where it lies, and what it holds."""
 
-import hashlib
-from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import model_validator
 
-from stainops.storage import Entry
-
-_SAMPLES, _SAMPLE_BYTES = 8, 4096
+from stainops.archive.content import Content
 
 
-class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    def replace(self, *parts: "Frozen", **fields: Any) -> Self:
-        """A copy that takes the fields of `parts`, and then `fields`."""
-        return self.model_copy(update={name: value for part in parts for name, value in part} | fields)
-
-    @classmethod
-    def part_of(cls, whole: "Frozen") -> Self:
-        """These fields alone, of a model that has more."""
-        return cls.model_construct(**{name: getattr(whole, name) for name in cls.model_fields})
-
-
-class Identity(Frozen):
+class Identity(Content):
     slide_id: str
     """The path under SOURCE."""
     key: str
@@ -34,22 +17,15 @@ class Identity(Frozen):
     source_endpoint: str | None = None
     source_version: str
     """Size and ETag or modification time: while it stands, the content is not looked at."""
-    source_size: int = 0
-    source_digest: str = ""
-    """Of a few samples of the content."""
-    source_tiles: str | None = None
-    """A digest of the offsets and lengths of all tiles."""
-    source_checksum: str | None = None
-    """Of every byte, as "kind:value"."""
 
     @model_validator(mode="before")
     @classmethod
     def _key_of_format_1(cls, fields: Any) -> Any:
         return {"key": fields.get("slide_id")} | fields if isinstance(fields, dict) else fields
 
+    def is_on(self, endpoint: str | None) -> bool:
+        """Format 1 did not record the endpoint, so its slides may be on any."""
+        return self.source_endpoint == endpoint or not (self.source_endpoint or self.is_thorough)
 
-def sampled_digest(files: Sequence[Entry]) -> str:
-    file = max(files, key=lambda file: file.size)
-    starts = (file.size * i // _SAMPLES for i in range(_SAMPLES))
-    samples = file.location.read_ranges([(start, min(start + _SAMPLE_BYTES, file.size)) for start in starts])
-    return hashlib.sha256(b"".join(samples)).hexdigest()[:32]
+    def lies_under(self, url: str) -> bool:
+        return f"{self.source}/".startswith(f"{url.rstrip('/')}/")

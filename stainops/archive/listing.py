@@ -9,7 +9,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from stainops.archive import keys, series
-from stainops.archive.memo import Recogniser, digest
+from stainops.archive.content import digest
+from stainops.archive.memo import Recogniser
 from stainops.archive.triage import DICOM_SUFFIXES, Kind, is_hidden, split_suffix, triage
 from stainops.errors import MissingError, SetupError, StorageError
 from stainops.formats import parts
@@ -38,6 +39,14 @@ class ListedSlide:
     @property
     def url(self) -> str:
         return _storable(self.files[0].location.url)
+
+    @property
+    def endpoint(self) -> str | None:
+        return self.files[0].location.endpoint
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
 
     @property
     def version(self) -> str:

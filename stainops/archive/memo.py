@@ -1,19 +1,15 @@
 """What files turned out to hold, remembered between runs so that an unchanged file is read once."""
 
-import hashlib
 from collections.abc import Iterable, Mapping, MutableMapping
 from dataclasses import astuple, replace
 from typing import Any
 
+from stainops.archive.content import digest
 from stainops.errors import StorageError
 from stainops.formats.recognition import Recognised, recognise
 from stainops.storage import Entry, Location
 
 _BATCH = 1024  # reads queued at a time
-
-
-def digest(text: str) -> str:
-    return hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=12).hexdigest()
 
 
 class Recogniser:

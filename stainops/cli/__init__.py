@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from stainops.cli import exporting, inspecting, running, serving, stains, training
+from stainops.cli import exporting, forgetting, inspecting, running, serving, stains, training
 from stainops.cli.terminal import complain
 from stainops.errors import SetupError, StainopsError
 
@@ -23,6 +23,7 @@ for command in (
     inspecting.status,
     inspecting.verify,
     inspecting.report,
+    forgetting.forget,
     training.tiles,
     exporting.export,
     stains.fit,

@@ -12,7 +12,7 @@ from stainops.errors import SetupError
 
 
 def status(dest: Dest, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
-    """Count a dataset's slides, and give the reason for each that failed or was rejected."""
+    """Count a dataset's slides, and give the reason for each that failed, was rejected or is held."""
     from stainops.store.dataset import Dataset
     from stainops.store.index import Index
 
@@ -25,16 +25,25 @@ def status(dest: Dest, as_json: Annotated[bool, typer.Option("--json", help="Pri
         name: [{"slide_id": row.slide_id, "reason": row.reason} for row in rows if row.status == name]
         for name in ("failed", "rejected")
     }
+    reasons["held"] = [{"slide_id": row.slide_id, "reason": row.held} for row in rows if row.held]
     flagged = [{"slide_id": row.slide_id, "flags": row.flags} for row in rows if row.flags]
+    usable, damaged = sum(row.usable for row in rows), index.without_ledger()
     if as_json:
-        print(json.dumps({"counts": counts, **reasons, "flagged": flagged}, indent=2))
+        report = {"counts": counts, "usable": usable, **reasons, "flagged": flagged, "damaged": damaged}
+        print(json.dumps(report, indent=2))
     else:
         for name, slides in reasons.items():
             if slides:
                 lines = ([str(value) for value in slide.values()] for slide in slides)
                 show_table(name.capitalize(), ["slide", "reason"], lines, text=2)
-        say(", ".join(f"{count} {name}" for name, count in counts.items()) + f"; {len(flagged)} flagged")
-    if counts["failed"]:
+        tallies = ", ".join(f"{count} {name}" for name, count in counts.items())
+        say(f"{tallies}; {len(flagged)} flagged; {usable} usable, {len(reasons['held'])} held")
+        if damaged:
+            say(
+                f"{len(damaged)} slides have lost their files under ledger/, and cannot be read until those "
+                "are restored, or rebuilt by `stainops verify --repair` or the next run"
+            )
+    if counts["failed"] or damaged:
         raise typer.Exit(1)
 
 

@@ -33,21 +33,27 @@ def demo(dest: Dest = "stainops-demo") -> None:
 
     complain("Drawing synthetic slides")
     archive, table = make_archive(dest)
-    _run(archive.url, dest, Settings(table=table.url))
+    _run(archive.url, dest, Settings(table=(table.url,)))
     say(f"Before and after: {draw_picture(Dataset.open(dest))}")
 
 
 def _run(source: str, dest: str, settings: Settings) -> None:
-    from stainops.pipeline.run import run
+    from stainops.pipeline.run import Run
     from stainops.pipeline.summarize import NMI_HEADINGS
 
-    with watching() as watch:
-        summary = run(source, dest, settings, watch)
+    with watching() as watch, Run(source, dest, settings) as current:
+        current.discover()
+        current.process(watch)
+        summary = current.summarize()
     if summary.centres:
         show_table("NMI by centre", [name.replace(" ", "\n") for name in NMI_HEADINGS], summary.nmi_table())
-    troubled = sorted((row for row in summary.ended if row.status != "done"), key=lambda row: row.status)
+    troubled = sorted(
+        (row for row in summary.ended if row.reason or row.held), key=lambda row: not row.reason
+    )
     for row in troubled[:_FAILURES_SHOWN]:
-        say(f"{row.slide_id} {row.status}: {row.reason}")
+        say(
+            f"{row.slide_id} {row.status}: {row.reason}" if row.reason else f"{row.slide_id} held: {row.held}"
+        )
     if len(troubled) > _FAILURES_SHOWN:
         say(f"and {len(troubled) - _FAILURES_SHOWN} more; see `stainops status`")
     say(summary.headline)

@@ -10,7 +10,7 @@ from prefect.states import Failed
 from stainops.errors import SetupError, StainopsError
 from stainops.flows.credentials import PlainSettings, PlainUrl, refuse_credentials
 from stainops.flows.reporting import final_state, logging_to_prefect, publish
-from stainops.pipeline.run import started
+from stainops.pipeline.run import Run
 from stainops.settings import Settings
 
 P = ParamSpec("P")
@@ -50,9 +50,9 @@ def normalize_archive(source: PlainUrl, dest: PlainUrl, settings: PlainSettings 
         >>> normalize_archive("s3://slides", "s3://datasets/main", {"mpp": 0.5})
     """
     try:
-        with logging_to_prefect(), started(source, dest, _over_deployed(settings)) as run:
-            backlog = _stage("discover", run.discover)
-            _stage("estimate and apply", lambda: run.process(backlog))
+        with logging_to_prefect(), Run(source, dest, _over_deployed(settings), wait=True) as run:
+            _stage("discover", run.discover)
+            _stage("estimate and apply", run.process)
             summary = _stage("summarize", run.summarize)
     except StainopsError as error:
         return Failed(name="CouldNotStart" if isinstance(error, SetupError) else "Failed", message=str(error))

@@ -1,41 +1,49 @@
-"""Bring a slide's record up to date without touching its pixels."""
+"""Bring slides' records and names up to date, without computing a pixel."""
 
-from stainops.archive.description import Description
-from stainops.archive.identity import sampled_digest
-from stainops.pipeline.discover import Job
-from stainops.store.dataset import Dataset
+from collections.abc import Mapping
+from contextlib import suppress
+
+from stainops.archive.content import Content
+from stainops.archive.identity import Identity
+from stainops.archive.listing import ListedSlide
+from stainops.errors import StorageError
+from stainops.store.index import Index
+from stainops.store.moving import Move, move
 from stainops.store.outputs import publish
-from stainops.store.records import Plan, Record
+from stainops.store.records import Record, SourceFile
+from stainops.store.tables import SlideRow
 
 
-def amend(dataset: Dataset, job: Job) -> Record | None:
-    """Store a new description or address. Returns None if the slide has to be processed after all."""
-    old = dataset.record(job.slide.id)
-    if old is None:
-        return None
-    new = old.model_copy(update=job.particulars())
-    rescaled = new.table_mpp != old.table_mpp
-    # A copy gets a new ETag or time, so after a move only sizes and content can show a change.
-    replaced = new.source != old.source and (
-        [file.size for file in new.source_files] != [file.size for file in old.source_files]
-        or sampled_digest(job.slide.files) != old.source_digest
-    )
-    # For pixels that were not resampled, a corrected scale is only metadata.
-    relabelled = old.status == "done" and new.table_mpp and dataset.manifest.settings.mpp is None
-    if replaced or (rescaled and not relabelled):
-        dataset.write_record(old.model_copy(update={"source": new.source}))
-        return None
-    if rescaled:
-        new = new.model_copy(update={"mpp": new.table_mpp})
-        publish(dataset, Plan(record=new, kept=dataset.finished(job.slide.id).kept))
-    else:
-        dataset.write_record(new)
-    return new
+def amend(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[str, ListedSlide]) -> None:
+    """Make each slide of the dataset, by its ID there, what its new row says."""
+    dataset = index.dataset
 
+    def amended(slide_id: str) -> Record | None:
+        row, record = rows[slide_id], dataset.record(slide_id)
+        if record and (slide := listed.get(row.slide_id)):
+            record = record.replace(
+                Identity.part_of(row), source_files=tuple(map(SourceFile.of, slide.files))
+            )
+            with suppress(StorageError):  # it may lie in cold storage by now
+                record = record if record.is_thorough else record.replace(Content.of(slide.files))
+        return record and record.replace(row.description, mpp=row.mpp, outputs=row.outputs)
 
-def redescribe(dataset: Dataset, slide_id: str, description: Description) -> Record | None:
-    """The same for a slide that has left the archive, whose scale can therefore no longer change."""
-    if record := dataset.record(slide_id):
-        record = record.model_copy(update=description.model_dump())
-        dataset.write_record(record)
-    return record
+    def is_moved(slide_id: str, record: Record) -> bool:
+        return (record.slide_id, record.outputs) != (slide_id, index.rows[slide_id].outputs)
+
+    def write(slide_id: str) -> None:
+        if (record := records[slide_id]).mpp != index.rows[slide_id].mpp:
+            publish(dataset, dataset.finished(record.slide_id).replace(record=record))
+        elif not is_moved(slide_id, record):
+            dataset.write_record(record)
+
+    index.begin([*rows, *(row.slide_id for row in rows.values())])
+    found = zip(rows, dataset.root.each(amended, rows), strict=True)
+    records = {slide_id: record for slide_id, record in found if record}
+    move(dataset, [Move(record=record, origin=i) for i, record in records.items() if is_moved(i, record)])
+    dataset.root.each(write, records)
+    for slide_id in rows:
+        if slide_id not in records or records[slide_id].slide_id != slide_id:
+            index.put(slide_id, None)
+    for record in records.values():
+        index.put(record.slide_id, SlideRow.of(record))

@@ -7,14 +7,17 @@ a block's coarse chunks: the block at 1/16 of its size, which is one chunk of th
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 
 from stainops.errors import DamagedError
-from stainops.pipeline.worker import opened
+from stainops.formats.slide import Slide
+from stainops.slides.opening import open_slide
 from stainops.storage import Entry, Location
 from stainops.storage.local import PARTIAL_SUFFIX
 from stainops.store.dataset import Dataset
 from stainops.store.images import Chunks, transformed_chunks
 from stainops.store.layout import Block
+from stainops.store.moving import commit
 from stainops.store.outputs import writers_of
 from stainops.store.outputs.writer import Files, Writer, encode_chunks, write_files
 from stainops.store.records import Plan
@@ -63,8 +66,8 @@ def finish_slide(work: Work, *children: Chunks) -> None:
     _require_all_blocks(work, writers)
     for writer in writers:
         writer.finish()
-    work.dataset.write_record(work.plan.record)
-    work.dataset.attempt(work.plan.record.slide_id).delete_tree()
+    work.dataset.fence()
+    commit(work.dataset, work.plan.record)
 
 
 def encode_block(
@@ -76,7 +79,7 @@ def encode_block(
     if block.tier:
         return encode_chunks(writers, block, zip(cells, children, strict=True))
     colour_map, images = work.dataset.colour_map(work.plan.profile), {writer.pixels for writer in writers}
-    chunks = transformed_chunks(opened(work.files), work.plan.record, colour_map, layout, cells, images)
+    chunks = transformed_chunks(_opened(work.files), work.plan.record, colour_map, layout, cells, images)
     encoded = encode_chunks(writers, block, chunks)
     work.require_unchanged_source()  # after reading, so that no pixel of another file can be written
     return encoded
@@ -85,6 +88,12 @@ def encode_block(
 def stored_chunks(writers: Sequence[Writer], block: Block) -> Chunks:
     """The coarse chunks of a block that is already written."""
     return {writer.pixels.name: writer.coarse_chunk(block) for writer in writers}
+
+
+@lru_cache(maxsize=1)
+def _opened(files: tuple[Entry, ...]) -> Slide:
+    """Blocks come slide by slide, so a worker reads each header once."""
+    return open_slide(files)
 
 
 def _require_all_blocks(work: Work, writers: Sequence[Writer]) -> None:

@@ -1,81 +1,65 @@
 """Stage 1: compare the archive with the dataset, and decide what each slide needs."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-from stainops.archive.cohort import read_table
-from stainops.archive.description import Description
-from stainops.archive.labelling import Facts, from_names, from_table
+from stainops.archive.cohort import CohortTable, read_tables
+from stainops.archive.content import Content
+from stainops.archive.description import Description, describe
+from stainops.archive.identity import Identity
 from stainops.archive.listing import ListedSlide, list_slides
-from stainops.settings import Settings
+from stainops.archive.tracing import trace
+from stainops.pipeline.accepting import is_accepted, is_overruled
+from stainops.settings import Output, Settings
 from stainops.storage import Location
-from stainops.store.records import SourceFile
-from stainops.store.tables import SlideRow, read_slides
+from stainops.store.forgotten import Forgotten
+from stainops.store.index import Index
+from stainops.store.tables import SlideRow
 
 
 @dataclass(frozen=True)
 class Archive:
-    """The slides under SOURCE, and what is known of them without reading a pixel."""
+    """What is known of SOURCE without a look at DEST's slides."""
 
     source: Location
     slides: list[ListedSlide]
-    named: dict[str, Facts]
-    """What each slide's name says."""
-    tabled: dict[str, Facts]
-    """What the cohort table says, also of the dataset's slides that are not listed."""
-    notices: list[str]
+    tables: list[CohortTable]
     memo: bytes | None
     """What was learnt from files' contents, if it is worth saving for the next run."""
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """A slide to process. If its identity has a key, it is finished, and only lacks some outputs."""
+
     slide: ListedSlide
+    identity: Identity
     description: Description
-    accept: bool
+    arrival: int = 0
+    accept: bool = False
+    used_keys: tuple[str, ...] = ()
+    """Of the slides that have or once had its name. Its own must differ."""
 
-    def particulars(self) -> dict[str, Any]:
-        """The part of a record that comes from the listing and the cohort table."""
-        files = tuple(map(SourceFile.of, self.slide.files))
-        source = {"source": self.slide.url, "source_version": self.slide.version, "source_files": files}
-        return self.description.model_dump() | source
-
-    def failure(self, reason: str, earlier: SlideRow | None) -> SlideRow:
-        """If its ID is another slide's, it gets a row under its URL, and the other's stays as it is."""
-        has_record = earlier and (earlier.has_output or earlier.status == "rejected")
-        is_newcomer = earlier and has_record and earlier.source != self.slide.url
-        if earlier and earlier.has_output and not is_newcomer:
-            # The output that is kept was made with the old table_mpp.
-            described = self.description.model_dump(exclude={"table_mpp"})
-            return earlier.replace(
-                status="failed", reason=f"{reason}; the earlier output is kept", **described
-            )
-        return SlideRow(
-            slide_id=self.slide.url if is_newcomer else self.slide.id,
-            status="failed",
-            reason=reason,
-            flags=[],
-            has_output=False,
-            source=self.slide.url,
-            source_version=self.slide.version,
-            **self.description.model_dump(),
-        )
+    def failure(self, reason: str) -> SlideRow:
+        return SlideRow(**dict(self.identity), **dict(self.description), status="failed", reason=reason)
 
 
 @dataclass
 class Backlog:
+    to_amend: dict[str, SlideRow] = field(default_factory=dict)
+    """By their ID in the dataset, the slides whose pixels stand while their rows become these."""
     to_process: list[Job] = field(default_factory=list)
-    to_amend: list[Job] = field(default_factory=list)
-    """Their pixels stand. Only the record changes."""
-    to_redescribe: dict[str, Description] = field(default_factory=dict)
-    """Likewise, but they are no longer in the archive."""
-    refused: list[tuple[Job, str]] = field(default_factory=list)
-    up_to_date: int = 0
+    refused: list[SlideRow] = field(default_factory=list)
+    listed: dict[str, ListedSlide] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def up_to_date(self) -> int:
+        return len(self.listed) - len(self.to_process) - len(self.refused)
 
 
 def memo_file(dest: Location) -> Location:
@@ -83,97 +67,113 @@ def memo_file(dest: Location) -> Location:
 
 
 def list_archive(source: Location, dest: Location, settings: Settings) -> Archive:
-    """List the slides and join the cohort table. Writes nothing."""
-    table = read_table(Location.parse(settings.table)) if settings.table else None
+    """List the slides and read the cohort tables. Writes nothing."""
+    tables = read_tables(settings.table)
     saved = {}
     with suppress(ValueError):  # it only saves time
         saved = json.loads(memo_file(dest).read_if_present() or b"{}")
     memo = deepcopy(saved)
     slides = list_slides(source, exclude=dest, memo=memo)
-    named = from_names((slide.id for slide in slides), settings.centre_from)
-    tabled: dict[str, Facts] = {}
-    notices: list[str] = []
-    if table:
-        departed = [row.slide_id for row in read_slides(dest) or () if row.slide_id not in named]
-        tabled, notices = from_table(table, named, departed)
-    new_memo = None if memo == saved else json.dumps(memo).encode()
-    return Archive(source, slides, named, tabled, notices, new_memo)
+    return Archive(source, slides, tables, None if memo == saved else json.dumps(memo).encode())
 
 
-def discover(
-    archive: Archive, recorded: Mapping[str, SlideRow], rows: Mapping[str, SlideRow], settings: Settings
-) -> Backlog:
-    """Sort the archive's slides, given the rows of those that have a record, and the rows of all."""
-    backlog = Backlog()
-    moved_from = _moved_from(settings)
+def discover(archive: Archive, index: Index, settings: Settings) -> Backlog:
+    """Sort the archive's slides by what they need. Writes nothing."""
+    rows, source = index.rows, archive.source
+    moved_from = Location.parse(settings.moved_from).url if settings.moved_from else None
+    traces = trace(archive.slides, rows, source, moved_from)
+    traced = set(traces.known_as.values())
+    ours = {
+        slide_id: row
+        for slide_id, row in (index.failures | rows).items()
+        if slide_id not in traced and slide_id != row.source and is_ours(row, source, moved_from)
+    }
+    # What DEST knew of each slide of this SOURCE, by its present name. A changed file keeps its facts.
+    earlier = ours | {slide_id: rows[known] for slide_id, known in traces.known_as.items()}
+    names = [slide.id for slide in archive.slides]
+    former = {name: slide_id for slide_id, row in earlier.items() for name in (*row.former_ids, row.slide_id)}
+    descriptions, notices = describe(names, earlier, former, archive.tables, settings.centre_from)
+
+    backlog, forgotten = Backlog(notices=notices), Forgotten.read(index.dataset.root)
+    wanted = settings.recipe(index.dataset.manifest.settings).outputs
+    arrival, used_keys = 1 + max((row.arrival for row in rows.values()), default=0), _keys_by_name(rows)
     for slide in archive.slides:
-        row = recorded.get(slide.id)
-        accept = any(pattern == slide.id or fnmatchcase(slide.id, pattern) for pattern in settings.accept)
-        facts = archive.named[slide.id], archive.tabled.get(slide.id, {})
-        job = Job(slide, _description(*facts, row or rows.get(slide.id)), accept)
-        moved = row is not None and row.source != slide.url
-        if slide.fault:
-            backlog.refused.append((job, slide.fault))
-        elif row is None:
-            backlog.to_process.append(job)
-        elif moved and row.source not in (moved_from, f"{moved_from}/{slide.id}"):
-            backlog.refused.append((job, taken(row.source, slide.url)))
-        elif not moved and (row.source_version != slide.version or (row.status == "rejected" and accept)):
-            backlog.to_process.append(job)
-        elif moved or row.description != job.description:
-            backlog.to_amend.append(job)
-        else:
-            backlog.up_to_date += 1
-    for slide_id in (archive.tabled.keys() - archive.named.keys()) & recorded.keys():
-        row, said = recorded[slide_id], archive.tabled[slide_id]
-        said = {fact: value for fact, value in said.items() if fact != "mpp"}
-        named = from_names([slide_id], settings.centre_from)[slide_id]
-        if (description := _description(named, said, row)) != row.description:
-            backlog.to_redescribe[slide_id] = description
+        row, description = earlier.get(slide.id), descriptions[slide.id]
+        is_known = slide.id in traces.known_as
+        if not is_known and forgotten.covers(slide, description.patient):
+            continue
+        backlog.listed[slide.id] = slide
+        accept = is_accepted(slide.id, settings.accept) or description.decision == "keep"
+        identity = _identity(slide, row, traces.contents.get(slide.id))
+        job = Job(slide, identity, description, arrival, accept, tuple(used_keys.get(slide.id, ())))
+        if fault := traces.faults.get(slide.id):
+            # If its ID is another slide's, it gets a row under its URL, and the other's stays as it is.
+            is_stranger = slide.id in rows and row is None
+            backlog.refused.append(
+                job.failure(fault).replace(slide_id=slide.url if is_stranger else slide.id)
+            )
+        elif row and is_known:
+            _sort_known(backlog, replace(job, arrival=row.arrival), row, wanted, settings)
+        else:  # polygons that were drawn on another file would land anywhere
+            backlog.to_process.append(replace(job, description=description.replace(outlines=None)))
+
+    for slide_id in (ours.keys() & rows.keys()) - set(names):  # these have left, and so keep their pixels
+        row = rows[slide_id]
+        if (described := row.replace(descriptions[slide_id], table_mpp=row.table_mpp)) != row:
+            backlog.to_amend[slide_id] = described
+    if skipped := len(names) - len(backlog.listed):
+        notices.append(
+            f"{skipped} slides are left out, because `stainops forget` removed them or their patient"
+        )
     return backlog
 
 
-def failures_ended(
-    archive: Archive, rows: Mapping[str, SlideRow], backlog: Backlog, settings: Settings
-) -> list[str]:
-    """Slides that failed, and whose bad file has since been taken away or put back as it was.
-
-    A newcomer that was refused another's ID is among them. If it is still there, it is refused again.
-    """
-    again = {job.slide.id for job in backlog.to_process} | {job.slide.id for job, _ in backlog.refused}
-    ours = tuple(f"{root}/" for root in (archive.source.url, _moved_from(settings)) if root)
-    return [
-        slide_id
-        for slide_id, row in rows.items()
-        if row.status == "failed"
-        and slide_id not in again
-        and (f"{row.source}/".startswith(ours) or slide_id == row.source)
-    ]
+def is_ours(slide: Identity, source: Location, moved_from: str | None) -> bool:
+    """Whether a slide of the dataset came from this SOURCE."""
+    if moved_from and slide.lies_under(moved_from):
+        return True
+    return slide.lies_under(source.url) and slide.is_on(source.endpoint)
 
 
-def _moved_from(settings: Settings) -> str | None:
-    return Location.parse(settings.moved_from).url if settings.moved_from else None
+def _sort_known(
+    backlog: Backlog, job: Job, row: SlideRow, wanted: tuple[Output, ...], settings: Settings
+) -> None:
+    """For a slide whose content the dataset has, under this name or another."""
+    amended = row.replace(job.identity, job.description, key=row.key)
+    is_rescaled = amended.table_mpp != row.table_mpp
+    # For pixels that were not resampled, a corrected scale is only metadata.
+    if is_rescaled and row.has_output and amended.table_mpp and not settings.mpp:
+        amended, is_rescaled = amended.replace(mpp=amended.table_mpp), False
+
+    if is_rescaled or amended.outlines != row.fitted_outlines or is_overruled(amended, accept=job.accept):
+        amended = amended.replace(table_mpp=row.table_mpp)  # until it is redone
+        backlog.to_process.append(job)
+    elif row.has_output and set(wanted) - set(row.outputs):
+        backlog.to_process.append(replace(job, identity=job.identity.replace(key=row.key)))
+    elif settings.delete_outputs:
+        amended = amended.replace(outputs=tuple(output for output in row.outputs if output in wanted))
+    if amended != row or not row.is_thorough:
+        backlog.to_amend[row.slide_id] = amended
 
 
-def taken(owner: str, newcomer: str) -> str:
-    return (
-        f"its ID belongs to {owner}, not to {newcomer}; "
-        "use another DEST, or --moved-from if the archive has moved"
+def _identity(slide: ListedSlide, earlier: Identity | None, content: Content | None) -> Identity:
+    """With no key yet, and with a content only if that is known without reading the file."""
+    is_untouched = earlier and (earlier.source, earlier.source_version) == (slide.url, slide.version)
+    names = (*earlier.former_ids, earlier.slide_id) if earlier else ()
+    return Identity(
+        slide_id=slide.id,
+        key="",
+        former_ids=tuple(name for name in dict.fromkeys(names) if name != slide.id),
+        source=slide.url,
+        source_endpoint=slide.endpoint,
+        source_version=slide.version,
+        **dict(content or (Content.part_of(earlier) if earlier and is_untouched else Content())),
     )
 
 
-def _description(named: Facts, tabled: Facts, row: SlideRow | None) -> Description:
-    """A table wins over the name, and over earlier tables only in the slides and columns that it has."""
-    kept = {}
-    if row:
-        earlier = dict(row) | {"mpp": row.table_mpp}
-        kept = {fact: earlier[fact] for fact in row.from_table}
-    given = {fact: value for fact, value in (kept | tabled).items() if value is not None}
-    facts = named | given
-    return Description(
-        centre=facts["centre"],
-        patient=facts["patient"],
-        label=facts.get("label"),
-        table_mpp=facts.get("mpp"),
-        from_table=sorted(given),
-    )
+def _keys_by_name(rows: Mapping[str, SlideRow]) -> dict[str, list[str]]:
+    keys = defaultdict(list)
+    for row in rows.values():
+        for name in (row.slide_id, *row.former_ids):
+            keys[name].append(row.key)
+    return keys

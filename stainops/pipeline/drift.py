@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
 
 from stainops.stains.density import Floats
 from stainops.store.tables import SlideRow
@@ -34,10 +33,10 @@ class Drift:
 
 
 def find_drift(rows: Iterable[SlideRow], new_ids: Collection[str]) -> list[Drift]:
+    """`rows` are the usable slides."""
     centres: dict[str, tuple[list[SlideRow], list[SlideRow]]] = defaultdict(lambda: ([], []))
     for row in rows:
-        if row.status == "done":
-            centres[row.centre][row.slide_id in new_ids].append(row)
+        centres[row.centre][row.slide_id in new_ids].append(row)
     drifts = []
     for centre, (earlier, new) in sorted(centres.items()):
         if not new or len(earlier) < MIN_HISTORY:
@@ -60,6 +59,8 @@ def find_drift(rows: Iterable[SlideRow], new_ids: Collection[str]) -> list[Drift
 
 def _by_chance(history: Floats, count: int) -> float:
     """How far the mean of `count` more slides can lie from the history's: a prediction interval."""
+    from scipy.special import stdtrit
+
     spread = np.sqrt(history.var(axis=0, ddof=1).sum())
     return float(
         stdtrit(len(history) - 1, (1 + CONFIDENCE) / 2) * spread * np.sqrt(1 / count + 1 / len(history))

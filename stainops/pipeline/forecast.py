@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from stainops.errors import SetupError, StainopsError, StorageError
 from stainops.pipeline.apply import Work, encode_block
 from stainops.pipeline.discover import Job, discover
-from stainops.pipeline.estimate import draft
-from stainops.pipeline.pinning import preflight
+from stainops.pipeline.estimate import first_record
+from stainops.pipeline.recipe import preflight, stand_in, with_outputs
 from stainops.settings import Settings
 from stainops.slides.opening import open_slide
-from stainops.stains.references import built_in
 from stainops.storage import Location
-from stainops.store.dataset import Dataset, Manifest
+from stainops.store.dataset import Dataset
 from stainops.store.index import Index
+from stainops.store.planning import plan_slide
 
 SAMPLE = 8
 _BLOCKS = 2
@@ -48,24 +48,21 @@ def forecast(source_url: str, dest_url: str, settings: Settings) -> Forecast:
     source, dest = Location.parse(source_url, "source"), Location.parse(dest_url, "dest")
     try:
         archive, manifest = preflight(source, dest, settings)
-        # Which slide the cohort would choose as its reference makes no difference to the cost.
-        stand_in = Manifest(
-            settings=settings.recipe(), reference=built_in(settings.method), reference_origin=""
-        )
-        index = Index(Dataset(dest, manifest or stand_in))
+        index = Index(Dataset(dest, manifest or stand_in(settings)))
         index.notice_deletions()
-        backlog = discover(archive, index.recorded_rows(), index.rows, settings)
+        backlog = discover(archive, index, settings)
+        dataset = Dataset(dest, with_outputs(index.dataset.manifest, settings))
     except StorageError as error:
         raise SetupError(str(error)) from None
 
     jobs = sorted(backlog.to_process, key=_bytes)
-    notices = [*archive.notices, *(f"{job.slide.id} would fail: {why}" for job, why in backlog.refused)]
+    notices = [*backlog.notices, *(f"{row.slide_id} would fail: {row.reason}" for row in backlog.refused)]
     # The middle slide of each band of file sizes stands for its band.
     count = min(SAMPLE, len(jobs))
     bands = [jobs[i * len(jobs) // count : (i + 1) * len(jobs) // count] for i in range(count)]
     if bands:
-        _band_cost(index.dataset, bands[0], [])  # loads the compiled code, which a run pays for only once
-    costs = [_band_cost(index.dataset, band, notices) for band in bands]
+        _band_cost(dataset, bands[0], [])  # loads the compiled code, which a run pays for only once
+    costs = [_band_cost(dataset, band, notices) for band in bands]
     return Forecast(
         listed=len(archive.slides),
         slides=len(jobs),
@@ -100,7 +97,8 @@ def _band_cost(dataset: Dataset, band: Sequence[Job], notices: list[str]) -> _Co
 
 def _cost(dataset: Dataset, job: Job) -> _Cost:
     start = time.process_time()
-    plan = draft(dataset, job, open_slide(job.slide.files, job.description.table_mpp)).plan
+    slide = open_slide(job.slide.files, job.description.table_mpp)
+    plan = plan_slide(slide, first_record(job, job.identity), dataset.manifest, accept=job.accept).plan
     fitted = time.process_time()
     layout = plan.layout()
     if not dataset.manifest.settings.outputs or not layout.kept.any():

@@ -39,7 +39,8 @@ def process(dataset: Dataset, jobs: Sequence[Job], settings: Settings, progress:
             progress.estimated += 1
         if not isinstance(plan, Plan):
             return plan
-        graph = slide_graph(Work(dataset, job.slide.files, plan))
+        target = dataset.staging(job.slide.id) if plan.replaces else dataset
+        graph = slide_graph(Work(target, job.slide.files, plan))
         with progress.writing(len(graph)) as on_block:
             engine.compute(graph, _key(plan.layout().top), on_block)
         return plan.record

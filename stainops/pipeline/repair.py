@@ -45,7 +45,7 @@ def _repair(index: Index, slide_id: str, damage: Sequence[Damage]) -> str | None
         if damage[0].file == dataset.folder(slide_id) / RECORD:
             if record := dataset.record(slide_id):  # if the slide cannot be redone, this is all that is left
                 record.unchanged_source()
-            index.unsettle([slide_id])
+            index.begin([slide_id])
             damage[0].file.delete()
             return "it is now marked unfinished; `stainops run` will redo it"
         plan = dataset.finished(slide_id)

@@ -1,16 +1,19 @@
 """A run: the four stages in order, under the dataset's lease."""
 
 import logging
+import os
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import Any, Self
 
-from stainops.errors import SetupError, StainopsError, StorageError
-from stainops.pipeline import pinning
-from stainops.pipeline.amending import amend, redescribe
-from stainops.pipeline.cohort import cohort_manifest
-from stainops.pipeline.discover import Archive, Backlog, Job, discover, failures_ended, memo_file
-from stainops.pipeline.processing import Steps, engine_for, process
+from stainops.archive import keys
+from stainops.archive.labelling import cohort_notices
+from stainops.errors import SetupError, StorageError
+from stainops.pipeline import accepting, recipe
+from stainops.pipeline.amending import amend
+from stainops.pipeline.discover import Backlog, Job, discover, is_ours, list_archive, memo_file
+from stainops.pipeline.editing import recovered
 from stainops.pipeline.progress import Progress, Watcher
 from stainops.pipeline.summarize import Summary, summarize
 from stainops.settings import Settings
@@ -18,153 +21,189 @@ from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
 from stainops.store.lease import Lease
+from stainops.store.moving import abandon, prune
 from stainops.store.records import Record
 from stainops.store.tables import SlideRow
 
 log = logging.getLogger(__name__)
 
-# Seconds between writes of the tables. Only they hold a failure, so one brings the next write forward.
-_CHECKPOINT, _CHECKPOINT_ON_FAILURE = 300.0, 20.0
+_CHECKPOINT = 300.0  # seconds between writes of the tables
+_FAILURE_DELAY = 10.0  # and at most until a failure is in the ledger
 
 
-def run(source: str, dest: str, settings: Settings, watch: Watcher | None = None) -> Summary:
-    """Process what is new under `source` into `dest`. Raises `SetupError` if that cannot start."""
-    with started(source, dest, settings) as current:
-        current.process(current.discover(), watch)
+def run(source: str | os.PathLike[str], dest: str | os.PathLike[str], **settings: Any) -> Summary:
+    """Process the new and changed slides of an archive, as `stainops run` does.
+
+    Args:
+        source: A folder, a prefix or one slide: a path or URL.
+        dest: The dataset to create or add to.
+        **settings: The options of `stainops run`, with underscores for hyphens.
+
+    Returns:
+        What the run did. `succeeded` is False if a slide failed; `failures` says which, and why.
+
+    Raises:
+        SetupError: If the run cannot start.
+
+    Example:
+        >>> summary = stainops.run("slides", "dataset", table="cohort.csv", engine="inline")
+        >>> summary.headline
+        '12 done, 0 rejected, 0 failed, 0 already finished'
+    """
+    paths = {name: os.fspath(value) for name, value in settings.items() if isinstance(value, os.PathLike)}
+    with Run(os.fspath(source), os.fspath(dest), Settings.checked(**settings | paths)) as current:
+        current.discover()
+        current.process()
         return current.summarize()
 
 
-@contextmanager
-def started(source_url: str, dest_url: str, settings: Settings) -> Iterator["Run"]:
-    """Check all that can be checked, and only then take the lease and pin the recipe."""
-    with ExitStack() as stack:
-        try:
-            source, dest = Location.parse(source_url, "source"), Location.parse(dest_url, "dest")
-            archive, manifest = pinning.preflight(source, dest, settings)
-            lease = stack.enter_context(Lease(dest))
-            # Another run may have made it while this one waited.
-            if pinned := pinning.pinned(dest, settings.recipe(), checked=manifest):
-                dataset = Dataset(dest, pinned)
-            else:
-                if manifest is None:
-                    stack.enter_context(engine_for(settings))
-                    manifest = cohort_manifest(archive, settings)
-                dataset = Dataset.create(dest, manifest)
-            if archive.memo:
-                memo_file(dest).write(archive.memo)
-            index = Index(dataset)
-            for slide_id in index.notice_deletions():
-                if not any(dataset.folder(slide_id).entries()):  # its previews must not outlive it
-                    dataset.erase(slide_id)
-        except StorageError as error:
-            raise SetupError(str(error)) from None
-        yield Run(archive, index, lease, settings)
+class Run(ExitStack):
+    """The stages one by one, for a caller that wants to wrap each. Leaving it releases the lease."""
 
-
-class Run:
-    """The stages one by one, for a caller that wants to wrap each."""
-
-    def __init__(self, archive: Archive, index: Index, lease: Lease, settings: Settings) -> None:
-        self._archive = archive
-        self._index = index
-        self._lease = lease
+    def __init__(self, source: str, dest: str, settings: Settings, *, wait: bool = False) -> None:
+        """`wait` is for a caller that queues: another run may then take as long as it likes."""
+        super().__init__()
+        self._wait = wait
+        self._urls = source, dest
         self._settings = settings
         self._ended: list[SlideRow] = []
-        self._unchanged = 0
         self._has_unsaved_failure = False
 
-    def discover(self) -> Backlog:
-        index, archive = self._index, self._archive
-        recorded = index.recorded_rows()
-        backlog = discover(archive, recorded, index.rows, self._settings)
-        self._lease.check()
-        for slide_id in failures_ended(archive, index.rows, backlog, self._settings):
-            index.replace(slide_id, recorded.get(slide_id))
-        index.unsettle(job.slide.id for job in (*backlog.to_amend, *backlog.to_process))
-        index.unsettle(backlog.to_redescribe)
-        for notice in archive.notices:
-            log.warning("%s", notice)
-        log.info(
-            "%d slides under %s, %d to process", len(archive.slides), archive.source, len(backlog.to_process)
-        )
-        return backlog
+    def __enter__(self) -> Self:
+        return self
 
-    def process(self, backlog: Backlog, watch: Watcher | None = None) -> None:
+    def discover(self) -> Backlog:
+        """List the archive, take the lease, and decide what each slide needs. Raises `SetupError`."""
+        try:
+            self._backlog = self._discover()
+        except StorageError as error:
+            raise SetupError(str(error)) from None
+        for notice in self._backlog.notices:
+            log.warning("%s", notice)
+        counts = len(self._backlog.listed), len(self._backlog.to_process)
+        log.info("%d slides under %s, %d to process", counts[0], self._urls[0], counts[1])
+        return self._backlog
+
+    def process(self, watch: Watcher | None = None) -> None:
         """Estimate and apply. They interleave, so that slides finish steadily."""
-        for job, reason in backlog.refused:
-            self._fail(job, reason)
-        self._unchanged = backlog.up_to_date
-        dataset = self._index.dataset
-        for record in dataset.root.each(
-            lambda item: redescribe(dataset, *item), backlog.to_redescribe.items()
-        ):
-            if record:
-                self._index.put(SlideRow.of(record))
-        if jobs := [*self._amend(backlog.to_amend), *backlog.to_process]:
-            progress = Progress(len(jobs))
-            with closing(process(dataset, jobs, self._settings, progress)) as steps:
-                self._follow(steps, jobs, progress, watch)
+        backlog = self._backlog
+        self._lease.check()
+        amend(self._index, backlog.to_amend, backlog.listed)
+        for slide_id, row in backlog.to_amend.items():
+            if row.slide_id != slide_id:
+                log.info("%s is now %s", slide_id, row.slide_id)
+        self._restore_ledgers()
+        for failure in backlog.refused:
+            self._end(failure)
+        if backlog.to_process:
+            self._index.begin(job.slide.id for job in backlog.to_process)
+            self._process(backlog.to_process, watch)
 
     def summarize(self) -> Summary:
         self._lease.check()
-        return summarize(self._index, self._ended, self._unchanged)
+        rows = self._index.sorted_rows()
+        for notice in (*cohort_notices(rows), *accepting.unmet(self._settings.accept, rows)):
+            log.warning("%s", notice)
+        return summarize(self._index, [row.slide_id for row in self._ended], self._backlog.up_to_date)
 
-    def _amend(self, jobs: Sequence[Job]) -> Iterator[Job]:
-        """Yields those that turn out to need more than a new record."""
+    def _discover(self) -> Backlog:
+        """All that can be checked is checked before anything is written."""
+        settings = self._settings
+        source, dest = Location.parse(self._urls[0], "source"), Location.parse(self._urls[1], "dest")
+        archive, manifest = recipe.preflight(source, dest, settings)
+        if not (dest / "dataset.json").entry():
+            discover(archive, Index(Dataset(dest, manifest or recipe.stand_in(settings))), settings)
+        self._lease = self.enter_context(Lease(dest, wait=self._wait))
+        if self._lease.has_waited:
+            archive = list_archive(source, dest, settings)
+        # Another run may have made it meanwhile.
+        stored = recipe.binding(dest, settings, checked=manifest)
+        if not (manifest := stored or manifest):
+            from stainops.pipeline.cohort import cohort_manifest
+            from stainops.pipeline.processing import engine_for
 
-        def attempt(job: Job) -> Record | StainopsError | None:
-            try:
-                return amend(self._index.dataset, job)
-            except StainopsError as error:
-                return error
+            self.enter_context(engine_for(settings))  # one cluster for the candidates and the run
+            jobs = discover(archive, Index(Dataset(dest, recipe.stand_in(settings))), settings).to_process
+            manifest = cohort_manifest(jobs, settings)
 
-        for job, result in zip(jobs, self._index.dataset.root.each(attempt, jobs), strict=True):
-            if result is None:
-                yield job
-            elif isinstance(result, Record):
-                self._index.put(SlideRow.of(result))
-                self._unchanged += 1
-            else:
-                self._fail(job, str(result))
+        self._index = index = recovered(Dataset(dest, manifest, self._lease.number))
+        backlog = discover(archive, index, settings)
+        wanted = recipe.with_outputs(index.dataset.manifest, settings)
+        if wanted != index.dataset.manifest or not stored:
+            index.dataset, index.changed = index.dataset.with_manifest(wanted), True
+        if archive.memo:
+            memo_file(dest).write(archive.memo)
+        self._clear_ended_failures(backlog, source)
+        return backlog
 
-    def _follow(self, steps: Steps, jobs: Sequence[Job], progress: Progress, watch: Watcher | None) -> None:
-        unfinished, saved = {job.slide.id for job in jobs}, time.monotonic()
+    def _clear_ended_failures(self, backlog: Backlog, source: Location) -> None:
+        """The bad file has been taken away, or put back as it was. So may one that a kill left unfinished."""
+        index, moved_from = self._index, self._settings.moved_from
+        again = {job.slide.id for job in backlog.to_process} | {row.slide_id for row in backlog.refused}
+        moved_from = moved_from and Location.parse(moved_from).url
+        ended = [
+            slide_id
+            for slide_id, row in index.failures.items()
+            if slide_id not in again and (slide_id == row.source or is_ours(row, source, moved_from))
+        ]
+        begun = [slide_id for slide_id in (*ended, *index.pending - again) if not keys.fault_of(slide_id)]
+        for slide_id in ended:
+            index.fail(slide_id, None)
+        index.dataset.root.each(lambda slide_id: abandon(index.dataset, slide_id), begun)
+        prune(index.dataset, begun)
+        index.reload(set(begun) - index.rows.keys())
 
-        def checkpoint() -> None:
-            with suppress(StorageError):  # the records stand, and the summary will say if this lasts
-                self._index.save(still_unsettled=unfinished)
+    def _restore_ledgers(self) -> None:
+        if lost := self._index.without_ledger():
+            log.warning("%d slides have lost their files under ledger/; rebuilding them", len(lost))
+
+    def _process(self, jobs: Sequence[Job], watch: Watcher | None) -> None:
+        from stainops.pipeline.processing import process  # which imports Dask
+
+        index, progress = self._index, Progress(len(jobs))
+        unfinished = {job.slide.id for job in jobs}
+        tables_saved = failures_saved = time.monotonic()
+        try:
+            with closing(process(index.dataset, jobs, self._settings, progress)) as steps:
+                for outcomes in steps:
+                    self._lease.check()
+                    for job, result in outcomes:
+                        self._end(
+                            SlideRow.of(result) if isinstance(result, Record) else job.failure(result.reason)
+                        )
+                        unfinished.discard(job.slide.id)
+                        progress.ended += 1
+                    if watch:
+                        watch(progress)
+                    if time.monotonic() - failures_saved > _FAILURE_DELAY:
+                        self._save_failures()
+                        failures_saved = time.monotonic()
+                    if time.monotonic() - tables_saved > _CHECKPOINT:
+                        with suppress(StorageError):  # the records stand, and the summary says if this lasts
+                            index.save(unfinished=unfinished)
+                        tables_saved = time.monotonic()
+        finally:
+            if unfinished and self._lease.is_held:
+                self._save_failures()
+
+    def _save_failures(self) -> None:
+        with suppress(StorageError):
+            if self._has_unsaved_failure:
+                self._index.save_failures()
             self._has_unsaved_failure = False
 
-        try:
-            for outcomes in steps:
-                self._lease.check()
-                for job, result in outcomes:
-                    progress.ended += 1
-                    if isinstance(result, Record):
-                        self._end(SlideRow.of(result))
-                    else:
-                        self._fail(job, result.reason)
-                    unfinished.discard(job.slide.id)
-                if watch:
-                    watch(progress)
-                interval = _CHECKPOINT_ON_FAILURE if self._has_unsaved_failure else _CHECKPOINT
-                if time.monotonic() - saved > interval:
-                    checkpoint()
-                    saved = time.monotonic()
-        finally:
-            if unfinished and self._has_unsaved_failure and self._lease.is_held:
-                checkpoint()
-
-    def _fail(self, job: Job, reason: str) -> None:
-        earlier = self._index.rows.get(job.slide.id)
-        if earlier and earlier.has_output:
-            with suppress(StorageError):
-                earlier = self._index.recorded(job.slide.id)
-        self._end(job.failure(reason, earlier))
-        self._has_unsaved_failure = True
-
     def _end(self, row: SlideRow) -> None:
-        self._index.put(row)
+        index = self._index
+        if row.status == "failed":
+            if row.slide_id in index.rows:
+                with suppress(StorageError):
+                    index.reload([row.slide_id])
+            if (earlier := index.rows.get(row.slide_id)) and earlier.has_output:
+                row = row.replace(reason=f"{row.reason}; the earlier output is kept")
+            self._has_unsaved_failure = True
+        else:
+            index.put(row.slide_id, row)
+        index.fail(row.slide_id, row if row.status == "failed" else None)
         self._ended.append(row)
         remark = row.reason or ", ".join(row.flags)
         level = logging.WARNING if row.status == "failed" else logging.INFO

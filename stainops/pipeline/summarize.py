@@ -30,7 +30,7 @@ class Summary:
     """The slides that this run processed or refused."""
     unchanged: int
     centres: list[CentreRow]
-    """Over the whole dataset, as is `overall`."""
+    """Over the usable slides of the whole dataset, as is `overall`."""
     overall: CentreRow | None
     drifts: list[Drift]
     unsaved: str | None
@@ -60,17 +60,28 @@ class Summary:
         ]
 
 
-def summarize(index: Index, ended: Sequence[SlideRow], unchanged: int) -> Summary:
-    rows = index.sorted_rows()
-    done = [row for row in rows if row.status == "done"]
+def summarize(index: Index, ended: Sequence[str], unchanged: int) -> Summary:
+    rows = {row.slide_id: row for row in index.sorted_rows()}
+    usable = [row for row in rows.values() if row.usable]
+    unsaved = None
+    try:
+        write_summaries(index)
+    except StorageError as error:
+        log.error("The tables and the report are left for the next run: %s", error)
+        unsaved = str(error)
     summary = Summary(
-        ended=list(ended),
+        ended=[rows[slide_id] for slide_id in ended],
         unchanged=unchanged,
-        centres=by_centre(rows),
-        overall=CentreRow.of("all centres", done) if done else None,
-        drifts=find_drift(rows, {row.slide_id for row in ended}),
-        unsaved=_save(index),
+        centres=by_centre(usable),
+        overall=CentreRow.of("all centres", usable) if usable else None,
+        drifts=find_drift(usable, set(ended)),
+        unsaved=unsaved,
     )
+    for row in summary.ended:
+        if row.held:
+            log.warning("%s is held out of training: %s", row.slide_id, row.held)
+        elif row.same_glass_as not in (None, row.slide_id):
+            log.warning("%s shows the same glass as %s; they share a split", row.slide_id, row.same_glass_as)
     for centre, slides, *nmi in summary.nmi_table():
         log.info(
             "NMI of %s, %s slides: mean %s, SD %s, CV %s before; mean %s, SD %s, CV %s after",
@@ -84,16 +95,12 @@ def summarize(index: Index, ended: Sequence[SlideRow], unchanged: int) -> Summar
     return summary
 
 
-def _save(index: Index) -> str | None:
-    from stainops.report.page import write_report
-
+def write_summaries(index: Index) -> None:
+    """Write the tables and the report, unless they are up to date."""
     root = index.dataset.root
-    try:
-        if index.changed or not all((root / name).entry() for name in ("report.html", "centres.parquet")):
-            index.save()
-            write_report(index.dataset, index.sorted_rows())
-            index.settle()
-    except StorageError as error:
-        log.error("The tables and the report are left for the next run: %s", error)
-        return str(error)
-    return None
+    if index.changed or not all((root / name).entry() for name in ("report.html", "centres.parquet")):
+        from stainops.report.page import write_report
+
+        index.save()
+        write_report(index.dataset, index.sorted_rows())
+        index.end()

@@ -3,15 +3,16 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from pydantic import ValidationError
 
-from stainops.archive.identity import Frozen
+from stainops.archive.content import Frozen
 from stainops.errors import DamagedError, SetupError, StorageError
-from stainops.settings import Recipe
+from stainops.settings import Recipe, ignored_by
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.profile import StainProfile
 from stainops.storage import Location
@@ -42,11 +43,13 @@ class Manifest(Frozen):
             if (version := fields["format_version"]) > FORMAT_VERSION:
                 raise SetupError(f"{root} has format version {version}, and {newer}")
             if version == 1:
-                fields["settings"]["match"] = "p99"
+                ignored = ignored_by(fields["settings"]["method"])  # which format 1 stored all the same
+                kept = {name: value for name, value in fields["settings"].items() if name not in ignored}
+                fields["settings"] = kept | {"match": "p99"}
             return cls.model_validate(fields)
         except (ValueError, KeyError, TypeError) as error:
             faults = error.errors() if isinstance(error, ValidationError) else []
-            if faults and all(fault["type"] in ("extra_forbidden", "literal_error") for fault in faults):
+            if faults and all(map(_is_unknown_setting, faults)):
                 setting = ".".join(map(str, faults[0]["loc"]))
                 raise SetupError(f"{root} has an unknown {setting}, so it {newer}") from None
             raise SetupError(f"{root}/dataset.json is damaged, or was not written by stainops") from None
@@ -74,10 +77,10 @@ class Dataset:
             raise SetupError(f"{root} is not a stainops dataset: it has no dataset.json")
         return cls(root, manifest)
 
-    @classmethod
-    def create(cls, root: Location, manifest: Manifest) -> Self:
-        (root / "dataset.json").write(manifest.model_dump_json(indent=2).encode())
-        return cls(root, manifest)
+    def with_manifest(self, manifest: Manifest) -> Self:
+        """Write dataset.json."""
+        (self.root / "dataset.json").write(manifest.model_dump_json(indent=2).encode())
+        return replace(self, manifest=manifest)
 
     def folder(self, slide_id: str) -> Location:
         return self.staged / "slide.zarr" if self.staged else self.root / f"slides/{slide_id}.zarr"
@@ -88,6 +91,9 @@ class Dataset:
     def staging(self, slide_id: str) -> Self:
         """This dataset, for writing a slide's images while its earlier ones stay."""
         return replace(self, staged=self.attempt(slide_id) / "staged")
+
+    def unstaged(self) -> Self:
+        return replace(self, staged=None)
 
     def ledger(self, key: str) -> Location:
         """A slide's bookkeeping, kept outside its folder, where zarr would take it for a member."""
@@ -114,26 +120,35 @@ class Dataset:
     def colour_map(self, profile: StainProfile) -> ColourMap:
         return ColourMap(profile, self.manifest.reference, self.manifest.settings.match)
 
+    def record_file(self, slide_id: str) -> Location:
+        return self.folder(slide_id) / "zarr.json"
+
     def record(self, slide_id: str) -> Record | None:
         """None unless the slide is complete."""
         with suppress(ValueError, KeyError, TypeError):  # a record that cannot be read marks nothing
-            content = (self.folder(slide_id) / "zarr.json").read_if_present() or b""
+            content = self.record_file(slide_id).read_if_present() or b""
             fields = json.loads(content)["attributes"]["stainops"]
             return Record.model_validate(self._with_what_format_1_implied(fields))
         return None
 
     def write_record(self, record: Record) -> None:
         document = ome.slide_group(record)
-        (self.folder(record.slide_id) / "zarr.json").write(json.dumps(document, indent=2).encode())
+        self.record_file(record.slide_id).write(json.dumps(document, indent=2).encode())
+
+    def plan_file(self, key: str) -> Location:
+        return self.ledger(key) / "plan.json"
 
     def plan(self, key: str) -> Plan | None:
-        """The plan of a slide that is done or under way."""
-        with suppress(ValidationError):
-            return Plan.model_validate_json((self.ledger(key) / "plan.json").read_if_present() or b"")
-        return None
+        return _read_plan(self.plan_file(key))
 
     def write_plan(self, plan: Plan) -> None:
-        (self.ledger(plan.record.key) / "plan.json").write(plan.model_dump_json().encode())
+        self.plan_file(plan.record.key).write(plan.model_dump_json().encode())
+
+    def plan_under_way(self, slide_id: str) -> Plan | None:
+        return _read_plan(self.attempt(slide_id) / "plan.json")
+
+    def write_plan_under_way(self, plan: Plan) -> None:
+        (self.attempt(plan.record.slide_id) / "plan.json").write(plan.model_dump_json().encode())
 
     def finished(self, slide_id: str) -> Plan:
         """The plan of a slide that is done, with its record as it stands. Every reader starts here."""
@@ -146,16 +161,21 @@ class Dataset:
             raise DamagedError(f"{slide_id} has lost its plan; run `stainops verify --repair`")
         return Plan(record=record, kept=plan.kept)
 
-    def erase(self, slide_id: str) -> None:
-        """The record and the plan go first, so that a crash leaves nothing that vouches for the rest."""
-        folder, ledger = self.folder(slide_id), self.ledger(slide_id)
-        self.root.each(Location.delete, [folder / "zarr.json", ledger / "plan.json"])
-        self.root.each(Location.delete_tree, [folder, ledger, self.attempt(slide_id)])
-
     def _with_what_format_1_implied(self, fields: dict[str, Any]) -> dict[str, Any]:
         size = sum(file["size"] for file in fields["source_files"])
         outputs = self.manifest.settings.outputs if fields["status"] == "done" else ()
         return {"source_size": size, "outputs": outputs} | fields
+
+
+def _is_unknown_setting(fault: Mapping[str, Any]) -> bool:
+    is_new_value = fault["type"] == "literal_error" or fault["loc"] == ("settings", "outputs")
+    return fault["type"] == "extra_forbidden" or is_new_value
+
+
+def _read_plan(file: Location) -> Plan | None:
+    with suppress(ValidationError):
+        return Plan.model_validate_json(file.read_if_present() or b"")
+    return None
 
 
 def _digest(name: str) -> str:

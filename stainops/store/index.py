@@ -1,111 +1,152 @@
 """The state of every slide, without fetching a record per slide.
 
-slides.parquet serves as the index. Before a run touches any record it lists the slides concerned in
-`unsettled.json`, and it removes that list once the tables are written. For those slides, whether the
-run is still going or was killed, the records are the truth.
+The truth is in the records and in the ledger's list of failures, and slides.parquet serves as their index.
+Before a run touches any record it lists the slides concerned as pending, and it removes that list once the
+tables are written. For those slides, whether the run is still going or was killed, the records are read.
 """
 
 import json
 from collections.abc import Iterable
 
-from stainops.storage import Location
+from pydantic import TypeAdapter
+
 from stainops.store.dataset import Dataset
+from stainops.store.holds import with_holds
 from stainops.store.layout import BLOCK_CHUNKS, CHUNK, TIER
 from stainops.store.tables import SlideRow, read_slides, write_tables
 
 _OBJECTS_WORTH_LISTING = 10_000
 _OBJECTS_BESIDES_SHARDS = 12
+_LEDGERS_PROBED = 4
+_ROWS = TypeAdapter(list[SlideRow])
 
 
 class Index:
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
         self._marker = dataset.root / "ledger/unsettled.json"
+        self._failures = dataset.root / "ledger/failures.json"
         # Read before the table: a run that ends in between then costs only needless look-ups.
-        marked = self._marker.read_if_present()
-        rows = read_slides(dataset.root)
-        self.rows = {row.slide_id: row for row in rows or []}
+        marked, failures = self._marker.read_if_present(), self._failures.read_if_present()
+        table = read_slides(dataset.root)
+        self.rows: dict[str, SlideRow] = {}
+        """The slides that have a record, as it describes them, whatever failure has come since."""
+        for row in table or ():
+            if row.has_output or row.status != "failed":
+                self.rows[row.slide_id] = self._as_recorded(row)
         try:
-            self.unsettled: set[str] = set(json.loads(marked or "[]"))
+            failed = _ROWS.validate_json(failures or "")
+        except ValueError:
+            failed = [row for row in table or () if row.status == "failed"]
+        self.failures = {row.slide_id: row for row in failed}
+        try:
+            self._marked: set[str] = set(json.loads(marked or "[]"))
         except ValueError:  # any slide may have been on it
-            self.unsettled = {i for i, row in self.rows.items() if row.status != "failed"} | self._listed()
-        self.changed = marked is not None or rows is None
-        self.reload(self.unsettled | (self._listed() if rows is None else set()))
+            self._marked = self.rows.keys() | self._listed()
+        self.changed = marked is not None or table is None
+        self._has_holds = dataset.manifest.format_version > 1
+        self.reload(self._marked | (self._listed() if table is None else set()))
 
     def sorted_rows(self) -> list[SlideRow]:
-        return [self.rows[slide_id] for slide_id in sorted(self.rows)]
+        """The rows of slides.parquet. A failure hides a record, but not the output that it still has."""
+        self._hold()
+        rows = dict(self.rows)
+        for slide_id, failure in self.failures.items():
+            row = rows.get(slide_id)
+            rows[slide_id] = (
+                row.replace(status="failed", reason=failure.reason) if row and row.has_output else failure
+            )
+        return [rows[slide_id] for slide_id in sorted(rows)]
+
+    def recorded_rows(self) -> dict[str, SlideRow]:
+        """`rows`, with the reasons why any is held."""
+        self._hold()
+        return self.rows
 
     @property
     def pending(self) -> set[str]:
         """The slides that a run has taken on and has not finished."""
-        return self.unsettled - self.rows.keys()
+        return self._marked - self.rows.keys() - self.failures.keys()
 
-    def put(self, row: SlideRow) -> None:
-        self.changed |= self.rows.get(row.slide_id) != row
-        self.rows[row.slide_id] = row
-
-    def replace(self, slide_id: str, row: SlideRow | None) -> None:
+    def put(self, slide_id: str, row: SlideRow | None) -> None:
+        """Take a slide's new row, or forget it. A new record ends a failure."""
+        earlier = self.rows.pop(slide_id, None)
         if row:
-            self.put(row)
-        else:
-            self.changed |= self.rows.pop(slide_id, None) is not None
+            self.rows[slide_id] = row
+            if not earlier or earlier.key != row.key:
+                self.failures.pop(slide_id, None)
+        if row or earlier:
+            self.changed, self._has_holds = True, False
+
+    def fail(self, slide_id: str, failure: SlideRow | None) -> None:
+        """Take a slide's failure, or end it."""
+        self.changed |= self.failures.pop(slide_id, None) != failure
+        if failure:
+            self.failures[slide_id] = failure
 
     def reload(self, slide_ids: Iterable[str]) -> None:
-        """Take these slides' rows from their records. A failure stands until a new record ends it."""
+        """Take these slides' rows from their records."""
         ids = list(slide_ids)
-        for slide_id, fresh in zip(ids, self.dataset.root.each(self.recorded, ids), strict=True):
-            old = self.rows.get(slide_id)
-            kept_output = old and fresh and old.has_output and fresh.source_version == old.source_version
-            if old and old.status == "failed" and (kept_output or not fresh):
-                self.put(old.replace(has_output=bool(kept_output)))
-            else:
-                self.replace(slide_id, fresh)
+        for slide_id, record in zip(ids, self.dataset.root.each(self.dataset.record, ids), strict=True):
+            self.put(slide_id, record and SlideRow.of(record))
 
-    def recorded(self, slide_id: str) -> SlideRow | None:
-        record = self.dataset.record(slide_id)
-        return SlideRow.of(record) if record else None
-
-    def recorded_rows(self) -> dict[str, SlideRow]:
-        """The slides that have a record, as it describes them, whatever failure has come since."""
-        failed = [row for row in self.rows.values() if row.status == "failed"]
-        found = self.dataset.root.each(
-            lambda row: self.recorded(row.slide_id) if row.has_output else None, failed
-        )
-        beneath = {row.slide_id: recorded for row, recorded in zip(failed, found, strict=True)}
-        return {slide_id: row for slide_id, row in (self.rows | beneath).items() if row}
-
-    def notice_deletions(self) -> list[str]:
+    def notice_deletions(self) -> list[SlideRow]:
         """Forget and return slides whose record was deleted by hand, if that can be seen cheaply."""
-        ids = [row.slide_id for row in self.rows.values() if row.status != "failed"]
+        before = dict(self.rows)
         if self.dataset.root.is_local:
-            self.reload(i for i in ids if not (self.dataset.folder(i) / "zarr.json").entry())
-        elif sum(map(_objects, self.rows.values())) <= _OBJECTS_WORTH_LISTING:
-            self.reload(set(ids) - self._listed())
-        return [slide_id for slide_id in ids if slide_id not in self.rows]
+            self.reload(i for i in before if not self.dataset.record_file(i).entry())
+        elif sum(map(_objects, before.values())) <= _OBJECTS_WORTH_LISTING:
+            self.reload(before.keys() - self._listed())
+        return [row for slide_id, row in before.items() if slide_id not in self.rows]
 
-    def unsettle(self, slide_ids: Iterable[str]) -> None:
+    def without_ledger(self) -> list[str]:
+        """Finished slides that have lost their plan. In a bucket, a few stand for all until one has."""
+        done = [row for row in self.rows.values() if row.has_output]
+
+        def lost(rows: list[SlideRow]) -> list[str]:
+            plans = self.dataset.root.each(lambda row: self.dataset.plan_file(row.key).entry(), rows)
+            return [row.slide_id for row, plan in zip(rows, plans, strict=True) if not plan]
+
+        is_suspect = self.dataset.root.is_local or lost(done[:: len(done) // _LEDGERS_PROBED + 1])
+        return lost(done) if is_suspect else []
+
+    def begin(self, slide_ids: Iterable[str]) -> None:
         """Call before changing the records of these slides."""
-        if added := set(slide_ids) - self.unsettled:
-            self.unsettled |= added
+        if added := set(slide_ids) - self._marked:
+            self._marked |= added
             self.changed = True
             self._mark()
 
-    def save(self, *, still_unsettled: Iterable[str] = ()) -> None:
-        """Write the tables. The marker stays, if only empty, until `settle`."""
+    def save_failures(self) -> None:
+        self._failures.write(_ROWS.dump_json(list(self.failures.values())))
+
+    def save(self, *, unfinished: Iterable[str] = ()) -> None:
+        """Write the tables. The marker stays, if only empty, until `end`."""
+        self.save_failures()
         write_tables(self.dataset.root, self.sorted_rows())
-        self.unsettled = set(still_unsettled)
+        self._marked = set(unfinished)
         self._mark()
 
-    def settle(self) -> None:
+    def end(self) -> None:
         """Call when everything that derives from the tables has been written too."""
         self._marker.delete()
         self.changed = False
 
+    def _as_recorded(self, row: SlideRow) -> SlideRow:
+        if row.has_output and self.dataset.manifest.format_version == 1:
+            row = row.replace(outputs=self.dataset.manifest.settings.outputs)
+        return row.replace(status="done", reason=None) if row.status == "failed" else row
+
+    def _hold(self) -> None:
+        if not self._has_holds:
+            self.rows = {row.slide_id: row for row in with_holds(list(self.rows.values()))}
+            self._has_holds = True
+
     def _mark(self) -> None:
-        self._marker.write(json.dumps(sorted(self.unsettled)).encode())
+        self._marker.write(json.dumps(sorted(self._marked)).encode())
 
     def _listed(self) -> set[str]:
-        slides: Location = self.dataset.root / "slides"
+        slides = self.dataset.root / "slides"
         keys = (entry.location.key_under(slides) or "" for entry in slides.entries())
         return {key.removesuffix(".zarr/zarr.json") for key in keys if key.endswith(".zarr/zarr.json")}
 

@@ -6,6 +6,7 @@ watched the heartbeat stand still. No two machines' clocks are ever compared.
 """
 
 import logging
+import math
 import os
 import socket
 import threading
@@ -52,18 +53,22 @@ class _Holder(BaseModel):
 class Lease:
     """A context manager that waits for a dataset's other writer, and keeps the next one out."""
 
-    def __init__(self, root: Location, *, silence: float = SILENCE, patience: float = PATIENCE) -> None:
+    def __init__(
+        self, root: Location, *, silence: float = SILENCE, patience: float = PATIENCE, wait: bool = False
+    ) -> None:
         self._root = root
         self._folder = root / _FOLDER
         self._silence = silence
         self._patience = patience
+        self._wait = math.inf if wait else patience
         self.number = 0
+        self.has_waited = False
         self._confirmed = 0.0
         self._stopping = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="lease", daemon=True)
 
     def __enter__(self) -> Self:
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._wait
         try:
             while not self._take(self._await_vacancy(deadline) + 1):
                 pass
@@ -114,7 +119,8 @@ class Lease:
             who = f"process {holder.pid} on {holder.host}"
             if now > deadline:
                 raise SetupError(f"another run ({who}) is writing {self._root}; try again when it has ended")
-            if seen is None:
+            if not self.has_waited:
+                self.has_waited = True
                 log.warning("Waiting for another run on %s (%s)", self._root, who)
             if holder != seen:
                 seen, since = holder, now

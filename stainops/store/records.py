@@ -9,8 +9,9 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import field_validator, model_validator
 
+from stainops.archive.content import Frozen
 from stainops.archive.description import Description
-from stainops.archive.identity import Frozen, Identity
+from stainops.archive.identity import Identity
 from stainops.errors import UnreadableError
 from stainops.settings import Output
 from stainops.slides.appearance import Appearance
@@ -108,6 +109,9 @@ class Plan(Frozen):
     """One bit for each chunk of level 0, in reading order, deflated and in base 64."""
     present: tuple[Output, ...] = ()
     """The outputs that an earlier run stored, when more are added to a finished slide."""
+
+    replaces: bool = False
+    """Whether an earlier version has output, which must stay until this one is whole."""
 
     @field_validator("kept")
     @classmethod

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from itertools import count
 
 import numpy as np
 import pytest
@@ -9,11 +10,9 @@ import tifffile
 
 from stainops.engine import Failure
 from stainops.errors import SetupError
-from stainops.pipeline.run import started
-from stainops.settings import Settings
+from stainops.pipeline import processing
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
-from tests.support import datasets
 from tests.support.archives import contents, islands, put_slide, table
 from tests.support.datasets import run_here
 
@@ -28,13 +27,16 @@ def source(tmp_path):
     return tmp_path / "in"
 
 
-def before_block(patch, column, action):
-    def apply_block(work, block, *arguments, usual=datasets.apply_block):
-        if block.column == column:
-            action()
-        return usual(work, block, *arguments)
+def before_block(patch, number, action):
+    """Act before the slide's first, second or third block, in whatever order they come."""
+    blocks = count()
 
-    patch.setattr(datasets, "apply_block", apply_block)
+    def apply_block(*arguments, usual=processing.apply_block):
+        if next(blocks) == number:
+            action()
+        return usual(*arguments)
+
+    patch.setattr(processing, "apply_block", apply_block)
 
 
 def test_a_source_that_is_swapped_and_put_back_leaves_none_of_the_others_pixels(source, tmp_path):
@@ -81,7 +83,7 @@ def test_no_dest_hides_slides_or_reaches_them_by_a_link(tmp_path):
 def test_a_slide_whose_shards_are_deleted_under_way_is_not_published(source, tmp_path):
     run_here(source, tmp_path / "clean")
     with pytest.MonkeyPatch.context() as patch:
-        before_block(patch, 2, (tmp_path / "out/slides/a.tiff.zarr/normalized/0/c/0/0/0").unlink)
+        before_block(patch, 2, lambda: next(tmp_path.glob("out/slides/*/normalized/0/c/0/0/*")).unlink())
         [failure] = run_here(source, tmp_path / "out").failures
     assert "deleted" in failure.reason
     assert run_here(source, tmp_path / "out").succeeded
@@ -95,21 +97,19 @@ def test_an_interrupted_run_keeps_its_failures(tmp_path, monkeypatch):
 
     for name in "ab":
         put_slide(tmp_path / f"in/{name}.tiff")
-    with started(str(tmp_path / "in"), str(tmp_path / "out"), Settings()) as run:
-        backlog = run.discover()
-        monkeypatch.setattr("stainops.pipeline.run.process", fail_one_and_stop)
-        with pytest.raises(KeyboardInterrupt):
-            run.process(backlog)
+    monkeypatch.setattr(processing, "process", fail_one_and_stop)
+    with pytest.raises(KeyboardInterrupt):
+        run_here(tmp_path / "in", tmp_path / "out")
     index = Index(Dataset.open(tmp_path / "out"))
-    assert (index.rows["a.tiff"].reason, index.pending) == ("a reason", {"b.tiff"})
+    assert (index.failures["a.tiff"].reason, index.pending) == ("a reason", {"b.tiff"})
 
 
-def test_an_overruled_rejection_stays_overruled_when_the_file_is_touched(tmp_path):
+def test_an_overruled_rejection_stays_overruled_when_the_file_is_replaced(tmp_path):
     brown = np.random.default_rng(0).normal((150, 110, 70), 15, (300, 300, 3)).astype(np.uint8)
     tifffile.imwrite(path := tmp_path / "a.tiff", brown)
     assert run_here(path, tmp_path / "out").ended[0].status == "rejected"
     run_here(path, tmp_path / "out", accept=("*",))
-    os.utime(path, (1, 1))
+    tifffile.imwrite(path, brown[::-1])
     assert run_here(path, tmp_path / "out").ended[0].status == "done"
 
 

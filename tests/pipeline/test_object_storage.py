@@ -7,7 +7,6 @@ import pytest
 
 from stainops.errors import SetupError
 from stainops.pipeline.run import run
-from stainops.settings import Settings
 from stainops.storage import Location
 from tests.support.archives import contents, put_long_slide, put_slide, table
 from tests.support.datasets import run_here
@@ -44,7 +43,7 @@ def test_each_shard_is_one_write_and_no_read(archive, places, proxy):
 def test_with_nothing_new_no_slide_is_fetched_and_no_cluster_starts(places, proxy, deaf):
     run_here(*places)
     proxy.requests.clear()
-    summary = run(*places, Settings(address=deaf))  # there is no such cluster
+    summary = run(*places, address=deaf)  # there is no such cluster
     assert (summary.ended, summary.unchanged) == ([], 4)
     assert not [request for request in proxy.requests if ".tiff" in request.path.lower()]
 
@@ -64,17 +63,22 @@ def test_a_tenth_of_requests_failing_changes_nothing(archive, places, proxy):
 
 
 def test_a_denied_write_is_reported_once_and_the_next_run_resumes(archive, places, proxy):
-    denied = "long.tiff.zarr/normalized/0/c/0/0/2"
+    def level_0_writes(status):
+        puts = (r for r in proxy.requests if (r.method, r.status) == ("PUT", status))
+        return {r.path for r in puts if "long.tiff.zarr/normalized/0/c/" in r.path}
+
+    denied = "long.tiff.zarr/normalized/0/c/0/0/1"
     proxy.refuse = lambda method, path: (403, "AccessDenied") if path.endswith(denied) else None
     [failure] = run_here(*places).failures
     assert f"{denied}: permission denied" in failure.reason
     assert sum(request.status == 403 for request in proxy.requests) == 1
 
+    written = level_0_writes(200)
     proxy.refuse = lambda method, path: None
     proxy.requests.clear()
     assert run_here(*places).succeeded
-    rewritten = [r.path[-1] for r in proxy.requests if r.method == "PUT" and "/normalized/0/c/" in r.path]
-    assert rewritten == ["2"]
+    assert written
+    assert len(level_0_writes(200)) == len(level_0_writes(200) - written) == 3 - len(written)
     assert contents(places[1]) == archive[1]
 
 

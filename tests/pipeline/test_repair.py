@@ -63,7 +63,7 @@ def test_no_shard_is_repaired_from_a_source_that_has_changed(dataset, tmp_path):
 
 
 def test_a_slide_that_cannot_be_redone_keeps_its_record(dataset, tmp_path):
-    (dataset.ledger("a.tiff") / "plan.json").delete()
+    (dataset.ledger(dataset.record("a.tiff").key) / "plan.json").delete()
     (tmp_path / "in/a.tiff").unlink()
     [finding] = verify(dataset, repair=True)
     assert "is gone" in finding.unrepaired
@@ -79,7 +79,7 @@ def test_a_slide_that_cannot_be_redone_keeps_its_record(dataset, tmp_path):
     ],
 )
 def test_a_slide_whose_ledger_is_damaged_is_left_to_the_next_run(dataset, tmp_path, name, spoil):
-    spoil(Path(dataset.ledger("a.tiff").path, name))
+    spoil(Path(dataset.ledger(dataset.record("a.tiff").key).path, name))
     [finding] = verify(dataset, repair=True)
     assert "stainops run" in finding.unrepaired
     assert len(run_here(tmp_path / "in", tmp_path / "out").ended) == 1

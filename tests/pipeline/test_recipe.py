@@ -26,7 +26,8 @@ def save_profile(path, centre):
     [
         ({"method": "macenko"}, "method sg-l1, not macenko"),
         ({"mpp": 2, "residual": True}, "residual False, not True; mpp left to its default, not 2.0"),
-        ({"outputs": "none"}, "outputs concentrations,normalized, not none"),
+        ({"outputs": "none"}, "has concentrations and normalized, which --outputs leaves out"),
+        ({"match": "p99"}, "match structures, not p99"),
         ({"reference": "cohort"}, "reference left to its default, not cohort"),
     ],
 )

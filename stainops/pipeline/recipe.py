@@ -17,6 +17,7 @@ from stainops.store.dataset import Manifest
 from stainops.store.tables import read_slides
 
 COHORT = "cohort"
+FORGOTTEN = "forgotten"  # in place of a reference that `stainops forget` removed; its profile stays
 _NAMED = {"reference": (None, COHORT), "prior": ("scan", "ruifrok")}  # any other value is a file
 _OUR_FILES = ("slides.parquet", "centres.parquet", "report.html")
 
@@ -28,17 +29,18 @@ def preflight(source: Location, dest: Location, settings: Settings) -> tuple[Arc
     """
     _check_no_credentials(settings)
     _check_places(source, dest)
-    if not (manifest := pinned(dest, settings.recipe())):
+    if not (manifest := binding(dest, settings)):
         _check_vacant(dest, source)
-    return list_archive(source, dest, settings), manifest or _new_manifest(settings.recipe())
+    return list_archive(source, dest, settings), manifest or _new_manifest(settings)
 
 
-def pinned(dest: Location, recipe: Recipe, checked: Manifest | None = None) -> Manifest | None:
+def binding(dest: Location, settings: Settings, checked: Manifest | None = None) -> Manifest | None:
     """DEST's manifest, if it binds: it does once a slide has been made with it. A conflict is refused."""
     manifest = Manifest.read(dest)
     if manifest and manifest != checked:
         try:
-            _check_recipe(recipe, manifest, dest)
+            _check_recipe(settings.recipe(manifest.settings), manifest, dest)
+            _check_outputs(settings, manifest, dest)
         except SetupError:
             has_output = any(row.has_output for row in read_slides(dest) or ())
             if has_output or any((dest / "slides").entries()) or any((dest / "ledger/slides").entries()):
@@ -47,10 +49,23 @@ def pinned(dest: Location, recipe: Recipe, checked: Manifest | None = None) -> M
     return manifest
 
 
+def with_outputs(manifest: Manifest, settings: Settings) -> Manifest:
+    """The manifest, with the outputs that this run asks for."""
+    outputs = settings.recipe(manifest.settings).outputs
+    return manifest.replace(settings=manifest.settings.model_copy(update={"outputs": outputs}))
+
+
+def stand_in(settings: Settings) -> Manifest:
+    """For what does not depend on which slide the cohort will choose as its reference."""
+    return Manifest(settings=settings.recipe(), reference=built_in(settings.method), reference_origin="")
+
+
 def _check_no_credentials(settings: Settings) -> None:
     """First of all, because settings are stored and later messages repeat them."""
     for name in ("reference", "prior", "table", "moved_from", "address"):
-        if re.search(CREDENTIALS_IN_URL, getattr(settings, name) or ""):
+        values = getattr(settings, name)
+        urls = values if isinstance(values, tuple) else [values or ""]
+        if any(re.search(CREDENTIALS_IN_URL, url) for url in urls):
             raise SetupError(
                 f"{name}: a URL must not hold credentials or a query; set them in the environment"
             )
@@ -61,9 +76,9 @@ def _check_places(source: Location, dest: Location) -> None:
     key = source.resolved.key_under(dest.resolved)
     if dest.is_local and dest.entry():
         raise SetupError(f"DEST {dest} is a file; give a folder")
-    if dest.url == source.url and dest.access.endpoint_url == source.access.endpoint_url:
+    if dest == source and dest.shares_store_with(source):
         raise SetupError(f"SOURCE and DEST are both {dest}; give DEST a folder of its own")
-    if key and key.partition("/")[0] in ("slides", "ledger"):
+    if key and key.partition("/")[0] in ("slides", "tiff", "features", "ledger"):
         raise SetupError(f"DEST {dest} would write into SOURCE {source}; give DEST a folder of its own")
 
 
@@ -77,7 +92,8 @@ def _check_vacant(dest: Location, source: Location) -> None:
             raise SetupError(f"DEST {dest} holds slides of SOURCE, such as {slides[0]}; give an empty DEST")
 
 
-def _new_manifest(recipe: Recipe) -> Manifest | None:
+def _new_manifest(settings: Settings) -> Manifest | None:
+    recipe = settings.recipe()
     prior = load_prior(recipe)
     if recipe.reference == COHORT:
         return None
@@ -90,7 +106,9 @@ def _new_manifest(recipe: Recipe) -> Manifest | None:
 
 def _check_recipe(recipe: Recipe, manifest: Manifest, dest: Location) -> None:
     """Refuse a run that would mix settings or references, and name every difference."""
-    ours, theirs = (one.model_dump(exclude={"match"}) for one in (recipe, manifest.settings))
+    ours, theirs = (one.model_dump(exclude={"outputs"}) for one in (recipe, manifest.settings))
+    if manifest.reference_origin == FORGOTTEN:
+        ours["reference"] = theirs["reference"] = None
     files = [name for name, named in _NAMED.items() if ours[name] not in named and theirs[name] not in named]
     differences = [
         f"{name} {_shown(theirs[name])}, not {_shown(ours[name])}"
@@ -101,7 +119,7 @@ def _check_recipe(recipe: Recipe, manifest: Manifest, dest: Location) -> None:
         differences = [
             f"{name} {theirs[name]}, whose profile is not that of {ours[name]} as it is now"
             for name in files
-            if not _gives_pinned(name, recipe, manifest)
+            if not _gives_stored(name, recipe, manifest)
         ]
     if differences:
         raise SetupError(
@@ -109,15 +127,24 @@ def _check_recipe(recipe: Recipe, manifest: Manifest, dest: Location) -> None:
         )
 
 
-def _gives_pinned(name: str, recipe: Recipe, manifest: Manifest) -> bool:
+def _check_outputs(settings: Settings, manifest: Manifest, dest: Location) -> None:
+    stored, wanted = manifest.settings.outputs, settings.recipe(manifest.settings).outputs
+    if (unwanted := [output for output in stored if output not in wanted]) and not settings.delete_outputs:
+        raise SetupError(
+            f"{dest} has {' and '.join(unwanted)}, which --outputs leaves out. To keep what it has, give "
+            f"--outputs {','.join(sorted({*stored, *wanted}))}; to delete those pixels, add --delete-outputs"
+        )
+
+
+def _gives_stored(name: str, recipe: Recipe, manifest: Manifest) -> bool:
     """Files are compared by the profile they give. One that is gone, or unchanged, is not needed again."""
-    url, pinned = getattr(recipe, name), getattr(manifest, name)
+    url, stored = getattr(recipe, name), getattr(manifest, name)
     origin = _origin(url)
     if origin == manifest.reference_origin or (not origin and url == getattr(manifest.settings, name)):
         return True
     profile = _load(name, url, recipe, manifest.prior)
     return all(
-        np.allclose(getattr(profile, part), getattr(pinned, part), atol=1e-4) for part in ("matrix", "p99")
+        np.allclose(getattr(profile, part), getattr(stored, part), atol=1e-4) for part in ("matrix", "p99")
     )
 
 
@@ -134,6 +161,4 @@ def _load(role: str, url: str, recipe: Recipe, prior: StainProfile | None) -> St
 
 
 def _shown(value: object) -> str:
-    if isinstance(value, tuple):
-        return ",".join(value) or "none"
     return "left to its default" if value is None else str(value)

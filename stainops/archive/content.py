@@ -1,0 +1,95 @@
+"""What a slide's files hold, in few enough bytes to compare a whole archive."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from stainops.errors import RejectedError, UnreadableError
+from stainops.slides.opening import open_slide
+from stainops.storage import Entry
+
+_SAMPLES, _SAMPLE_BYTES = 8, 4096
+_READ_BYTES = 16 << 20
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    def replace(self, *parts: "Frozen", **fields: Any) -> Self:
+        """A copy that takes the fields of `parts`, and then `fields`."""
+        return self.model_copy(update={name: value for part in parts for name, value in part} | fields)
+
+    @classmethod
+    def part_of(cls, whole: "Frozen") -> Self:
+        """These fields alone, of a model that has more."""
+        return cls.model_construct(**{name: getattr(whole, name) for name in cls.model_fields})
+
+
+class Content(Frozen):
+    source_size: int = 0
+    source_digest: str = ""
+    """Of a few samples."""
+    source_tiles: str | None = None
+    """A digest of the offset and length of every tile, where the tiles are compressed."""
+    source_checksum: str | None = None
+    """Of every byte, as "kind:value". Stores differ in the kind that they keep."""
+
+    @classmethod
+    def of(cls, files: Sequence[Entry]) -> Self:
+        tiles = None
+        with suppress(UnreadableError, RejectedError):
+            tiles = open_slide(files).tile_digest()
+        checksums = files[0].location.each(lambda file: _checksum(file, must_compare=not tiles), files)
+        return cls(
+            source_size=sum(file.size for file in files),
+            source_digest=_sampled(max(files, key=lambda file: file.size)),
+            source_tiles=tiles,
+            source_checksum=_joined(checksums),
+        )
+
+    @property
+    def is_thorough(self) -> bool:
+        """Whether more is known than the samples, which are all that format 1 kept."""
+        return bool(self.source_tiles or self.source_checksum)
+
+    def has_content_of(self, other: "Content") -> bool:
+        """Whether the two agree in all that is known of both."""
+        if (self.source_size, self.source_digest) != (other.source_size, other.source_digest):
+            return False
+        ours, theirs = ((one.source_checksum or "").partition(":") for one in (self, other))
+        if ours[0] and ours[0] == theirs[0]:
+            return ours == theirs
+        return not (self.source_tiles and other.source_tiles) or self.source_tiles == other.source_tiles
+
+
+def digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=12).hexdigest()
+
+
+def _sampled(file: Entry) -> str:
+    starts = (file.size * i // _SAMPLES for i in range(_SAMPLES))
+    samples = file.location.read_ranges([(start, min(start + _SAMPLE_BYTES, file.size)) for start in starts])
+    return hashlib.sha256(b"".join(samples)).hexdigest()[:32]
+
+
+def _checksum(file: Entry, *, must_compare: bool) -> str | None:
+    """The store's own or, where no tile table would show a change, the MD5 that any copy has too."""
+    stored = file.checksum()
+    if not must_compare or (stored or "").startswith("md5:"):
+        return stored
+    md5 = hashlib.md5(usedforsecurity=False)
+    for start in range(0, file.size, _READ_BYTES):
+        md5.update(file.location.read_range(start, min(start + _READ_BYTES, file.size)))
+    return f"md5:{md5.hexdigest()}"
+
+
+def _joined(checksums: Sequence[str | None]) -> str | None:
+    if len(checksums) == 1:
+        return checksums[0]
+    if len(known := sorted(filter(None, checksums))) < len(checksums):
+        return None
+    kinds = digest(" ".join(checksum.partition(":")[0] for checksum in known))
+    return f"files-{kinds}:{digest(' '.join(known))}"

@@ -1,0 +1,62 @@
+"""What keeps a forgotten slide or patient from coming back, without naming them."""
+
+import hashlib
+import secrets
+from collections.abc import Iterable
+from typing import Self
+
+from pydantic import ValidationError
+
+from stainops.archive.content import Content, Frozen
+from stainops.archive.identity import Identity
+from stainops.archive.labelling import gist
+from stainops.archive.listing import ListedSlide
+from stainops.errors import SetupError, StorageError
+from stainops.storage import Location
+
+_FILE = "forgotten.json"  # outside the ledger, which can be lost and rebuilt
+
+
+class Forgotten(Frozen):
+    """Salted digests of patients, and of slides' addresses, sizes and contents."""
+
+    salt: str = ""
+    digests: frozenset[str] = frozenset()
+
+    @classmethod
+    def read(cls, root: Location) -> Self:
+        try:
+            return cls.model_validate_json((root / _FILE).read_if_present() or b"{}")
+        except ValidationError:
+            raise SetupError(
+                f"{root / _FILE} is damaged; restore it, or delete it and run `stainops forget` again"
+            ) from None
+
+    def add(self, root: Location, slides: Iterable[Identity], patients: Iterable[str]) -> None:
+        salted = self.replace(salt=self.salt or secrets.token_hex(16))
+        marks = [("patient", gist(patient)) for patient in patients]
+        for slide in slides:
+            marks += [("source", slide.source), ("size", str(slide.source_size)), _content(slide)]
+        digests = self.digests | {salted._digest(*mark) for mark in marks}
+        (root / _FILE).write(salted.replace(digests=digests).model_dump_json().encode())
+
+    def covers(self, slide: ListedSlide, patient: str | None) -> bool:
+        """By its patient, by its address, or by its content under any name."""
+        if not self.digests:
+            return False
+        if (patient and self._has("patient", gist(patient))) or self._has("source", slide.url):
+            return True
+        try:
+            return self._has("size", str(slide.size)) and self._has(*_content(Content.of(slide.files)))
+        except StorageError:  # its estimate will fail for the same reason
+            return False
+
+    def _has(self, kind: str, value: str) -> bool:
+        return self._digest(kind, value) in self.digests
+
+    def _digest(self, kind: str, value: str) -> str:
+        return hashlib.sha256(f"{self.salt}/{kind}/{value}".encode()).hexdigest()[:32]
+
+
+def _content(content: Content) -> tuple[str, str]:
+    return "content", f"{content.source_size}-{content.source_digest}"

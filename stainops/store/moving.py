@@ -1,0 +1,145 @@
+"""Put a slide's outputs in their place, under its present name, so that a kill at any step loses nothing.
+
+The moves are written to a journal first. Each of the two phases can be done twice, and the next writer
+finishes what a journal still holds.
+"""
+
+import uuid
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from stainops.archive.content import Frozen
+from stainops.storage import Location
+from stainops.store.dataset import Dataset
+from stainops.store.outputs import OUTPUTS
+from stainops.store.records import Record
+
+_JOURNALS = "ledger/moves"
+
+
+class Move(Frozen):
+    record: Record
+    """As it is to be. The outputs that it does not list are deleted."""
+    origin: str | None
+    """The ID under which the outputs lie, or None if they are staged."""
+
+
+class _Journal(Frozen):
+    moves: list[Move]
+    is_cleared: bool = False
+
+
+def commit(dataset: Dataset, record: Record) -> None:
+    """Mark a slide complete. Staged outputs, now whole, take the place of the earlier ones."""
+    if dataset.staged:
+        move(dataset, [Move(record=record, origin=None)])
+    else:
+        dataset.write_record(record)
+        dataset.attempt(record.slide_id).delete_tree()
+
+
+def move(dataset: Dataset, moves: Sequence[Move]) -> None:
+    """All at once, so that slides can trade names."""
+    if moves:
+        file, journal = dataset.root / f"{_JOURNALS}/{uuid.uuid4().hex}.json", _Journal(moves=list(moves))
+        file.write(journal.model_dump_json().encode())
+        _carry_out(dataset.unstaged(), file, journal)
+
+
+def finish_moves(dataset: Dataset) -> set[str]:
+    """Finish what a killed run began. Returns the IDs concerned."""
+    concerned = set()
+    for entry in list((dataset.root / _JOURNALS).entries()):
+        if entry.location.name.endswith(".json"):
+            journal = _Journal.model_validate_json(entry.location.read())
+            _carry_out(dataset, entry.location, journal)
+            concerned |= {name for one in journal.moves for name in (one.origin, one.record.slide_id) if name}
+    return concerned
+
+
+def erase(dataset: Dataset, slide_id: str) -> None:
+    """Delete a slide's outputs. The record goes first, so that a crash leaves nothing that vouches."""
+    dataset.record_file(slide_id).delete()
+    dataset.folder(slide_id).delete_tree()
+    for place in _places(dataset, slide_id):
+        if not place.key_under(dataset.folder(slide_id)):
+            _delete(place)
+
+
+def prune(dataset: Dataset, slide_ids: Iterable[str]) -> None:
+    """Remove the folders that these slides have left empty. Not while workers write: they make folders."""
+    for slide_id in slide_ids if dataset.root.is_local else ():
+        for place in (dataset.folder(slide_id), dataset.tiff(slide_id)):
+            with suppress(OSError):
+                for folder in Path(place.path).parents[: slide_id.count("/")]:
+                    folder.rmdir()
+
+
+def abandon(dataset: Dataset, slide_id: str) -> None:
+    """Delete what an unfinished attempt at a slide has written. What is finished stays."""
+    record, begun = dataset.record(slide_id), dataset.plan_under_way(slide_id)
+    dataset.attempt(slide_id).delete_tree()
+    if begun and not (record and record.key == begun.record.key):
+        dataset.ledger(begun.record.key).delete_tree()
+    if record:
+        _drop_unlisted(dataset, record)
+    else:
+        erase(dataset, slide_id)
+
+
+def _carry_out(dataset: Dataset, file: Location, journal: _Journal) -> None:
+    targets = {one.record.slide_id for one in journal.moves}
+    renamed = [one for one in journal.moves if one.origin not in (None, one.record.slide_id)]
+    # A slide whose name another takes waits in its staging folder.
+    parked = {one.record.slide_id for one in renamed if one.origin in targets}
+    kept = {one.record.key for one in journal.moves}
+
+    def leave(one: Move) -> None:
+        assert one.origin
+        dataset.record_file(one.origin).delete()
+        if (name := one.record.slide_id) in parked:
+            _carry(dataset, one.origin, dataset.staging(name), name)
+
+    def clear(one: Move) -> None:
+        if one.origin != (name := one.record.slide_id):
+            if (earlier := dataset.record(name)) and earlier.key not in kept:
+                dataset.ledger(earlier.key).delete_tree()
+            erase(dataset, name)
+
+    def arrive(one: Move) -> None:
+        name = one.record.slide_id
+        if one.origin is None or name in parked:
+            _carry(dataset.staging(name), name, dataset, name)
+        elif one.origin != name:
+            _carry(dataset, one.origin, dataset, name)
+        dataset.write_record(one.record)
+        _drop_unlisted(dataset, one.record)
+        dataset.attempt(name).delete_tree()
+
+    if not journal.is_cleared:
+        file.each(leave, renamed)
+        file.each(clear, journal.moves)
+        file.write(journal.replace(is_cleared=True).model_dump_json().encode())
+    file.each(arrive, journal.moves)
+    file.delete()
+    prune(dataset, (one.origin for one in renamed if one.origin))
+
+
+def _carry(here: Dataset, slide_id: str, there: Dataset, name: str) -> None:
+    for old, new in zip(_places(here, slide_id), _places(there, name), strict=True):
+        old.move_to(new) if old.entry() else old.move_tree_to(new)
+    here.folder(slide_id).delete_tree()
+
+
+def _drop_unlisted(dataset: Dataset, record: Record) -> None:
+    for output in OUTPUTS.keys() - set(record.outputs):
+        _delete(OUTPUTS[output].place(dataset, record.slide_id))
+
+
+def _places(dataset: Dataset, slide_id: str) -> list[Location]:
+    return [output.place(dataset, slide_id) for output in OUTPUTS.values()]
+
+
+def _delete(place: Location) -> None:
+    place.delete() if place.entry() else place.delete_tree()

@@ -1,0 +1,72 @@
+"""From a slide to the plan for writing it. It writes nothing, so that inference can share it with a run."""
+
+from typing import NamedTuple
+
+from stainops.errors import UnreadableError
+from stainops.formats.resampling import scaled_size, snapped
+from stainops.formats.slide import Slide
+from stainops.slides.appearance import measure
+from stainops.slides.fitting import Assessment, assess
+from stainops.slides.outlines import Outlines
+from stainops.slides.stain_names import is_he
+from stainops.store.dataset import Manifest
+from stainops.store.layout import chunks_touching
+from stainops.store.records import Plan, Record
+
+MAX_ENLARGEMENT = 8
+
+
+class Planned(NamedTuple):
+    plan: Plan
+    assessment: Assessment
+
+
+def plan_slide(
+    slide: Slide,
+    record: Record,
+    manifest: Manifest,
+    *,
+    accept: bool = False,
+    outlines: Outlines | None = None,
+) -> Planned:
+    """Fit a slide, choose the chunks to write, and complete `record`. Raises `RejectedError`."""
+    recipe = manifest.settings
+    downsample = _downsample(slide, recipe.mpp)
+    width, height = scaled_size(slide, downsample)
+    assessment = assess(
+        slide, recipe, manifest.prior, accept=accept, known_he=is_he(record.stain), outlines=outlines
+    )
+    outcome, survey = measure(assessment, manifest.reference), assessment.survey
+    record = record.replace(
+        status="done",
+        flags=[*assessment.flags, *outcome.flags],
+        amounts=assessment.amounts,
+        stain_evidence=assessment.stain_evidence,
+        outputs=recipe.outputs,
+        format=slide.format,
+        icc=slide.icc,
+        width=width,
+        height=height,
+        mpp=slide.mpp and slide.mpp * downsample,
+        downsample=downsample,
+        origin=slide.origin,
+        profile=assessment.profile,
+        before=outcome.before,
+        after=outcome.after,
+    )
+    kept = chunks_touching(survey.content, survey.downsample / downsample, width, height)
+    return Planned(Plan.of(record, kept), assessment)
+
+
+def _downsample(slide: Slide, mpp: float | None) -> float:
+    if mpp is None:
+        return 1.0
+    if slide.mpp is None:
+        raise UnreadableError(
+            "its resolution is unknown, so --mpp cannot resample it; give its mpp in --table"
+        )
+    if slide.mpp > MAX_ENLARGEMENT * mpp:
+        raise UnreadableError(
+            f"its resolution of {slide.mpp:.3g} µm is over {MAX_ENLARGEMENT} times coarser than --mpp {mpp:g}"
+        )
+    return snapped(slide, mpp / slide.mpp)
