@@ -26,7 +26,7 @@ class Description(Frozen):
     decision: Decision | None = None
     note: str | None = None
     decided: str | None = None
-    """The date of the decision."""
+    """The date of the decision, or of its withdrawal."""
     outlines: str | None = None
     """A digest of the polygons that a person drew for the slide's masks."""
 

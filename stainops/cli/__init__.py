@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from stainops.cli import exporting, forgetting, inspecting, running, serving, stains, training
+from stainops.cli import exporting, forgetting, inspecting, reviewing, running, serving, stains, training
 from stainops.cli.terminal import complain
 from stainops.errors import SetupError, StainopsError
 
@@ -24,6 +24,8 @@ for command in (
     inspecting.verify,
     inspecting.report,
     forgetting.forget,
+    reviewing.review,
+    reviewing.masks,
     training.tiles,
     exporting.export,
     stains.fit,

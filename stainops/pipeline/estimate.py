@@ -12,6 +12,7 @@ from stainops.pipeline.discover import Job
 from stainops.slides.opening import open_slide
 from stainops.store import previews
 from stainops.store.dataset import FORMAT_VERSION, Dataset
+from stainops.store.drawn import read_drawn
 from stainops.store.moving import Move, abandon, move
 from stainops.store.planning import plan_slide
 from stainops.store.records import Plan, Record, SourceFile
@@ -36,7 +37,8 @@ def estimate(dataset: Dataset, job: Job, timeout: float) -> Plan | Record:
     # A new version must not undo the user's decision.
     accept = job.accept or (earlier is not None and OVERRULED in earlier.flags)
     try:
-        plan, assessment = plan_slide(opened_in_time(job, timeout), record, dataset.manifest, accept=accept)
+        slide, outlines = opened_in_time(job, timeout), read_drawn(dataset, record.outlines)
+        plan, assessment = plan_slide(slide, record, dataset.manifest, accept=accept, outlines=outlines)
     except RejectedError as rejection:
         removed = "; the output of its earlier version is removed" if replaces else ""
         record = record.replace(reason=f"{rejection}{removed}", flags=[OVERRULED] if accept else [])

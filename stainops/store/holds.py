@@ -28,6 +28,8 @@ def _held(row: SlideRow, original: str | None, doubt: str | None) -> str | None:
         return None if row.decision == "keep" else ": ".join(filter(None, ["excluded in review", row.note]))
     if original:
         return f"duplicate of {original}"
+    if row.decided and "overruled" in row.flags:
+        return "rejected at first, and the decision on it has been withdrawn"
     if doubt and (row.stain or "overruled" not in row.flags):  # whoever gave --accept has seen the stain
         return f"stain in doubt: {doubt}"
     return None

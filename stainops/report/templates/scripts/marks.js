@@ -37,7 +37,7 @@ class Marks extends EventTarget {
   }
 
   set(slide, change) {
-    const mark = { ...this.of(slide), ...change, over: slide.decided };
+    const mark = { ...this.of(slide), ...change, over: recorded(slide) };
     if (isApplied(mark, slide)) this.#marks.delete(slide.id);
     else this.#marks.set(slide.id, mark);
     this.#store();
@@ -80,13 +80,17 @@ class Marks extends EventTarget {
   }
 }
 
+function recorded({ decision, note, decided }) {
+  return JSON.stringify([decision, note, decided]);
+}
+
 function isApplied(mark, { decision = "undecided", note = "" }) {
   return mark.decision === decision && mark.note.trim() === note;
 }
 
 /** A saved mark gives way to a later decision, or saving again would undo that. */
 function isPending(mark, slide) {
-  return slide && !isApplied(mark, slide) && !(mark.saved && mark.over !== slide.decided);
+  return slide && !isApplied(mark, slide) && !(mark.saved && mark.over !== recorded(slide));
 }
 
 function csvCell(text) {
