@@ -17,6 +17,7 @@ _HOMES = {
     "StainProfile": "stains.profile",
     "write_tiles": "training.index",
     "StainJitter": "training.augmentation",
+    "Preprocessor": "training.preprocessor",
     "TileDataset": "training.dataset",
     "open_slide": "training.arrays",
 }

@@ -21,7 +21,7 @@ from stainops.stains.density import RGB, transmitted
 from stainops.stains.profile import StainProfile
 from stainops.stains.references import built_in
 from stainops.stains.sample import Sample
-from stainops.storage import Location
+from stainops.storage import Entry, Location
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def fit(
         raise SetupError(f"mpp must be a positive number of µm per pixel, not {mpp}")
     if isinstance(rgb_or_url, str | os.PathLike):
         location = Location.parse(rgb_or_url)
-        name, slide = str(location), _open(location, mpp)
+        name, slide = str(location), open_slide(slide_files(location), mpp)
     else:
         name, slide = "the image", ArraySlide(_pixels(rgb_or_url), mpp)
     return _fit(name, slide, settings, prior, accept)
@@ -95,7 +95,7 @@ def load_profile(url: Url, fitting: Fitting | None = None, prior: StainProfile |
     location, fitting = Location.parse(url), fitting or Fitting()
     if location.name.lower().endswith(".json"):
         return _read_profile(location)
-    return _fit(str(location), _open(location), fitting, prior)
+    return _fit(str(location), open_slide(slide_files(location)), fitting, prior)
 
 
 def load_prior(fitting: Fitting) -> StainProfile | None:
@@ -125,9 +125,10 @@ def _read_profile(location: Location) -> StainProfile:
     return StainProfile.from_json(location.read(), str(location))
 
 
-def _open(location: Location, mpp: float | None = None) -> Slide:
+def slide_files(location: Location) -> list[Entry]:
+    """The one file at `location`, or the instances of the DICOM series in that folder."""
     if entry := location.entry():
-        return open_slide([entry], mpp)
+        return [entry]
     try:
         entries = list(islice(location.entries(), MAX_SERIES_FILES + 1))
     except MissingError:
@@ -140,7 +141,7 @@ def _open(location: Location, mpp: float | None = None) -> Slide:
     }
     if len(set(series.values())) != 1:
         raise SetupError(f"{location} is a folder; name one slide, or a folder that holds one DICOM series")
-    return open_slide(list(series), mpp)
+    return list(series)
 
 
 def _require_profile(value: object) -> None:

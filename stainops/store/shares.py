@@ -51,14 +51,17 @@ def encoded_shares(survey: Survey, width: int) -> bytes:
 
 def read_shares(ledger: Location, max_cells: int | None = None) -> Shares:
     """`max_cells` bounds each side of the grid. A large slide's whole grid takes 100 MB."""
+    return decoded_shares((ledger / MASKS).read(), max_cells)
 
+
+def decoded_shares(png: bytes, max_cells: int | None = None) -> Shares:
     def shares(shades: NDArray[np.uint8]) -> Floats:
         plane = Image.fromarray(shades)
         if max_cells:
             plane.thumbnail((max_cells, max_cells), Image.Resampling.BOX, None)
         return np.asarray(plane, np.float32) / 255
 
-    image = Image.open(io.BytesIO((ledger / MASKS).read()))
+    image = Image.open(io.BytesIO(png))
     if image.mode == "RGB":  # format 1
         tissue, ink, artefacts = map(shares, np.moveaxis(np.asarray(image), -1, 0))
         none = np.zeros_like(tissue)

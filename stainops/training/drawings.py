@@ -7,7 +7,8 @@ import pyarrow as pa
 import shapely
 
 from stainops.archive.annotations import IGNORE, Annotation, find_files, read_annotations
-from stainops.errors import SetupError, some
+from stainops.errors import SetupError, StorageError, UnreadableError, some
+from stainops.slides.opening import open_slide
 from stainops.storage import Entry, Location
 from stainops.store.records import Record
 from stainops.training.cutting import score
@@ -19,7 +20,7 @@ class Drawings:
     """All files are read at once, so that a bad one stops the work before it starts, and none is kept."""
 
     def __init__(self, slide_ids: Sequence[str], options: TileOptions, notices: list[str]) -> None:
-        self._options = options
+        self._options, self._notices = options, notices
         self._files: dict[str, Entry] = {}
         self.classes: dict[str, set[str]] = {}
         """Of each slide whose polygons label its tiles."""
@@ -55,7 +56,7 @@ class Drawings:
         """A slide's tiles without those that touch an ignored region, and with any labels of its polygons."""
         if (file := self._files.get(record.slide_id)) is None:
             return tiles
-        drawn, scale = self._renamed(read_annotations(file, record.origin)[0]), record.downsample
+        drawn, scale = self._renamed(read_annotations(file, self._origin(record))[0]), record.downsample
         frame = shapely.box(0, 0, record.width * scale, record.height * scale)
         if drawn and not any(frame.intersects(area.shape) for area in drawn):
             raise SetupError(
@@ -72,6 +73,18 @@ class Drawings:
         names, codes, shares = tile_labels(areas, xs, ys, span * scale, background=background, least=least)
         labels = pa.array(names, pa.string()).take(codes)
         return tiles.append_column("label", labels).append_column("label_share", score(shares))
+
+    def _origin(self, record: Record) -> tuple[int, int]:
+        """Format 1 did not record it, and its datasets are indexed with or without their sources."""
+        if record.format_version > 1:
+            return record.origin
+        try:
+            return open_slide(record.unchanged_source()).origin
+        except (StorageError, UnreadableError) as error:
+            self._notices.append(
+                f"the polygons of {record.slide_id} are placed as if it had no bounds: {error}"
+            )
+            return 0, 0
 
     def _renamed(self, drawn: Sequence[Annotation]) -> list[Annotation]:
         """A class that is renamed to nothing is left out."""

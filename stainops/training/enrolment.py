@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stainops.archive.cohort import read_table
-from stainops.archive.labelling import Facts, from_table
+from stainops.archive.cohort import read_tables
+from stainops.archive.joining import from_tables
 from stainops.errors import SetupError, some
-from stainops.storage import Location
 from stainops.store.tables import SlideRow
 from stainops.training.grouping import grouped
 from stainops.training.options import TileOptions
@@ -27,8 +26,7 @@ def enrol(
     """The cells of each usable slide. `drawn` has the classes of each slide's polygons."""
     recorded = {row.key: row for row in rows if row.has_output}
     replaced = roster.follow(list(recorded.values()))
-    said = _said(rows, options.table, notices)
-    slides = [roster.described(row, said.get(row.slide_id, {})) for row in recorded.values()]
+    slides = _described(rows, options.table, roster, notices)
     usable = [row for row in slides if row.usable]
     target = Target.of(options.target, options.target_kind, usable) if options.target else Target()
     if target.kind != "class":
@@ -71,12 +69,15 @@ def enrol(
     return [cells(row) for row in usable]
 
 
-def _said(rows: Sequence[SlideRow], table: str | None, notices: list[str]) -> dict[str, Facts]:
-    if table is None:
-        return {}
-    said, remarks = from_table(read_table(Location.parse(table)), [row.slide_id for row in rows])
+def _described(
+    rows: Sequence[SlideRow], tables: Sequence[str], roster: Roster, notices: list[str]
+) -> list[SlideRow]:
+    known = {name: row.slide_id for row in rows for name in row.former_ids}
+    known |= {row.slide_id: row.slide_id for row in rows}
+    patients = {row.slide_id: roster.described(row, {}).patient for row in rows}
+    said, remarks = from_tables(read_tables(tables), known, patients)
     notices += remarks
-    return said
+    return [roster.described(row, said.get(row.slide_id, {})) for row in rows if row.has_output]
 
 
 def _require_centres(held_out: Sequence[str], rows: Sequence[SlideRow], placed: Mapping[str, Any]) -> None:

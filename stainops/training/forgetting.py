@@ -85,6 +85,13 @@ def _purge(
 def _without(provenance: table.Provenance, names: set[str], people: set[str]) -> table.Provenance:
     """A table or an annotation file may be named after a slide or a patient."""
     traces = people | _gists(PurePosixPath(name).name.partition(".")[0] for name in names)
-    paths = provenance.options.model_dump(include={"table", "annotations"}, exclude_none=True)
-    hidden = {option: "(forgotten)" for option, path in paths.items() if any(t in gist(path) for t in traces)}
-    return provenance.model_copy(update={"options": provenance.options.model_copy(update=hidden)})
+
+    def hidden(path: str) -> str:
+        return "(forgotten)" if any(trace in gist(path) for trace in traces) else path
+
+    options = provenance.options
+    paths = {
+        "table": tuple(map(hidden, options.table)),
+        "annotations": options.annotations and hidden(options.annotations),
+    }
+    return provenance.model_copy(update={"options": options.model_copy(update=paths)})

@@ -93,6 +93,8 @@ def _rows(dataset: Dataset, notices: list[str]) -> list[SlideRow]:
         raise SetupError(f"{dataset.root} has {what}; see `stainops status`")
     if held:
         notices.append(f"{len(held)} slides ({some(held)}) are held, and left out; see `stainops status`")
+    if waiting := [row.slide_id for row in rows if row.usable and row.outlines != row.fitted_outlines]:
+        notices.append(f"the edited masks of {len(waiting)} slides ({some(waiting)}) wait for `stainops run`")
     return rows
 
 

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -30,9 +31,14 @@ def _as_renames(value: Any) -> Any:
     return {old.strip(): new.strip() for old, _, new in (text.partition("=") for text in value)}
 
 
-def as_centres(value: Any) -> Any:
-    """One centre, several or none."""
-    return (value,) if isinstance(value, str) else value or ()
+def _as_texts(value: Any) -> Any:
+    """One text or path, several or none."""
+    several = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return () if value is None else [_as_text(each) for each in several]
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def checked_name(name: str) -> str:
@@ -41,7 +47,7 @@ def checked_name(name: str) -> str:
     return name
 
 
-Url = Annotated[str, BeforeValidator(lambda url: os.fspath(url) if isinstance(url, os.PathLike) else url)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
 
 
 class Limits(Options):
@@ -78,14 +84,14 @@ class TileOptions(Tiling):
     name: Annotated[str, AfterValidator(checked_name)] | None = Field(
         None, description="Write a frozen index, DEST/tiles/NAME.parquet.", title="NAME"
     )
-    table: Url | None = Field(None, description="Cohort table that overrules the one of the run.")
+    table: Texts = Field((), title="FILE", description="A table that overrules the run's. May be repeated.")
     target: str | None = Field(
         None, title="COLUMN", description="The table's column to predict, or TIME,EVENT. Default: label."
     )
     target_kind: Literal["class", "number"] | None = Field(
         None, description="What that column holds. Default: a number if it has fractions or over 10 values."
     )
-    annotations: Url | None = Field(
+    annotations: Annotated[str | None, BeforeValidator(_as_text)] = Field(
         None, description="A folder of QuPath GeoJSON or ASAP XML files, named after their slides."
     )
     background: str | None = Field(None, min_length=1, description="The label of what no polygon covers.")
@@ -101,7 +107,7 @@ class TileOptions(Tiling):
     splits: Annotated[Proportions, BeforeValidator(_as_proportions)] | None = Field(
         None, description="Patients in train,val,test. At first: 70,15,15."
     )
-    hold_out: Annotated[tuple[str, ...], BeforeValidator(as_centres)] = Field(
+    hold_out: Texts = Field(
         (), title="CENTRE", description="Make this centre the test split. May be repeated."
     )
     folds: int | None = Field(None, ge=2, le=1000, title="K", description="Also give each patient a fold.")

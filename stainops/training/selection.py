@@ -3,16 +3,16 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from stainops.errors import SetupError, some
-from stainops.training.options import Limits, as_centres
+from stainops.training.options import Limits, Texts
 from stainops.training.splits import held_out, tested_on
 from stainops.training.stamps import STAMPED, Present
 from stainops.training.table import SCORES, IndexReader, within
@@ -31,7 +31,7 @@ class Wanted(Limits):
     min_tissue: float = Field(0, ge=0)
     max_pen: float = Field(1, ge=0)
     split: str | None = None
-    hold_out: Annotated[tuple[str, ...], BeforeValidator(as_centres)] = ()
+    hold_out: Texts = ()
     fold: int | None = None
     classes: tuple[str, ...] | None = None
 

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
+from stainops import write_tiles
 from stainops.synthetic import write_slide
-from stainops.training.index import write_tiles
 from tests.support.archives import field, islands, put_slide
 from tests.support.datasets import build_dataset
 from tests.training.cohort import LARGE, SMALL
@@ -14,10 +14,11 @@ def archive(tmp_path_factory):
     """Seven small slides of three centres, and one of two blocks whose size is a multiple of nothing."""
     folder = tmp_path_factory.mktemp("archive")
     write_slide(folder / LARGE, islands(4701, 1103, [(0, 0), (3900, 400), (4301, 803)]))
-    lines = ["slide,patient,label", f"{LARGE},p0,tumour"]
+    lines = ["slide,patient,label,Grade,age,months,died", f"{LARGE},p0,tumour,2,70.5,3,1"]
     for number, (slide_id, (patient, label)) in enumerate(SMALL.items()):
-        put_slide(folder / slide_id, slide_id.partition("/")[0], seed=number % 2)
-        lines.append(f"{slide_id},{patient},{label}")
+        put_slide(folder / slide_id, slide_id.partition("/")[0], seed=3 + number)
+        n = int(patient[1])
+        lines.append(f"{slide_id},{patient},{label},{1 + n % 2},{50 + n if n < 5 else ''},{10 * n},{n % 2}")
     (folder / "cohort.csv").write_text("\n".join(lines))
     return folder
 

@@ -37,6 +37,15 @@ def test_every_level_is_what_zarr_reads(built, outputs, output):
         assert np.array_equal(np.asarray(array), expected)
 
 
+def test_dask_gets_the_same_pixels_in_blocks(pair, built):
+    lazy, whole = pair
+    blocks = lazy.to_dask(chunk=1024)
+    assert (blocks.numblocks, blocks.dtype) == ((1, 1, 3), whole.dtype)
+    assert np.array_equal(blocks[[2, 0], ::3].compute(), whole[[2, 0], ::3])
+    slide = open_slide(built(), LARGE)
+    assert len({level.to_dask().name for level in (*slide.normalized, *slide.concentrations)}) == 10
+
+
 def test_a_flipped_byte_is_noticed(dest):
     shard = dest / f"slides/{LARGE}.zarr/normalized/0/c/0/0/1"
     content = bytearray(shard.read_bytes())

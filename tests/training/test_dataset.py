@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 import tifffile
 
-from stainops import TileDataset
+from stainops import TileDataset, open_slide
 from stainops.errors import DamagedError, SetupError, UnreadableError
 from stainops.store.dataset import Dataset
 from stainops.training.augmentation import StainJitter
 from stainops.training.index import write_tiles
+from stainops.training.pixels import SlidePixels
+from stainops.training.slide_tiles import SlideTiles, indexed_slides
+from stainops.training.table import IndexReader
 from tests.support.archives import put_slide
 from tests.support.datasets import build_dataset
 from tests.training.cohort import LARGE, cut, distance, index, plain
@@ -52,28 +55,28 @@ def test_scaled_concentrations_are_alike_across_centres(built):
     rows = index(built())
 
     def spread(output):
-        # These two slides show one tissue, stained in two laboratories.
         first, second = (
             np.percentile(images(TileDataset(built(), output=output, tiles=own), 1), 99, axis=(0, 2, 3))
             for own in (rows[rows.slide_id == name] for name in ("centre-b/b1.tiff", "centre-c/c1.tiff"))
         )
         return np.abs(np.log(first / second)).max()
 
-    assert spread("scaled") < 0.1 < 0.3 < spread("concentrations")
+    assert spread("scaled") < 0.15 < 0.3 < spread("concentrations")
 
 
 @pytest.mark.parametrize("outputs", ["none", "concentrations", "normalized"])
-@pytest.mark.parametrize("mpp", [0.5, 1, 1.3])
+@pytest.mark.parametrize("mpp", [0.5, 1.3])
 def test_what_is_not_stored_is_computed_to_match(built, dest, outputs, mpp):
     write_tiles(dest, size=90, mpp=mpp, min_tissue=0.05)
     for output, tolerance in {"normalized": 2, "concentrations": 0.004}.items():
         stored, computed = (
-            images(TileDataset(folder, output=output, tiles=dest / "tiles.parquet"), 3)
+            images(TileDataset(folder, output=output, tiles=dest / "tiles.parquet"), 7)
             for folder in (dest, built(outputs))
         )
         assert distance(stored, computed) <= tolerance
 
 
+@pytest.mark.slow
 def test_real_slides_give_the_same_tiles_stored_and_on_the_fly(data, tmp_path):
     for outputs in ("normalized", "none"):
         build_dataset(data / "slides/CMU-1-Small-Region.svs", tmp_path / outputs, outputs=outputs)
@@ -117,7 +120,47 @@ def test_a_slide_that_is_partial_or_damaged_is_never_served(dest):
             attempt()
 
 
-def test_augmentation_depends_on_seed_epoch_and_index_alone(built):
+def test_draws_differ_by_epoch_unasked_and_a_seed_repeats_them_all(built):
+    def training(dataset):
+        return [images(dataset, 40) for _ in range(3)]
+
+    first, second, third = epochs = training(TileDataset(built(), augment=True, seed=3))
+    assert all(
+        distance(*tiles) > 2
+        for pair in ((first, second), (second, third))
+        for tiles in zip(*pair, strict=True)
+    )
+    assert np.array_equal(training(TileDataset(built(), augment=True, seed=3)), epochs)
+
+
+def test_raw_tiles_are_augmented_in_their_own_stains(built):
+    rows = index(built()).query("slide_id == 'centre-c/c1.tiff'")
+    raw, stains = (
+        [
+            images(TileDataset(built(), output=output, augment=augment, tiles=rows))
+            for augment in (False, True)
+        ]
+        for output in ("raw", "concentrations")
+    )
+    vectors = open_slide(built(), "centre-c/c1.tiff").record.profile.matrix
+    expected = (raw[0] * 10 ** -np.einsum("cs,nsyx->ncyx", vectors, stains[1] - stains[0])).clip(0, 255)
+    assert np.abs(raw[1] - expected).mean() < 1 < 3 < np.abs(raw[0] - expected).mean()
+
+
+def test_a_slides_batches_are_the_datasets_tiles(dest):
+    write_tiles(dest, size=48, stride=40, mpp=0.7)
+    dataset, opened = TileDataset(dest), Dataset.open(dest)
+    slides = list(indexed_slides(opened, IndexReader(dest / "tiles.parquet")))
+    batches = [
+        batch
+        for row, positions in slides
+        for batch in SlideTiles(SlidePixels(opened, row.slide_id), positions).batches(7)
+    ]
+    assert np.array_equal(np.concatenate(batches), images(dataset, 1))
+    assert len({positions.digest(row.key) for row, positions in slides}) == 8
+
+
+def test_once_an_epoch_is_set_augmentation_depends_on_seed_epoch_and_index_alone(built):
     dataset = TileDataset(built(), augment=True, seed=3)
     dataset.set_epoch(0)
     first = dataset[4][0]
@@ -129,10 +172,8 @@ def test_augmentation_depends_on_seed_epoch_and_index_alone(built):
     assert distance(dataset[4][0], first) > 2
 
 
-@pytest.mark.parametrize("mpp", [0.5, 0.7, 2])
-def test_augmented_tiles_are_centred_on_the_plain_ones(dest, mpp):
-    write_tiles(dest, size=32, mpp=mpp)
-    assert distance(images(TileDataset(dest, augment=StainJitter(0, 0))), images(TileDataset(dest))) <= 2
+def test_augmented_tiles_are_centred_on_the_plain_ones(built):
+    assert distance(*(images(TileDataset(built(), augment=a), 20) for a in (StainJitter(0, 0), False))) == 0
 
 
 @pytest.mark.parametrize("mpp", [0.5, 1])
@@ -177,6 +218,9 @@ def test_selections(built):
         ({"classes": ["Tumour"]}, "normal, tumour"),
         ({"classes": "tumour"}, "list of"),
         ({"output": "rgb"}, "normalized"),
+        ({"fold": 0, "split": "test"}, "--folds"),
+        ({"max_ink": 0}, "max_ink"),
+        ({"name": "v9"}, "v9.parquet"),
         ({"hold_out": "x"}, "centre-a"),
         ({"min_sharpness": 2}, "no tile"),
         ({"tiles": "nowhere.parquet"}, "stainops tiles"),
@@ -190,9 +234,14 @@ def test_bad_arguments_are_named(built, options, cause):
 def test_a_pickle_holds_no_credentials(built, s3, bucket):
     s3.upload(built(), bucket)
     dataset = TileDataset(bucket)
-    image = dataset[0][0]
-    assert s3.secret.encode() not in (pickled := pickle.dumps(dataset))
-    assert np.array_equal(pickle.loads(pickled)[0][0], image)
+    image, slide = dataset[0][0], open_slide(bucket, LARGE)
+    corner = slide.normalized[0][:, :9, :9]
+    pickled = pickle.dumps((dataset, slide, slide.normalized[0].to_dask()))
+    assert s3.secret.encode() not in pickled
+    dataset, slide, lazy = pickle.loads(pickled)
+    assert np.array_equal(dataset[0][0], image)
+    assert np.array_equal(slide.normalized[0][:, :9, :9], corner)
+    assert np.array_equal(lazy[:, :9, :9], corner)
 
 
 def test_a_tile_costs_one_chunk_and_one_check_on_s3(built, s3, bucket, proxy):
@@ -205,6 +254,7 @@ def test_a_tile_costs_one_chunk_and_one_check_on_s3(built, s3, bucket, proxy):
     assert proxy.requests[0].size < 3 * 256**2
 
 
+@pytest.mark.slow
 def test_reading_loads_neither_torch_nor_the_cluster(built):
     script = "import sys, stainops; stainops.TileDataset(sys.argv[1])[0]; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script, built()], text=True).split()

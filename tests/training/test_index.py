@@ -3,14 +3,17 @@ import shutil
 import numpy as np
 import pytest
 from scipy import ndimage
+from typer.testing import CliRunner
 
+from stainops import TileDataset
+from stainops.cli import app
 from stainops.errors import SetupError
 from stainops.store.dataset import Dataset
 from stainops.store.lease import Lease
 from stainops.synthetic import write_slide
+from stainops.training.grid import common_scale
 from stainops.training.index import write_tiles
 from tests.support.archives import field, put_slide
-from tests.support.commands import stainops
 from tests.support.datasets import build_dataset
 from tests.support.marks import PENS, painted
 from tests.training.cohort import LARGE, SMALL, index
@@ -20,8 +23,14 @@ def splits_of(dest):
     return index(dest).groupby("slide_id").split.first().to_dict()
 
 
+def command(*arguments):
+    result = CliRunner().invoke(app, ["tiles", *map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
 def test_the_command_needs_no_options(dest):
-    said = stainops("tiles", dest).stdout
+    said = command(dest)
     tiles = index(dest)
     assert f"{len(tiles)} tiles of 8 slides" in said
     assert {*tiles["size"], *tiles.span} == {256}
@@ -90,8 +99,8 @@ def test_splits_keep_their_members_as_slides_arrive(source, tmp_path):
     build_dataset(source, dest := tmp_path / "dest", method="macenko")
     write_tiles(dest, patient_from=r"(?P<patient>case\d+)", splits="1,1,1")
     before = splits_of(dest)
-    for name in ("case0_a", "case1_c", "case2_a"):
-        put_slide(source / f"centre-b/{name}.tiff", "centre-b")
+    for seed, name in enumerate(("case0_a", "case1_c", "case2_a"), 3):
+        put_slide(source / f"centre-b/{name}.tiff", "centre-b", seed)
     build_dataset(source, dest, method="macenko")
     write_tiles(dest, size=128)
     assert before.items() < splits_of(dest).items()
@@ -119,11 +128,11 @@ def test_unknown_patients_get_no_split_until_they_are_named(source, tmp_path, mo
         assert index(dest).split.notna().all()
 
 
-def test_a_centre_can_be_held_out_and_the_usual_splits_return(dest):
+def test_centres_can_be_held_out_and_the_usual_splits_return(dest):
     before = splits_of(dest)
-    write_tiles(dest, hold_out="centre-a")
+    command(dest, "--hold-out", "centre-b", "--hold-out", "centre-c")
     tiles = index(dest)
-    assert ((tiles.split == "test") == (tiles.centre == "centre-a")).all()
+    assert ((tiles.split == "test") == (tiles.centre != "centre-a")).all()
     write_tiles(dest)
     assert splits_of(dest) == before
 
@@ -150,6 +159,13 @@ def test_a_damaged_slide_fails_alone(dest):
         ({"mpp": 0.06}, "coarser than --mpp"),
         ({"splits": "80,20"}, "70,15,15"),
         ({"hold_out": "centre-x"}, "centre-a, centre-b, centre-c"),
+        ({"hold_out": ["centre-a", "centre-b", "centre-c"]}, "one must stay"),
+        ({"folds": 7}, "7 folds need"),
+        ({"whole_centres": True}, "--folds"),
+        ({"name": "../slides"}, "letters"),
+        ({"target": "stage"}, "Grade, age"),
+        ({"target": "months,age"}, "neither 1"),
+        ({"rename": ["Tumor"]}, "OLD=NEW"),
         ({"patient_from": "(case)"}, "no group named patient"),
         ({"background": "normal"}, "--annotations"),
         ({"annotations": "nowhere"}, "named after a slide"),
@@ -172,3 +188,49 @@ def test_patients_that_a_table_merged_stay_merged(dest, tmp_path):
     write_tiles(dest, size=64, reshuffle=1)
     merged = index(dest).query("slide_id in @slides")
     assert (set(merged.patient), merged.slide_id.nunique(), merged.split.nunique()) == ({"X"}, 3, 1)
+
+
+def test_slides_of_two_magnifications_give_tiles_of_one_scale(tmp_path):
+    for seed, mpp in enumerate((0.25, 0.25, 0.5)):
+        write_slide(tmp_path / f"source/{seed}.tiff", field(seed=seed), mpp=mpp)
+    build_dataset(tmp_path / "source", dest := tmp_path / "dest", method="macenko")
+    assert "cut at 0.5;" in " ".join(write_tiles(dest, size=64).notices)
+    assert np.allclose(index(dest).mpp, 0.5)
+    assert index(dest).groupby("slide_id").span.first().tolist() == [128, 128, 64]
+
+
+@pytest.mark.parametrize(
+    ("scales", "chosen"),
+    [([0.25] * 9 + [0.5], 0.5), ([0.25, 0.25, 0.25, 4], 0.25), ([0.46, 0.499, 0.499, 0.503, 0.252], 0.499)],
+)
+def test_the_common_scale_enlarges_only_outliers(scales, chosen):
+    assert common_scale(scales) == chosen
+
+
+def test_each_fold_tests_other_patients(dest):
+    command(dest, "--size", 128, "--folds", 3)
+
+    def patients(split, fold):
+        tiles = TileDataset(dest, split, fold=fold)
+        return {tiles.tile(number).patient for number in range(len(tiles))}
+
+    tested = [patients("test", fold) for fold in range(3)]
+    assert sorted(patient for own in tested for patient in own) == sorted(set(index(dest).patient))
+    assert all(own.isdisjoint(patients("train", fold)) for fold, own in enumerate(tested))
+
+
+def test_lost_splits_are_recovered_from_the_index(dest):
+    write_tiles(dest, reshuffle=4, splits="1,1,1", folds=2)
+    before = index(dest)
+    write_tiles(dest, hold_out="centre-a", folds=2)
+    (dest / "ledger/tiles/splits.json").unlink()
+    assert "recovered" in write_tiles(dest, folds=2).notices[0]
+    assert index(dest).equals(before)
+
+
+def test_lost_splits_that_no_index_can_give_back_stop_the_command(dest):
+    (dest / "ledger/tiles/splits.json").unlink()
+    (dest / "tiles.parquet").write_bytes(b"PAR1")
+    with pytest.raises(SetupError, match=r"are lost.*--reshuffle"):
+        write_tiles(dest)
+    assert write_tiles(dest, reshuffle=0).slides == 8

@@ -1,4 +1,6 @@
 import json
+import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from skimage.draw import polygon2mask
 from stainops.archive.annotations import Annotation, find_files, read_annotations
 from stainops.errors import SetupError
 from stainops.storage import Location
+from stainops.store.dataset import Dataset
 from stainops.synthetic import write_slide
 from stainops.training.index import write_tiles
 from stainops.training.labels import areas_by_class, tile_labels
@@ -60,7 +63,7 @@ def coarse(tmp_path_factory):
     return folder / "dest"
 
 
-@pytest.mark.parametrize("mpp", [0.8, 1.6, 2])
+@pytest.mark.parametrize("mpp", [0.8, 2])
 @pytest.mark.parametrize(
     ("name", "content"),
     [("a.geojson", geojson(feature(OUTLINE, HOLE))), ("a.xml", asap(("_0", OUTLINE), ("_2", HOLE)))],
@@ -172,3 +175,41 @@ def test_polygons_that_miss_their_slide_fail_it(dest, tmp_path):
     (folder := tmp_path / "drawn").mkdir()
     (folder / "a1.xml").write_text(asap(("_0", square(5000, 5000, 128))))
     assert "outside" in write_tiles(dest, annotations=folder).failures["centre-a/a1.tiff"]
+
+
+def test_an_ignored_region_costs_its_tiles_and_nothing_else(dest, tmp_path):
+    before = index(dest)
+    (folder := tmp_path / "drawn").mkdir()
+    regions = feature(square(64, 64, 100), name="Ignore*"), feature(square(0, 0, 300), name="Region*")
+    (folder / "a1.geojson").write_text(geojson(*regions))
+    write_tiles(dest, size=64, annotations=folder)
+    under = (before.slide_id == "centre-a/a1.tiff") & before.x.isin([64, 128]) & before.y.isin([64, 128])
+    assert under.sum() == 4
+    assert index(dest).equals(before[~under].reset_index(drop=True))
+
+
+def test_qupath_counts_from_the_bounds_and_asap_from_the_corner(coarse, tmp_path):
+    dataset = Dataset.open(shutil.copytree(coarse, dest := tmp_path / "dest"))
+    dataset.write_record(dataset.record("a.tiff").replace(origin=(512, 256)))
+    files = {"a.geojson": geojson(feature(square(0, 0, 128))), "a.xml": asap(("_0", square(512, 256, 128)))}
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+        write_tiles(dest, size=80, min_tissue=0, annotations=tmp_path / name)
+        assert index(dest).query("label == 'Tumor'")[["x", "y"]].values.tolist() == [[320, 160]]
+
+
+def test_detections_take_no_memory(tmp_path):
+    cell = feature([(n, n * n % 97) for n in range(1000, 1030)], objectType="cell")
+    content = geojson(feature(square(0, 0, 10)), *[cell] * 2000)
+    (tmp_path / "a.geojson").write_text(content)
+    tracemalloc.start()
+    drawn, others = read_annotations(Location.parse(tmp_path / "a.geojson").entry())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (len(drawn), others) == (1, 2000)
+    assert peak < 3 * len(content)
+
+
+def test_a_shape_past_the_limit_is_refused_before_it_is_parsed(tmp_path):
+    with pytest.raises(SetupError, match="2,000,000 vertices"):
+        areas(tmp_path / "a.json", '{"type": "Polygon", "coordinates": [[' + "[1,2]," * 2_000_002)

@@ -15,6 +15,7 @@ def loader(dataset, context, workers=2, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outputs", ["normalized", "none"])
 def test_forked_workers_read_from_s3_after_the_parent_has(source, tmp_path, s3, bucket, outputs):
     build_dataset(source, local := tmp_path / "local", method="macenko")
@@ -32,7 +33,7 @@ def test_forked_workers_read_from_s3_after_the_parent_has(source, tmp_path, s3, 
     assert distance(dataset[1][0], expected[1]) == 0
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_a_new_epoch_reaches_persistent_workers(built, context):
     dataset = TileDataset(built(), augment=True, tiles=index(built())[::20])
     batches = loader(dataset, context, workers=1, persistent_workers=True)
@@ -42,3 +43,10 @@ def test_a_new_epoch_reaches_persistent_workers(built, context):
         assert np.array_equal(images, [image for image, _ in dataset])
         assert labels.dtype == torch.int64
         assert np.array_equal(labels, dataset.labels)
+
+
+def test_workers_that_start_afresh_each_epoch_draw_anew_without_being_told(built):
+    forked, alone = (TileDataset(built(), augment=True, tiles=index(built())[::20]) for _ in range(2))
+    epochs = [torch.cat([images for images, _ in loader(forked, "fork")]).numpy() for _ in range(2)]
+    assert distance(*epochs) > 2
+    assert np.array_equal(epochs, [[image for image, _ in alone] for _ in range(2)])

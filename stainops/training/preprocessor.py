@@ -1,0 +1,145 @@
+"""Treat a new slide as the training set was treated, in this process and without the dataset."""
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Self
+
+from pydantic import ValidationError
+
+from stainops.api import slide_files
+from stainops.archive.content import Frozen
+from stainops.archive.labelling import UNKNOWN_CENTRE
+from stainops.errors import RejectedError, SetupError, UnreadableError
+from stainops.slides.opening import open_slide
+from stainops.slides.stain_doubt import stain_doubts
+from stainops.stains.colour_map import ColourMap
+from stainops.storage import Entry, Location
+from stainops.store.dataset import FORMAT_VERSION, Dataset, Manifest
+from stainops.store.planning import plan_slide
+from stainops.store.records import Record, SourceFile
+from stainops.store.shares import decoded_shares, encoded_shares
+from stainops.training.augmentation import StainJitter
+from stainops.training.cutting import cut
+from stainops.training.options import Tiling
+from stainops.training.pixels import SourcePixels
+from stainops.training.slide_tiles import Kind, Positions, SlideTiles, readable
+from stainops.training.table import IndexReader, index_file
+
+if TYPE_CHECKING:
+    from stainops.training.torch_normalizer import TorchNormalizer
+
+log = logging.getLogger(__name__)
+
+_MAX_BYTES = 1 << 20
+_SOFTWARE = f"stainops {version('stainops')}"
+
+
+class Preprocessor(Frozen):
+    """A dataset's recipe, reference and tile options: one small JSON file that travels with a model.
+
+    stainops.Preprocessor.from_dataset("demo").save("preprocessor.json")
+    for images in stainops.Preprocessor.load("preprocessor.json").tiles("new.svs").batches(64):
+        ...  # (64, 3, size, size) uint8
+    """
+
+    dataset: Manifest
+    tiling: Tiling
+    software: str = _SOFTWARE
+
+    @classmethod
+    def from_dataset(cls, dest: str | os.PathLike[str], name: str | None = None) -> Self:
+        """From the dataset at a path or URL, and its tile index: the frozen one of that `name`, if given."""
+        dataset = Dataset.open(dest)
+        index = IndexReader(index_file(dataset.root, name))
+        if index.provenance is None:
+            raise SetupError(
+                f"{index.name} does not record its options; run `stainops tiles` again, which keeps the splits"
+            )
+        # The file leaves the hospital, so it names no slide and no path.
+        unnamed = (
+            {"reference": None, "prior": "given.json"} if dataset.manifest.prior else {"reference": None}
+        )
+        recipe = dataset.manifest.settings.model_copy(update=unnamed)
+        return cls(
+            dataset=dataset.manifest.replace(settings=recipe, reference_origin="the dataset"),
+            tiling=Tiling(**index.provenance.options.model_dump(include=set(Tiling.model_fields))),
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Location.parse(path, "dest").write(self.model_dump_json(indent=2).encode())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        file = Location.parse(path, "dest")
+        if (entry := file.entry()) is None:
+            raise SetupError(f"there is no {file}")
+        try:
+            loaded = cls.model_validate_json(file.read() if entry.size <= _MAX_BYTES else b"")
+        except ValidationError:
+            raise SetupError(f"{file} is not a preprocessor, or is one of a newer stainops") from None
+        if loaded.software != _SOFTWARE:
+            log.warning(
+                "%s was saved by %s, whose tiles may differ from this release's", file, loaded.software
+            )
+        return loaded
+
+    def tiles(
+        self,
+        url: str | os.PathLike[str],
+        *,
+        output: Kind = "normalized",
+        mpp: float | None = None,
+        accept: bool = False,
+    ) -> SlideTiles:
+        """Fit the slide at a path or URL, and give the items that `TileDataset` would, in its order.
+
+        Each is (image, -100), and is computed when it is asked for. The result also has `tile(i)`,
+        `batches(size)` and the slide's `record`. `output` is as for `TileDataset`. `mpp` is the slide's µm
+        per pixel, where its file does not say. A slide that is blank or not H&E raises `RejectedError`,
+        unless `accept` overrules that; a lesser doubt about its stain is logged as a warning.
+        """
+        readable(output)  # refused before the fit
+        if mpp is not None and not 0 < mpp < math.inf:
+            raise SetupError(f"mpp must be a positive number of µm per pixel, not {mpp}")
+        files = slide_files(location := Location.parse(url))
+        tiling = self.tiling.model_copy(update={} if self.tiling.min_sharpness else {"focus_samples": 0})
+        try:
+            plan, assessment = plan_slide(
+                open_slide(files, mpp), _unfitted(location, files), self.dataset, accept=accept
+            )
+            slide = SourcePixels(
+                plan, ColourMap(plan.profile, self.dataset.reference, self.dataset.settings.match)
+            )
+            # The masks are rounded as they are stored, which can decide whether a tile is in.
+            masks = decoded_shares(encoded_shares(assessment.survey, plan.record.width))
+            tiles, span = cut(slide, masks, tiling)
+        except (RejectedError, UnreadableError) as error:
+            raise type(error)(f"{location}: {error}") from None
+        (doubt,) = stain_doubts([location.name], [UNKNOWN_CENTRE], [assessment.stain_evidence], [None])
+        if doubt and not accept:
+            log.warning("A run would hold %s out of training, as %s", location, doubt)
+        return SlideTiles(slide, Positions.of(tiles, span, tiling.size), output)
+
+    def module(self, augment: bool | StainJitter = False) -> "TorchNormalizer":
+        """A torch module that normalises batches to this reference, and augments them while it trains."""
+        from stainops.training.torch_normalizer import TorchNormalizer
+
+        return TorchNormalizer(self.dataset.reference, self.dataset.settings.match, augment)
+
+
+def _unfitted(location: Location, files: Sequence[Entry]) -> Record:
+    return Record(
+        slide_id=location.name,
+        key=location.url,
+        centre=UNKNOWN_CENTRE,
+        status="rejected",
+        source=location.url,
+        source_version=files[0].version,
+        fitted_version=files[0].version,
+        source_files=tuple(map(SourceFile.of, files)),
+        software=_SOFTWARE,
+        format_version=FORMAT_VERSION,
+    )
