@@ -16,7 +16,8 @@ from stainops.formats.header_file import HeaderFile
 from stainops.formats.recognition import DICOM, OTHER_DICOM
 from stainops.formats.samples import ICC_TREATMENT
 from stainops.formats.slide import Slide
-from stainops.formats.tiles import TiledSlide, TileGrid
+from stainops.formats.tile_grid import TileGrid
+from stainops.formats.tiles import TiledSlide
 
 _SAME_PLACE_MM = 0.05
 

@@ -18,7 +18,7 @@ from stainops.formats import codecs, faults, limits
 from stainops.formats.header_file import HeaderFile
 from stainops.formats.resolution import plausible_mpp
 from stainops.formats.samples import Colours, Samples
-from stainops.formats.tiles import TileGrid
+from stainops.formats.tile_grid import TileGrid
 
 _GREYS = np.arange(256, dtype=np.uint8).repeat(3).reshape(256, 3)
 _FRAME = np.dtype(

@@ -13,8 +13,8 @@ from stainops.storage import Entry
 SUFFIXES = (".mrxs", ".vms", ".vmu")
 MIRAX_INDEX = "Slidedat.ini"
 
-_MIRAX_PART, _VMS_PART = r"FILE_\d+|INDEXFILE", r"ImageFile[(\d, )]*|MapFile|OptimisationFile"
-_VMS_MACRO = "MacroImage"
+_MIRAX_PART, _VMS_PART = r"FILE_\d+|INDEXFILE", r"ImageFile[(\d, )]*|MapFile"
+_VMS_HINTS, _VMS_MACRO = "OptimisationFile", "MacroImage"
 _MIRAX_PICTURES = rb"ScanDataLayer_Slide(Barcode|Preview|Thumbnail)"
 
 
@@ -41,7 +41,7 @@ def parts_of(main: Entry) -> Parts:
         names = filter(_is_plain, dict.fromkeys(_values(index, keys)))
         return list(filter(None, ((folder / name).entry() for name in names)))
 
-    return Parts(existing(_VMS_PART), existing(_VMS_MACRO))
+    return Parts(existing(f"{_VMS_PART}|{_VMS_HINTS}"), existing(_VMS_MACRO))
 
 
 def mirax_stage(files: Sequence[Entry]) -> Stage:
@@ -66,9 +66,9 @@ def mirax_stage(files: Sequence[Entry]) -> Stage:
 def vms_stage(files: Sequence[Entry]) -> Stage:
     """Without the macro image, which shows the label."""
     index = re.sub(rf"(?m)^\s*{_VMS_MACRO}\s*=.*$".encode(), b"", _read(files[0]))
-    return Stage(
-        {"slide.vms": index, **_named(_values(index, _VMS_PART), files[1:] or parts_of(files[0]).scan)}
-    )
+    parts = files[1:] or parts_of(files[0]).scan
+    hints = {part.location.name: part for part in parts if part.location.name in _values(index, _VMS_HINTS)}
+    return Stage({"slide.vms": index, **hints, **_named(_values(index, _VMS_PART), parts)})
 
 
 def _read(index: Entry) -> bytes:

@@ -16,7 +16,8 @@ from stainops.formats.recognition import JPEG, PNG
 from stainops.formats.resolution import mpp_from_density
 from stainops.formats.samples import ICC_TREATMENT, Colours, Samples, bits_in_use
 from stainops.formats.slide import Box, Level
-from stainops.formats.tiles import TiledSlide, TileGrid
+from stainops.formats.tile_grid import TileGrid
+from stainops.formats.tiles import TiledSlide
 
 _PNG_COLOUR, _PNG_ALPHA = 2, 4  # bits of the colour type
 _MICRONS_PER_METRE = 1e6

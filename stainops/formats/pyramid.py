@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.formats.slide import Level
-from stainops.formats.tiles import TileGrid
+from stainops.formats.tile_grid import TileGrid
 
 Pyramid = list[tuple[Level, Sequence[TileGrid]]]
 

@@ -19,7 +19,8 @@ from stainops.formats.staging import Stage
 from stainops.formats.tiff_pages import grid_of
 from stainops.formats.tiff_scan import Channels, Region, Scan
 from stainops.formats.tiff_vendors import overlapping_format, scan_of
-from stainops.formats.tiles import TiledSlide, TileGrid
+from stainops.formats.tile_grid import TileGrid
+from stainops.formats.tiles import TiledSlide
 from stainops.storage import Entry
 
 _ICC_PROFILE = 34675
@@ -41,10 +42,13 @@ def open_tiff(file: HeaderFile) -> Slide:
     options = {"name": "slide", "is_ndpi": tiff_directories.check_and_fetch(file), **_PAGES_AS_STORED}
     token = _is_opening.set(True)
     try:
-        file.seek(0)
-        vendor = TiffSlide.detect_format(file, tifffile_options=options)
+        file.seek(0)  # NDPI's first directory is slow to parse, and has just been recognised
+        vendor = (
+            "hamamatsu" if options["is_ndpi"] else TiffSlide.detect_format(file, tifffile_options=options)
+        )
         file.seek(0)
         with TiffSlide(file, tifffile_options=options) as slide:
+            slide.ts_tifffile.pages.cache = True
             pages = [page.aspage() for page in slide.ts_tifffile.pages]
             _check_whole(file.entry, pages)
             if format := overlapping_format(pages):

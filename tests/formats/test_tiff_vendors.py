@@ -11,6 +11,7 @@ from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box, Level
 from tests.support.slide_files import (
     difference,
+    label,
     opened,
     openslide_origin,
     openslide_pixels,
@@ -109,6 +110,13 @@ def test_leica_regions_lie_where_openslide_puts_them(tmp_path):
     assert np.array_equal(whole(slide), openslide_pixels(path))
     assert difference(slide.read(0, Box(1200, 900, 400, 512)), other) <= 12
     assert np.abs(whole(slide, 1).astype(int) - shrink(whole(slide), 4)).mean() < 1
+
+
+def test_a_leica_overview_of_part_of_the_glass_is_no_region(tmp_path):
+    path = write_scn(tmp_path / "a.scn", [(label(), 1, 1, 8000), (RGB, 100, 60)])
+    with pytest.raises(ValueError, match="vary too much"):
+        _ = TiffSlide(path).properties
+    assert np.array_equal(whole(opened(path)), whole(opened(write_scn(tmp_path / "b.scn", [(RGB, 100, 60)]))))
 
 
 def test_leica_fluorescence_is_rejected(tmp_path):

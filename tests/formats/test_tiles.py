@@ -13,6 +13,7 @@ from stainops.errors import StorageError
 from stainops.formats import tiles
 from stainops.formats.memory import ArraySlide
 from stainops.formats.slide import Box
+from stainops.formats.tile_grid import TileGrid
 from stainops.storage import Location
 from tests.support.slide_files import opened, picture, whole
 from tests.support.slide_files.dicoms import write_instance, write_series
@@ -58,13 +59,13 @@ def test_any_boxes_in_any_order(path, boxes, is_short_of_memory):
 
 
 def test_a_tile_that_straddles_boxes_is_decoded_once(path, monkeypatch):
-    decodings, samples = Counter(), tiles.TileGrid.samples
+    decodings, samples = Counter(), TileGrid.samples
 
     def counting(grid, row, column, planes):
         decodings[row, column] += 1
         return samples(grid, row, column, planes)
 
-    monkeypatch.setattr(tiles.TileGrid, "samples", counting)
+    monkeypatch.setattr(TileGrid, "samples", counting)
     list(opened(path).read_boxes(0, [Box(x, y, 300, 64) for y in range(0, 440, 64) for x in (0, 300)]))
     assert decodings == Counter((row, column) for row in range(10) for column in range(8))
 

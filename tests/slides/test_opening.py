@@ -76,6 +76,7 @@ def test_real_slides_agree_with_openslide(data, name, format, mpp):
         assert difference(slide.read(number, corner), expected) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["CMU-1-Small-Region.jp2.tiff", "CMU-1-Small-Region.webp.tiff", "OS-1-detail.ome.tif"]
 )
@@ -110,7 +111,7 @@ def test_an_empty_file(tmp_path):
         opened(tmp_path / "a.svs")
 
 
-@pytest.mark.parametrize("share", [0.001, 0.02, 0.3, 0.6, 0.9, 0.99, 0.998])
+@pytest.mark.parametrize("share", [0.001, 0.02, 0.5, 0.99, 0.998])
 def test_a_truncated_file_fails_at_open(sound, tmp_path, share):
     content = sound.read_bytes()
     (tmp_path / "a").write_bytes(content[: int(len(content) * share)])

@@ -106,7 +106,7 @@ def write_vms(path, rgb, stem=None):
     }
     for name, pixels in pictures.values():
         (path.parent / name).write_bytes(jpeg(pixels, restart_marker_rows=1))
-    keys = {"NoLayers": 1, "NoJpegColumns": 2, "NoJpegRows": 1} | {
+    keys = {"NoLayers": 1, "NoJpegColumns": 2, "NoJpegRows": 1, "OptimisationFile": "lost.opt"} | {
         key: name for key, (name, _) in pictures.items()
     }
     path.write_bytes(_ini({"Virtual Microscope Specimen": keys | _physical_size(rgb)}))

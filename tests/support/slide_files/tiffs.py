@@ -118,9 +118,12 @@ def write_philips(path, rgb, factors=(1, 2, 4, 8)):
 
 
 def write_scn(path, regions, canvas=(2048, 1536), illumination="brightfield"):
-    """`regions` is [(rgb, x, y)], in pixels of 500 nm. A tiled macro of the whole canvas comes first."""
+    """`regions` is [(rgb, x, y)], in pixels of 500 nm or of a fourth item. A tiled macro comes first."""
     images, pages = [], []
-    for rgb, x, y, nm in [(label(canvas[0] // 8, canvas[1] // 8), 0, 0, 4000), *((*r, 500) for r in regions)]:
+    for rgb, x, y, nm in [
+        (label(canvas[0] // 8, canvas[1] // 8), 0, 0, 4000),
+        *((*r, 500)[:4] for r in regions),
+    ]:
         height, width, _ = rgb.shape
         dimensions = ""
         for number, level in enumerate((rgb, shrink(rgb, 4))):
