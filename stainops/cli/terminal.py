@@ -47,6 +47,7 @@ def watching() -> Iterator[Watcher]:
         logging.Formatter(None if _errors.is_terminal else "%(asctime)s %(levelname)s %(message)s")
     )
     logger.setLevel(logging.WARNING if _errors.is_terminal else logging.INFO)
+    logging.getLogger("stainops.pipeline.room").setLevel(logging.INFO)  # what the run will write
     logger.addHandler(handler)
     columns = (
         bars.TextColumn("{task.description}"),

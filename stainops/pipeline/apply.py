@@ -12,8 +12,7 @@ from functools import lru_cache
 from stainops.errors import DamagedError
 from stainops.formats.slide import Slide
 from stainops.slides.opening import open_slide
-from stainops.storage import Entry, Location
-from stainops.storage.local import PARTIAL_SUFFIX
+from stainops.storage import PARTIAL_SUFFIX, Entry, Location
 from stainops.store.dataset import Dataset
 from stainops.store.images import Chunks, transformed_chunks
 from stainops.store.layout import Block

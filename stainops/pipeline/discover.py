@@ -43,6 +43,8 @@ class Job:
     accept: bool = False
     used_keys: tuple[str, ...] = ()
     """Of the slides that have or once had its name. Its own must differ."""
+    present: tuple[Output, ...] = ()
+    """The outputs that it has, if it is finished."""
 
     def failure(self, reason: str) -> SlideRow:
         return SlideRow(**dict(self.identity), **dict(self.description), status="failed", reason=reason)
@@ -149,7 +151,9 @@ def _sort_known(
         amended = amended.replace(table_mpp=row.table_mpp)  # until it is redone
         backlog.to_process.append(job)
     elif row.has_output and set(wanted) - set(row.outputs):
-        backlog.to_process.append(replace(job, identity=job.identity.replace(key=row.key)))
+        backlog.to_process.append(
+            replace(job, identity=job.identity.replace(key=row.key), present=row.outputs)
+        )
     elif settings.delete_outputs:
         amended = amended.replace(outputs=tuple(output for output in row.outputs if output in wanted))
     if amended != row or not row.is_thorough:

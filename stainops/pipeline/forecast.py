@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stainops.errors import SetupError, StainopsError, StorageError
 from stainops.pipeline.apply import Work, encode_block
@@ -19,6 +20,15 @@ from stainops.store.planning import plan_slide
 
 SAMPLE = 8
 _BLOCKS = 2
+_TRIES = 3
+
+
+class Cost(NamedTuple):
+    pixels: float = 0
+    written_pixels: float = 0
+    output_bytes: float = 0
+    apply_seconds: float = 0
+    estimate_seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -35,15 +45,6 @@ class Forecast:
     notices: list[str]
 
 
-@dataclass(frozen=True)
-class _Cost:
-    pixels: float = 0
-    written_pixels: float = 0
-    output_bytes: float = 0
-    apply_seconds: float = 0
-    estimate_seconds: float = 0
-
-
 def forecast(source_url: str, dest_url: str, settings: Settings) -> Forecast:
     source, dest = Location.parse(source_url, "source"), Location.parse(dest_url, "dest")
     try:
@@ -55,54 +56,54 @@ def forecast(source_url: str, dest_url: str, settings: Settings) -> Forecast:
     except StorageError as error:
         raise SetupError(str(error)) from None
 
-    jobs = sorted(backlog.to_process, key=_bytes)
+    jobs = backlog.to_process
     notices = [*backlog.notices, *(f"{row.slide_id} would fail: {row.reason}" for row in backlog.refused)]
-    # The middle slide of each band of file sizes stands for its band.
-    count = min(SAMPLE, len(jobs))
-    bands = [jobs[i * len(jobs) // count : (i + 1) * len(jobs) // count] for i in range(count)]
-    if bands:
-        _band_cost(dataset, bands[0], [])  # loads the compiled code, which a run pays for only once
-    costs = [_band_cost(dataset, band, notices) for band in bands]
+    # The first call loads the compiled code, which a run pays for only once.
+    sampled_cost(dataset, sorted(jobs, key=_bytes)[:1], [])
+    cost = sampled_cost(dataset, jobs, notices)
     return Forecast(
         listed=len(archive.slides),
         slides=len(jobs),
         source_bytes=sum(map(_bytes, jobs)),
-        pixels=sum(cost.pixels for cost in costs),
-        written_pixels=sum(cost.written_pixels for cost in costs),
-        output_bytes=sum(cost.output_bytes for cost in costs),
-        cpu_seconds=sum(cost.apply_seconds + cost.estimate_seconds for cost in costs),
-        sampled=count,
+        pixels=cost.pixels,
+        written_pixels=cost.written_pixels,
+        output_bytes=cost.output_bytes,
+        cpu_seconds=cost.apply_seconds + cost.estimate_seconds,
+        sampled=min(SAMPLE, len(jobs)),
         notices=notices,
     )
 
 
-def _band_cost(dataset: Dataset, band: Sequence[Job], notices: list[str]) -> _Cost:
+def sampled_cost(dataset: Dataset, jobs: Sequence[Job], notices: list[str]) -> Cost:
+    """The cost of all these jobs. The middle slide of each band of file sizes stands for its band."""
+    jobs, count = sorted(jobs, key=_bytes), min(SAMPLE, len(jobs))
+    bands = (jobs[i * len(jobs) // count : (i + 1) * len(jobs) // count] for i in range(count))
+    return Cost(*map(sum, zip(*(_band_cost(dataset, band, notices) for band in bands), strict=True)))
+
+
+def _band_cost(dataset: Dataset, band: Sequence[Job], notices: list[str]) -> Cost:
     middle = len(band) // 2
-    for job in [*band[middle:], *band[:middle]][:3]:
+    tried = 0  # bytes: a slide that is not written stands for others that will not be
+    for job in [*band[middle:], *band[:middle]][:_TRIES]:
+        tried += _bytes(job)
         try:
-            cost = _cost(dataset, job)
+            *in_proportion, estimate_seconds = _cost(dataset, job)
         except StainopsError as error:
             notices.append(f"{job.slide.id} would not be written: {error}")
             continue
-        scale = sum(map(_bytes, band)) / _bytes(job)
-        return _Cost(
-            pixels=scale * cost.pixels,
-            written_pixels=scale * cost.written_pixels,
-            output_bytes=scale * cost.output_bytes,
-            apply_seconds=scale * cost.apply_seconds,
-            estimate_seconds=len(band) * cost.estimate_seconds,
-        )
-    return _Cost()
+        scale = sum(map(_bytes, band)) / tried
+        return Cost._make([*(scale * figure for figure in in_proportion), len(band) * estimate_seconds])
+    return Cost()
 
 
-def _cost(dataset: Dataset, job: Job) -> _Cost:
+def _cost(dataset: Dataset, job: Job) -> Cost:
     start = time.process_time()
     slide = open_slide(job.slide.files, job.description.table_mpp)
     plan = plan_slide(slide, first_record(job, job.identity), dataset.manifest, accept=job.accept).plan
-    fitted = time.process_time()
-    layout = plan.layout()
-    if not dataset.manifest.settings.outputs or not layout.kept.any():
-        return _Cost(layout.width * layout.height, estimate_seconds=fitted - start)
+    fitting = 0 if job.identity.key else time.process_time() - start  # a run keeps a finished slide's fit
+    work, layout = Work(dataset, job.slide.files, plan.replace(present=job.present)), plan.layout()
+    if not work.plan.missing or not layout.kept.any():
+        return Cost(layout.width * layout.height, estimate_seconds=fitting)
 
     areas = {
         block: sum(
@@ -111,13 +112,13 @@ def _cost(dataset: Dataset, job: Job) -> _Cost:
         for block in layout.blocks(0)
     }
     blocks = set(random.Random(0).choices(list(areas), list(areas.values()), k=_BLOCKS))
-    work, encoding = Work(dataset, job.slide.files, plan), time.process_time()
+    start = time.process_time()
     encoded = (encode_block(work, work.writers(), block, ())[0] for block in blocks)
     size = sum(len(part) for files in encoded for parts in files.values() for part in parts)
     scale = sum(areas.values()) / sum(areas[block] for block in blocks)
-    seconds = scale * (time.process_time() - encoding)
-    return _Cost(layout.width * layout.height, sum(areas.values()), scale * size, seconds, fitted - start)
+    seconds = scale * (time.process_time() - start)
+    return Cost(layout.width * layout.height, sum(areas.values()), scale * size, seconds, fitting)
 
 
 def _bytes(job: Job) -> int:
-    return sum(file.size for file in job.slide.files)
+    return job.slide.size

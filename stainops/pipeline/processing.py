@@ -2,6 +2,8 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
+from itertools import chain
 
 from dask.task_spec import Task, TaskRef
 
@@ -10,6 +12,7 @@ from stainops.pipeline.apply import Work, apply_block, finish_slide
 from stainops.pipeline.discover import Job
 from stainops.pipeline.estimate import estimate
 from stainops.pipeline.progress import Progress
+from stainops.pipeline.restoring import restore_ledger
 from stainops.settings import Settings
 from stainops.store.dataset import Dataset
 from stainops.store.layout import Block
@@ -49,6 +52,13 @@ def process(dataset: Dataset, jobs: Sequence[Job], settings: Settings, progress:
     with engine_for(settings, remote=not is_local) as engine:
         estimators = engine.actors(Estimator, dataset, settings.task_timeout)
         yield from engine.map(steps, jobs)
+
+
+def restore_ledgers(dataset: Dataset, slide_ids: Sequence[str], settings: Settings) -> dict[str, str]:
+    """Returns why it failed, for each slide that it did."""
+    with engine_for(settings, remote=not dataset.root.is_local) as engine:
+        ended = chain.from_iterable(engine.map(engine.actors(partial, restore_ledger, dataset), slide_ids))
+        return {slide_id: result.reason for slide_id, result in ended if isinstance(result, Failure)}
 
 
 class Estimator:

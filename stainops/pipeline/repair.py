@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from stainops.errors import StainopsError
 from stainops.pipeline.apply import Work, encode_block, stored_chunks
+from stainops.pipeline.restoring import restore_ledger
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
 from stainops.store.lease import Lease
+from stainops.store.moving import finish_moves
 from stainops.store.outputs import writers_of
 from stainops.store.outputs.writer import Damage, Writer, write_files
 from stainops.store.records import Plan
-from stainops.store.verification import RECORD, find_damage
+from stainops.store.verification import find_damage
 
 
 @dataclass(frozen=True)
@@ -29,31 +31,38 @@ def verify(
 ) -> Iterator[Finding]:
     """A finding for each slide that has output and whose ID fits the glob `only`."""
     with Lease(dataset.root) if repair else nullcontext() as lease:
+        if lease:
+            finish_moves(dataset := replace(dataset, lease=lease.number))
         index = Index(dataset)
         for row in index.sorted_rows():
             if row.has_output and (row.slide_id == only or fnmatchcase(row.slide_id, only)):
-                damage = find_damage(dataset, row.slide_id, quick=quick)
-                if lease:
+                finding = Finding(row.slide_id, find_damage(dataset, row.slide_id, quick=quick))
+                if lease and finding.damage:
                     lease.check()
-                unrepaired = _repair(index, row.slide_id, damage) if damage and repair else None
-                yield Finding(row.slide_id, damage, unrepaired)
+                    finding = _repaired(index, finding, quick)
+                yield finding
 
 
-def _repair(index: Index, slide_id: str, damage: Sequence[Damage]) -> str | None:
-    dataset = index.dataset
+def _repaired(index: Index, finding: Finding, quick: bool) -> Finding:
+    dataset, slide_id, damage = index.dataset, finding.slide_id, finding.damage
     try:
-        if damage[0].file == dataset.folder(slide_id) / RECORD:
-            if record := dataset.record(slide_id):  # if the slide cannot be redone, this is all that is left
-                record.unchanged_source()
+        if (record := dataset.record(slide_id)) is None:
             index.begin([slide_id])
-            damage[0].file.delete()
-            return "it is now marked unfinished; `stainops run` will redo it"
+            dataset.record_file(slide_id).delete()
+            return replace(finding, unrepaired="it is now marked unfinished; `stainops run` will redo it")
+        if any(item.file.key_under(dataset.ledger(record.key)) for item in damage):
+            restore_ledger(dataset, slide_id)
+            # Without the plan, the outputs could not be checked.
+            damage = damage + [
+                item for item in find_damage(dataset, slide_id, quick=quick) if item not in damage
+            ]
         plan = dataset.finished(slide_id)
-        for writer in writers_of(dataset, plan, plan.record.outputs):
-            _mend(dataset, plan, writer, [item for item in damage if writer.owns(item.file)])
+        for writer in writers_of(dataset, plan, record.outputs):
+            if own := [item for item in damage if writer.owns(item.file)]:
+                _mend(dataset, plan, writer, own)
     except StainopsError as error:
-        return str(error)
-    return None
+        return Finding(slide_id, damage, str(error))
+    return Finding(slide_id, damage)
 
 
 def _mend(dataset: Dataset, plan: Plan, writer: Writer, damage: Sequence[Damage]) -> None:
@@ -61,11 +70,15 @@ def _mend(dataset: Dataset, plan: Plan, writer: Writer, damage: Sequence[Damage]
     blocks = sorted({block for item in damage for block in item.blocks})  # finer tiers feed coarser ones
     from_source = any(block.tier == 0 for block in blocks)
     work = Work(dataset, plan.record.unchanged_source() if from_source else (), plan)
+    writer = replace(writer, scratch=writer.scratch / "repair")  # apart from what a killed run has begun
+    writer.scratch.delete_tree()
     damaged = {item.file for item in damage}
     for block in blocks:
         children = [stored_chunks([writer], child) for child in writer.layout.children(block)]
         files, _ = encode_block(work, [writer], block, children)
+        dataset.fence()
         write_files({file: parts for file, parts in files.items() if file in damaged or not file.entry()})
     if damaged.difference(*map(writer.files, blocks)):
+        dataset.fence()
         writer.finish()
         writer.scratch.delete_tree()

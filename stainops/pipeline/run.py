@@ -15,6 +15,7 @@ from stainops.pipeline.amending import amend
 from stainops.pipeline.discover import Backlog, Job, discover, is_ours, list_archive, memo_file
 from stainops.pipeline.editing import recovered
 from stainops.pipeline.progress import Progress, Watcher
+from stainops.pipeline.room import require_room
 from stainops.pipeline.summarize import Summary, summarize
 from stainops.settings import Settings
 from stainops.storage import Location
@@ -129,6 +130,8 @@ class Run(ExitStack):
         self._index = index = recovered(Dataset(dest, manifest, self._lease.number))
         backlog = discover(archive, index, settings)
         wanted = recipe.with_outputs(index.dataset.manifest, settings)
+        if backlog.to_process:
+            require_room(Dataset(dest, wanted), backlog.to_process)
         if wanted != index.dataset.manifest or not stored:
             index.dataset, index.changed = index.dataset.with_manifest(wanted), True
         if archive.memo:
@@ -155,7 +158,12 @@ class Run(ExitStack):
 
     def _restore_ledgers(self) -> None:
         if lost := self._index.without_ledger():
+            from stainops.pipeline.processing import restore_ledgers  # which imports Dask
+
             log.warning("%d slides have lost their files under ledger/; rebuilding them", len(lost))
+            for slide_id, reason in restore_ledgers(self._index.dataset, lost, self._settings).items():
+                log.warning("the ledger of %s is not wholly rebuilt: %s", slide_id, reason)
+            self._index.changed = True  # the report shows their pictures
 
     def _process(self, jobs: Sequence[Job], watch: Watcher | None) -> None:
         from stainops.pipeline.processing import process  # which imports Dask

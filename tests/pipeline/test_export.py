@@ -3,13 +3,14 @@ import shutil
 import pytest
 import tifffile
 import zarr
+from typer.testing import CliRunner
 
+from stainops.cli import app
 from stainops.errors import DamagedError, SetupError
 from stainops.pipeline.export import export
 from stainops.storage import Location
 from stainops.store.outputs.tiff_writer import QUALITY
 from tests.support.archives import put_long_slide, put_slide, stamps
-from tests.support.commands import stainops
 from tests.support.datasets import run_here
 from tests.support.jpeg import assert_within_jpegs_error
 
@@ -31,7 +32,8 @@ def exported(dest, slides, out, quality=90):
 
 
 def test_the_command_writes_one_slide_to_a_file(built, tmp_path):
-    stainops("export", built, SLIDES[0], file := tmp_path / "long.ome.tif")
+    file = tmp_path / "long.ome.tif"
+    assert CliRunner().invoke(app, ["export", str(built), SLIDES[0], str(file)]).exit_code == 0
     exact = zarr.open_group(built / f"slides/{SLIDES[0]}.zarr/normalized", mode="r")
     for level in range(5):
         assert_within_jpegs_error(tifffile.imread(file, level=level), exact[str(level)][:])

@@ -1,17 +1,23 @@
+import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from stainops import open_slide
+from stainops.cli import app
+from stainops.errors import DamagedError
 from stainops.pipeline.repair import verify
+from stainops.store.dataset import Dataset
 from tests.support.archives import contents, put_long_slide, put_slide, stamps
-from tests.support.commands import stainops
 from tests.support.datasets import build_dataset, run_here
 
 
 @pytest.fixture
 def dataset(tmp_path):
     put_long_slide(tmp_path / "in/a.tiff", 3)
-    return build_dataset(tmp_path / "in", tmp_path / "out")
+    return build_dataset(tmp_path / "in", tmp_path / "out", method="macenko")
 
 
 def flip(path, position):
@@ -35,10 +41,11 @@ def test_damage_is_found_and_only_that_is_rewritten(dataset, tmp_path):
         spoil(slide / key)
     before = stamps(slide)
 
-    found = stainops("verify", dest, status=1).stdout
-    assert all(key in found for key in damage)
+    found = CliRunner().invoke(app, ["verify", str(dest)])
+    assert found.exit_code == 1
+    assert all(key in found.stdout for key in damage)
     assert stamps(slide) == before
-    assert "1 repaired" in stainops("verify", dest, "--repair").stdout
+    assert "1 repaired" in CliRunner().invoke(app, ["verify", str(dest), "--repair"]).stdout
     assert contents(dest) == whole
     assert {key for key, stamp in stamps(slide).items() if stamp != before.get(key)} == set(damage)
     assert not any(finding.damage for finding in verify(dataset))
@@ -62,25 +69,65 @@ def test_no_shard_is_repaired_from_a_source_that_has_changed(dataset, tmp_path):
     assert not shard.entry()
 
 
-def test_a_slide_that_cannot_be_redone_keeps_its_record(dataset, tmp_path):
-    (dataset.ledger(dataset.record("a.tiff").key) / "plan.json").delete()
+def test_a_shard_from_another_slide_or_place_is_caught_and_replaced(dataset, tmp_path):
+    put_long_slide(tmp_path / "in/b.tiff", 2)
+    run_here(tmp_path / "in", dest := tmp_path / "out", method="macenko")
+    whole, slide = contents(dest), dest / "slides/a.tiff.zarr"
+    copies = {
+        "normalized/0/c/0/0/0": dest / "slides/b.tiff.zarr/normalized/0/c/0/0/0",
+        "concentrations/0/c/0/0/0": slide / "concentrations/0/c/0/0/1",
+    }
+    for key, other in copies.items():
+        shutil.copy(other, slide / key)
+    for image in ("normalized", "concentrations"):
+        with pytest.raises(DamagedError, match="another slide or place"):
+            getattr(open_slide(dest, "a.tiff"), image)[0][:, 200, 800]
+    finding, _ = verify(dataset, repair=True)
+    assert {damage.file.path for damage in finding.damage} == {str(slide / key) for key in copies}
+    assert contents(dest) == whole
+
+
+def test_a_format_1_slide_is_repaired_in_its_own_layout(tmp_path):
+    with zipfile.ZipFile(Path(__file__).parents[1] / "released/format-1.zip") as archive:
+        archive.extractall(tmp_path)
+    whole = contents(dest := tmp_path / "out")
+    (dest / "slides/b/long.tiff.zarr/normalized/4/c/0/0/0").unlink()
+    assert [len(finding.damage) for finding in verify(Dataset.open(dest), repair=True)] == [0, 1]
+    assert contents(dest) == whole
+
+
+@pytest.mark.parametrize("outputs", ["concentrations,normalized", "tiff", "none"])
+def test_the_next_run_rebuilds_a_lost_ledger_and_writes_no_pixel(tmp_path, outputs):
+    source, dest = put_long_slide(tmp_path / "a.tiff", 2), tmp_path / "out"
+    dataset = build_dataset(source, dest, method="macenko", outputs=outputs)
+    ledger = contents(dest, "ledger/slides")
+    images = {name: stamp for name, stamp in stamps(dest).items() if name.startswith(("slides/", "tiff/"))}
+    shutil.rmtree(dest / "ledger")
+    [finding] = verify(dataset)
+    assert "plan of a.tiff is missing" in finding.damage[0].cause
+
+    assert not run_here(source, dest, method="macenko").ended
+    assert contents(dest, "ledger/slides") == ledger
+    assert stamps(dest).items() >= images.items()
+
+
+def test_without_the_source_a_damaged_plan_is_rebuilt_and_lost_masks_are_reported(dataset, tmp_path):
+    plan = dataset.finished("a.tiff")
+    ledger = Path(dataset.ledger(plan.record.key).path)
+    flip(ledger / "plan.json", (ledger / "plan.json").read_text().index(plan.kept) + 5)
+    (ledger / "masks.png").unlink()
     (tmp_path / "in/a.tiff").unlink()
     [finding] = verify(dataset, repair=True)
     assert "is gone" in finding.unrepaired
-    assert dataset.record("a.tiff")
+    assert dataset.finished("a.tiff") == plan
 
 
-@pytest.mark.parametrize(
-    ("name", "spoil"),
-    [
-        ("plan.json", Path.unlink),
-        ("plan.json", lambda path: flip(path, path.read_bytes().index(b'"kept"') + 12)),
-        ("masks.png", Path.unlink),
-    ],
-)
-def test_a_slide_whose_ledger_is_damaged_is_left_to_the_next_run(dataset, tmp_path, name, spoil):
-    spoil(Path(dataset.ledger(dataset.record("a.tiff").key).path, name))
+def test_shards_that_are_lost_with_the_plan_are_not_taken_for_glass(dataset, tmp_path):
+    tissue = open_slide(dest := tmp_path / "out", "a.tiff").normalized[0][:, 90:390, 4796:5196]
+    dataset.plan_file(dataset.record("a.tiff").key).delete()
+    for shard in dest.glob("slides/a.tiff.zarr/*/[0123]/c/0/0/1"):
+        shard.unlink()
     [finding] = verify(dataset, repair=True)
-    assert "stainops run" in finding.unrepaired
-    assert len(run_here(tmp_path / "in", tmp_path / "out").ended) == 1
+    assert (len(finding.damage), finding.unrepaired) == (9, None)
+    assert (open_slide(dest, "a.tiff").normalized[0][:, 90:390, 4796:5196] == tissue).all()
     assert not any(finding.damage for finding in verify(dataset))

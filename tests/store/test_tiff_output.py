@@ -116,8 +116,8 @@ def test_damage_is_found_and_repaired(folder, tiff, tmp_path, damage):
     elif damage == "gone":
         file.unlink()
     else:
-        run_here(put_slide(tmp_path / "b.tiff"), tmp_path / "other", outputs="tiff", method="macenko")
-        shutil.copy(tmp_path / "other/tiff/b.tiff.tif", file)
+        run_here(put_slide(tmp_path / "a.tiff"), tmp_path / "other", outputs="tiff", method="macenko")
+        shutil.copy(tmp_path / "other/tiff/a.tiff.tif", file)
 
     [quickly] = verify(Dataset.open(dest), quick=True)
     assert bool(quickly.damage) == (damage != "flipped")
