@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -9,10 +10,16 @@ import pytest
 import tifffile
 
 from stainops.engine import Failure
-from stainops.errors import SetupError
+from stainops.errors import SetupError, StorageError
 from stainops.pipeline import processing
+from stainops.pipeline.apply import Work, apply_block
+from stainops.pipeline.estimate import estimate
+from stainops.pipeline.run import Run
+from stainops.settings import Settings
+from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
+from stainops.store.lease import latest_lease
 from tests.support.archives import contents, islands, put_slide, table
 from tests.support.datasets import run_here
 
@@ -147,3 +154,31 @@ def test_a_password_in_a_setting_is_refused_unrepeated(source, tmp_path, setting
     with pytest.raises(SetupError, match="must not hold credentials") as refusal:
         run_here(source, tmp_path / "out", **{setting: "s3://key:hunter2@bucket/a"})
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_worker_of_a_superseded_run_changes_nothing(source, tmp_path):
+    with Run(str(source), str(tmp_path / "out"), Settings()) as paused:
+        [job] = paused.discover().to_process
+        dataset = replace(
+            Dataset.open(tmp_path / "out"), lease=latest_lease(Location.parse(tmp_path / "out"))
+        )
+        plan = estimate(dataset, job, 600)
+    run_here(source, tmp_path / "out")
+    before, work = stamps(tmp_path / "out"), Work(dataset, job.slide.files, plan)
+    for wake in (lambda: estimate(dataset, job, 600), lambda: apply_block(work, plan.layout().blocks(0)[0])):
+        with pytest.raises(StorageError, match="another run has taken over"):
+            wake()
+    assert stamps(tmp_path / "out") == before
+
+
+def test_accept_works_by_file_name_or_says_why_not(tmp_path, caplog):
+    brown = np.random.default_rng(0).normal((150, 110, 70), 15, (300, 300, 3)).astype(np.uint8)
+    (tmp_path / "in/a").mkdir(parents=True)
+    tifffile.imwrite(tmp_path / "in/a/brown.tiff", brown)
+    tifffile.imwrite(tmp_path / "in/a/grey.tiff", brown[..., 0])
+    for processed in (2, 0):
+        summary = run_here(tmp_path / "in", tmp_path / "out", accept=["brown.tiff", "grey.tiff", "typo.tiff"])
+        assert len(summary.ended) == processed
+    assert table(tmp_path / "out")["a/brown.tiff"]["usable"]
+    assert "--accept cannot overrule a/grey.tiff" in caplog.text
+    assert "--accept 'typo.tiff' fits no slide" in caplog.text

@@ -74,3 +74,18 @@ def test_a_bad_reference_stops_the_run_before_it_writes(source, tmp_path):
     with pytest.raises(SetupError, match="as the reference"):
         run_here(source, tmp_path / "out", reference=str(tmp_path / "nothing.png"))
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("newer", [{"unheard": 1}, {"method": "unheard"}, {"outputs": ["unheard"]}])
+def test_a_setting_of_a_newer_release_is_not_taken_for_damage(source, tmp_path, newer):
+    run_here(source, tmp_path / "out", outputs="none")
+    manifest = json.loads((file := tmp_path / "out/dataset.json").read_text())
+    file.write_text(json.dumps(manifest | {"settings": manifest["settings"] | newer}))
+    with pytest.raises(SetupError, match="written by a newer release"):
+        Dataset.open(tmp_path / "out")
+
+
+@pytest.mark.parametrize("ignored", [{"p": 0.5}, {"prior": "ruifrok"}])
+def test_a_setting_that_the_method_would_ignore_is_refused(source, tmp_path, ignored):
+    with pytest.raises(SetupError, match="means nothing to --method macenko"):
+        run_here(source, tmp_path / "out", method="macenko", **ignored)

@@ -1,6 +1,8 @@
 """A dataset of every released format version, exactly as that release wrote it, must open whole."""
 
+import shutil
 import zipfile
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -9,19 +11,24 @@ import zarr
 
 import stainops
 from stainops.pipeline.repair import verify
-from stainops.store.dataset import Dataset
-from tests.support.archives import put_slide, table
+from stainops.storage import Location
+from stainops.store.dataset import FORMAT_VERSION, Dataset
+from tests.support.archives import contents, put_slide, table
 from tests.support.datasets import run_here
 
 DONE = ["a/small.tiff", "b/long.tiff"]
 
 
+def unpacked(version, folder):
+    name = f"format-{version}"
+    with zipfile.ZipFile(Path(__file__).with_name(f"{name}.zip")) as archive:
+        archive.extractall(folder / name)
+    return folder / name
+
+
 @pytest.fixture(params=[1])
 def frozen(request, tmp_path):
-    name = f"format-{request.param}"
-    with zipfile.ZipFile(Path(__file__).with_name(f"{name}.zip")) as archive:
-        archive.extractall(tmp_path / name)
-    return tmp_path / name
+    return unpacked(request.param, tmp_path)
 
 
 def test_every_pixel_and_tile_is_read(frozen):
@@ -54,3 +61,34 @@ def test_a_run_adds_to_it_and_redoes_nothing(frozen, s3, bucket):
     }
     rows = table(f"{url}/out")
     assert (rows["a/small.tiff"]["patient"], rows["a/blank.tiff"]["status"]) == ("007", "rejected")
+
+
+@pytest.mark.parametrize("writes_before_a_kill", [None, 2, 5])
+def test_migration_keeps_images_index_and_look(tmp_path, writes_before_a_kill, monkeypatch):
+    def write_until_killed(self, *parts, write=Location.write):
+        if "/lease/" not in self.path and next(writes) == writes_before_a_kill:
+            raise KeyboardInterrupt
+        write(self, *parts)
+
+    folder, writes = unpacked(1, tmp_path), count()
+    dest, before = folder / "out", contents(folder / "out")
+    tiles = [image.tobytes() for image, _ in stainops.TileDataset(dest)]
+    (folder / "in/b/long.tiff").rename(folder / "in/b/renamed.tiff")
+    shutil.copy(folder / "in/a/small.tiff", folder / "in/b/copy.tiff")
+    monkeypatch.setattr(Location, "write", write_until_killed)
+    if writes_before_a_kill:
+        with pytest.raises(KeyboardInterrupt):
+            run_here(folder / "in", dest, moved_from="s3://format-1/in")
+        assert len(stainops.TileDataset(dest)) == len(tiles)
+    run_here(folder / "in", dest, moved_from="s3://format-1/in")
+
+    manifest = Dataset.open(dest).manifest
+    assert (manifest.format_version, manifest.settings.match) == (FORMAT_VERSION, "p99")
+    assert {(key.replace("long", "renamed"), digest) for key, digest in before.items()} < contents(
+        dest
+    ).items()
+    assert [image.tobytes() for image, _ in stainops.TileDataset(dest)] == tiles
+    assert table(dest)["b/copy.tiff"]["duplicate_of"] == "a/small.tiff"
+    old, new = (stainops.open_slide(dest, name).normalized[0][:] for name in ("a/small.tiff", "b/copy.tiff"))
+    assert np.abs(old.astype(int) - new).mean() < 2
+    assert not any(finding.damage for finding in verify(Dataset.open(dest)))
