@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import model_validator
 
 from stainops.archive.content import Content
+from stainops.storage import Location
 
 
 class Identity(Content):
@@ -27,5 +28,7 @@ class Identity(Content):
         """Format 1 did not record the endpoint, so its slides may be on any."""
         return self.source_endpoint == endpoint or not (self.source_endpoint or self.is_thorough)
 
-    def lies_under(self, url: str) -> bool:
-        return f"{self.source}/".startswith(f"{url.rstrip('/')}/")
+    def is_from(self, source: Location, moved_from: str | None) -> bool:
+        """Whether it came from this SOURCE, or from where that used to be."""
+        roots = [moved_from, source.url if self.is_on(source.endpoint) else None]
+        return f"{self.source}/".startswith(tuple(f"{root.rstrip('/')}/" for root in roots if root))

@@ -60,7 +60,7 @@ def trace(
             alike = by_digest[content.source_digest]
             alike.sort(key=lambda one: _name(one.slide_id) != _name(slide.id))
             for one in alike:
-                if _is_same(slide, content, one) and _has_left(one, source):
+                if _is_same(slide, content, one) and _has_left(one, source, moved_from):
                     traces.known_as[slide.id] = one.slide_id
                     alike.remove(one)
                     break
@@ -93,9 +93,9 @@ def _is_replaced_by(slide: ListedSlide, known: Identity, moved_from: str | None)
     return _is_at(slide, known) or known.source in (moved_from, f"{moved_from}/{slide.id}")
 
 
-def _has_left(known: Identity, source: Location) -> bool:
+def _has_left(known: Identity, source: Location, moved_from: str | None) -> bool:
     """Under SOURCE, the listing has told. A store that cannot be asked is taken to have the slide still."""
-    if known.lies_under(source.url) and known.is_on(source.endpoint):
+    if known.is_from(source, moved_from):
         return True
     with suppress(StorageError):
         place = Location.parse(known.source)

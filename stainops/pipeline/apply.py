@@ -66,7 +66,7 @@ def finish_slide(work: Work, *children: Chunks) -> None:
     for writer in writers:
         writer.finish()
     work.dataset.fence()
-    commit(work.dataset, work.plan.record)
+    commit(work.dataset, work.plan)
 
 
 def encode_block(

@@ -34,11 +34,12 @@ class Archive:
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """A slide to process. If its identity has a key, it is finished, and only lacks some outputs."""
+    """A slide to process. If its identity has a key, it is finished, and only lacks some of `outputs`."""
 
     slide: ListedSlide
     identity: Identity
     description: Description
+    outputs: tuple[Output, ...] = ()
     arrival: int = 0
     accept: bool = False
     used_keys: tuple[str, ...] = ()
@@ -88,7 +89,7 @@ def discover(archive: Archive, index: Index, settings: Settings) -> Backlog:
     ours = {
         slide_id: row
         for slide_id, row in (index.failures | rows).items()
-        if slide_id not in traced and slide_id != row.source and is_ours(row, source, moved_from)
+        if slide_id not in traced and slide_id != row.source and row.is_from(source, moved_from)
     }
     # What DEST knew of each slide of this SOURCE, by its present name. A changed file keeps its facts.
     earlier = ours | {slide_id: rows[known] for slide_id, known in traces.known_as.items()}
@@ -107,7 +108,7 @@ def discover(archive: Archive, index: Index, settings: Settings) -> Backlog:
         backlog.listed[slide.id] = slide
         accept = is_accepted(slide.id, settings.accept) or description.decision == "keep"
         identity = _identity(slide, row, traces.contents.get(slide.id))
-        job = Job(slide, identity, description, arrival, accept, tuple(used_keys.get(slide.id, ())))
+        job = Job(slide, identity, description, wanted, arrival, accept, tuple(used_keys.get(slide.id, ())))
         if fault := traces.faults.get(slide.id):
             # If its ID is another slide's, it gets a row under its URL, and the other's stays as it is.
             is_stranger = slide.id in rows and row is None
@@ -115,7 +116,7 @@ def discover(archive: Archive, index: Index, settings: Settings) -> Backlog:
                 job.failure(fault).replace(slide_id=slide.url if is_stranger else slide.id)
             )
         elif row and is_known:
-            _sort_known(backlog, replace(job, arrival=row.arrival), row, wanted, settings)
+            _sort_known(backlog, replace(job, arrival=row.arrival), row, settings)
         else:  # polygons that were drawn on another file would land anywhere
             backlog.to_process.append(replace(job, description=description.replace(outlines=None)))
 
@@ -130,16 +131,7 @@ def discover(archive: Archive, index: Index, settings: Settings) -> Backlog:
     return backlog
 
 
-def is_ours(slide: Identity, source: Location, moved_from: str | None) -> bool:
-    """Whether a slide of the dataset came from this SOURCE."""
-    if moved_from and slide.lies_under(moved_from):
-        return True
-    return slide.lies_under(source.url) and slide.is_on(source.endpoint)
-
-
-def _sort_known(
-    backlog: Backlog, job: Job, row: SlideRow, wanted: tuple[Output, ...], settings: Settings
-) -> None:
+def _sort_known(backlog: Backlog, job: Job, row: SlideRow, settings: Settings) -> None:
     """For a slide whose content the dataset has, under this name or another."""
     amended = row.replace(job.identity, job.description, key=row.key)
     is_rescaled = amended.table_mpp != row.table_mpp
@@ -150,12 +142,13 @@ def _sort_known(
     if is_rescaled or amended.outlines != row.fitted_outlines or is_overruled(amended, accept=job.accept):
         amended = amended.replace(table_mpp=row.table_mpp)  # until it is redone
         backlog.to_process.append(job)
-    elif row.has_output and set(wanted) - set(row.outputs):
-        backlog.to_process.append(
-            replace(job, identity=job.identity.replace(key=row.key), present=row.outputs)
-        )
-    elif settings.delete_outputs:
-        amended = amended.replace(outputs=tuple(output for output in row.outputs if output in wanted))
+    elif row.has_output:
+        outputs = tuple(sorted({*job.outputs, *(() if settings.delete_outputs else row.outputs)}))
+        if set(outputs) <= set(row.outputs):
+            amended = amended.replace(outputs=outputs)
+        else:  # what is to go stays until what is to come is whole
+            identity = job.identity.replace(key=row.key)
+            backlog.to_process.append(replace(job, identity=identity, outputs=outputs, present=row.outputs))
     if amended != row or not row.is_thorough:
         backlog.to_amend[row.slide_id] = amended
 

@@ -26,9 +26,10 @@ def estimate(dataset: Dataset, job: Job, timeout: float) -> Plan | Record:
     """Return the slide's plan once it is stored, or its record if it is rejected."""
     earlier = dataset.record(job.slide.id)
     if earlier and earlier.key == job.identity.key:
-        outputs = tuple(sorted({*earlier.outputs, *dataset.manifest.settings.outputs}))
         plan = dataset.finished(job.slide.id)
-        return _begin(dataset, plan.replace(record=earlier.replace(outputs=outputs), present=earlier.outputs))
+        return _begin(
+            dataset, plan.replace(record=earlier.replace(outputs=job.outputs), present=earlier.outputs)
+        )
 
     allow(timeout * (1 + job.slide.size / _BYTES_PER_TIMEOUT))
     record = first_record(job, job.identity if job.identity.is_thorough else Content.of(job.slide.files))

@@ -12,7 +12,7 @@ from stainops.archive.labelling import cohort_notices
 from stainops.errors import SetupError, StorageError
 from stainops.pipeline import accepting, recipe
 from stainops.pipeline.amending import amend
-from stainops.pipeline.discover import Backlog, Job, discover, is_ours, list_archive, memo_file
+from stainops.pipeline.discover import Backlog, Job, discover, list_archive, memo_file
 from stainops.pipeline.editing import recovered
 from stainops.pipeline.progress import Progress, Watcher
 from stainops.pipeline.room import require_room
@@ -147,7 +147,7 @@ class Run(ExitStack):
         ended = [
             slide_id
             for slide_id, row in index.failures.items()
-            if slide_id not in again and (slide_id == row.source or is_ours(row, source, moved_from))
+            if slide_id not in again and (slide_id == row.source or row.is_from(source, moved_from))
         ]
         begun = [slide_id for slide_id in (*ended, *index.pending - again) if not keys.fault_of(slide_id)]
         for slide_id in ended:

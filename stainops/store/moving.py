@@ -13,7 +13,7 @@ from stainops.archive.content import Frozen
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.store.outputs import OUTPUTS
-from stainops.store.records import Record
+from stainops.store.records import Plan, Record
 
 _JOURNALS = "ledger/moves"
 
@@ -30,10 +30,11 @@ class _Journal(Frozen):
     is_cleared: bool = False
 
 
-def commit(dataset: Dataset, record: Record) -> None:
-    """Mark a slide complete. Staged outputs, now whole, take the place of the earlier ones."""
-    if dataset.staged:
-        move(dataset, [Move(record=record, origin=None)])
+def commit(dataset: Dataset, plan: Plan) -> None:
+    """Mark a slide complete. Its outputs, now whole, take the place of any earlier ones."""
+    record = plan.record
+    if plan.replaces or plan.present:
+        move(dataset, [Move(record=record, origin=None if plan.replaces else record.slide_id)])
     else:
         dataset.write_record(record)
         dataset.attempt(record.slide_id).delete_tree()

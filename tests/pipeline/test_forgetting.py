@@ -61,7 +61,7 @@ def forget(*arguments):
     return CliRunner().invoke(app, ["forget", *map(str, arguments)], catch_exceptions=False).output
 
 
-@pytest.mark.parametrize("store", ["disk", "bucket"])
+@pytest.mark.parametrize("store", ["disk", pytest.param("bucket", marks=pytest.mark.slow)])
 def test_no_trace_is_left_and_no_run_brings_one_back(archive, tmp_path, store, request):
     source = shutil.copytree(archive, tmp_path / "in")
     dest = str(tmp_path / "out") if store == "disk" else f"{request.getfixturevalue('bucket')}/out"

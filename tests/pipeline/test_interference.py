@@ -20,7 +20,7 @@ from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
 from stainops.store.lease import latest_lease
-from tests.support.archives import contents, islands, put_slide, table
+from tests.support.archives import contents, islands, put_slide, stamps, table
 from tests.support.datasets import run_here
 
 

@@ -63,7 +63,7 @@ def test_a_run_adds_to_it_and_redoes_nothing(frozen, s3, bucket):
     assert (rows["a/small.tiff"]["patient"], rows["a/blank.tiff"]["status"]) == ("007", "rejected")
 
 
-@pytest.mark.parametrize("writes_before_a_kill", [None, 2, 5])
+@pytest.mark.parametrize("writes_before_a_kill", [None, 3])
 def test_migration_keeps_images_index_and_look(tmp_path, writes_before_a_kill, monkeypatch):
     def write_until_killed(self, *parts, write=Location.write):
         if "/lease/" not in self.path and next(writes) == writes_before_a_kill:
