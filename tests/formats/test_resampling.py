@@ -1,4 +1,5 @@
 import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -73,6 +74,16 @@ def test_nor_on_how_the_work_is_cut_up(monkeypatch, downsample, filter):
 def test_no_white_bleeds_in_at_the_edges(downsample, filter):
     dark = np.full((83, 123, 3), 40, np.uint8)
     assert (scaled(Pyramid({1: dark, 4: shrink(dark, 4)}), downsample, filter) == 40).all()
+
+
+@pytest.mark.parametrize(
+    ("downsample", "checksum"),
+    [(0.7, 3187509434), (1.002, 3245877913), (1.984, 2383765777), (3.3, 3678194439)],
+)
+def test_area_gives_the_very_pixels_of_the_first_release(downsample, checksum):
+    """Slides of format 1 are repaired with it."""
+    pattern = (np.arange(NOISE.size) ** 2 % 251).astype(np.uint8).reshape(NOISE.shape)
+    assert zlib.crc32(scaled(ArraySlide(pattern), downsample)) == checksum
 
 
 @given(st.floats(0.3, 8))
