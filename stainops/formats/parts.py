@@ -11,10 +11,11 @@ from stainops.formats.staging import Stage
 from stainops.storage import Entry
 
 SUFFIXES = (".mrxs", ".vms", ".vmu")
-MIRAX_INDEX = "Slidedat.ini"
+_MIRAX_INDEX = "Slidedat.ini"
 
 _MIRAX_PART, _VMS_PART = r"FILE_\d+|INDEXFILE", r"ImageFile[(\d, )]*|MapFile"
 _VMS_HINTS, _VMS_MACRO = "OptimisationFile", "MacroImage"
+_MIRAX_FILE = re.compile(rf"[^.].*\.dat|{_MIRAX_INDEX}", re.IGNORECASE)
 _MIRAX_PICTURES = rb"ScanDataLayer_Slide(Barcode|Preview|Thumbnail)"
 
 
@@ -28,11 +29,8 @@ def parts_of(main: Entry) -> Parts:
     """Those that exist. Raises `StorageError`."""
     name, folder = PurePosixPath(main.location.name), main.location.parent
     if name.suffix.lower() == ".mrxs":
-        found = (folder / name.stem).entries(deep=False)
-        is_part = re.compile(rf"[^.].*\.dat|{MIRAX_INDEX}", re.IGNORECASE).fullmatch
-        return Parts(
-            sorted((e for e in found if is_part(e.location.name)), key=lambda e: e.location.name), []
-        )
+        found = {entry.location.name: entry for entry in (folder / name.stem).entries(deep=False)}
+        return Parts([found[name] for name in sorted(found) if _MIRAX_FILE.fullmatch(name)], [])
     if name.suffix.lower() not in SUFFIXES or main.size > limits.MAX_HEADER_BYTES:
         return Parts([], [])
     index = main.location.read()
@@ -47,20 +45,16 @@ def parts_of(main: Entry) -> Parts:
 def mirax_stage(files: Sequence[Entry]) -> Stage:
     """The .mrxs file is a preview that may show the label. OpenSlide needs only its name."""
     parts = files[1:] or parts_of(files[0]).scan
-    index = _read(*_named([MIRAX_INDEX], parts).values())
+    index = _read(*_named([_MIRAX_INDEX], parts).values())
     if any("FLUOR" in kind for kind in _values(index, "SLIDE_TYPE")):
         raise faults.fluorescence()
-    for across, down in zip(_values(index, "IMAGENUMBER_X"), _values(index, "IMAGENUMBER_Y"), strict=False):
-        limits.check_tile_count(int(across) * int(down))
-    for width, height in zip(
-        _values(index, "DIGITIZER_WIDTH"), _values(index, "DIGITIZER_HEIGHT"), strict=False
-    ):
-        limits.check_piece(int(width), int(height), 4 * int(width) * int(height))
-    data = {f"slide/{name}": part for name, part in _named(_values(index, _MIRAX_PART), parts).items()}
-    # OpenSlide looks into each picture that it knows by name.
-    return Stage(
-        {"slide.mrxs": b"", **data, f"slide/{MIRAX_INDEX}": re.sub(_MIRAX_PICTURES, b"Unread", index)}
-    )
+    limits.check_tile_count(_largest(index, "IMAGENUMBER_X") * _largest(index, "IMAGENUMBER_Y"))
+    width, height = _largest(index, "DIGITIZER_WIDTH"), _largest(index, "DIGITIZER_HEIGHT")
+    limits.check_piece(width, height, 4 * width * height)
+    named = _named(_values(index, _MIRAX_PART), parts)
+    index = re.sub(_MIRAX_PICTURES, b"Unread", index)  # OpenSlide looks into those that it knows by name
+    inside = {f"slide/{name}": part for name, part in named.items()}
+    return Stage({"slide.mrxs": b"", **inside, f"slide/{_MIRAX_INDEX}": index})
 
 
 def vms_stage(files: Sequence[Entry]) -> Stage:
@@ -79,6 +73,10 @@ def _read(index: Entry) -> bytes:
 def _values(index: bytes, keys: str) -> list[str]:
     text = index.decode(errors="surrogateescape")
     return re.findall(rf"(?m)^[ \t]*(?:{keys})[ \t]*=[ \t]*(.*?)\s*$", text)
+
+
+def _largest(index: bytes, key: str) -> int:
+    return max(map(int, _values(index, key)))
 
 
 def _named(names: Sequence[str], parts: Sequence[Entry]) -> dict[str, Entry]:
