@@ -126,9 +126,3 @@ def _look_alikes(slides: Collection[Labelled]) -> Iterator[str]:
             if first != value:
                 kept = ", though they share a split" if fact == "patient" else ""
                 yield f"{first!r} and {value!r} count as two {fact}s{kept}; if they are one, spell them alike"
-
-
-def from_table(table: Any, slide_ids: Iterable[str], departed: Iterable[str] = ()) -> Any:
-    from stainops.archive.joining import from_tables
-
-    return from_tables([table], {i: i for i in (*slide_ids, *departed)}, {})

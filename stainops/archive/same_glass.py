@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.cluster.hierarchy import DisjointSet
 
 from stainops.archive.labelling import gist
 from stainops.slides.fingerprint import PATTERN_BITS, landmarks
@@ -41,15 +40,17 @@ def same_glass(
     def patients_of(index: int) -> set[str]:
         return {gist(patient) for patient in map((patients or {}).get, slides[index]) if patient}
 
-    groups = DisjointSet(range(len(marks)))
+    groups = np.arange(len(marks))
     for first, second in _candidates(marks):
-        if not groups.connected(first, second):
+        if groups[first] != groups[second]:
             ours, theirs = patients_of(first), patients_of(second)
             differ = ours and theirs and ours.isdisjoint(theirs)
             if agreement(marks[first], marks[second]) >= (ENOUGH_AGAINST_THE_TABLE if differ else ENOUGH):
-                groups.merge(first, second)
-    joined = (sorted(slide for index in group for slide in slides[index]) for group in groups.subsets())
-    return sorted(group for group in joined if len(group) > 1)
+                groups[groups == groups[second]] = groups[first]
+    members = defaultdict(list)
+    for group, ids in zip(groups.tolist(), slides, strict=True):
+        members[group] += ids
+    return sorted(sorted(ids) for ids in members.values() if len(ids) > 1)
 
 
 def agreement(ours: Landmarks, theirs: Landmarks) -> int:

@@ -10,7 +10,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from scipy import fft, ndimage
+from scipy import ndimage
 
 from stainops.slides.survey import Survey
 
@@ -27,6 +27,7 @@ _SIGMAS = 1.4 * 2 ** (np.arange(8) / 3)
 _WINDOW = 12  # sigmas across
 _SAMPLES = 16  # across the window
 _FAINTEST = 0.002  # a blob's contrast, below which it may be noise
+_COSINES = np.cos(np.pi * np.arange(8)[:, None] * (np.arange(_SAMPLES) + 0.5) / _SAMPLES)
 # The DCT's lowest 8 x 8 frequencies, steadiest first, less the mean and the two that set the pose.
 _FREQUENCIES = sorted(np.ndindex(8, 8), key=lambda frequency: math.hypot(*frequency))[3:]
 
@@ -106,7 +107,7 @@ def _codes(
         y[:, None, None] + reach * across[:, None],
         x[:, None, None] + reach * across,
     )
-    spectra = fft.dctn(ndimage.map_coordinates(blurred, places, order=1), axes=(1, 2))[:, :8, :8]
+    spectra = _COSINES @ ndimage.map_coordinates(blurred, places, order=1) @ _COSINES.T
     flip_y, flip_x = spectra[:, 1, 0] < 0, spectra[:, 0, 1] < 0
     transposed = np.abs(spectra[:, 1, 0]) > np.abs(spectra[:, 0, 1])
     spectra[flip_y, 1::2] *= -1

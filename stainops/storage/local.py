@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from stainops.storage import atomic
-from stainops.storage.atomic import PARTIAL_SUFFIX as PARTIAL_SUFFIX
 from stainops.storage.backend import Backend, Buffer, OnError, Stat
 
 

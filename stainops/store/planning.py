@@ -6,6 +6,7 @@ from stainops.errors import UnreadableError
 from stainops.formats.resampling import scaled_size, snapped
 from stainops.formats.slide import Slide
 from stainops.slides.appearance import measure
+from stainops.slides.fingerprint import fingerprint
 from stainops.slides.fitting import Assessment, assess
 from stainops.slides.outlines import Outlines
 from stainops.slides.stain_names import is_he
@@ -42,6 +43,7 @@ def plan_slide(
         flags=[*assessment.flags, *outcome.flags],
         amounts=assessment.amounts,
         stain_evidence=assessment.stain_evidence,
+        glass=fingerprint(survey),
         outputs=recipe.outputs,
         format=slide.format,
         icc=slide.icc,

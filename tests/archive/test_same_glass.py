@@ -13,7 +13,9 @@ from stainops.slides.fingerprint import LANDMARK, fingerprint, landmarks
 from stainops.slides.opening import open_slide
 from stainops.slides.survey import survey
 from stainops.storage import Location
-from stainops.synthetic import CENTRES, render, tissue
+from stainops.synthetic import CENTRES, render, tissue, write_slide
+from tests.support.archives import table
+from tests.support.datasets import run_here
 
 
 @cache
@@ -96,3 +98,16 @@ def test_real_twins_are_one_glass_and_other_cases_are_not(data):
     prints = {str(path): of_file(path) for path in [*twins, *scanners, *others]}
     assert all(prints.values())
     assert same_glass(prints) == [sorted(map(str, scanners)), sorted(map(str, twins))]
+
+
+def test_a_run_names_the_first_slide_of_each_glass(tmp_path):
+    (tmp_path / "in").mkdir()
+    for name, seed, centre in [("a", 0, "centre-a"), ("b", 1, "centre-a"), ("rescan", 0, "centre-b")]:
+        write_slide(tmp_path / f"in/{name}.tiff", render(section(seed), CENTRES[centre]), mpp=2)
+    run_here(tmp_path / "in", tmp_path / "out", outputs=())
+    rows = table(tmp_path / "out").values()
+    assert [(row["same_glass_as"], row["duplicate_of"]) for row in rows] == [
+        ("a.tiff", None),
+        (None, None),
+        ("a.tiff", None),
+    ]
