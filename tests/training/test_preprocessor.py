@@ -59,7 +59,7 @@ def test_what_is_no_slide_or_no_preprocessor_is_refused_by_name(built, tmp_path)
 
 
 def batch(dest, output, **options):
-    rows = index(dest).query("slide_id != @LARGE")[::15]
+    rows = (tiles := index(dest))[tiles.slide_id != LARGE][::15]
     return rows, np.stack([image for image, _ in TileDataset(dest, output=output, tiles=rows, **options)])
 
 
