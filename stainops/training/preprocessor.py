@@ -56,7 +56,7 @@ class Preprocessor(Frozen):
         index = IndexReader(index_file(dataset.root, name))
         if index.provenance is None:
             raise SetupError(
-                f"{index.name} does not record its options; run `stainops tiles` again, which keeps the splits"
+                f"{index.name} does not record its options; run `stainops tiles` again: the splits stay"
             )
         # The file leaves the hospital, so it names no slide and no path.
         unnamed = (
@@ -117,7 +117,8 @@ class Preprocessor(Frozen):
             masks = decoded_shares(encoded_shares(assessment.survey, plan.record.width))
             tiles, span = cut(slide, masks, tiling)
         except (RejectedError, UnreadableError) as error:
-            raise type(error)(f"{location}: {error}") from None
+            error.args = (f"{location}: {error}",)
+            raise
         (doubt,) = stain_doubts([location.name], [UNKNOWN_CENTRE], [assessment.stain_evidence], [None])
         if doubt and not accept:
             log.warning("A run would hold %s out of training, as %s", location, doubt)

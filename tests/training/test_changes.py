@@ -41,7 +41,8 @@ def run(source, tmp_path):
 
 
 @pytest.fixture
-def format_1(tmp_path):
+def format_1(tmp_path, monkeypatch, deaf):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{deaf}")  # its records name a bucket as their source
     with zipfile.ZipFile(Path(__file__).parents[1] / "released/format-1.zip") as archive:
         archive.extractall(tmp_path)
     return tmp_path / "out"
@@ -113,7 +114,7 @@ def test_format_1_keeps_its_index_when_moved_and_its_splits_when_indexed_again(f
     amend(format_1, "a/small.tiff", split="train")
     (source := format_1.with_name("in")).joinpath("b/empty.svs").unlink()
     (source / "a").rename(source / "leeds")
-    run_here(source, format_1)
+    run_here(source, format_1, moved_from="s3://format-1/in")
     before = [(slide_id.replace("a/", "leeds/"), *rest) for slide_id, *rest in before]
     assert served(format_1) == before
     for _ in ("from splits.json", "from the index"):

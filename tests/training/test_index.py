@@ -58,9 +58,11 @@ def test_tiles_cover_a_slide_and_know_their_share_of_tissue(dest, options, span,
     ]
     truth = np.zeros((1103, 4701), bool)
     truth[:300, :400] = truth[400:700, 3900:4300] = truth[803:, 4301:] = True
-    shares = np.array([truth[t.y : t.y + span, t.x : t.x + span].mean() for t in tiles.itertuples()])
-    assert (tiles.tissue - shares).max() < 0.15
-    assert np.corrcoef(tiles.tissue, shares)[0, 1] > 0.95  # the lumen of a gland is no tissue
+    least, most = (
+        np.array([mask[t.y : t.y + span, t.x : t.x + span].mean() for t in tiles.itertuples()])
+        for mask in (truth, ndimage.maximum_filter(truth, 81))  # the section's outline is known to 20 µm
+    )
+    assert tiles.tissue.between(least - 0.05, most + 0.05).all()
 
     write_tiles(dest, **options)
     assert len(index(dest).query("slide_id == @LARGE")) == (tiles.tissue >= 0.5).sum()

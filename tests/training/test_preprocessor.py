@@ -8,7 +8,7 @@ from stainops.errors import RejectedError, SetupError
 from stainops.synthetic import write_slide
 from tests.support.archives import islands, put_slide
 from tests.support.datasets import build_dataset
-from tests.training.cohort import distance, index
+from tests.training.cohort import LARGE, distance, index
 
 
 @pytest.fixture(scope="module")
