@@ -14,7 +14,8 @@ set -euo pipefail
 
 # Other jobs share the nodes and the network, so the port and the token are this job's own.
 port=$((20000 + SLURM_JOB_ID % 10000))
-read -r head _ < <(getent ahostsv4 "$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)")
+first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p) # where this script runs
+head=$(python3 -c 'import socket, sys; print(socket.gethostbyname(sys.argv[1]))' "$first")
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_USAGE_STATS_ENABLED=0
 # What stainops.engine.cluster gives the workers of an embedded cluster.

@@ -16,15 +16,17 @@ from stainops.storage.location import CREDENTIALS_IN_URL
 _ADVICE = "must not hold credentials or a query; set them in the worker's environment"
 _PATTERN = rf"{CREDENTIALS_IN_URL}|^\w+:[^@]*@[\w.-]+:\d+$"  # the last is a login before host:port
 _PLAIN: dict[str, Any] = {"not": {"description": f"A URL {_ADVICE}", "type": "string", "pattern": _PATTERN}}
+_FIELDS: dict[str, Any] = {"patternProperties": {".": _PLAIN | {"items": _PLAIN}}}
 
 PlainUrl = Annotated[str, Field(json_schema_extra=_PLAIN)]
-PlainSettings = Annotated[Settings, Field(json_schema_extra={"patternProperties": {".": _PLAIN}})]
+PlainSettings = Annotated[Settings, Field(json_schema_extra=_FIELDS)]
 
 
 def refuse_credentials(parameters: Mapping[str, Any]) -> None:
     """Raise if any value, at any depth, is a URL with credentials. The error does not repeat it."""
     for name, value in parameters.items():
-        if isinstance(value, Mapping):
-            refuse_credentials(value)
-        elif isinstance(value, str) and re.search(_PATTERN, value):
-            raise SetupError(f"{name} {_ADVICE}")
+        for part in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(part, Mapping):
+                refuse_credentials(part)
+            elif isinstance(part, str) and re.search(_PATTERN, part):
+                raise SetupError(f"{name} {_ADVICE}")

@@ -187,12 +187,14 @@ def second(service, tmp_path_factory):
     folder = tmp_path_factory.mktemp("second")
     (folder / "flows.py").write_text("raise ImportError('this is the user\\'s own')")
     put_slide(folder / "in/a.tiff")
+    (folder / "cohort.csv").write_text("slide,label\na.tiff,tumour\n")
+    settings = {"method": "macenko", "table": "cohort.csv"}
     (folder / "in/*[b](c)*.svs").touch()
     command = ["stainops", "serve", "in", "York", f"--cron={RARELY}", "--seed=3", "--engine=inline"]
     with started(folder / "log", *command, cwd=folder, env=service.environment):
         scheduled, ad_hoc = re.findall(r"stainops/(\S+-york-\w+)", (folder / "log").read_text())
         with Lease(Location.parse(str(folder / "York"))):
-            run = service.request_run(ad_hoc, parameters={"settings": {"method": "macenko"}}).json()
+            run = service.request_run(ad_hoc, parameters={"settings": settings}).json()
             eventually(lambda: "Waiting for another run" in (folder / "log").read_text())
         return SimpleNamespace(scheduled=scheduled, run=service.ended(run), dest=folder / "York")
 
@@ -208,6 +210,7 @@ def test_a_run_waits_for_its_turn_and_keeps_the_settings_that_it_does_not_give(s
     assert second.run["state"]["message"].startswith("1 done")
     recipe = json.loads((second.dest / "dataset.json").read_text())["settings"]
     assert (recipe["method"], recipe["seed"]) == ("macenko", 3)
+    assert table(second.dest)["a.tiff"]["label"] == "tumour"
 
 
 def test_a_name_that_looks_like_markdown_is_shown_as_code(service, second):
@@ -266,6 +269,7 @@ def test_cancelling_leaves_no_process_and_frees_the_dataset(service, stuck, buck
         {"source": f"s3://key:{PASSWORD}@slides"},
         {"dest": "s3://key:hunter2@datasets"},
         {"settings": {"table": "https://127.0.0.1/cohort.csv?token=hunter2"}},
+        {"settings": {"table": ["a.csv", f"s3://key:{PASSWORD}@tables/b.csv"]}},
         {"settings": {"address": f"me:{PASSWORD}@127.0.0.1:6379"}},
     ],
 )
