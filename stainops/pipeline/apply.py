@@ -56,7 +56,11 @@ def apply_block(work: Work, block: Block, *children: Chunks) -> Chunks:
 
 def finish_slide(work: Work, *children: Chunks) -> None:
     """Write the top block, which for a small slide is the only one, and mark the slide complete."""
-    writers, top = work.writers(), work.plan.layout().top
+    writers, top, record = work.writers(), work.plan.layout().top, work.plan.record
+    if top.tier and work.dataset.unstaged().record(record.slide_id) == record:
+        work.dataset.fence()  # an earlier try died while it cleared up
+        work.dataset.attempt(record.slide_id).delete_tree()
+        return
     files = encode_block(work, writers, top, children)[0] if writers else {}
     if top.tier or not writers:  # no source was read just now
         work.require_unchanged_source()

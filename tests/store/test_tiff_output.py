@@ -15,6 +15,7 @@ from PIL import Image
 
 import stainops
 from stainops.errors import StorageError
+from stainops.pipeline.apply import Work, finish_slide
 from stainops.pipeline.repair import verify
 from stainops.store.dataset import Dataset
 from stainops.store.outputs.tiff_writer import TiffWriter
@@ -102,6 +103,13 @@ def test_an_interrupted_slide_is_resumed_to_the_same_bytes(folder, tmp_path, mon
 
     run_here(folder / "in", tmp_path, outputs="tiff", method="macenko")
     assert contents(tmp_path, "tiff") == contents(folder / "out", "tiff")
+
+
+def test_the_last_task_can_be_run_again_once_the_parts_are_gone(folder, tiff):
+    dataset, written = Dataset.open(folder / "out"), tiff.stat().st_mtime_ns
+    plan = dataset.finished("a.tiff")
+    finish_slide(Work(dataset, plan.record.unchanged_source(), plan))
+    assert tiff.stat().st_mtime_ns == written
 
 
 @pytest.mark.parametrize("damage", ["flipped", "cut", "gone", "another's"])

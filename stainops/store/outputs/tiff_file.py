@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import IO, cast
 
 import google_crc32c
 import numpy as np
@@ -59,7 +60,7 @@ class SealedTiff:
 
     def read_header(self, layout: Layout) -> tuple[int, list[TileTable]]:
         """Its length, and the tables that it was made from."""
-        with tifffile.TiffFile(HeaderFile(self._entry())) as tiff:
+        with tifffile.TiffFile(cast(IO[bytes], HeaderFile(self._entry()))) as tiff:
             pages = [page.aspage() for page in tiff.pages]
             end = max(tag.valueoffset + tag.valuebytecount for page in pages for tag in page.tags)
             length = end + end % 2
