@@ -8,6 +8,8 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict
 
 from stainops.errors import RejectedError, UnreadableError
+from stainops.formats.header_file import HeaderFile
+from stainops.formats.recognition import DICOM, TIFF, format_of
 from stainops.slides.opening import open_slide
 from stainops.storage import Entry
 
@@ -39,9 +41,7 @@ class Content(Frozen):
 
     @classmethod
     def of(cls, files: Sequence[Entry]) -> Self:
-        tiles = None
-        with suppress(UnreadableError, RejectedError):
-            tiles = open_slide(files).tile_digest()
+        tiles = _tile_digest(files)
         checksums = files[0].location.each(lambda file: _checksum(file, must_compare=not tiles), files)
         return cls(
             source_size=sum(file.size for file in files),
@@ -67,6 +67,14 @@ class Content(Frozen):
 
 def digest(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=12).hexdigest()
+
+
+def _tile_digest(files: Sequence[Entry]) -> str | None:
+    """Other formats have no table that we read, and opening some of them would download them."""
+    with suppress(UnreadableError, RejectedError):
+        if files[0].size and format_of(HeaderFile(files[0])) in (TIFF, DICOM):
+            return open_slide(files).tile_digest()
+    return None
 
 
 def _sampled(file: Entry) -> str:
