@@ -55,7 +55,7 @@ def _ruling(entries: Entries) -> Ruling:
             if word.casefold() not in _DECISIONS:
                 raise SetupError(f"the decision {word!r} is not keep, exclude or undecided")
             says["decision"] = _DECISIONS[word.casefold()]
-    note = _verbatim(entries.known.get("note")).strip()
+    note = _verbatim(entries.known.get("note")).rstrip("\0").strip()
     if note or (says and "note" in entries.known):
         says["note"] = note or None
     return Ruling(entries.line, _verbatim(entries.known["slide"]), says)
@@ -66,7 +66,7 @@ def _verbatim(cell: object) -> str:
 
 
 def _fitting(names: Iterable[str], slides: Sequence[Identity]) -> dict[str, list[str]]:
-    """A name is an ID to the letter, or one that a slide had when it was reviewed, or as in a cohort table."""
+    """A name is taken as an ID to the letter, then as a former ID, and then as a cohort table takes it."""
     exact: dict[str, list[str]] = {}
     for slide in slides:
         for former in slide.former_ids:

@@ -14,7 +14,7 @@ def review(
     file: Annotated[
         str | None,
         typer.Argument(
-            metavar="[FILE]", help="A table of slide, decision (keep, exclude or undecided), note."
+            metavar="FILE", help="A table of slide, decision (keep, exclude or undecided), note."
         ),
     ] = None,
     masks: Annotated[
