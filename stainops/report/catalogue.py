@@ -35,6 +35,7 @@ def _entry(dataset: Dataset, row: SlideRow, distance: float | None) -> dict[str,
     has_pictures = row.has_output or row.status == "rejected"
     entry = {
         "id": row.slide_id,
+        "formerIds": list(row.former_ids),
         "centre": row.centre,
         "label": row.label,
         "standing": standing(row),

@@ -99,6 +99,17 @@ def test_slides_are_found_by_name_centre_flag_and_status(show, scratch_dataset):
     ]
 
 
+def test_marks_follow_a_rename_and_go_with_a_forgotten_slide(show, scratch_dataset):
+    page = show(scratch_dataset, [slide_row("old"), slide_row("secret")])
+    page.click(".card")
+    for key in ("x", "ArrowRight", "k"):
+        page.keyboard.press(key)
+    write_report(scratch_dataset, [slide_row("new", former_ids=("old",))])
+    page.reload()
+    assert page.get_attribute(".card", "data-mark") == "exclude"
+    assert "secret" not in page.evaluate("JSON.stringify(localStorage)")
+
+
 def test_centres_can_be_ranked_as_they_were_before(show, scratch_dataset):
     page = show(scratch_dataset, made_up_rows(40, 8))
     for column, moment in [(2, "after"), (1, "before")]:

@@ -27,13 +27,14 @@ ODD = '=b/ "x", é\u00a0;<i>.tiff'
 
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
-    """Three usable slides, one of two islands; one held, two rejected and one failed. Not to be changed."""
+    """Three usable slides, one of two islands; one held, two rejected, one failed. Not to be changed."""
     source = tmp_path_factory.mktemp("review") / "in"
     for seed, name in enumerate(["a/1.tiff", "a/2_PAS.tiff", ODD]):
         put_slide(source / name, seed=seed)
     (source / "b").mkdir()
     write_slide(source / "b/1.tiff", islands(1280, 512, [(60, 100), (800, 100)]))
-    Image.fromarray(np.ascontiguousarray(field(seed=4)[..., [1, 0, 1]])).save(source / "b/green.png")
+    brown = 255 * (field(seed=4)[..., 1:2] / 255) ** np.array([0.4, 0.7, 1])
+    Image.fromarray(brown.astype(np.uint8)).save(source / "b/brown.png")
     tifffile.imwrite(source / "b/dapi.tif", field()[..., 0].astype(np.uint16))
     (source / "b/empty.svs").touch()
     run_here(source, source.parent / "out", outputs="none")
@@ -89,7 +90,7 @@ def test_a_review_in_the_browser_is_saved_and_applied_and_the_next_index_obeys(s
     note = '=HYPERLINK("x"), keep; Zürich'
     page = show(Dataset.open(dest))
     page.click(".card")
-    marks = {"a/2_PAS.tiff": "k", "b/green.png": "k", ODD: "x", "a/1.tiff": "xu"}
+    marks = {"a/2_PAS.tiff": "k", "b/brown.png": "k", ODD: "x", "a/1.tiff": "xu"}
     for _ in table(dest):
         for key in marks.get(shown := page.text_content("#viewed"), ""):
             page.keyboard.press(key)
@@ -107,7 +108,7 @@ def test_a_review_in_the_browser_is_saved_and_applied_and_the_next_index_obeys(s
 
     stainops("review", dest, saved)
     run_here(archive, dest)
-    assert set(tiles(dest).slide_id) == {"a/1.tiff", "b/1.tiff", "a/2_PAS.tiff", "b/green.png"}
+    assert set(tiles(dest).slide_id) == {"a/1.tiff", "b/1.tiff", "a/2_PAS.tiff", "b/brown.png"}
     assert table(dest)[ODD]["note"] == note
 
     decide(dest, ("a/2_PAS.tiff", "exclude", "a second opinion"))
@@ -140,19 +141,19 @@ def test_decisions_last_across_runs_with_note_and_date_until_they_are_withdrawn(
 
 
 def test_keeping_overrules_a_rejection_or_says_why_not(archive, dest):
-    names = ["b/dapi.tif", "b/empty.svs", "b/green.png"]
-    dapi, empty, green = [
+    names = ["b/dapi.tif", "b/empty.svs", "b/brown.png"]
+    brown, dapi, empty = [
         line for line in decide(dest, *((name, "keep", "") for name in names)).splitlines() if "kept" in line
     ]
     assert "cannot be overruled" in dapi
     assert "no review can overrule: the file is empty" in empty
-    assert "the next run processes it" in green
+    assert "the next run processes it" in brown
     run_here(archive, dest)
     assert [table(dest)[name]["usable"] for name in names] == [False, False, True]
     assert {table(dest)[name]["decision"] for name in names} == {"keep"}
 
-    decide(dest, ("b/green.png", "undecided", ""))
-    assert not table(dest)["b/green.png"]["usable"]
+    decide(dest, ("b/brown.png", "undecided", ""))
+    assert not table(dest)["b/brown.png"]["usable"]
 
 
 @pytest.mark.parametrize(

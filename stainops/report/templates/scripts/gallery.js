@@ -1,8 +1,9 @@
 // The slides that fit the filters, a page at a time, so that only a page's pictures are ever fetched.
 
 const PAGE = 30;
-const STANDINGS = ["held", "failed", "rejected", "usable"];
-const doubt = slide => 2 * STANDINGS.indexOf(slide.standing) + (slide.flags ? 0 : 1);
+const DOUBTFUL_FIRST = ["held", "failed", "rejected", "flagged", "usable", "decided"];
+const doubt = ({ decision, standing, flags }) =>
+  DOUBTFUL_FIRST.indexOf(decision ? "decided" : standing === "usable" && flags ? "flagged" : standing);
 const byDistance = (a, b) => (b.distance ?? -1) - (a.distance ?? -1);
 const ORDERS = { doubt: (a, b) => doubt(a) - doubt(b) || byDistance(a, b), distance: byDistance, name: () => 0 };
 

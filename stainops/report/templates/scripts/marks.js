@@ -62,11 +62,18 @@ class Marks extends EventTarget {
   #load() {
     try {
       const kept = JSON.parse(localStorage.getItem(KEPT_UNDER)) ?? [];
-      this.#marks = new Map(kept.filter(([id, mark]) => isPending(mark, this.#slides.get(id))));
+      const found = kept.map(([id, mark]) => [this.#named(id), mark]);
+      const pending = found.filter(([slide, mark]) => slide && isPending(mark, slide));
+      this.#marks = new Map(pending.map(([slide, mark]) => [slide.id, mark]));
     } catch {
       this.areKept = false;
     }
     this.dispatchEvent(new Event("change"));
+  }
+
+  /** A run may have renamed a slide since it was marked. */
+  #named(id) {
+    return this.#slides.get(id) ?? [...this.#slides.values()].find(slide => slide.formerIds?.includes(id));
   }
 
   #store() {
@@ -90,7 +97,7 @@ function isApplied(mark, { decision = "undecided", note = "" }) {
 
 /** A saved mark gives way to a later decision, or saving again would undo that. */
 function isPending(mark, slide) {
-  return slide && !isApplied(mark, slide) && !(mark.saved && mark.over !== recorded(slide));
+  return !isApplied(mark, slide) && !(mark.saved && mark.over !== recorded(slide));
 }
 
 function csvCell(text) {
