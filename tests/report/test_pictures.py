@@ -50,7 +50,7 @@ def test_any_centres_give_a_picture_even_with_nothing_to_read(two_centres, centr
 
 
 def test_a_preview_shows_one_patch_twice_in_tens_of_kilobytes(two_centres):
-    ledger = two_centres.ledger("centre-b/slide.tiff")
+    ledger = two_centres.ledger(two_centres.record("centre-b/slide.tiff").key)
     preview = read_preview(ledger)
     before, after = (np.asarray(patch.convert("L")).ravel() for patch in (preview.before, preview.after))
     assert np.corrcoef(before, after)[0, 1] > 0.9
