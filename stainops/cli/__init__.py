@@ -1,7 +1,10 @@
 """The `stainops` command. Commands import what they need when they run, so that `--help` is instant."""
 
+import atexit
+import gc
 import signal
 import sys
+import threading
 from importlib.metadata import version
 from types import FrameType
 from typing import Annotated, NoReturn
@@ -11,6 +14,8 @@ import typer
 from stainops.cli import exporting, forgetting, inspecting, reviewing, running, serving, stains, training
 from stainops.cli.terminal import complain
 from stainops.errors import SetupError, StainopsError
+
+_START_UP = 5.0  # seconds
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -44,6 +49,7 @@ def _program(
 
 
 def main() -> None:
+    _defer_garbage_collection()
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, _stop)
     try:
@@ -51,6 +57,15 @@ def main() -> None:
     except StainopsError as error:
         complain(f"error: {error}")
         sys.exit(2 if isinstance(error, SetupError) else 1)
+
+
+def _defer_garbage_collection() -> None:
+    """Searching what imports create, again and again and once more at exit, is a fifth of a short command."""
+    gc.disable()
+    timer = threading.Timer(_START_UP, gc.enable)
+    timer.daemon = True
+    timer.start()
+    atexit.register(gc.freeze)
 
 
 def _stop(number: int, _: FrameType | None) -> NoReturn:
