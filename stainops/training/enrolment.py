@@ -5,6 +5,7 @@ from typing import Any
 
 from stainops.archive.cohort import read_tables
 from stainops.archive.joining import from_tables
+from stainops.archive.labelling import cohort_notices
 from stainops.errors import SetupError, some
 from stainops.store.tables import SlideRow
 from stainops.training.grouping import grouped
@@ -29,6 +30,7 @@ def enrol(
     slides = _described(rows, options.table, roster, notices)
     usable = [row for row in slides if row.usable]
     target = Target.of(options.target, options.target_kind, usable) if options.target else Target()
+    notices += cohort_notices([row.replace(label=target.cells(row)["slide_label"]) for row in usable])
     if target.kind != "class":
         notices.append(f"the target {target} is taken as a {target.kind}")
 

@@ -30,6 +30,11 @@ def usable(group: Group) -> Group:
     return [row for row in group if row.usable]
 
 
+def patients_of(group: Group) -> list[str]:
+    """But for those named after their slide: another slide may take that name, and is someone else."""
+    return [row.patient for row in group if row.patient and row.patient != row.slide_id]
+
+
 def name_of(group: Group) -> str:
     """Its first patient or, failing that, its first slide."""
     return min((row.patient for row in group if row.patient), default=group[0].slide_id)

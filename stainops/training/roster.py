@@ -62,7 +62,7 @@ class Roster(BaseModel):
                 elif _has_a_held_out_centre(slides):
                     raise SetupError("its index holds out a centre, which hides them")
                 for slide in slides:
-                    roster._recall(slide, provenance and provenance.options.fold_scheme, recorded)
+                    roster._recall(slide, provenance.options.fold_scheme if provenance else None, recorded)
         except SetupError as error:
             raise SetupError(
                 f"the splits in {cls.file(root)} are lost, and {error}. Restore the file, or give "

@@ -93,8 +93,8 @@ def select(index: IndexReader, wanted: Wanted, present: Present) -> Selection:
         [*_OF_A_SLIDE, *SCORES, "x", "y", "span", "label", "split", "home_centre", "fold"]
     ):
         batch = wanted.resplit(batch)
-        for name, values in seen.items():
-            values |= dict.fromkeys(batch[name].unique().drop_null().to_pylist())
+        for name, met in seen.items():
+            met |= dict.fromkeys(batch[name].unique().drop_null().to_pylist())
         has_values |= batch["value"].null_count < len(batch)
         parts.append(_numbered(wanted.picked(batch), found, list(seen["label"])))
     _require("centre", wanted.hold_out, seen)

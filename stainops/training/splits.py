@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from stainops.archive.labelling import gist
 from stainops.errors import SetupError
 from stainops.training.balancing import Strata, deal_evenly, deal_in_proportion, stratified
-from stainops.training.grouping import Group, name_of, usable
+from stainops.training.grouping import Group, name_of, patients_of, usable
 from stainops.training.options import Proportions, TileOptions
 
 Split = Literal["train", "val", "test"]
@@ -42,28 +42,26 @@ class Splits(BaseModel):
 
         `replaced` has the key of the slide whose name a new one has taken.
         """
-        alike = defaultdict(list)
-        for patient, assignment in self.patients.items():
-            alike[gist(patient)].append(assignment)
-        moved, earlier, settled = [], {}, {}
-        for group in groups:
-            known = [self.slides[row.key] for row in group if row.key in self.slides]
-            known += [each for row in group if row.patient for each in alike[gist(row.patient)]]
-            # A name is the weakest evidence: its new slide may be of a patient who is placed already.
-            known = known or [self.slides[old] for r in group if (old := replaced.get(r.key)) in self.slides]
-            earlier[group[0].key] = known = sorted(known, key=lambda each: SPLITS.index(each.split))
+        moved, undealt = [], []
+        for group, earlier in zip(groups, self._earlier(groups, replaced), strict=True):
             # A model may have been trained on any of them, so they can no longer test it.
-            if split := _given(group) or (known[0].split if known else None):
-                settled[group[0].key] = split
-                self._place(group, split, known)
-                moved += [name_of(group)] * any(each.split != split for each in known)
+            if split := _given(group) or (earlier[0].split if earlier else None):
+                self._place(group, split, earlier)
+                if any(each.split != split for each in earlier):
+                    moved.append(name_of(group))
+            elif usable(group) and any(row.patient for row in group):
+                undealt.append(group)
 
-        counted = [g for g in groups if usable(g) and (g[0].key in settled or any(row.patient for row in g))]
-        counted, strata = self._in_turn(counted, labels)
-        shares = dict(zip(SPLITS, self.proportions, strict=True))
-        dealt = deal_in_proportion(strata, [settled.get(group[0].key) for group in counted], shares)
-        for group, split in zip(counted, dealt, strict=True):
-            self._place(group, split, earlier[group[0].key])
+        placed = [group for group in groups if usable(group) and group[0].key in self.slides]
+        counted, strata = self._in_turn(placed + undealt, labels)
+        before = [own.split if (own := self.slides.get(group[0].key)) else None for group in counted]
+        dealt = deal_in_proportion(strata, before, dict(zip(SPLITS, self.proportions, strict=True)))
+        for group, was, split in zip(counted, before, dealt, strict=True):
+            if not was:
+                self._place(group, split, [])
+        # Spellings that no slide has any longer move with their look-alikes.
+        now = {gist(patient): self.patients[patient] for group in counted for patient in patients_of(group)}
+        self.patients = {name: now.get(gist(name), own) for name, own in self.patients.items()}
         return moved
 
     def fold(self, groups: Sequence[Group], labels: Labels, options: TileOptions) -> dict[str, int]:
@@ -84,7 +82,8 @@ class Splits(BaseModel):
             _commonest(self.slides[g[0].key].folds.get(name) for g, _ in unit) for unit in units.values()
         ]
         dealt = deal_evenly([[strata for _, strata in unit] for unit in units.values()], before, folds)
-        of_unit, of_slide = dict(zip(units, dealt, strict=True)), {}
+        of_unit = dict(zip(units, dealt, strict=True))
+        of_slide: dict[str, int] = {}
         for unit, fold in of_unit.items():
             for group, _ in units[unit]:
                 own = self.slides[group[0].key]
@@ -92,6 +91,21 @@ class Splits(BaseModel):
                 # A slide away from its patient's home would take its centre into a second fold.
                 of_slide |= {r.key: fold for r in group if not whole_centres or of_unit.get(r.centre) == fold}
         return of_slide
+
+    def _earlier(self, groups: Sequence[Group], replaced: Mapping[str, str]) -> list[list[Assignment]]:
+        """Where each group's slides and patients have been, the most seen first."""
+        alike = defaultdict(list)
+        for patient, assignment in self.patients.items():
+            alike[gist(patient)].append(assignment)
+
+        def of(group: Group) -> list[Assignment]:
+            known = [self.slides[row.key] for row in group if row.key in self.slides]
+            known += [each for patient in patients_of(group) for each in alike[gist(patient)]]
+            # A name is the weakest evidence: its new slide may be of a patient who is placed already.
+            known = known or [self.slides[old] for r in group if (old := replaced.get(r.key)) in self.slides]
+            return sorted(known, key=lambda each: SPLITS.index(each.split))
+
+        return [of(group) for group in groups]
 
     def _in_turn(self, groups: Sequence[Group], labels: Labels) -> tuple[list[Group], list[Strata]]:
         """Stratum by stratum, and within each by lot."""
@@ -110,7 +124,7 @@ class Splits(BaseModel):
         self._remember(group, Assignment(split, home, folds))
 
     def _remember(self, group: Group, assignment: Assignment) -> None:
-        self.patients |= {row.patient: assignment for row in group if row.patient}
+        self.patients |= dict.fromkeys(patients_of(group), assignment)
         self.slides |= {row.key: assignment for row in group}
 
 

@@ -42,7 +42,7 @@ class TorchNormalizer(torch.nn.Module):
             each = [profiles] * len(images) if isinstance(profiles, StainProfile) else profiles
             images = self._normalized(images, each)
         if self.jitter and self.training and len(images):
-            rng = np.random.default_rng(torch.randint(2**62, (), device="cpu").item())
+            rng = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
             colours = ColourMap(self.reference, self.reference, self.match)
             images = torch.stack([colours.jitter_normalized(one, self.jitter.matrix(rng)) for one in images])
         return images

@@ -99,7 +99,7 @@ def test_splits_keep_their_proportions_however_many_labels_there_are(labels):
 def test_patients_who_prove_to_be_one_leave_the_test_split(tie):
     index, seen, unseen = halved()
     assert set(index([seen, unseen.replace(**tie(seen))]).values()) == {"train"}
-    assert "changed their split" in index.notices[0]
+    assert "changed their split" in index.notices[-1]
 
 
 def test_a_copy_ties_its_patient_to_the_originals_unless_it_is_excluded():
@@ -190,3 +190,17 @@ def test_held_out_centres_share_neither_slide_nor_patient_with_the_rest(describe
     used = [c for c in held_out(pa.Table.from_pylist(index.cells), list(centres)).to_pylist() if c["split"]]
     assert all((cells["split"] == "test") == (cells["centre"] in centres) for cells in used)
     assert len({(cells["patient"], cells["split"]) for cells in used}) == len({row.patient for row in rows})
+
+
+def test_a_split_that_a_table_gave_lasts_under_every_spelling_of_the_patient():
+    index, seen, _ = halved()
+    respelled = seen.replace(patient=f"0{seen.patient}")
+    index([respelled.replace(split="test")])
+    assert (index([respelled]), index.notices) == ({seen.slide_id: "test"}, [])
+
+
+def test_slides_that_are_their_own_patients_keep_their_splits_when_they_swap_names():
+    rows = [slide("one", None), slide("two", None)]
+    before = (index := Indexing())(rows, patient_from="slide", splits="1,0,1")
+    after = index([rows[0].replace(slide_id="two"), rows[1].replace(slide_id="one")])
+    assert after["two"] == before["one"] != before["two"] == after["one"]
