@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from pydantic import BaseModel, ConfigDict
 
@@ -27,7 +27,7 @@ class Frozen(BaseModel):
     @classmethod
     def part_of(cls, whole: "Frozen") -> Self:
         """These fields alone, of a model that has more."""
-        return cls.model_construct(**{name: getattr(whole, name) for name in cls.model_fields})
+        return cast(Self, cls.model_construct(**{name: getattr(whole, name) for name in cls.model_fields}))
 
 
 class Content(Frozen):
@@ -40,7 +40,7 @@ class Content(Frozen):
     """Of every byte, as "kind:value". Stores differ in the kind that they keep."""
 
     @classmethod
-    def of(cls, files: Sequence[Entry]) -> Self:
+    def of_files(cls, files: Sequence[Entry]) -> Self:
         tiles = _tile_digest(files)
         checksums = files[0].location.each(lambda file: _checksum(file, must_compare=not tiles), files)
         return cls(

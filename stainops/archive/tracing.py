@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from stainops.archive.content import Content
 from stainops.archive.identity import Identity
 from stainops.archive.listing import ListedSlide
-from stainops.errors import StorageError
+from stainops.errors import SetupError, StorageError
 from stainops.storage import Location, concurrently
 
 
@@ -73,7 +73,7 @@ def _content(slide: ListedSlide, namesake: Identity | None) -> Content:
     checksum = None if others or file.location.is_local else file.checksum()
     if namesake and checksum and checksum == namesake.source_checksum:
         return Content.part_of(namesake)
-    return Content.of(slide.files)
+    return Content.of_files(slide.files)
 
 
 def _is_untouched(slide: ListedSlide, known: Identity | None) -> bool:
@@ -94,12 +94,13 @@ def _is_replaced_by(slide: ListedSlide, known: Identity, moved_from: str | None)
 
 
 def _has_left(known: Identity, source: Location, moved_from: str | None) -> bool:
-    """Under SOURCE, the listing has told. A store that cannot be asked is taken to have the slide still."""
+    """Under SOURCE, the listing has told. No store is asked but SOURCE's own and the local disk."""
     if known.is_from(source, moved_from):
         return True
-    with suppress(StorageError):
+    with suppress(StorageError, SetupError):
         place = Location.parse(known.source)
-        return known.is_on(place.endpoint) and place.entry() is None
+        is_near = place.is_local or (place.shares_store_with(source) and known.is_on(source.endpoint))
+        return is_near and place.entry() is None
     return False
 
 

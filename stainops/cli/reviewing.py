@@ -13,9 +13,7 @@ def review(
     dest: Dest,
     file: Annotated[
         str | None,
-        typer.Argument(
-            metavar="FILE", help="A table of slide, decision (keep, exclude or undecided), note."
-        ),
+        typer.Argument(metavar="FILE", help="A table of slide, decision (keep, exclude or undecided), note."),
     ] = None,
     masks: Annotated[
         str | None,

@@ -25,7 +25,7 @@ def amend(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[str, Liste
                 Identity.part_of(row), source_files=tuple(map(SourceFile.of, slide.files))
             )
             with suppress(StorageError):  # it may lie in cold storage by now
-                record = record if record.is_thorough else record.replace(Content.of(slide.files))
+                record = record if record.is_thorough else record.replace(Content.of_files(slide.files))
         return record and record.replace(row.description, mpp=row.mpp, outputs=row.outputs)
 
     def is_moved(slide_id: str, record: Record) -> bool:

@@ -32,7 +32,9 @@ def estimate(dataset: Dataset, job: Job, timeout: float) -> Plan | Record:
         )
 
     allow(timeout * (1 + job.slide.size / _BYTES_PER_TIMEOUT))
-    record = first_record(job, job.identity if job.identity.is_thorough else Content.of(job.slide.files))
+    record = first_record(
+        job, job.identity if job.identity.is_thorough else Content.of_files(job.slide.files)
+    )
     replaces = earlier is not None and earlier.status == "done"
 
     # A new version must not undo the user's decision.

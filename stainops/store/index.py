@@ -88,7 +88,7 @@ class Index:
         """Take these slides' rows from their records."""
         ids = list(slide_ids)
         for slide_id, record in zip(ids, self.dataset.root.each(self.dataset.record, ids), strict=True):
-            self.put(slide_id, record and SlideRow.of(record))
+            self.put(slide_id, SlideRow.of(record) if record else None)
 
     def notice_deletions(self) -> list[SlideRow]:
         """Forget and return slides whose record was deleted by hand, if that can be seen cheaply."""
