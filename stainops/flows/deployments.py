@@ -8,11 +8,7 @@ from typing import Any
 
 import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
-from prefect.client.schemas.actions import (
-    DeploymentScheduleCreate,
-    GlobalConcurrencyLimitCreate,
-    WorkPoolCreate,
-)
+from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
 from prefect.client.schemas.objects import ConcurrencyLimitStrategy, ConcurrencyOptions
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.concurrency.sync import concurrency
@@ -70,11 +66,8 @@ def _prepare(client: SyncPrefectClient) -> None:
     template = ProcessWorker.get_default_base_job_template()
     with suppress(ObjectAlreadyExists):
         client.create_work_pool(WorkPoolCreate(name=POOL, type="process", base_job_template=template))
-    try:
-        client.create_global_concurrency_limit(GlobalConcurrencyLimitCreate(name=_NAMING, limit=1))
-    except httpx.HTTPStatusError as error:
-        if error.response.status_code != httpx.codes.CONFLICT:
-            raise
+    with suppress(ObjectAlreadyExists):
+        client.upsert_global_concurrency_limit_by_name(_NAMING, limit=1)
 
 
 def _names(client: SyncPrefectClient, source: str, dest: str) -> Names:

@@ -8,8 +8,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from stainops.storage import Location
+from stainops.store.lease import Lease
 from tests.support.archives import contents
-from tests.support.commands import alive, finish, wait_until
+from tests.support.commands import alive, finish, titled, wait_until
 
 pytestmark = [
     pytest.mark.slow,
@@ -19,11 +21,15 @@ pytestmark = [
     ),
 ]
 
-# srun runs its command once on each node, and passes on a signal.
+# srun runs its command once on each node, and passes on a signal. On one machine, nodes must start in turn.
 SRUN = """#!/usr/bin/env bash
 while [[ $1 == --* ]]; do shift; done
-for node in ${SLURM_JOB_NODELIST//,/ }; do "$@" --node-ip-address="$node" & done
-trap 'kill $(jobs -p); wait' TERM
+trap 'kill $(jobs -p); wait; exit' TERM
+for node in ${SLURM_JOB_NODELIST//,/ }; do
+  started=$(grep -c "Ray runtime started" "$LOG")
+  "$@" --node-ip-address="$node" &
+  while (($(grep -c "Ray runtime started" "$LOG") == started)); do sleep 0.2; done
+done
 wait
 """
 SCONTROL = """#!/usr/bin/env bash
@@ -44,13 +50,16 @@ def test_the_batch_script_runs_on_its_nodes_and_leaves_nothing_behind(undisturbe
         "PATH": os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]]),
     }
     command = [pytestconfig.rootpath / "infra/slurm.sbatch", undisturbed[0], tmp_path / "out"]
-    with (tmp_path / "log").open("w") as log:
-        job = psutil.Popen(command, env=os.environ | allocation, stdout=log, stderr=subprocess.STDOUT)
+    log = tmp_path / "log"
+    with log.open("w") as output:
+        environment = os.environ | allocation | {"LOG": str(log), "PYTHONUNBUFFERED": "1"}
+        job = psutil.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
     try:
-        wait_until(lambda: any(tmp_path.glob("out/slides/*/zarr.json")) or job.poll() is not None)
-        assert job.poll() is None, (tmp_path / "log").read_text()
-        family = job.children(recursive=True)
-        assert [member.name() for member in alive(family)].count("raylet") == 3  # with the head's
+        with Lease(Location.parse(str(tmp_path / "out"))):  # the run waits until the cluster is whole
+            wait_until(lambda: log.read_text().count("Ray runtime started") == 3 or job.poll() is not None)
+            assert job.poll() is None, log.read_text()
+            family = job.children(recursive=True)
+        wait_until(lambda: titled(job, "ray::Estimator"))
         finish(job)
     finally:
         if job.poll() is None:

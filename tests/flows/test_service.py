@@ -305,7 +305,8 @@ print(state.name, state.message)
     assert (
         first == second == "table must not hold credentials or a query; set them in the worker's environment"
     )
-    assert third.startswith("CouldNotStart cannot ")
+    assert third.startswith("CouldNotStart ")
+    assert "endpoint" in third
     assert "hunter2" not in result.stdout + result.stderr
     assert service.remembers("CouldNotStart")
     assert not service.remembers("hunter2")
