@@ -1,6 +1,6 @@
-"""Score every method, and its peers, on real images. docs/methods.md defines the measures.
+"""Score every method and match, and their peers, on real images. docs/methods.md defines the measures.
 
-    STAINOPS_TEST_DATA=FOLDER python -m benchmarks.scorecard [ROW ...]
+    STAINOPS_TEST_DATA=FOLDER python -m benchmarks.scorecard [--reference IMAGE|built-in] [ROW ...]
 
 The torchstain rows need the `peers` dependency group. The tiatoolbox rows are printed only when named.
 """
@@ -9,12 +9,11 @@ import argparse
 import json
 import logging
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import combinations
+from itertools import combinations, permutations
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from PIL import Image
@@ -22,20 +21,25 @@ from scipy import ndimage
 
 import stainops
 from benchmarks import peers
-from benchmarks.peers import Fitter
-from stainops.settings import Method
+from benchmarks.peers import Fitter, Mapping
+from stainops.settings import Match, Method
 from stainops.stains.density import RGB, Floats, Mask, optical_density
-from stainops.stains.metrics import angle, lab, nmi
-from stainops.stains.vectors import RUIFROK, with_residual
+from stainops.stains.metrics import colour_distance, grey_correlation, lab, nmi, speckle, spread
+from stainops.stains.vectors import RUIFROK, angle, with_residual
 
 TISSUE_BELOW = 220
 SCANNER_SIDE, SCANNER_BLUR = 236, 4
 BLOCK, MOSAIC = 100, 5
-STRIDE = 9  # a mean over every ninth pixel is as good
+MIDDLE = np.s_[400:600, 400:600]
+STRIDE = 31  # a mean over so few of a million pixels is as good
+PIGMENTS = np.array([[130, 85, 45], [35, 33, 33], [170, 165, 60]], np.uint8)  # brown, black, yellow-green
 
-VARIANTS: dict[str, dict[str, Any]] = {method: {"method": method} for method in get_args(Method)} | {
+FITS: dict[str, dict[str, Any]] = {method: {"method": method} for method in get_args(Method)} | {
     "sg-l1-ruifrok-prior": {"prior": "ruifrok"},
     "sg-l1-largest": {"region": "largest"},
+}
+VARIANTS = {"structures": {}, "reinhard": {"match": "reinhard"}} | {
+    f"p99-{name}": fitting | {"match": "p99"} for name, fitting in FITS.items()
 }
 PEERS: dict[str, Callable[[RGB], Fitter]] = {
     "none": lambda target: lambda image: np.copy,
@@ -46,13 +50,34 @@ PEERS: dict[str, Callable[[RGB], Fitter]] = {
 }
 
 
-@dataclass(frozen=True)
-class Score:
+class Score(NamedTuple):
+    """Spread, nuclei, scanner, drift and speckle are shares of contrast, since a pale output shrinks them."""
+
+    contrast: float
     nmi_cv: float
     spread: float
+    nuclei: float
     scanner: float
     drift: float
+    speckle: float
     structure: float
+    transfer: float
+    pigment: float
+
+
+class Crop(NamedTuple):
+    """What is measured on one normalised crop."""
+
+    nmi: float
+    colour: Floats
+    nuclei: Floats
+    contrast: float
+    drift: float
+    speckle: float
+    structure: float
+    pigment: float
+    classes: tuple[Floats, Floats]
+    """The optical densities of its nuclei, and of its other pixels."""
 
 
 def read(path: Path) -> RGB:
@@ -61,24 +86,23 @@ def read(path: Path) -> RGB:
 
 
 def score(fit: Fitter, data: Path) -> Score:
-    nmis, means, drifts, structures = [], [], [], []
-    for path in sorted(data.glob("centres/*/*")):
-        image = read(path)
-        before = image[_tissue(image)]
-        after = fit(image)(before[None])[0]
-        nmis.append(nmi(after))
-        means.append(lab(after[::STRIDE]).mean(axis=0))
-        structures.append(np.corrcoef(before.mean(axis=1), after.mean(axis=1))[0, 1])
-        rich, poor = (lab(fit(mosaic)(before[None, ::STRIDE])[0]) for mosaic in mosaics(image))
-        drifts.append(_distance(rich, poor))
+    paths = sorted(data.glob("centres/*/*"))
+    crops = [_crop(fit, read(path), read(data / f"nuclei/{path.stem}.png")[..., 0] > 0) for path in paths]
+    every = Crop(*zip(*crops, strict=True))
     fields = [read(path)[:SCANNER_SIDE, :SCANNER_SIDE].copy() for path in sorted(data.glob("scanners/*"))]
-    blurred = [ndimage.gaussian_filter(lab(fit(f)(f)), (SCANNER_BLUR, SCANNER_BLUR, 0)) for f in fields]
+    blurred = [ndimage.gaussian_filter(lab(fit(f)(f)), SCANNER_BLUR, axes=(0, 1)) for f in fields]
+    contrast = np.mean(every.contrast)
     return Score(
-        nmi_cv=float(np.std(nmis) / np.mean(nmis)),
-        spread=_distance(np.array(means), np.mean(means, axis=0)),
-        scanner=float(np.mean([_distance(*pair) for pair in combinations(blurred, 2)])),
-        drift=float(np.mean(drifts)),
-        structure=float(min(structures)),
+        contrast=contrast,
+        nmi_cv=np.std(every.nmi) / np.mean(every.nmi),
+        spread=spread(every.colour) / contrast,
+        nuclei=spread(every.nuclei) / contrast,
+        scanner=np.mean([colour_distance(*pair) for pair in combinations(blurred, 2)]) / contrast,
+        drift=np.mean(every.drift) / contrast,
+        speckle=np.mean(every.speckle) / contrast,
+        structure=min(every.structure),
+        transfer=_transfer(every.classes),
+        pigment=max(every.pigment),
     )
 
 
@@ -109,44 +133,85 @@ def mosaics(image: RGB) -> tuple[RGB, RGB]:
     return rich, poor
 
 
-def ours(target: RGB, **fitting: Any) -> Fitter:
-    reference = stainops.fit(target, **fitting)
+def ours(target: RGB | None, match: Match | None = None, **fitting: Any) -> Fitter:
+    """To the look of `target`, or else of the built-in reference."""
+    reference = None if target is None else stainops.fit(target, **fitting)
     return lambda image: partial(
-        stainops.normalize, profile=stainops.fit(image, **fitting), reference=reference
+        stainops.normalize, profile=stainops.fit(image, **fitting), reference=reference, match=match
     )
 
 
-def row(name: str, data: Path) -> str:
-    target = read(data / "reference" / "macenko_example1.tif")
-    found = score(PEERS[name](target) if name in PEERS else ours(target, **VARIANTS[name]), data)
-    wssb = "" if name in PEERS else f"{wssb_angle(data, **VARIANTS[name]):.1f}°"
-    return (
-        f"| {name} | {found.nmi_cv:.3f} | {found.spread:.2f} | {found.scanner:.2f} | {found.drift:.2f} "
-        f"| {found.structure:.3f} | {wssb} |"
-    )
+def row(name: str, data: Path, target: RGB | None) -> str:
+    fit = PEERS[name](target) if name in PEERS else ours(target, **VARIANTS[name])
+    contrast, *shares, pigment = score(fit, data)
+    fitting = FITS.get(name.removeprefix("p99-"))
+    wssb = f"{wssb_angle(data, **fitting):.1f}°" if fitting else ""
+    cells = [name, f"{contrast:.1f}", *(f"{share:.3f}" for share in shares), f"{pigment:.0f}°", wssb]
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     names = [*PEERS, *VARIANTS]
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(names))
-    rows = parser.parse_args().rows or [name for name in names if not name.startswith("tiatoolbox")]
+    parser.add_argument("--reference", default="reference/macenko_example1.tif", help="within FOLDER")
+    arguments = parser.parse_args()
+    rows = arguments.rows or [name for name in names if not name.startswith("tiatoolbox")]
     if unknown := set(rows) - set(names):
         parser.error(f"there is no row {', '.join(sorted(unknown))}")
     if not (data := os.environ.get("STAINOPS_TEST_DATA")):
         parser.error("set STAINOPS_TEST_DATA to the folder of real images")
+    target = None if arguments.reference == "built-in" else read(Path(data, arguments.reference))
+    if target is None and set(rows) & set(PEERS) - {"none"}:
+        parser.error("other libraries need an image as their reference; name rows of ours")
     logging.getLogger("stainops").setLevel(logging.ERROR)  # flags would bury the table
-    print("| Method | NMI CV | spread | scanner | drift | structure | WSSB angle |\n" + "|---" * 7 + "|")
+    print(f"| | {' | '.join(Score._fields)} | WSSB |\n" + "|---" * (len(Score._fields) + 2) + "|")
     for name in rows:
-        print(row(name, Path(data)), flush=True)
+        print(row(name, Path(data), target), flush=True)
+
+
+def _crop(fit: Fitter, image: RGB, nuclei: Mask) -> Crop:
+    normalize = fit(image)
+    before, nuclear = image.reshape(-1, 3)[::STRIDE], nuclei.ravel()[::STRIDE]
+    after, tissue = normalize(before[None].copy())[0], _tissue(before)
+    colours, densities = lab(after), optical_density(after)
+    nucleus, other = (colours[tissue & part].mean(axis=0) for part in (nuclear, ~nuclear))
+    return Crop(
+        nmi=nmi(after[tissue]),
+        colour=colours[tissue].mean(axis=0),
+        nuclei=nucleus,
+        contrast=colour_distance(nucleus, other),
+        drift=colour_distance(*(lab(fit(mosaic)(before[None, tissue])) for mosaic in mosaics(image))),
+        speckle=speckle(normalize(image[MIDDLE].copy()), _tissue(image[MIDDLE])),
+        structure=grey_correlation(before[tissue], after[tissue]),
+        pigment=_pigment_turn(normalize),
+        classes=(densities[nuclear], densities[~nuclear]),
+    )
+
+
+def _pigment_turn(normalize: Mapping) -> float:
+    before, after = (optical_density(rgb).T for rgb in (PIGMENTS, normalize(PIGMENTS[None].copy())[0]))
+    return float(angle(before, after).max())
+
+
+def _transfer(crops: Sequence[tuple[Floats, Floats]]) -> float:
+    """The balanced accuracy of Fisher's discriminant for nuclei, from each crop to each other."""
+
+    def discriminant(nuclei: Floats, others: Floats) -> tuple[Floats, float]:
+        means = nuclei.mean(axis=0), others.mean(axis=0)
+        weights = np.linalg.solve(np.cov(nuclei.T) + np.cov(others.T), means[0] - means[1])
+        return weights.astype(np.float32), weights @ sum(means) / 2
+
+    pairs = permutations([(discriminant(*crop), crop) for crop in crops], 2)
+    hits = [
+        (np.mean(nuclei @ weights > limit), np.mean(others @ weights <= limit))
+        for ((weights, limit), _), (_, (nuclei, others)) in pairs
+    ]
+    return float(np.mean(hits))
 
 
 def _tissue(image: RGB) -> Mask:
     return image @ np.ones(3, np.float32) < 3 * TISSUE_BELOW
-
-
-def _distance(first: Floats, second: Floats) -> float:
-    return float(np.linalg.norm(first - second, axis=-1).mean())
 
 
 if __name__ == "__main__":

@@ -17,12 +17,12 @@ import numpy as np
 
 import stainops
 from benchmarks import slides
-from benchmarks.scorecard import VARIANTS
+from benchmarks.scorecard import FITS
 from stainops.stains import sg
 from stainops.stains.density import RGB, Floats, transmitted
-from stainops.stains.metrics import angle, psnr, qssim, relative_square_error
+from stainops.stains.metrics import psnr, qssim, relative_square_error
 from stainops.stains.sample import Matrix, Sample
-from stainops.stains.vectors import RUIFROK
+from stainops.stains.vectors import RUIFROK, angle
 from stainops.synthetic import CENTRES, render, tissue
 
 SIDE, MPP = 600, 0.5
@@ -57,7 +57,7 @@ def accuracy() -> None:
     print(
         f"| Method | {' | '.join(CONDITIONS)} | rSE | PSNR | QSSIM |\n" + "|---" * (len(CONDITIONS) + 4) + "|"
     )
-    for name, fitting in VARIANTS.items():
+    for name, fitting in FITS.items():
         errors = np.array([[_errors(*case, **fitting) for case in group] for group in images.values()])
         degrees = " | ".join(f"{value:.1f}°" for value in errors[..., 0].mean(axis=1))
         _, rse, decibels, likeness = errors.mean(axis=(0, 1))

@@ -3,7 +3,7 @@
     python scripts/build_references.py CMU-1-Small-Region.svs OS-1-detail.ome.tif TCGA-CR-7395-01A-01-TS1.svs
 
 docs/methods.md credits these slides. The first is balanced, the second blue and the third red. Each stain's
-hue comes mostly from the slides that show it best, so that nuclei stand out from the stroma.
+vector comes mostly from the slides that show it best, so that nuclei stand out from the stroma.
 """
 
 import argparse
@@ -14,25 +14,39 @@ from typing import get_args
 
 import numpy as np
 
-from stainops.api import fit
-from stainops.settings import Method
+from stainops.settings import Fitting, Method
+from stainops.slides.fitting import assess, fit_patches
+from stainops.slides.opening import open_slide
+from stainops.slides.sampling import Patches
+from stainops.stains.colour_map import ColourMap
+from stainops.stains.metrics import lab_moments
 from stainops.stains.profile import StainProfile
 from stainops.stains.vectors import unit
+from stainops.storage import Location
 
 TARGET = Path(__file__).parents[1] / "stainops" / "stains" / "references.json"
 SLIDES = {"balanced": (2, 2), "blue": (3, 1), "red": (1, 3)}  # weights in haematoxylin's hue and in eosin's
-STRENGTH = 0.7  # all three are heavily stained, and at full strength nuclei lose their texture to black
+# All three are heavily stained, and at full strength nuclei lose their texture to black.
+P99_SHARE = 0.7
+STRUCTURE_SHARES = np.array([0.61, 0.5])  # of nuclei and of stroma
 
 
-def blend(profiles: Sequence[StainProfile]) -> StainProfile:
-    """The weighted mean hue and the mean strength of each stain."""
-    hues = [profile.matrix * weights for profile, weights in zip(profiles, SLIDES.values(), strict=True)]
-    return StainProfile(
-        matrix=unit(np.sum(hues, axis=0)),
+def blend(slides: Sequence[Patches], method: Method) -> StainProfile:
+    """Means of the slides' profiles, and the Lab of the slides once they have that look."""
+    profiles = [fit_patches(patches, Fitting(method=method))[0] for patches in slides]
+    weights = np.array(list(SLIDES.values()))[:, None]
+    blended = StainProfile(
+        matrix=unit((np.array([profile.matrix for profile in profiles]) * weights).sum(axis=0)),
         white=np.full(3, 255),
-        p99=STRENGTH * np.mean([profile.p99 for profile in profiles], axis=0),
-        method=profiles[0].method,
+        p99=P99_SHARE * np.mean([profile.p99 for profile in profiles], axis=0),
+        structures=STRUCTURE_SHARES * np.mean([profile.structures for profile in profiles], axis=0),
+        method=method,
     )
+    moments = [
+        lab_moments(ColourMap(profile, blended).normalize(patches.native.colours(100_000)[None])[0])
+        for profile, patches in zip(profiles, slides, strict=True)
+    ]
+    return StainProfile(**blended.model_dump(exclude_unset=True) | {"lab": np.mean(moments, axis=0)})
 
 
 def main() -> None:
@@ -41,12 +55,13 @@ def main() -> None:
         parser.add_argument(name, help="a slide's path or URL")
     parser.add_argument("--output", type=Path, default=TARGET)
     arguments = parser.parse_args()
-    slides = [getattr(arguments, name) for name in SLIDES]
-    references = {
-        method: blend([fit(slide, method) for slide in slides]).model_dump(exclude_defaults=True)
+    entries = [Location.parse(getattr(arguments, name)).entry() for name in SLIDES]
+    slides = [assess(open_slide([entry]), Fitting()).patches for entry in entries]
+    lines = (
+        f' "{method}": {json.dumps(blend(slides, method).model_dump(exclude_unset=True))}'
         for method in get_args(Method)
-    }
-    arguments.output.write_text(json.dumps(references, indent=1) + "\n")
+    )
+    arguments.output.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

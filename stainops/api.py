@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
@@ -15,7 +16,8 @@ from stainops.formats.slide import Slide
 from stainops.settings import Fitting
 from stainops.slides.fitting import assess
 from stainops.slides.opening import open_slide
-from stainops.stains.colour_map import ColourMap
+from stainops.slides.sampling import stacked
+from stainops.stains.colour_map import ColourMap, Match
 from stainops.stains.denoising import denoise
 from stainops.stains.density import RGB, transmitted
 from stainops.stains.profile import StainProfile
@@ -32,18 +34,34 @@ MAX_SERIES_FILES = 100
 
 
 def fit(
-    rgb_or_url: ArrayLike | Url,
+    rgb_or_url: ArrayLike | Sequence[ArrayLike] | Url,
     method: str = "sg-l1",
     *,
     mpp: float | None = None,
     accept: bool = False,
     **fitting: Any,
 ) -> StainProfile:
-    """The stain profile of a (y, x, 3) uint8 image, or of the slide or image at a path or URL.
+    """Estimate the stain profile of one slide. Doubts that a run would flag are logged as a warning.
 
-    `mpp` is µm per pixel, where the file does not say. Other keywords are the fields of `settings.Fitting`;
-    `prior` may also be a profile. An image that is blank or not H&E raises `RejectedError`, unless `accept`
-    overrules that. Lesser doubts, which a run would record as flags, are logged as a warning.
+    Args:
+        rgb_or_url: A (y, x, 3) uint8 image; a list or (n, y, x, 3) array of patches of one slide, which
+            are fitted jointly; or the path or URL of a slide or image.
+        method: How the stain vectors are found: see docs/methods.md.
+        mpp: µm per pixel, where the file does not say.
+        accept: Fit an image that would be rejected as blank or not H&E.
+        **fitting: `region`, `prior` (which may be a profile), `p`, `residual` and `seed`, as in a run.
+
+    Raises:
+        RejectedError: The image is blank, or is not H&E.
+
+    References:
+        Pérez-Bueno et al., Computer Methods and Programs in Biomedicine 211 (2021) 106453.
+        Salvi, Michielli and Molinari, the same journal, 193 (2020) 105506.
+
+    Example:
+        >>> profile = stainops.fit("slide.svs")
+        >>> profile.matrix.shape
+        (3, 2)
     """
     prior = fitting.pop("prior") if isinstance(fitting.get("prior"), StainProfile) else None
     if isinstance(fitting.get("prior"), os.PathLike):
@@ -54,44 +72,101 @@ def fit(
     if isinstance(rgb_or_url, str | os.PathLike):
         location = Location.parse(rgb_or_url)
         name, slide = str(location), open_slide(slide_files(location), mpp)
+    elif isinstance(rgb_or_url, Sequence) or np.ndim(rgb_or_url) == 4:
+        name, slide = "the patches", stacked(_patches(rgb_or_url), mpp, settings.seed)
     else:
         name, slide = "the image", ArraySlide(_pixels(rgb_or_url), mpp)
     return _fit(name, slide, settings, prior, accept)
 
 
 def separate(rgb: ArrayLike, profile: StainProfile) -> NDArray[np.float32]:
-    """(y, x, n) concentrations in base-10 optical density: pinv(M) y, as a run stores them."""
+    """Unmix an image into its stains, as a run stores them: pinv(M) y.
+
+    Args:
+        rgb: (y, x, 3) uint8 pixels of the slide that `profile` describes.
+        profile: From `fit`.
+
+    Returns:
+        (y, x, n) float32 optical densities, in base 10: haematoxylin, eosin and any residual.
+
+    References:
+        Ruifrok and Johnston, Analytical and Quantitative Cytology and Histology 23 (2001) 291.
+
+    Example:
+        >>> haematoxylin = stainops.separate(rgb, profile)[..., 0]
+    """
     _require_profile(profile)
     return ColourMap(profile, profile).separate(_pixels(rgb))
 
 
-def normalize(rgb: ArrayLike, profile: StainProfile, reference: StainProfile | None = None) -> RGB:
-    """(y, x, 3) pixels in the colours of `reference`; by default, the built-in one for its method."""
+def normalize(
+    rgb: ArrayLike,
+    profile: StainProfile,
+    reference: StainProfile | None = None,
+    *,
+    match: Match | None = None,
+) -> RGB:
+    """Give an image the colours of a reference, as a run does.
+
+    Args:
+        rgb: (y, x, 3) uint8 pixels of the slide that `profile` describes.
+        profile: From `fit`.
+        reference: Another profile. By default, the built-in one of the profile's method.
+        match: "structures", "p99" or "reinhard": see docs/methods.md. By default, "structures", unless a
+            profile holds only P99.
+
+    Returns:
+        (y, x, 3) uint8 pixels, on white glass.
+
+    Example:
+        >>> normalized = stainops.normalize(rgb, profile, stainops.fit("reference.png"))
+    """
     _require_profile(profile)
     reference = built_in(profile.method) if reference is None else reference
     _require_profile(reference)
-    return ColourMap(profile, reference).normalize(_pixels(rgb))
+    return ColourMap(profile, reference, match).normalize(_pixels(rgb))
 
 
 def posterior(rgb: ArrayLike, profile: StainProfile, *, p: float = 1) -> NDArray[np.float32]:
-    """(y, x, 2) denoised concentrations: their posterior mean under SG's prior, given the profile's vectors.
+    """Denoised concentrations: their posterior mean under SG's prior, given the profile's vectors.
 
-    `p` is the exponent of the penalty, from 0 (log) to 1.
+    Args:
+        rgb: (y, x, 3) uint8 pixels.
+        profile: From `fit`.
+        p: The exponent of the penalty, from 0 (log) to 1.
+
+    Returns:
+        (y, x, 2) float32 optical densities of haematoxylin and eosin.
+
+    References:
+        Pérez-Bueno et al., Computer Methods and Programs in Biomedicine 211 (2021) 106453.
+
+    Example:
+        >>> denoised = stainops.posterior(rgb, profile, p=0.5)
     """
+    _require_profile(profile)
     if not 0 <= p <= 1:
         raise SetupError(f"p must be from 0 to 1, not {p}")
     return denoise(Sample.whole(_pixels(rgb), profile.white), profile.matrix[:, :2], p)[0]
 
 
 def single_stains(rgb: ArrayLike, profile: StainProfile) -> tuple[RGB, RGB]:
-    """The image as haematoxylin alone would colour it, and as eosin alone would."""
+    """Show a (y, x, 3) uint8 image as haematoxylin alone would colour it, and as eosin alone would.
+
+    Example:
+        >>> haematoxylin, eosin = stainops.single_stains(rgb, profile)  # each (y, x, 3) uint8
+    """
     amounts = separate(rgb, profile)
     haematoxylin, eosin = (transmitted(amounts[..., i, None] * profile.matrix[:, i]) for i in range(2))
     return haematoxylin, eosin
 
 
 def load_profile(url: Url, fitting: Fitting | None = None, prior: StainProfile | None = None) -> StainProfile:
-    """The profile in a .json file, or the one that `fitting` gives for a slide or an image."""
+    """Read the profile in a .json file, or fit the slide or image at `url` with `fitting` and `prior`.
+
+    Example:
+        >>> reference = stainops.load_profile("profile.json")
+    """
     location, fitting = Location.parse(url), fitting or Fitting()
     if location.name.lower().endswith(".json"):
         return _read_profile(location)
@@ -147,6 +222,12 @@ def slide_files(location: Location) -> list[Entry]:
 def _require_profile(value: object) -> None:
     if not isinstance(value, StainProfile):
         raise SetupError(f"a profile is needed, not a {type(value).__name__}; get one from stainops.fit")
+
+
+def _patches(images: Any) -> list[RGB]:
+    if not len(images):
+        raise SetupError("the list of patches is empty")
+    return [_pixels(image) for image in images]
 
 
 def _pixels(image: ArrayLike) -> RGB:

@@ -6,10 +6,12 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from stainops.errors import SetupError
+from stainops.stains.matches import Match as Match
 
-Method = Literal["sg-l1", "sg-log", "scan", "macenko", "vahadane", "nmf", "acd", "ruifrok"]
+Method = Literal[
+    "sg-l1", "sg-log", "sar", "tv", "scan", "macenko", "vahadane", "nmf", "ica", "acd", "ruifrok"
+]
 Region = Literal["largest", "joint"]
-Match = Literal["structures", "p99", "reinhard"]
 Output = Literal["concentrations", "normalized", "tiff"]
 
 
@@ -58,7 +60,7 @@ class Fitting(Options):
     region: Region = Field(
         "joint", description="Fit on the largest region of tissue, or jointly across patches."
     )
-    prior: str = Field("scan", description="SG's prior: scan, ruifrok, or a profile JSON.")
+    prior: str = Field("scan", description="The Bayesian methods' prior: scan, ruifrok, or a profile JSON.")
     p: float = Field(1, gt=0, le=1, description="The exponent of sg-l1's penalty; lower is sparser.")
     residual: bool = Field(False, description="Also store a residual channel.")
     seed: int = Field(0, ge=0, description="Seeds the sampling of patches.")

@@ -36,7 +36,7 @@ def test_the_functions_load_no_engine():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-def test_separate_and_normalize_follow_the_formula_from_the_profiles_alone(profile, reference):
+def test_separate_and_p99_follow_the_formula_from_the_profiles_alone(profile, reference):
     image = IMAGE.copy()
     image[0, :3] = (255, 255, 255), (0, 255, 0), (0, 0, 0)
     amounts = (
@@ -46,7 +46,8 @@ def test_separate_and_normalize_follow_the_formula_from_the_profiles_alone(profi
     found = stainops.separate(image, profile)
     assert found.dtype == np.float32
     np.testing.assert_allclose(found, amounts, atol=1e-4)
-    np.testing.assert_allclose(stainops.normalize(image, profile, reference), expected.clip(0, 255), atol=0.6)
+    normalized = stainops.normalize(image, profile, reference, match="p99")
+    np.testing.assert_allclose(normalized, expected.clip(0, 255), atol=0.6)
 
 
 def test_only_scan_floors_concentrations(profile):

@@ -30,11 +30,11 @@ def compare(
         str | None, typer.Option(help="A slide, an image or a profile JSON. Default: built-in profiles.")
     ] = None,
     centre_from: Annotated[
-        str, typer.Option(help=Settings.model_fields["centre_from"].description)
-    ] = "folder",
+        str | None, typer.Option(help=Settings.model_fields["centre_from"].description)
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the sampling of slides and patches.")] = 0,
 ) -> None:
-    """Score every method on a sample of your own slides, and draw a contact sheet."""
+    """Score every method and match on a sample of your own slides, and draw a contact sheet."""
     from stainops.report import comparison, contact_sheet
     from stainops.storage import Location
 
@@ -43,7 +43,8 @@ def compare(
     candidates = comparison.in_sampling_order(archive, centre_from, seed)
     trials = comparison.try_slides(candidates, slides, comparison.references(reference), seed, complain)
     title = f"Methods on {len(trials)} of {len(candidates):,} slides"
-    show_table(title, comparison.HEADINGS, comparison.table(trials))
+    show_table(title, ("method", *comparison.LOOK), comparison.table(trials, comparison.LOOK))
     say(comparison.LEGEND)
+    show_table("Their fits", ("method", *comparison.FIT), comparison.table(trials, comparison.FIT))
     target.write(contact_sheet.draw(trials))
     say(f"Contact sheet: {target}")

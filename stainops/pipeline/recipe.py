@@ -9,6 +9,7 @@ from stainops.archive.triage import Kind, triage
 from stainops.errors import SetupError, StainopsError
 from stainops.pipeline.discover import Archive, list_archive
 from stainops.settings import Recipe, Settings
+from stainops.stains.colour_map import ColourMap
 from stainops.stains.profile import StainProfile
 from stainops.stains.references import built_in
 from stainops.storage import Location
@@ -101,6 +102,7 @@ def _new_manifest(settings: Settings) -> Manifest | None:
         reference, origin = built_in(recipe.method), "built-in"
     else:
         reference, origin = _load("reference", recipe.reference, recipe, prior), _origin(recipe.reference)
+    recipe = recipe.model_copy(update={"match": ColourMap(reference, reference, settings.match).match})
     return Manifest(settings=recipe, reference=reference, reference_origin=origin, prior=prior)
 
 
@@ -143,9 +145,8 @@ def _gives_stored(name: str, recipe: Recipe, manifest: Manifest) -> bool:
     if origin == manifest.reference_origin or (not origin and url == getattr(manifest.settings, name)):
         return True
     profile = _load(name, url, recipe, manifest.prior)
-    return all(
-        np.allclose(getattr(profile, part), getattr(stored, part), atol=1e-4) for part in ("matrix", "p99")
-    )
+    parts = [(getattr(profile, part), getattr(stored, part)) for part in ("matrix", "p99", "structures")]
+    return all(then is None or (now is not None and np.allclose(now, then, atol=1e-4)) for now, then in parts)
 
 
 def _origin(url: str) -> str:

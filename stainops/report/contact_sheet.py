@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from PIL import Image, ImageDraw, ImageOps
 
 from stainops.errors import SetupError
-from stainops.report.comparison import NONE, Trial
+from stainops.report.comparison import Trial
+from stainops.report.trial import NONE
 from stainops.storage import Location
 
 CELL, GAP, MARGIN, LINE = 180, 6, 20, 34

@@ -1,21 +1,16 @@
 """How a slide's tissue looks, before and after it is normalised."""
 
-from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from stainops.slides.fitting import STATISTICS_PIXELS, Assessment
+from stainops.slides.fitting import STATISTICS_PIXELS
 from stainops.slides.sampling import FULL_SHARE
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.density import RGB
-from stainops.stains.metrics import lab, nmi
-from stainops.stains.profile import StainProfile
+from stainops.stains.metrics import lab_moments, nmi
 from stainops.stains.sample import Sample
-
-EXAMPLE_SIDE = 224
-LAB_PIXELS = 20_000
 
 
 class Appearance(BaseModel):
@@ -30,29 +25,14 @@ class Appearance(BaseModel):
     @classmethod
     def of(cls, pixels: RGB) -> Self:
         """From (n, 3) pixels."""
-        colours = lab(pixels[:: len(pixels) // LAB_PIXELS + 1])
-        return cls(nmi=nmi(pixels), lab_mean=tuple(colours.mean(axis=0)), lab_sd=tuple(colours.std(axis=0)))
+        mean, sd = lab_moments(pixels)
+        return cls(nmi=nmi(pixels), lab_mean=tuple(mean), lab_sd=tuple(sd))
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """What normalising to a reference does to a slide. Both appearances are of the same pixels."""
-
-    before: Appearance
-    after: Appearance
-    flags: tuple[str, ...]
-    example: RGB
-    """A typical patch of tissue, as scanned."""
-
-
-def measure(assessment: Assessment, reference: StainProfile) -> Outcome:
-    """Normalise the slide's sample, and compare it with how it was."""
-    sample = full_patches(assessment.patches.native)
-    before = sample.colours(STATISTICS_PIXELS)
-    colour_map = ColourMap(assessment.profile, reference)
-    after = colour_map.normalize(before[None])[0]
-    flags = ("gain bounded",) if colour_map.is_bounded else ()
-    return Outcome(Appearance.of(before), Appearance.of(after), flags, typical_patch(sample))
+def before_and_after(sample: Sample, colour_map: ColourMap) -> tuple[Appearance, Appearance]:
+    """Of the same pixels, as scanned and normalised."""
+    pixels = full_patches(sample).colours(STATISTICS_PIXELS)
+    return Appearance.of(pixels), Appearance.of(colour_map.normalize(pixels[None])[0])
 
 
 def full_patches(sample: Sample) -> Sample:
@@ -62,9 +42,3 @@ def full_patches(sample: Sample) -> Sample:
         return Sample(sample.rgb, ~sample.tissue, sample.white)
     full = shares >= min(FULL_SHARE, np.quantile(shares, 0.5, weights=shares, method="inverted_cdf"))
     return sample.subset(full)
-
-
-def typical_patch(sample: Sample) -> RGB:
-    colours = sample.rgb[:, ::8, ::8].mean(axis=(1, 2))
-    nearest = np.linalg.norm(colours - np.median(colours, axis=0), axis=1).argmin()
-    return sample.rgb[nearest, :EXAMPLE_SIDE, :EXAMPLE_SIDE].copy()

@@ -15,9 +15,10 @@ from stainops.slides.sampling import Patches, largest_region, sample_patches
 from stainops.slides.stain_evidence import stain_evidence
 from stainops.slides.survey import Survey, survey
 from stainops.slides.verdict import Amounts, OtherStainError, SurveyedError, judge_sample, judge_survey
-from stainops.stains import lone
+from stainops.stains import lone, structures
+from stainops.stains.density import optical_density
 from stainops.stains.methods import Estimator, estimators
-from stainops.stains.metrics import residual_share
+from stainops.stains.metrics import lab_moments, residual_share
 from stainops.stains.profile import MIN_WHITE, StainProfile
 from stainops.stains.sample import Estimate, Matrix, Sample
 from stainops.stains.validation import validated
@@ -27,7 +28,9 @@ STATISTICS_PIXELS = 250_000
 MIN_TISSUE_PIXELS = 16
 MIN_P99 = 0.01  # an absent stain's P99 can be zero or less
 POOR_FIT_RESIDUAL = 0.12
-ONE_STAIN, FALLBACK = "one stain", ("fallback",)
+ONE_STAIN, COARSE, FALLBACK = "one stain", "low resolution", ("fallback",)
+
+Attempt = tuple[Estimator, tuple[str, ...]]  # and the flags that its result earns
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,9 @@ def assess(
     if fitting.region == "largest":
         largest = sample_patches(slide, seen, largest_region(seen), fitting.seed).reduced
         patches = replace(patches, reduced=largest) if _has_tissue(largest) else patches
-    profile, doubts = fit_patches(patches, fitting, prior, one_stain=ONE_STAIN in amounts)
+    profile, doubts = fit_patches(
+        patches, fitting, prior, one_stain=ONE_STAIN in amounts, coarse=COARSE in amounts
+    )
     flags = tuple(dict.fromkeys([*overruled, *amounts, *doubts]))
     if "poor fit" in flags:
         amounts["poor fit"] = round(profile.residual, 4)
@@ -83,11 +88,39 @@ def assess(
 
 
 def fit_patches(
-    patches: Patches, fitting: Fitting, prior: StainProfile | None = None, *, one_stain: bool = False
+    patches: Patches,
+    fitting: Fitting,
+    prior: StainProfile | None = None,
+    *,
+    one_stain: bool = False,
+    coarse: bool = False,
 ) -> tuple[StainProfile, tuple[str, ...]]:
-    """Vectors from the reduced patches and P99 from the native ones, with flags for a doubtful fit."""
-    estimate, flags = _estimate(patches.reduced, fitting, _prior_matrix(fitting, prior), one_stain)
-    profile = _profile(estimate, patches, fitting)
+    """The profile, with flags for a doubtful fit. What is not H&E has no part in it.
+
+    Vectors and structures come from the reduced patches, and the other statistics from the native ones.
+    """
+    reduced, native = patches.reduced, patches.native
+    found = structures.estimate(reduced) if _has_tissue(reduced) and not (one_stain or coarse) else None
+    attempts = _attempts(fitting, _prior_matrix(fitting, prior), one_stain, coarse)
+    estimate, flags = _first_valid(attempts, reduced if found is None else structures.trusted(reduced, found))
+    flags = FALLBACK if found is None else flags
+    matrix, channels = with_residual(estimate.matrix), 3 if fitting.residual else 2
+    pixels = native.colours(STATISTICS_PIXELS) if _has_tissue(native) else native.rgb[0].reshape(-1, 3)
+    densities = optical_density(pixels, native.white)
+    stained = densities[structures.stained(densities, found)]
+    p99 = np.percentile(np.linalg.inv(matrix) @ stained.T, 99, axis=1)
+    profile = StainProfile(
+        matrix=matrix[:, :channels],
+        white=np.maximum(native.white, MIN_WHITE),
+        p99=np.maximum(p99, [MIN_P99, MIN_P99, 0])[:channels],
+        structures=structures.assumed(stained, estimate.matrix) if found is None else found,
+        lab=lab_moments(pixels),
+        padded=patches.padded,
+        method=fitting.method,
+        iterations=estimate.iterations,
+        converged=estimate.converged,
+        residual=residual_share(reduced.densities(STATISTICS_PIXELS), estimate.matrix),
+    )
     return profile, (*flags, "poor fit") if profile.residual > POOR_FIT_RESIDUAL else flags
 
 
@@ -110,34 +143,21 @@ def _judge_patches(patches: Patches, mpp: float | None) -> Amounts:
     return judge_sample(list(native.rgb), list(native.tissue), native.white, mpp)
 
 
-def _estimate(
-    sample: Sample, fitting: Fitting, prior: Matrix | None, one_stain: bool
-) -> tuple[Estimate, tuple[str, ...]]:
-    """The first valid estimate: the method's own, SG's from fixed vectors, or those vectors themselves."""
-    attempts: list[tuple[Estimator, tuple[str, ...]]] = [
-        (estimators(prior, fitting.p)[fitting.method], ()),
-        (estimators(RUIFROK)["sg-l1"], FALLBACK),
-    ]
-    if one_stain and fitting.method != "ruifrok":
-        attempts = [(partial(lone.estimate, usual=RUIFROK if prior is None else prior), FALLBACK)]
+def _attempts(fitting: Fitting, prior: Matrix | None, one_stain: bool, coarse: bool) -> list[Attempt]:
+    """The method's own estimate, if the slide can show it two stains, and then SG's from fixed vectors."""
+    usual = RUIFROK if prior is None else prior
+    own, safe = (estimators(prior, fitting.p)[fitting.method], ()), (estimators(usual)["sg-l1"], FALLBACK)
+    if fitting.method == "ruifrok":
+        return [own]
+    if one_stain:
+        return [(partial(lone.estimate, usual=usual), FALLBACK)]
+    return [safe] if coarse else [own, safe]
+
+
+def _first_valid(attempts: list[Attempt], sample: Sample) -> tuple[Estimate, tuple[str, ...]]:
+    """If none is, Ruifrok's vectors stand in."""
     for estimator, flags in attempts if _has_tissue(sample) else ():
         estimate = estimator(sample)
         with suppress(RejectedError):
             return replace(estimate, matrix=validated(estimate.matrix)), flags
     return Estimate(RUIFROK, converged=False), FALLBACK
-
-
-def _profile(estimate: Estimate, patches: Patches, fitting: Fitting) -> StainProfile:
-    matrix = with_residual(estimate.matrix)
-    densities = patches.native.densities(STATISTICS_PIXELS)
-    p99 = np.percentile(np.linalg.inv(matrix) @ densities.T, 99, axis=1) if len(densities) else np.ones(3)
-    channels = 3 if fitting.residual else 2
-    return StainProfile(
-        matrix=matrix[:, :channels],
-        white=np.maximum(patches.native.white, MIN_WHITE),
-        p99=np.maximum(p99, [MIN_P99, MIN_P99, 0])[:channels],
-        method=fitting.method,
-        iterations=estimate.iterations,
-        converged=estimate.converged,
-        residual=residual_share(patches.reduced.densities(STATISTICS_PIXELS), estimate.matrix),
-    )

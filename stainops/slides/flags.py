@@ -5,7 +5,7 @@ FLAG_MEANINGS = {
     "blurred": "The scan is out of focus.",
     "coverslip edge": "The edge of the coverslip was scanned. It was kept out of the fit and the tiles.",
     "faded": "The staining is very weak.",
-    "fallback": "The chosen method found no plausible stain colours, so a safer one was used.",
+    "fallback": "The two stains could not be told apart as usual, so safer colours were assumed.",
     "folds": "The section is folded. The folds were kept out of the fit.",
     "gain bounded": "A stain was too weak or too strong to be brought all the way to the reference.",
     "low resolution": "The pixels are too large to show nuclei, so the stains' colours are uncertain.",

@@ -1,15 +1,20 @@
 """A fixed budget of tissue patches from across a slide."""
 
 import math
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median_low
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
+from stainops.formats.memory import ArraySlide
 from stainops.formats.slide import Box, Slide
 from stainops.slides.artefacts import artefact_mask
+from stainops.slides.grid import dilate
 from stainops.slides.masks import tissue_mask
 from stainops.slides.survey import Survey
 from stainops.stains.density import RGB, Floats, Mask
@@ -19,9 +24,11 @@ PATCH_SIDE = 256  # the commonest tile size, so that a patch usually costs one t
 MIN_PATCH_SIDE = 224  # Aperio's tiles have 240, and a patch off their grid would cost four
 MAX_PATCHES = 96
 FULL_SHARE = 0.7  # patches with this much tissue are preferred
-FIT_MPP = (0.9, 2.1)  # 1 to 2 µm, with room for scanners that are a little off 20x and 40x
-USUAL_REDUCTION = 4  # lands in FIT_MPP from both 20x and 40x, so it also serves where the scale is unknown
+FIT_MPP = 2.0  # one scale for all scanners, since nuclei look paler the more they are averaged
+USUAL_REDUCTION, MAX_REDUCTION = 4, 8  # to FIT_MPP from 20x and from 40x; the first serves an unknown scale
+FIT_SIDE = PATCH_SIDE // USUAL_REDUCTION
 MIN_FIT_PIXELS = 100**2
+MIN_STACKED = 16
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,7 @@ class Patches:
     """As scanned, for statistics of the pixels that will be written."""
     reduced: Sample
     """Area-averaged, for the fit. A pyramid's own levels would bring their compression with them."""
+    padded: bool = False
 
 
 def sample_patches(slide: Slide, survey: Survey, region: Mask, seed: int) -> Patches:
@@ -41,7 +49,7 @@ def sample_patches(slide: Slide, survey: Survey, region: Mask, seed: int) -> Pat
     native = np.stack(list(slide.read_boxes(0, boxes)))
     reduced = np.stack([_reduce(patch, factor) for patch in native])
 
-    allowed = ~survey.artefacts & (region | ~survey.tissue)
+    allowed = ~survey.artefacts & ~survey.excluded & dilate(survey.section, 1) & (region | ~survey.tissue)
     clean = np.stack([_under(allowed, survey.downsample, box, factor) for box in boxes])
     if survey.downsample > factor:  # the patches show smaller artefacts than the overview did
         mpp = slide.mpp and slide.mpp * factor
@@ -51,16 +59,32 @@ def sample_patches(slide: Slide, survey: Survey, region: Mask, seed: int) -> Pat
     ]
     return Patches(
         Sample(native, tissue_mask(native, survey.white) & clean_native, survey.white),
-        Sample(reduced, tissue_mask(reduced, survey.white) & clean, survey.white),
+        _within_budget(Sample(reduced, tissue_mask(reduced, survey.white) & clean, survey.white), seed),
+        survey.padded,
     )
+
+
+def stacked(patches: Sequence[RGB], mpp: float | None, seed: int) -> Slide:
+    """Patches that were cut from one slide, as a slide of one column. Their order makes no difference.
+
+    All are brought to the median size, by cutting or mirroring. Too many are thinned by lot.
+    """
+    height, width = (median_low(patch.shape[axis] for patch in patches) for axis in (0, 1))
+    pieces = [
+        patch[y : y + height, x : x + width]
+        for patch in patches
+        for y in range(0, max(patch.shape[0] - height, 0) + 1, height)
+        for x in range(0, max(patch.shape[1] - width, 0) + 1, width)
+    ]
+    pieces.sort(key=lambda piece: zlib.crc32(piece.tobytes(), seed % 2**32))
+    del pieces[max(MAX_PATCHES * PATCH_SIDE**2 // (height * width), MIN_STACKED) :]
+    gaps = [((0, height - piece.shape[0]), (0, width - piece.shape[1]), (0, 0)) for piece in pieces]
+    return ArraySlide(np.vstack([np.pad(*pair, "symmetric") for pair in zip(pieces, gaps, strict=True)]), mpp)
 
 
 def reduction(slide: Slide) -> int:
     """How many pixels a side are averaged into one for the fit."""
-    factor = USUAL_REDUCTION
-    if slide.mpp:
-        finest, coarsest = (mpp / slide.mpp for mpp in FIT_MPP)
-        factor = min(max(factor, math.ceil(finest)), math.floor(coarsest))
+    factor = min(round(FIT_MPP / slide.mpp), MAX_REDUCTION) if slide.mpp else USUAL_REDUCTION
     return max(min(factor, math.isqrt(slide.width * slide.height // MIN_FIT_PIXELS)), 1)
 
 
@@ -75,11 +99,34 @@ def _choose_boxes(slide: Slide, downsample: float, region: Mask, seed: int) -> l
     width, height = map(_side, (slide.width, slide.height), slide.tile_size or (PATCH_SIDE, PATCH_SIDE))
     xs, ys = np.arange(slide.width // width) * width, np.arange(slide.height // height) * height
     shares = _band_means(_band_means(region, ys, height, downsample).T, xs, width, downsample).T.ravel()
+    chosen = _fullest(shares, MAX_PATCHES, seed)
+    return [Box(int(xs[cell % len(xs)]), int(ys[cell // len(xs)]), width, height) for cell in chosen]
+
+
+def _fullest(shares: Floats, count: int, seed: int) -> NDArray[np.intp]:
+    """Up to `count` cells with some tissue, drawn by lot from those that have most."""
     # Every cell draws its lot whether or not it is eligible, so that pen on some leaves the rest as chosen.
     lots = np.random.default_rng(seed).random(len(shares))
-    chosen = np.lexsort((lots, -np.minimum(shares, FULL_SHARE)))[:MAX_PATCHES]
-    chosen = np.sort(chosen[: max(np.count_nonzero(shares), 1)])
-    return [Box(int(xs[cell % len(xs)]), int(ys[cell // len(xs)]), width, height) for cell in chosen]
+    chosen = np.lexsort((lots, -np.minimum(shares, FULL_SHARE)))[:count]
+    return np.sort(chosen[: max(np.count_nonzero(shares), 1)])
+
+
+def _within_budget(sample: Sample, seed: int) -> Sample:
+    """A coarse scan's patches are hardly reduced, so pieces are drawn from them, as large as those of 20x."""
+    count, height, width = sample.tissue.shape
+    if sample.tissue.size <= MAX_PATCHES * FIT_SIDE**2:
+        return sample
+    rows, columns = math.ceil(height / FIT_SIDE), math.ceil(width / FIT_SIDE)
+    height, width = height // rows, width // columns
+    rgb, tissue = (
+        array[:, : rows * height, : columns * width]
+        .reshape(count, rows, height, columns, width, -1)
+        .swapaxes(2, 3)
+        .reshape(count * rows * columns, height, width, -1)
+        for array in (sample.rgb, sample.tissue[..., None])
+    )
+    pieces = Sample(rgb, tissue[..., 0], sample.white)
+    return pieces.subset(_fullest(pieces.tissue.mean(axis=(1, 2)), MAX_PATCHES, seed))
 
 
 def _side(extent: int, tile: int) -> int:

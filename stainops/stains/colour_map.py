@@ -1,54 +1,63 @@
 """The map from a slide's pixels to its concentrations and to the reference's colours."""
 
 import math
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, device
 from numpy.typing import NDArray
 
-from stainops.stains import kernel
-from stainops.stains.density import RGB, density_table
+from stainops.errors import SetupError
+from stainops.stains.density import RGB
+from stainops.stains.formulas import Pixel, Value
+from stainops.stains.gamut import Gamut, foreignness
+from stainops.stains.kernel import Kernel
+from stainops.stains.matches import Match, Matcher
+from stainops.stains.matches.p99 import P99, bounded
+from stainops.stains.matches.reinhard import Reinhard
+from stainops.stains.matches.structures import Structures
 from stainops.stains.profile import StainProfile
 from stainops.stains.sample import Matrix
-from stainops.stains.vectors import with_residual
 
-Match = Literal["structures", "p99", "reinhard"]
+__all__ = ["ColourMap", "Match"]
+
 Planes = Any  # (..., c, y, x): a NumPy array, or a torch tensor on any device
-Jitter = NDArray[np.float64]  # (2, 2): a linear map of haematoxylin and eosin, at the reference's strengths
+Jitter = NDArray[np.float64]
+"""(2, 2), or (n, 2, 2) for n images: a linear map of haematoxylin and eosin, at the reference's strengths."""
 
-MAX_GAIN = 5  # beyond it, a stain that is all but absent would be painted in from noise
+MATCHERS: dict[Match, type[Matcher]] = {"structures": Structures, "p99": P99, "reinhard": Reinhard}
+WHITE = np.full(3, 255.0)
 
 
 class ColourMap:
     """Takes a slide with `profile` to the look of `reference`. Every output is a function of one pixel.
+
+    With no `match`, it is structures, unless a profile holds only P99.
 
     `fill`, `separate` and `normalize` are compiled, and take (y, x, 3) NumPy pixels. The other methods take
     and give `Planes`, in the library and on the device of their input.
     """
 
     def __init__(self, profile: StainProfile, reference: StainProfile, match: Match | None = None) -> None:
-        ratio = reference.p99[:2] / profile.p99[:2]
-        self.channels: int = profile.matrix.shape[1]
-        self.is_bounded = bool(np.abs(np.log(ratio)).max() > np.log(MAX_GAIN))
+        if match is not None and match not in MATCHERS:
+            raise SetupError(f"the match must be one of {', '.join(MATCHERS)}, not {match!r}")
         self._profile, self._reference = profile, reference
-        self._gain = np.clip(ratio, 1 / MAX_GAIN, MAX_GAIN)
-        self._unmix = np.linalg.inv(with_residual(profile.matrix))
-        self._remix = reference.matrix[:, :2] * self._gain
-        self._floor = 0 if profile.method == "scan" else -1e30
-        self._kernel = kernel.Kernel(
-            density_table(profile.white).astype(np.float32),
-            np.ascontiguousarray(self._unmix, np.float32),
-            np.ascontiguousarray(-math.log2(10) * np.pad(self._remix, ((0, 0), (0, 1))), np.float32),
-            np.float32(self._floor),
+        self.match = match or (
+            "p99" if profile.structures is None or reference.structures is None else "structures"
         )
+        self._matcher = MATCHERS[self.match].between(profile, reference)
+        self._kernel = Kernel.of(profile)
+        self._gain = bounded(reference.p99[:2] / profile.p99[:2])
+        self.channels: int = profile.matrix.shape[1]
+        self.flags = ("gain bounded",) if self._matcher.is_bounded else ()
 
     def fill(self, rgb: RGB, left: int, concentrations: NDArray[np.float16], normalized: RGB) -> None:
         """Map `rgb`, from column `left` on, into the top left corners of two (c, y, x) arrays.
 
         An array with no channels is skipped.
         """
-        self._kernel.fill(rgb, left, concentrations, normalized)
+        self._kernel.fill(self._matcher, rgb, left, concentrations, normalized)
 
     def separate(self, rgb: RGB) -> NDArray[np.float32]:
         """(y, x, channels) concentrations, unrounded."""
@@ -62,16 +71,18 @@ class ColourMap:
 
     def separate_planes(self, raw: Planes) -> Planes:
         """`separate`, for uint8 planes."""
-        stains = _mixed(self._unmix[: self.channels], _densities(raw, self._profile.white))
-        return _stacked([*(stain.clip(self._floor) for stain in stains[:2]), *stains[2:]])
+        stains = _mixed(self._kernel.unmix[: self.channels], self._densities(raw))
+        return _stacked([*(stain.clip(self._profile.floor) for stain in stains[:2]), *stains[2:]])
 
     def normalize_planes(self, raw: Planes) -> Planes:
         """`normalize`, for uint8 planes, to within a level."""
-        return self.paint(self.separate_planes(raw))
+        return _seen_through(self._matcher.recolour(self._densities(raw)), WHITE.tolist())
 
     def paint(self, concentrations: Planes) -> Planes:
-        """Normalised RGB from stored concentrations. Two of them cannot tell what is not H&E."""
-        return _seen_through(_mixed(self._remix, _channels(concentrations)[:2]), [255] * 3)
+        """Normalised RGB from stored concentrations. Without a residual, all of it is taken for H&E."""
+        red, green, blue = _mixed(self._profile.matrix, _channels(concentrations))
+        recolour = self._matcher.recolour if self.channels == 3 else self._matcher.repaint
+        return _seen_through(recolour((red, green, blue)), WHITE.tolist())
 
     def scale(self, concentrations: Planes) -> Planes:
         """Float32 concentrations, with the two stains at the reference's strengths."""
@@ -83,21 +94,28 @@ class ColourMap:
 
     def jitter_normalized(self, normalized: Planes, jitter: Jitter) -> Planes:
         """Normalised RGB, had its stains been `jitter` times what they are."""
-        return _restained(normalized, np.full(3, 255), self._reference.matrix[:, :2], jitter)
+        return _restained(normalized, _densities(normalized, WHITE), self._reference, jitter)
 
     def jitter_raw(self, raw: Planes, jitter: Jitter) -> Planes:
         """RGB as scanned, had its stains been `jitter` times what they are."""
-        profile = self._profile
-        return _restained(raw, profile.white, profile.matrix[:, :2], self._at_own_strengths(jitter))
+        return _restained(raw, self._densities(raw), self._profile, self._at_own_strengths(jitter))
 
     def _at_own_strengths(self, jitter: Jitter) -> Jitter:
         return jitter * self._gain / self._gain[:, None]
 
+    def _densities(self, raw: Planes) -> Pixel:
+        red, green, blue = _densities(raw, self._profile.white)
+        if not self._profile.padded:
+            return red, green, blue
+        scanned = array_namespace(raw).any(raw > self._kernel.padding, axis=-3)
+        return red * scanned, green * scanned, blue * scanned
 
-def _restained(rgb: Planes, white: Matrix, stains: Matrix, jitter: Jitter) -> Planes:
-    """Only the change is painted on, so what the two stains do not explain stays."""
-    change = stains @ (jitter - np.eye(2)) @ np.linalg.pinv(stains)
-    return _seen_through(_mixed(change, _densities(rgb, white)), _channels(rgb))
+
+def _restained(rgb: Planes, density: Pixel, profile: StainProfile, jitter: Jitter) -> Planes:
+    """Only the change is painted on, and only on what the two stains can have coloured."""
+    stains, stained = profile.matrix[:, :2], 1 - foreignness(Gamut.around(profile.structures), density)
+    changes = _mixed(stains @ (jitter - np.eye(2)) @ np.linalg.pinv(stains), density)
+    return _seen_through([change * stained for change in changes], _channels(rgb))
 
 
 def _remapped(matrix: Matrix, concentrations: Planes) -> Planes:
@@ -105,27 +123,29 @@ def _remapped(matrix: Matrix, concentrations: Planes) -> Planes:
     return _stacked([*_mixed(matrix, channels[:2]), *channels[2:]])
 
 
-def _channels(planes: Planes) -> list[Any]:
+def _channels(planes: Planes) -> Sequence[Value]:
     xp = array_namespace(planes)
-    return list(xp.unstack(xp.astype(planes, xp.float32, copy=False), axis=-3))
+    return xp.unstack(xp.astype(planes, xp.float32, copy=False), axis=-3)
 
 
-def _stacked(channels: list[Any]) -> Planes:
+def _stacked(channels: Sequence[Value]) -> Planes:
     return array_namespace(*channels).stack(channels, axis=-3)
 
 
-def _mixed(matrix: Matrix, channels: list[Any]) -> list[Any]:
-    """`matrix` times each pixel. BLAS would start threads in every DataLoader worker."""
-    return [sum(a * channel for a, channel in zip(row, channels, strict=True)) for row in matrix.tolist()]
+def _mixed(matrix: NDArray[np.floating], channels: Sequence[Value]) -> list[Value]:
+    """`matrix`, or one for each image, times each pixel. BLAS would start threads in each loader worker."""
+    weights = np.moveaxis(matrix, (-2, -1), (0, 1))[..., None, None].astype(np.float32)
+    rows = array_namespace(*channels).asarray(weights, device=device(channels[0]))
+    return [sum(weight * channel for weight, channel in zip(row, channels, strict=True)) for row in rows]
 
 
-def _densities(rgb: Planes, white: Matrix) -> list[Any]:
+def _densities(rgb: Planes, white: Matrix) -> Pixel:
     xp = array_namespace(rgb)
     pairs = zip(white.tolist(), _channels(rgb), strict=True)
-    return [xp.log10(glass / channel.clip(1)).clip(0) for glass, channel in pairs]
+    return tuple(xp.log10(glass / channel.clip(1, glass)) for glass, channel in pairs)
 
 
-def _seen_through(densities: list[Any], light: list[Any]) -> Planes:
+def _seen_through(densities: Sequence[Value], light: Sequence[Value]) -> Planes:
     xp = array_namespace(*densities)
-    passed = [under * xp.exp(-math.log(10) * over) for over, under in zip(densities, light, strict=True)]
+    passed = [xp.exp(-math.log(10) * over) * under for over, under in zip(densities, light, strict=True)]
     return xp.astype((_stacked(passed) + 0.5).clip(0, 255), xp.uint8)

@@ -7,6 +7,8 @@ RGB = NDArray[np.uint8]  # (y, x, 3)
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.floating]
 
+LEGIBLE = np.float32(1.2)  # a denser channel has under 16 levels, and so is mostly noise
+
 
 def density_table(white: ArrayLike) -> NDArray[np.float64]:
     """(3, 256): the base-10 optical density of every 8-bit level of R, G and B. It is never negative."""

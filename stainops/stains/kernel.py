@@ -5,44 +5,59 @@ first cache. Everything after that is straight-line arithmetic, which the compil
 """
 
 import math
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
+from numba.extending import overload
 from numpy.typing import NDArray
 
 from stainops.stains.compiling import compiler
-from stainops.stains.density import RGB
+from stainops.stains.density import RGB, density_table
+from stainops.stains.formulas import FAST, HUGE, Pixel
+from stainops.stains.matches import Matcher
+from stainops.stains.profile import StainProfile
+from stainops.stains.vectors import with_residual
 
 # Stored concentrations are float16 multiples of 1/256. That is within 0.002 of the exact value, and
 # the zeros it leaves in the mantissa compress to nothing.
 GRID = 256
+PADDING_LEVEL = 12  # black, after JPEG
 
 _EXPONENT_BIAS = 112 << 10  # float32's bias less float16's, in float16's position
-_LOG2_255 = np.float32(math.log2(255))
+_LOG2_255, _LOG2_10 = np.float32([math.log2(255), math.log2(10)])
 
-compiled = compiler(error_model="numpy", fastmath={"contract", "nnan", "nsz"})
+_HERE = Path(__file__).parent
+compiled = compiler([_HERE / "formulas.py", _HERE / "gamut.py", *_HERE.glob("matches/*.py")], **FAST)
 
 Float32 = NDArray[np.float32]
 
 
 class Kernel(NamedTuple):
-    """A `ColourMap` in the form that compiled code takes."""
+    """A slide's profile in the form that compiled code takes."""
 
-    table: Float32  # (3, 256)
+    table: Float32  # (3, 256) optical densities
+    padding: int  # a pixel with no level above this is glass
     unmix: Float32  # (3, 3)
-    exponents: Float32  # (3, 3): from concentrations to log2 of the light that passes
-    floor: np.float32
+    floors: Float32  # (3,)
 
-    def fill(self, rgb: RGB, left: int, concentrations: NDArray[np.float16], normalized: RGB) -> None:
-        """Transform `rgb`, from column `left` on, into the top left corners of two (c, y, x) arrays.
+    @classmethod
+    def of(cls, profile: StainProfile) -> Self:
+        return cls(
+            density_table(profile.white).astype(np.float32),
+            PADDING_LEVEL if profile.padded else -1,
+            np.ascontiguousarray(np.linalg.inv(with_residual(profile.matrix)), np.float32),
+            np.array([profile.floor, profile.floor, -HUGE]),
+        )
 
-        An array with no channels is skipped.
-        """
-        _fill(_rows(rgb), left, *self, concentrations.view(np.uint16), normalized)
+    def fill(
+        self, matcher: Matcher, rgb: RGB, left: int, concentrations: NDArray[np.float16], normalized: RGB
+    ) -> None:
+        _fill(self, matcher, _rows(rgb), left, concentrations.view(np.uint16), normalized)
 
     def separate(self, rgb: RGB, channels: int) -> Float32:
         planes = np.empty((channels, *rgb.shape[:2]), np.float32)
-        _separate(_rows(rgb), self.table, self.unmix, self.floor, planes)
+        _separate(self, _rows(rgb), planes)
         return np.stack(list(planes), axis=-1)
 
 
@@ -68,9 +83,9 @@ def float16_value(bits: np.uint16) -> np.float32:
 
 
 @compiled
-def _level(exponent: np.float32) -> np.uint8:
-    """255 * 2^exponent, rounded and clipped. The cubic is within 0.03 of a level."""
-    power = min(max(np.float32(exponent + _LOG2_255), np.float32(-2)), _LOG2_255)
+def _level(density: np.float32) -> np.uint8:
+    """255 * 10^-density, rounded and clipped. The cubic is within 0.03 of a level."""
+    power = min(max(np.float32(_LOG2_255 - _LOG2_10 * density), np.float32(-2)), _LOG2_255)
     whole = np.floor(power)
     part = np.float32(power - whole)
     cubic = np.float32(0.9999252) + part * (
@@ -80,57 +95,73 @@ def _level(exponent: np.float32) -> np.uint8:
     return np.uint8(np.int32(cubic * scale + np.float32(0.5)))
 
 
+def _recolour(self: Matcher, density: Pixel) -> Pixel:
+    return self.recolour(density)
+
+
+@overload(_recolour, jit_options={"forceinline": True, **FAST}, strict=False)
+def _recolour_number(self, density):  # type: ignore[no-untyped-def]
+    """Numba knows no methods, so it is given the one of the matcher's class."""
+    return self.instance_class.recolour
+
+
 @compiled
-def _unmix_row(pixels: RGB, table: Float32, unmix: Float32, floor: np.float32, scratch: Float32) -> None:
-    """Leave the three concentrations of a row of pixels in `scratch`."""
-    first, second, third = scratch[0], scratch[1], scratch[2]
-    red, green, blue = table[0], table[1], table[2]
-    for x in range(len(first)):
+def _look_up(kernel: Kernel, pixels: RGB, densities: Float32) -> None:
+    """Leave the optical densities of a row of pixels in (3, x) `densities`."""
+    red, green, blue = densities[0], densities[1], densities[2]
+    reds, greens, blues = kernel.table[0], kernel.table[1], kernel.table[2]
+    for x in range(len(red)):
         at = np.uint64(3 * x)  # unsigned, or every look-up tests for a negative index
-        first[x] = red[pixels[at]]
-        second[x] = green[pixels[at + np.uint64(1)]]
-        third[x] = blue[pixels[at + np.uint64(2)]]
-    hr, hg, hb, er, eg, eb, rr, rg, rb = unmix.ravel()
-    for x in range(len(first)):
-        r, g, b = first[x], second[x], third[x]
-        first[x] = max(hr * r + hg * g + hb * b, floor)
-        second[x] = max(er * r + eg * g + eb * b, floor)
-        third[x] = rr * r + rg * g + rb * b
+        red[x] = reds[pixels[at]]
+        green[x] = greens[pixels[at + np.uint64(1)]]
+        blue[x] = blues[pixels[at + np.uint64(2)]]
+    if kernel.padding >= 0:
+        r, g, b = reds[kernel.padding], greens[kernel.padding], blues[kernel.padding]
+        for x in range(len(red)):
+            scanned = np.float32((red[x] < r) | (green[x] < g) | (blue[x] < b))
+            red[x], green[x], blue[x] = red[x] * scanned, green[x] * scanned, blue[x] * scanned
 
 
 @compiled
-def _separate(rows: RGB, table: Float32, unmix: Float32, floor: np.float32, planes: Float32) -> None:
-    scratch = np.empty((3, planes.shape[2]), np.float32)
+def _unmix(kernel: Kernel, channel: int, densities: Float32, amounts: Float32) -> None:
+    red, green, blue = densities[0], densities[1], densities[2]
+    (r, g, b), floor = kernel.unmix[channel], kernel.floors[channel]
+    for x in range(len(amounts)):
+        amounts[x] = max(r * red[x] + g * green[x] + b * blue[x], floor)
+
+
+@compiled
+def _separate(kernel: Kernel, rows: RGB, planes: Float32) -> None:
+    densities = np.empty((3, planes.shape[2]), np.float32)
     for y in range(len(rows)):
-        _unmix_row(rows[y], table, unmix, floor, scratch)
+        _look_up(kernel, rows[y], densities)
         for channel in range(len(planes)):
-            source, target = scratch[channel], planes[channel, y]
-            for x in range(len(source)):
-                target[x] = source[x]
+            _unmix(kernel, channel, densities, planes[channel, y])
 
 
 @compiled
 def _fill(
+    kernel: Kernel,
+    matcher: Matcher,
     rows: RGB,
     left: int,
-    table: Float32,
-    unmix: Float32,
-    exponents: Float32,
-    floor: np.float32,
     concentrations: NDArray[np.uint16],
     normalized: RGB,
 ) -> None:
     width = min(rows.shape[1] // 3 - left, normalized.shape[2])
-    scratch = np.empty((3, width), np.float32)
-    haematoxylin, eosin, residual = scratch[0], scratch[1], scratch[2]
+    densities, amounts = np.empty((3, width), np.float32), np.empty(width, np.float32)
+    red, green, blue = densities[0], densities[1], densities[2]
     for y in range(len(rows)):
-        _unmix_row(rows[y, 3 * left :], table, unmix, floor, scratch)
+        _look_up(kernel, rows[y, 3 * left :], densities)
         for channel in range(len(concentrations)):
-            source, stored = scratch[channel], concentrations[channel, y]
+            _unmix(kernel, channel, densities, amounts)
+            stored = concentrations[channel, y]
             for x in range(width):
-                stored[x] = float16_bits(source[x])
+                stored[x] = float16_bits(amounts[x])
+        if len(normalized):
+            for x in range(width):
+                red[x], green[x], blue[x] = _recolour(matcher, (red[x], green[x], blue[x]))
         for channel in range(len(normalized)):
-            h, e, r = exponents[channel, 0], exponents[channel, 1], exponents[channel, 2]
-            levels = normalized[channel, y]
+            source, levels = densities[channel], normalized[channel, y]
             for x in range(width):
-                levels[x] = _level(h * haematoxylin[x] + e * eosin[x] + r * residual[x])
+                levels[x] = _level(source[x])

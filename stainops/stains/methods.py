@@ -3,25 +3,28 @@
 from collections.abc import Callable
 from functools import partial
 
-from stainops.stains import acd, macenko, nmf, ruifrok, scan, sg, vahadane
+from stainops.stains import acd, ica, macenko, nmf, ruifrok, sar, scan, sg, tv, vahadane
 from stainops.stains.sample import Estimate, Matrix, Sample
 
 Estimator = Callable[[Sample], Estimate]
 
 
 def estimators(prior: Matrix | None = None, p: float = 1) -> dict[str, Estimator]:
-    """Every method by name. `prior` and `p` are SG's; with no prior, it takes SCAN's of the same sample."""
+    """Every method by name. The Bayesian ones start from `prior`, or else from SCAN's of the same sample."""
+
+    def bayesian(estimate: Callable[[Sample, Matrix], Estimate]) -> Estimator:
+        return lambda sample: estimate(sample, scan.estimate(sample).matrix if prior is None else prior)
+
     return {
-        "sg-l1": partial(_sg, prior=prior, p=p),
-        "sg-log": partial(_sg, prior=prior, p=sg.LOG),
+        "sg-l1": bayesian(partial(sg.estimate, p=p)),
+        "sg-log": bayesian(partial(sg.estimate, p=sg.LOG)),
+        "sar": bayesian(sar.estimate),
+        "tv": bayesian(tv.estimate),
         "scan": scan.estimate,
         "macenko": macenko.estimate,
         "vahadane": vahadane.estimate,
         "nmf": nmf.estimate,
+        "ica": ica.estimate,
         "acd": acd.estimate,
         "ruifrok": ruifrok.estimate,
     }
-
-
-def _sg(sample: Sample, prior: Matrix | None, p: float) -> Estimate:
-    return sg.estimate(sample, scan.estimate(sample).matrix if prior is None else prior, p)

@@ -3,15 +3,16 @@
 import math
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import ndimage
 from skimage import color
 
-from stainops.stains.density import RGB, Floats
+from stainops.stains.density import RGB, Floats, Mask
 from stainops.stains.sample import Matrix
-from stainops.stains.vectors import angle, with_residual
+from stainops.stains.vectors import with_residual
 
-__all__ = ["angle", "lab", "nmi", "psnr", "qssim", "relative_square_error", "residual_share"]
-
+LAB_PIXELS = 20_000
+SPECKLE_SIGMA = 1.5
 SSIM_SIGMA = 1.5
 SSIM_CONSTANTS = (
     3 * (0.01 * 255) ** 2,
@@ -67,3 +68,34 @@ def qssim(image: RGB, truth: RGB) -> float:
 def lab(pixels: RGB) -> Floats:
     """CIELAB of (..., 3) sRGB pixels. Distances in it are ΔE (CIE76)."""
     return color.rgb2lab(pixels)
+
+
+def lab_moments(pixels: RGB) -> Floats:
+    """(2, 3): the mean and the SD of the CIELAB of (n, 3) pixels."""
+    colours = lab(pixels[:: len(pixels) // LAB_PIXELS + 1])
+    return np.array([colours.mean(axis=0), colours.std(axis=0)])
+
+
+def colour_distance(first: Floats, second: Floats) -> float:
+    """The mean ΔE between (..., 3) CIELAB colours."""
+    return float(np.linalg.norm(first - second, axis=-1).mean())
+
+
+def spread(colours: ArrayLike) -> float:
+    """The mean ΔE from (n, 3) CIELAB colours to their mean."""
+    return colour_distance(np.asarray(colours), np.mean(colours, axis=0))
+
+
+def speckle(image: RGB, tissue: Mask) -> float:
+    """Colour noise: the RMS over `tissue` of CIELAB's a and b, less their blur."""
+    chroma = lab(image)[..., 1:]
+    fine = chroma - ndimage.gaussian_filter(chroma, SPECKLE_SIGMA, axes=(0, 1))
+    return math.sqrt(np.sum(fine[tissue] ** 2) / max(tissue.sum(), 1))
+
+
+def grey_correlation(before: RGB, after: RGB) -> float:
+    """Of (n, 3) pixels. Tissue of one flat colour has no structure to lose."""
+    source, output = before.mean(axis=1), after.mean(axis=1)
+    if np.ptp(source) and np.ptp(output):
+        return float(np.corrcoef(source, output)[0, 1])
+    return 0.0 if np.ptp(source) else 1.0

@@ -1,6 +1,6 @@
 """What is known about one slide's colour."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +41,14 @@ Array = Annotated[NDArray[np.float64], PlainValidator(_frozen_array), PlainSeria
 
 
 class StainProfile(BaseModel):
-    """A slide's stain vectors, glass colour and stain strengths. An invalid one cannot be made."""
+    """A slide's stain vectors, glass colour and stain strengths. An invalid one cannot be made.
+
+    `stainops.fit` gives every field. One that is typed needs only the first three, and is matched by P99.
+
+    Example:
+        >>> matrix = [[0.56, 0.22], [0.72, 0.80], [0.41, 0.56]]
+        >>> reference = stainops.StainProfile(matrix=matrix, white=[255, 255, 255], p99=[0.86, 0.45])
+    """
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -51,6 +58,12 @@ class StainProfile(BaseModel):
     """(3,) the colour of the slide's glass, from 0 to 255."""
     p99: Array
     """(n,) the 99th percentile of each concentration over the slide's tissue."""
+    structures: Array | None = None
+    """(3, 2) the typical optical densities of nuclei and of stroma."""
+    lab: Array | None = None
+    """(2, 3) the mean and the SD of the tissue's CIELAB colour."""
+    padded: bool = False
+    """Whether the scanner filled what it skipped with black, which then counts as glass."""
     method: str = "given"
     iterations: int = Field(0, ge=0)
     converged: bool = True
@@ -70,6 +83,19 @@ class StainProfile(BaseModel):
             raise SetupError(
                 f"{source} is not a stain profile ({'; '.join(faults)}); `stainops fit` prints a valid one"
             ) from None
+
+    @property
+    def floor(self) -> np.float32:
+        """The least concentration of a stain. Only SCAN's are never negative."""
+        return np.float32(0 if self.method == "scan" else -1e30)
+
+    def required(self, field: Literal["structures", "lab"]) -> Matrix:
+        """A statistic that a typed profile, or one from an earlier release, may lack."""
+        if (value := getattr(self, field)) is None:
+            raise SetupError(
+                f"a profile without `{field}` can be matched only by p99; ask for that, or fit it again"
+            )
+        return value
 
     @field_validator("matrix")
     @classmethod
@@ -96,6 +122,22 @@ class StainProfile(BaseModel):
         if white.shape != (3,) or white.min() < MIN_WHITE or white.max() > 255:
             raise ValueError(f"must be the R, G and B of glass, each from {MIN_WHITE} to 255")
         return white
+
+    @field_validator("structures")
+    @classmethod
+    def _check_structures(cls, densities: Matrix | None) -> Matrix | None:
+        if densities is not None and not (
+            densities.shape == (3, 2) and densities.min() >= 0 and densities.max(axis=0).min() > 1e-3
+        ):
+            raise ValueError("must be optical densities, with rows R, G, B and columns nuclei, stroma")
+        return densities
+
+    @field_validator("lab")
+    @classmethod
+    def _check_lab(cls, lab: Matrix | None) -> Matrix | None:
+        if lab is not None and (lab.shape != (2, 3) or lab[1].min() < 0 or np.abs(lab).max() > 200):
+            raise ValueError("must have a row of means and a row of SDs, each of L, a and b")
+        return lab
 
     @model_validator(mode="after")
     def _check_p99(self) -> Self:

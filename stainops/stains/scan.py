@@ -1,7 +1,7 @@
 """SCAN: stain vectors as the median colours of nuclei and of stroma.
 
 Salvi, Michielli and Molinari, Computer Methods and Programs in Biomedicine 193 (2020) 105506.
-Its last step, the floor on concentrations, is `Transform.non_negative`.
+Its last step, the floor on concentrations, is `StainProfile.floor`.
 """
 
 from dataclasses import replace

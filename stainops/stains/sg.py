@@ -8,6 +8,7 @@ The penalty on a concentration's differences is |t|^p / p, or log|t|, its limit,
 
 import numpy as np
 
+from stainops.stains.density import Floats
 from stainops.stains.sample import Estimate, Matrix, Sample
 from stainops.stains.stencils import SPECTRA, STEPS, Flat, Pairs, dot
 from stainops.stains.vectors import angle
@@ -49,6 +50,12 @@ class Posterior:
         self.precision = 0.0  # β
         self.epsilon = 1e-6 * max(self.concentrations.sum(dtype=float) / (2 * self.count), 1e-3)
 
+    def settle(self) -> Estimate:
+        for iteration in range(1, MAX_ITERATIONS + 1):
+            if self.iterate() and iteration >= MIN_ITERATIONS:
+                return Estimate(self.matrix, iteration)
+        return Estimate(self.matrix, MAX_ITERATIONS, converged=False)
+
     def iterate(self) -> bool:
         """Update everything once, and say whether it has all settled."""
         matrix, concentrations = self.matrix.copy(), self.concentrations.copy()
@@ -77,27 +84,26 @@ class Posterior:
             self.matrix[:, stain], self.vector_variance[stain] = vector / length, variance / length**2
 
     def _update_concentration(self, stain: int) -> None:
-        image, vector, other = self.concentrations[stain], self.matrix[:, stain], 1 - stain
+        vector, other = self.matrix[:, stain], 1 - stain
+        power = vector @ vector + 3 * self.vector_variance[stain]  # q
+        # Both sides of the system are divided by βq.
+        target = (vector / power).astype(self.real) @ self.density
+        target -= self.real(vector @ self.matrix[:, other] / power) * self.concentrations[other]
+        spectrum = 4 * self.precision * power + self.smooth(stain, target, self.precision * power)  # B
+        self.pixel_variance[stain] = np.mean(1 / spectrum)
+        self.difference_variance[stain] = np.mean(SPECTRA / spectrum, axis=1)
+
+    def smooth(self, stain: int, target: Flat, precision: float) -> Floats:
+        """Move a concentration to its mean, given a `target` of that precision. Gives the prior's power."""
+        image = self.concentrations[stain]
         weights = self.pairs.weights(image, self.difference_variance[stain], self.epsilon, self.p)  # η
         mean_weight = np.maximum(weights.sum(axis=1) / self.pairs.counts, 1e-30)
         sparsity = 1 / mean_weight + (self.p == LOG)  # α
-        power = vector @ vector + 3 * self.vector_variance[stain]  # q
-
-        # Both sides are divided by βq.
-        weights *= np.minimum(sparsity / (self.precision * power), 1e30).astype(self.real)[:, None]
-        target = (vector / power).astype(self.real) @ self.density
-        target -= self.real(vector @ self.matrix[:, other] / power) * self.concentrations[other]
+        weights *= np.minimum(sparsity / precision, 1e30).astype(self.real)[:, None]
         self.pairs.solve(image, target, weights, SOLVE_TOLERANCE, self.solve_steps)
-
-        spectrum = 4 * self.precision * power + (sparsity * mean_weight) @ SPECTRA  # B
-        self.pixel_variance[stain] = np.mean(1 / spectrum)
-        self.difference_variance[stain] = np.mean(SPECTRA / spectrum, axis=1)
+        return (sparsity * mean_weight) @ SPECTRA
 
 
 def estimate(sample: Sample, prior: Matrix, p: float = 1) -> Estimate:
     """One matrix for all of the sample's patches. The data decide its plane, the prior the rest."""
-    posterior = Posterior(sample, prior, p)
-    for iteration in range(1, MAX_ITERATIONS + 1):
-        if posterior.iterate() and iteration >= MIN_ITERATIONS:
-            return Estimate(posterior.matrix, iteration)
-    return Estimate(posterior.matrix, MAX_ITERATIONS, converged=False)
+    return Posterior(sample, prior, p).settle()

@@ -52,6 +52,12 @@ class Pairs:
             weights **= 2 - p
         return weights
 
+    def laplacian(self, image: Flat) -> Flat:
+        """Σ DᵀD over the filters that go right and down."""
+        result = np.empty_like(image)
+        _multiply(image, self.valid[:2].astype(image.dtype), self.offsets[:2], result)
+        return result - image
+
     def solve(self, image: Flat, target: Flat, weights: Flat, tolerance: float, max_steps: int) -> None:
         """Move `image` toward the solution of (I + Σ Dᵀ diag(weights) D) x = target."""
         _conjugate_gradients(image, target, weights, self.offsets, tolerance, max_steps)

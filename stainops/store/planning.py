@@ -5,11 +5,12 @@ from typing import NamedTuple
 from stainops.errors import UnreadableError
 from stainops.formats.resampling import scaled_size, snapped
 from stainops.formats.slide import Slide
-from stainops.slides.appearance import measure
+from stainops.slides.appearance import before_and_after
 from stainops.slides.fingerprint import fingerprint
 from stainops.slides.fitting import Assessment, assess
 from stainops.slides.outlines import Outlines
 from stainops.slides.stain_names import is_he
+from stainops.stains.colour_map import ColourMap
 from stainops.store.dataset import Manifest
 from stainops.store.layout import chunks_touching
 from stainops.store.records import Plan, Record
@@ -37,10 +38,11 @@ def plan_slide(
     assessment = assess(
         slide, recipe, manifest.prior, accept=accept, known_he=is_he(record.stain), outlines=outlines
     )
-    outcome, survey = measure(assessment, manifest.reference), assessment.survey
+    colour_map, survey = ColourMap(assessment.profile, manifest.reference, recipe.match), assessment.survey
+    before, after = before_and_after(assessment.patches.native, colour_map)
     record = record.replace(
         status="done",
-        flags=[*assessment.flags, *outcome.flags],
+        flags=[*assessment.flags, *colour_map.flags],
         amounts=assessment.amounts,
         stain_evidence=assessment.stain_evidence,
         glass=fingerprint(survey),
@@ -53,8 +55,8 @@ def plan_slide(
         downsample=downsample,
         origin=slide.origin,
         profile=assessment.profile,
-        before=outcome.before,
-        after=outcome.after,
+        before=before,
+        after=after,
     )
     kept = chunks_touching(survey.content, survey.downsample / downsample, width, height)
     return Planned(Plan.of(record, kept), assessment)

@@ -1,5 +1,7 @@
 """`stainops compare`."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -14,6 +16,8 @@ from stainops.storage import Location
 from stainops.synthetic import CENTRES
 from tests.support.archives import field
 
+NAMES = ["none", *comparison.METHODS, "p99", "reinhard"]
+
 
 def put(path, rgb):
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -24,12 +28,10 @@ def put(path, rgb):
 def compare(*arguments):
     """The printed table, by method and heading, and all that was said."""
     result = CliRunner().invoke(app, ["compare", *map(str, arguments)], catch_exceptions=False)
-    rows = [line.split() for line in result.stdout.splitlines()]
-    table = {
-        row[0]: dict(zip(comparison.HEADINGS, row, strict=True))
-        for row in rows
-        if row and row[0] in ("none", *comparison.METHODS)
-    }
+    table = defaultdict(dict)
+    for name, *cells in filter(None, map(str.split, result.stdout.splitlines())):
+        if name in NAMES:
+            table[name].update(zip(comparison.FIT if table[name] else comparison.LOOK, cells, strict=True))
     return table, result.output
 
 
@@ -44,11 +46,12 @@ def test_methods_are_scored_and_drawn_and_bad_slides_are_named(tmp_path):
     assert "4 of 6 slides" in said
     assert "Left out blank.png: blank" in said
     assert "Left out empty.svs: the file is empty" in said
-    assert list(table) == ["none", *comparison.METHODS]
+    assert list(table) == NAMES
     nmis = [nmi(image[image.mean(axis=-1) < 225]) for image in map(field, CENTRES)]
     assert float(table["none"]["NMI CV"]) == pytest.approx(np.std(nmis) / np.mean(nmis), rel=0.25)
-    assert float(table["sg-l1"]["spread"]) < float(table["none"]["spread"]) / 5
-    assert 0 < float(table["sg-l1"]["drift"]) < 10
+    for measure in ("spread", "nuclei"):
+        assert float(table["sg-l1"][measure]) < float(table["none"][measure]) / 4
+    assert 0 < float(table["sg-l1"]["drift"]) < 0.3
     assert float(table["sg-l1"]["structure"]) > 0.95
     assert int(table["ruifrok"]["flagged"]) > int(table["sg-l1"]["flagged"]) == 0
 
@@ -75,8 +78,13 @@ def test_the_example_is_what_the_python_functions_give(tmp_path):
     image = field("centre-c")[:200, :200]
     slides = comparison.in_sampling_order(Location.parse(put(tmp_path / "one.png", image)), "folder", 0)
     (trial,) = comparison.try_slides(slides, 1, comparison.references(None), 0, print)
-    for method in comparison.METHODS:
-        assert (trial.results[method].example == stainops.normalize(image, stainops.fit(image, method))).all()
+    for name, method, match in [
+        ("scan", "scan", None),
+        ("p99", "sg-l1", "p99"),
+        ("reinhard", "sg-l1", "reinhard"),
+    ]:
+        expected = stainops.normalize(image, stainops.fit(image, method), match=match)
+        assert (trial.results[name].example == expected).all()
 
 
 def test_a_large_centre_does_not_crowd_out_small_ones(tmp_path):

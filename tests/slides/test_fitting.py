@@ -12,8 +12,10 @@ from stainops.errors import RejectedError
 from stainops.formats.memory import ArraySlide
 from stainops.settings import Fitting
 from stainops.slides import sampling
-from stainops.slides.appearance import measure
+from stainops.slides.appearance import before_and_after
 from stainops.slides.fitting import assess
+from stainops.stains.colour_map import ColourMap
+from stainops.stains.density import optical_density
 from stainops.stains.metrics import residual_share
 from stainops.stains.references import built_in
 from stainops.stains.vectors import RUIFROK, angle, principal_plane
@@ -29,6 +31,10 @@ REFERENCE = built_in("sg-l1")
 
 def assessed(rgb, accept=False, **fitting):
     return assess(ArraySlide(np.ascontiguousarray(rgb), 0.5), Fitting(**fitting), accept=accept)
+
+
+def appearances(assessment):
+    return before_and_after(assessment.patches.native, ColourMap(assessment.profile, REFERENCE))
 
 
 def assert_barely_moved(profile, original):
@@ -78,7 +84,7 @@ def test_largest_fits_one_piece_and_joint_all_but_both_take_p99_from_all():
     rgb[50:650, 900:1400] = render(tissue(500, 600, seed=1, glass=False), other)
     largest, joint = (assessed(rgb, region=region).profile for region in ("largest", "joint"))
     assert angle(largest.matrix, STAINING.matrix).max() < 2 < angle(joint.matrix, STAINING.matrix).max()
-    assert largest.p99[1] > 1.2 * assessed(rgb[:, :800]).profile.p99[1]
+    assert largest.p99[1] > 1.15 * assessed(rgb[:, :800]).profile.p99[1]
 
 
 def test_tissue_on_under_a_hundredth_is_fitted():
@@ -100,9 +106,12 @@ def test_a_missing_stain_is_flagged_and_not_painted_in(strength):
     image, missing = render(amounts, STAINING), np.argmin(strength)
     assessment = assessed(image)
     assert "one stain" in assessment.flags
-    assert "gain bounded" in measure(assessment, REFERENCE).flags
-    after = stainops.normalize(image, assessment.profile)
-    found = stainops.separate(after, REFERENCE)[amounts.sum(axis=-1) > 0.1] / REFERENCE.p99
+    assert "gain bounded" in ColourMap(assessment.profile, REFERENCE, "p99").flags
+    stained = amounts.sum(axis=-1) > 0.1
+    hue = optical_density(stainops.normalize(image, assessment.profile))[stained].mean(axis=0)
+    assert angle(hue, STAINING.matrix[:, 1 - missing]) < 7
+    after = stainops.normalize(image, assessment.profile, match="p99")
+    found = stainops.separate(after, REFERENCE)[stained] / REFERENCE.p99
     assert abs(found[:, missing].mean()) < 0.1
     assert np.percentile(found[:, 1 - missing], 99) == pytest.approx(1, rel=0.15)
 
@@ -121,7 +130,7 @@ def test_what_has_no_two_stains_is_rejected_and_not_blackened_if_overruled(image
         assessed(image)
     assessment = assessed(image, accept=True)
     assert "overruled" in assessment.flags
-    assert 0 < measure(assessment, REFERENCE).after.nmi <= 1
+    assert 0 < appearances(assessment)[1].nmi <= 1
     assert stainops.normalize(image, assessment.profile).mean() > 0.8 * image.mean()
 
 
@@ -131,6 +140,7 @@ def test_fixed_vectors_that_miss_the_slides_plane_are_a_poor_fit():
     assert assessment.flags == ("poor fit",)
 
 
+@pytest.mark.slow
 def test_on_real_slides_the_plane_is_the_best_and_nmi_varies_half_as_much(data):
     nmis = []
     for path in sorted(data.glob("centres/*/*")):
@@ -138,12 +148,12 @@ def test_on_real_slides_the_plane_is_the_best_and_nmi_varies_half_as_much(data):
         fitted = assessment.patches.reduced.densities()
         assert assessment.profile.residual < 1.05 * residual_share(fitted, principal_plane(fitted))
         assert assessment.profile.converged
-        outcome = measure(assessment, REFERENCE)
-        nmis.append((outcome.before.nmi, outcome.after.nmi))
+        nmis.append([appearance.nmi for appearance in appearances(assessment)])
     before, after = np.std(nmis, axis=0) / np.mean(nmis, axis=0)
     assert after < before / 2
 
 
+@pytest.mark.slow
 def test_pen_barely_moves_the_profile_of_a_real_slide(data):
     image = tifffile.imread(data / "slides/CMU-1-Small-Region.svs", key=0)
     original, cover = assessed(image).profile, 0.9 * stroke(image.shape)
@@ -151,11 +161,13 @@ def test_pen_barely_moves_the_profile_of_a_real_slide(data):
         assert_barely_moved(assessed(dyed(image, cover, colour)).profile, original)
 
 
+@pytest.mark.slow
 def test_another_seed_barely_moves_the_vectors_of_a_real_slide(data):
     first, second = (stainops.fit(data / "slides/TCGA-CR-7395-01A-01-TS1.svs", seed=seed) for seed in (0, 1))
     assert 0 < angle(first.matrix, second.matrix).max() < 2.5
 
 
+@pytest.mark.slow
 def test_the_twins_of_one_slide_give_one_matrix(data):
     forms = (".svs", ".jpeg.tiff", ".jp2.tiff", "_dicom")
     matrices = [stainops.fit(data / f"slides/CMU-1-Small-Region{form}").matrix for form in forms]

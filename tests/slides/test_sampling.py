@@ -21,15 +21,15 @@ def patches_of(slide, seed=0):
     ("mpp", "side", "factor"),
     [
         (0.12, 9000, 8),
-        (0.25, 9000, 4),
-        (0.5, 9000, 4),
-        (1, 9000, 2),
+        (0.25, 9000, 8),
+        (0.526, 9000, 4),
+        (1.05, 9000, 2),
         (4, 9000, 1),
         (None, 9000, 4),
         (0.25, 230, 2),
     ],
 )
-def test_pixels_are_averaged_to_one_or_two_microns_unless_too_few_would_remain(mpp, side, factor):
+def test_pixels_are_averaged_to_two_microns_unless_too_few_would_remain(mpp, side, factor):
     assert sampling.reduction(ArraySlide(np.broadcast_to(np.uint8(0), (side, side, 3)), mpp)) == factor
 
 

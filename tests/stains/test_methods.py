@@ -23,8 +23,8 @@ from tests.support.archives import field, put_slide
 from tests.support.datasets import build_dataset
 
 METHODS = get_args(Method)
-# These three stay near Ruifrok's vectors, or spread to the widest pair that fits.
-ROUGH = ("nmf", "acd", "ruifrok")
+# These stay near Ruifrok's vectors, or spread to the widest pair that fits.
+ROUGH = ("nmf", "ica", "acd", "ruifrok")
 
 
 def test_the_settings_name_every_method_of_the_table():

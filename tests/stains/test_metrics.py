@@ -5,6 +5,7 @@ import pytest
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from stainops.stains import metrics
+from stainops.stains.vectors import angle
 from tests.support.archives import field
 
 IMAGE = field()[:96, :96]
@@ -13,8 +14,8 @@ AXES = np.eye(3)
 
 
 def test_angle_ignores_length_and_is_exact_when_small():
-    assert metrics.angle(AXES[:, :2], np.array([[5, 1], [5, 0], [0, 0]])) == pytest.approx([45, 90])
-    assert metrics.angle(AXES[0], np.array([1, 1e-9, 0])) == pytest.approx(np.degrees(1e-9))
+    assert angle(AXES[:, :2], np.array([[5, 1], [5, 0], [0, 0]])) == pytest.approx([45, 90])
+    assert angle(AXES[0], np.array([1, 1e-9, 0])) == pytest.approx(np.degrees(1e-9))
 
 
 def test_relative_square_error():

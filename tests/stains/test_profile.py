@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from stainops.errors import RejectedError, SetupError
-from stainops.stains.colour_map import MAX_GAIN, ColourMap
+from stainops.stains.colour_map import ColourMap
+from stainops.stains.matches.p99 import MAX_GAIN
 from stainops.stains.profile import StainProfile
 from stainops.stains.references import most_typical
 from stainops.stains.validation import validated
@@ -62,6 +63,8 @@ def test_a_profile_equals_itself_after_being_saved_even_with_a_bom(changes):
         ({"white": [0.9, 0.9, 0.9]}, "white"),
         ({"p99": [1, 0]}, "p99"),
         ({"p99": [1, float("nan")]}, "finite"),
+        ({"structures": [[0.2, 0], [0.3, 0], [0.2, 0]]}, "nuclei, stroma"),
+        ({"lab": [[70, 20, -10], [10, -5, 5]]}, "SDs"),
     ],
 )
 def test_a_wrong_profile_is_refused_in_one_line(changes, reason):
@@ -73,8 +76,7 @@ def test_gain_is_the_ratio_of_p99s_within_its_bound():
     mild, extreme = (ColourMap(profile(p99=p99), profile()) for p99 in ([2, 0.25], [20, 0.01]))
     assert mild.scale(np.ones((2, 1, 1))).ravel().tolist() == [0.5, 2]
     assert extreme.scale(np.ones((2, 1, 1))).ravel() == pytest.approx([1 / MAX_GAIN, MAX_GAIN])
-    assert extreme.is_bounded
-    assert not mild.is_bounded
+    assert (mild.flags, extreme.flags) == ((), ("gain bounded",))
 
 
 def test_the_most_typical_profile_is_not_drawn_to_an_outlier():

@@ -1,24 +1,29 @@
-"""The default method's figures on real images."""
+"""The default's figures on real images."""
 
 import pytest
 
 from benchmarks import scorecard
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_measures_give_the_known_figures_for_untouched_images(data):
     score = scorecard.score(lambda image: lambda pixels: pixels, data)
-    assert score.nmi_cv == pytest.approx(0.133, abs=0.001)
-    assert (score.spread, score.scanner) == pytest.approx((11.1, 18.2), abs=0.06)
-    assert (score.drift, score.structure) == pytest.approx((0, 1))
+    assert score == pytest.approx((25.3, 0.133, 0.44, 0.485, 0.722, 0, 0.152, 1, 0.765, 0), rel=0.05)
 
 
-def test_the_default_is_no_worse_than_tiatoolboxs_macenko_on_all_measures_at_once(data):
-    score = scorecard.score(scorecard.ours(scorecard.read(data / "reference/macenko_example1.tif")), data)
-    assert score.nmi_cv <= 0.049
-    assert score.spread <= 4.3
-    assert score.scanner <= 3.9
-    assert score.drift <= 5.2
-    assert score.structure >= 0.95
+@pytest.mark.parametrize("reference", ["reference/macenko_example1.tif", None], ids=["image", "built-in"])
+def test_the_default_is_consistent_and_faithful_on_all_measures_at_once(data, reference):
+    score = scorecard.score(scorecard.ours(reference and scorecard.read(data / reference)), data)
+    assert score.contrast >= 19
+    assert score.nmi_cv <= 0.036
+    assert score.nuclei <= 0.11
+    assert score.scanner <= 0.095
+    assert score.drift <= 0.21
+    assert score.speckle <= 0.14
+    assert score.structure >= 0.97
+    assert score.transfer >= 0.828
+    assert score.pigment <= 6
 
 
 @pytest.mark.parametrize("method", ["scan", "sg-l1"])

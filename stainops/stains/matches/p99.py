@@ -1,0 +1,41 @@
+"""The papers' formula: each concentration is scaled so that its 99th percentile is the reference's."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from stainops.stains.density import Floats
+from stainops.stains.formulas import HUGE, Pixel, Triple, clip, dot, mix, triple
+from stainops.stains.profile import StainProfile
+
+MAX_GAIN = 5  # beyond it, a stain that is all but absent would be painted in from noise
+
+
+def bounded(gains: Floats) -> Floats:
+    return np.clip(gains, 1 / MAX_GAIN, MAX_GAIN)
+
+
+class P99(NamedTuple):
+    unmix: tuple[Triple, Triple]
+    floor: np.float32
+    stains: tuple[Triple, Triple]  # the reference's, times the gains
+    is_bounded: bool
+
+    @classmethod
+    def between(cls, profile: StainProfile, reference: StainProfile) -> Self:
+        gains = reference.p99[:2] / profile.p99[:2]
+        unmix, stains = np.linalg.pinv(profile.matrix[:, :2]), reference.matrix[:, :2] * bounded(gains)
+        return cls(
+            (triple(unmix[0]), triple(unmix[1])),
+            profile.floor,
+            (triple(stains[:, 0]), triple(stains[:, 1])),
+            bool((gains != bounded(gains)).any()),
+        )
+
+    def recolour(self, density: Pixel) -> Pixel:
+        haematoxylin = clip(dot(density, self.unmix[0]), self.floor, HUGE)
+        eosin = clip(dot(density, self.unmix[1]), self.floor, HUGE)
+        return mix(self.stains[0], haematoxylin, self.stains[1], eosin)
+
+    def repaint(self, density: Pixel) -> Pixel:
+        return self.recolour(density)
