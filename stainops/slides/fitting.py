@@ -62,14 +62,17 @@ def assess(
     seen = survey(slide, outlines)
     amounts: Amounts = {}
     overruled: list[str] = []
+    off_colour = False
 
     def heed(judge: Callable[[], Amounts]) -> None:
+        nonlocal off_colour
         try:
             amounts.update(judge())
         except RejectedError as rejection:
+            off_colour |= isinstance(rejection, OtherStainError)  # which may also leave no clean tissue
             if accept:
                 overruled.append("overruled")
-            elif not (known_he and isinstance(rejection, OtherStainError)):
+            elif not (known_he and off_colour):
                 raise SurveyedError(str(rejection), seen) from None
 
     heed(lambda: judge_survey(seen))
@@ -84,7 +87,7 @@ def assess(
     flags = tuple(dict.fromkeys([*overruled, *amounts, *doubts]))
     if "poor fit" in flags:
         amounts["poor fit"] = round(profile.residual, 4)
-    return Assessment(profile, seen, flags, patches, amounts, stain_evidence(patches.native))
+    return Assessment(profile, seen, flags, patches, amounts, stain_evidence(seen, patches.native))
 
 
 def fit_patches(

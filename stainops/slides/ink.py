@@ -51,7 +51,8 @@ def ink(hue: Hue, even: Mask, tissue: Hue, marks: Mask) -> Mask:
     film = marks & (hue.total > np.where(hue.neutral, GREY_FILM, FILM))
     bluer = hue.tilt > (max(_typical(tissue.tilt / tissue.total), 0) + 0.06) * hue.total
     pure_red = hue.tilt < -0.32 * hue.total
-    inky = erode(film & (hue.foreign | bluer | pure_red) & ~hue.brown, 1) & even
+    inky = erode(film & (hue.foreign | pure_red) & ~hue.brown, 1) & even
+    inky |= holding(erode(film & bluer, 1), even, share=0.6)  # Crowded nuclei are bluer too, but grainy.
     # A thin stroke has no even middle, but nothing else is so green or so blue.
     vivid = film & ((hue.green < 0.28 * hue.total) | (hue.tilt > MAX_TILT * hue.total)) & ~hue.brown
     inky |= long(vivid, STROKE) | _red_film(hue, tissue, film)

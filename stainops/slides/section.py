@@ -19,7 +19,7 @@ from stainops.slides.grid import (
 )
 from stainops.slides.masks import green_and_pink, noise
 from stainops.slides.shapes import holding, holes, larger_than
-from stainops.stains.density import RGB, Mask
+from stainops.stains.density import RGB, Floats, Mask
 
 # In µm.
 CELL = 16  # At about this size, the wall of a fat cell still tints the cell that it crosses.
@@ -29,10 +29,12 @@ LOBULE = 3000  # Likewise, if they are speckled, as the palest fat is.
 FRAGMENT = 150  # A smaller piece must be stained to count.
 
 MAX_CELLS = 800**2
-BLEED = 0.15  # The share of its pinkness that tissue lends to the glass beside it.
+JPEG_BLOCK = 16  # Within so many pixels, compression lends glass
+BLEED = 0.08  # up to this share of the pinkness of tissue.
 
 # In 8-bit levels.
 FILM, WISP = 4.5, 2  # The least stain over an area, and in a cell that stands out. Noise raises both.
+PIGMENT = 40  # Between red and blue.
 EMPTY = 12  # How much darker than glass a cell of fat can be.
 
 
@@ -42,22 +44,22 @@ class Section(NamedTuple):
 
 
 def find_section(overview: RGB, white: ArrayLike, mpp: float, stained: Mask, foreign: Mask) -> Section:
-    """From the traces of stain, with the gaps between them filled. `foreign` is what lies on the slide."""
+    """From the traces of stain, with the gaps between them filled.
+
+    `stained` is clean tissue, and `foreign` what lies on top of the slide.
+    """
     side = max(round(CELL / mpp), math.ceil(math.sqrt(stained.size / MAX_CELLS)))
     cell = side * mpp
-    green, pink = green_and_pink(block_mean(overview, side), white)
-    solid = block_share(stained, side) > 0.25
+    cells = block_mean(overview, side)
+    green, pink = green_and_pink(cells, white)
+    # Pigment is not clean stain, and need not be pink. But dirt and shadows have no colour at all.
+    red, _, blue = 255 / np.broadcast_to(white, 3).astype(np.float32)
+    solid = (block_share(stained, side) > 0.25) | (abs(red * cells[..., 0] - blue * cells[..., 2]) > PIGMENT)
     covered = block_max(foreign, side)
 
-    # Both stains are pinker than glass. Shadows, dust and the rims of bubbles are not.
-    darkness, haze = 255 - green, smooth(pink)
-    spread = noise(pink, ~solid & (haze < FILM))
-    film = (haze > max(FILM, 3 * spread)) & (darkness > FILM)
-    # JPEG tints whole blocks of glass too, so a fainter trace must be darker than what is next to it.
-    specks = darkness > opened(darkness, 2) + max(WISP, 3 * spread)
-    wisps = specks & (pink > max(WISP, 3 * spread))
-    traces = (film | wisps) & (pink > BLEED * dilate(pink, 1))
-    traces = (traces | solid) & ~covered
+    darkness = 255 - green
+    traces, specks = _traces(darkness, pink, solid, math.ceil(JPEG_BLOCK / side))
+    traces &= ~covered
 
     whole = bridged(larger_than(traces, 2), round(GAP / 2 / cell))
     whole |= holes(whole | covered, (HOLE / cell) ** 2)
@@ -73,3 +75,16 @@ def find_section(overview: RGB, white: ArrayLike, mpp: float, stained: Mask, for
     fat = opened(whole & (share_nearby(empty, radius) > 0.4) & (share_nearby(walls, radius) > 0.05), radius)
     fat = dilate(fat, radius // 2) & whole & ~dense
     return Section(*(enlarge(mask, side, overview.shape) for mask in (whole, fat)))
+
+
+def _traces(darkness: Floats, pink: Floats, solid: Mask, reach: int) -> tuple[Mask, Mask]:
+    """The cells that hold any stain, and those that are darker than what is next to them."""
+    # Both stains are pinker than glass. Shadows, dust and the rims of bubbles are not.
+    haze = smooth(pink)
+    least = 3 * noise(pink, ~solid & (haze < FILM))
+    film = (haze > max(FILM, least)) & (darkness > FILM)
+    # JPEG tints whole blocks of glass too, so a fainter trace must also be a speck.
+    specks = darkness > opened(darkness, 2) + max(WISP, least)
+    wisps = specks & (pink > max(WISP, least))
+    ripple = BLEED * dilate(pink, reach)
+    return solid | ((film | wisps) & (pink > ripple)), specks & (darkness > ripple)

@@ -44,6 +44,14 @@ def straight(mask: Mask, bend: float) -> Mask:
     return np.array([False, *(across < bend**2 * along for across, along in spreads)])[parts]
 
 
+def is_rectilinear(mask: Mask) -> bool:
+    """Whether the mask's outline is mostly level or upright, with few corners."""
+    level = mask[1:] ^ mask[:-1]
+    corners = np.count_nonzero(level[:, 1:] ^ level[:, :-1])
+    outline = np.count_nonzero(level) + np.count_nonzero(mask[:, 1:] ^ mask[:, :-1])
+    return bool(corners <= 0.2 * outline)
+
+
 def at_border(mask: Mask) -> Mask:
     """The parts that reach the image's border."""
     border = mask.copy()

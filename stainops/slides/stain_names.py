@@ -32,6 +32,7 @@ _ABBREVIATION = _words(
 )
 _NUMBERED = re.compile(r"(?<![^\W_])(p|s|cd|ck)-?\d+(?![^\W_])", re.IGNORECASE)
 _CODE = _words(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|tcga-\w\w-\w{4}")
+_COUNTED = re.compile(r"(?:patient|pat|pt|subject|case|sample|slide|scan|block|id)[\W_]+$", re.IGNORECASE)
 _STATUS = re.compile(r"[ _-]?(?:pos|neg|low|high|status|amp|mut|wt|\+)", re.IGNORECASE)
 _SUFFIX = re.compile(r"(?:\.[a-z][a-z0-9]{1,6}){1,2}$", re.IGNORECASE)
 
@@ -68,7 +69,7 @@ def _named_stain(name: str, series: set[str]) -> str | None:
 def _is_marker(word: re.Match[str], series: set[str]) -> bool:
     """A laboratory writes the stain after the case: `B24-117_ER`, but not `ER-0117`."""
     before, after = word.string[: word.start()], _SUFFIX.sub("", word.string[word.end() :])
-    follows_case = any(map(str.isdigit, before)) or (bool(before) and not after)
+    follows_case = any(map(str.isdigit, before)) or bool(before and not after and not _COUNTED.search(before))
     return follows_case and not (_NUMBERED.fullmatch(word[0]) and _series(word) in series)
 
 

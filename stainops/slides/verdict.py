@@ -61,6 +61,8 @@ def judge_survey(survey: Survey) -> Amounts:
         raise RejectedError(
             "fluorescence: the background is dark, and only brightfield H&E can be normalised"
         )
+    if survey.excluded.any() and not survey.tissue.any():
+        raise RejectedError("blank: no tissue is left outside the regions that were excluded")
     _require_stained_tissue(survey)
     named = {"pen": survey.ink, "coverslip edge": survey.coverslip, "folds": survey.folds}
     others = survey.artefacts & ~(survey.ink | survey.coverslip | survey.folds | survey.excluded)

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.slides.grid import block_mean, dilate, opened
-from stainops.slides.shapes import at_border
+from stainops.slides.shapes import at_border, is_rectilinear
 from stainops.stains.density import RGB, Floats, Mask
 
 # All in 8-bit levels.
@@ -35,10 +35,11 @@ def white_level(rgb: RGB) -> NDArray[np.float64]:
 
 def black_padding(rgb: RGB) -> Mask:
     """What the scanner left out and the file fills with black, with the pixels that are blended with it."""
-    brightest = np.maximum(np.maximum(rgb[..., 0], rgb[..., 1]), rgb[..., 2])
-    padding = at_border(opened(brightest <= BLACK, 2))
-    if not padding.any():
-        return padding
+    padding = rgb[..., 0] <= BLACK
+    if padding.any():
+        padding = at_border(opened(padding & (np.maximum(rgb[..., 1], rgb[..., 2]) <= BLACK), 2))
+    if not padding.any() or not is_rectilinear(padding):
+        return np.zeros_like(padding)
     # Padding ends at once, on glass or tissue. Ink fades out, and so does the glow of fluorescence.
     blended = dilate(padding, 2)
     beside = rgb[dilate(blended, 1) & ~blended]

@@ -41,7 +41,7 @@ def encoded_shares(survey: Survey, width: int) -> bytes:
     for field in fields(Shares):
         plane = Image.fromarray(getattr(survey, field.name).view(np.uint8) * np.uint8(255))
         plane.thumbnail((max(width // _FINEST_CELL, 1), plane.height), Image.Resampling.BOX, None)
-        planes.append(plane.point(lambda share: round(share / _SHADE)))
+        planes.append(np.asarray(plane.point(lambda share: round(share / _SHADE))))
     stack = Image.fromarray(np.vstack(planes))
     stack.putpalette([shade for shade in range(0, 256, _SHADE) for _ in "RGB"])
     buffer = io.BytesIO()

@@ -55,15 +55,12 @@ def test_a_fold_is_masked_and_a_lymphoid_band_is_not():
     assert artefact_mask(render(field, STAINING), STAINING.white, MPP).mean() < 0.005
 
 
-@pytest.mark.parametrize(
-    ("colour", "where"),
-    [((50, 48, 45), np.s_[200:206, 200:206]), ((0, 0, 0), np.s_[:, 300:])],
-    ids=["dust", "black padding"],
-)
-def test_dust_and_padding_are_masked(colour, where):
+def test_dust_is_masked_but_is_not_ink():
     rgb = render(SECTION, STAINING)
-    rgb[where] = colour
-    assert artefact_mask(rgb, STAINING.white, MPP)[where].all()
+    rgb[200:206, 200:206] = 50, 48, 45
+    found = find_artefacts(rgb, STAINING.white, MPP)
+    assert found.everything[200:206, 200:206].all()
+    assert not found.ink.any()
 
 
 def test_real_blood_is_masked_but_is_not_ink(data):

@@ -70,5 +70,7 @@ def test_any_image_gets_consistent_masks(rgb, mpp):
     seen = survey(ArraySlide(rgb, mpp))
     assert {mask.shape for mask in (seen.tissue, seen.ink, seen.artefacts, seen.content)} == {rgb.shape[:2]}
     assert not (seen.tissue & (seen.artefacts | ~seen.content)).any()
-    assert not (seen.ink & ~seen.artefacts).any()
+    assert not ((seen.ink | seen.folds | seen.coverslip) & ~seen.artefacts).any()
+    assert not ((seen.tissue | seen.fat | seen.folds) & ~seen.section).any()
+    assert not (seen.section & (seen.ink | ~seen.content)).any()
     assert (seen.white >= 120).all()

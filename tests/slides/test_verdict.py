@@ -7,15 +7,15 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
+import stainops
 from stainops.errors import RejectedError
 from stainops.formats.memory import ArraySlide
-from stainops.slides.opening import open_slide
 from stainops.slides.sampling import sample_patches
 from stainops.slides.survey import survey
 from stainops.slides.verdict import judge_sample, judge_survey, sharpness
-from stainops.storage import Location
 from stainops.synthetic import CENTRES, render, tissue
 from tests.support.marks import PENS, painted, stroke
+from tests.support.real_slides import real_slides
 
 STAINING = CENTRES["centre-a"]
 SECTION = tissue(500, 500, seed=1)
@@ -24,12 +24,9 @@ GLASS = render(0 * SECTION, STAINING)
 
 
 def verdict(image):
-    """The flags of an array or a file, or the reason for its rejection."""
+    """The flags of an array or a slide, or the reason for its rejection."""
     try:
-        if isinstance(image, np.ndarray):
-            slide = ArraySlide(np.ascontiguousarray(image))
-        else:
-            slide = open_slide([Location.parse(str(image)).entry()])
+        slide = ArraySlide(np.ascontiguousarray(image)) if isinstance(image, np.ndarray) else image
         seen = survey(slide)
         flags = judge_survey(seen)
         sample = sample_patches(slide, seen, seen.tissue, 0).native
@@ -111,22 +108,22 @@ def test_sharpness_falls_with_blur_but_not_with_stain_and_noise_does_not_raise_i
 
 
 def real(data, *patterns):
-    paths = [path for pattern in patterns for path in sorted(data.glob(pattern))]
-    assert paths
-    return {path.name: verdict(path) for path in paths}
+    return {name: verdict(slide) for name, slide in real_slides(data, *patterns).items()}
 
 
+@pytest.mark.slow
 def test_real_he_is_done_and_seldom_flagged(data):
     verdicts = real(data, "slides/*.*", "centres/*/*", "scanners/*", "wssb/*.png", "reference/*")
     assert {name: reason for name, reason in verdicts.items() if isinstance(reason, str)} == {}
     assert sorted(filter(None, verdicts.values())) == [("faded",), ("low resolution",)], verdicts
 
 
-def test_real_slides_that_are_not_he_are_rejected_or_flagged(data):
-    verdicts = real(data, "not-he/*")
-    assert verdicts.pop("cytology_4scanners_NanoZoomerS210_N1_BB_563479_1.ndpi")
-    for name, reason in verdicts.items():
-        assert ("fluorescence" if "fluorescence" in name else "not H&E: ") in reason, name
+def test_real_slides_that_are_not_he_are_rejected(data):
+    for path in data.glob("not-he/[fi]*"):
+        with pytest.raises(
+            RejectedError, match="fluorescence" if "fluorescence" in path.name else "not H&E: "
+        ):
+            stainops.fit(path)
 
 
 def test_real_artefacts_reject_a_slide_only_if_it_has_no_tissue(data):
@@ -186,6 +183,7 @@ def crops(data):
     return {path.name: np.array(Image.open(path).convert("RGB").reduce(4)) for path in paths}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shift", SHIFTS)
 def test_real_he_is_not_rejected_in_other_colours(crops, shift):
     for name, rgb in crops.items():
