@@ -15,7 +15,7 @@ from stainops.stains.vectors import unit
 
 # Each measure is a share of the pixel's total density, and the pixel turns foreign between two values of it.
 GREENNESS = np.array([0.25, 1, -0.25])  # haematoxylin absorbs less green than eosin, and more red
-GREEN_LIMITS = np.array([0.39, 0.35])  # black has a third
+GREEN_LIMITS = np.array([0.41, 0.355])  # black has a third
 BLUENESS, BLUE_LIMITS = np.array([1, 0, -1]), np.array([0.28, 0.4])
 PLANE_LIMITS = np.array([0.01, 0.07])
 # Optical densities by which a limit must be passed, since the hue of a faint pixel is mostly noise.

@@ -18,6 +18,7 @@ BLOOD_MARGIN = 0.06  # in blue over green density, beyond the least yellow quart
 # In pixels. JPEG keeps colour at half the resolution of brightness, so only smoothed hues are the same
 # in a coarse scan and in a fine one that was averaged.
 HUE_SIGMA, RED_SIGMA = 1, 0.5
+FRINGE = 5
 MAX_OFF_PLANE = 0.05  # of a pixel's total density
 MIN_DEGREES = 4
 USUAL = np.array([[0.22, 0.05], [0.34, 0.21], [0.18, 0.11]])
@@ -32,11 +33,14 @@ def estimate(sample: Sample) -> Matrix | None:
     chosen = chosen[:: len(chosen) // MAX_PIXELS + 1]
     red = _smoothed(sample.density[..., 0], RED_SIGMA).ravel()[chosen]
     totals = sample.density.reshape(-1, 3)[chosen].sum(axis=1)
-    colours = _smoothed(sample.rgb.astype(np.float32), HUE_SIGMA).reshape(-1, 3)[chosen]
-    densities = np.maximum(np.log10(sample.white / np.maximum(colours, 1)), 1e-3)
+    colours = _smoothed(sample.rgb.astype(np.float32), HUE_SIGMA)
+    blurred = np.maximum(np.log10(sample.white.astype(np.float32) / np.maximum(colours, 1)), 1e-3)
+    densities = blurred.reshape(-1, 3)[chosen]
 
     def within(gamut: Gamut) -> Matrix:
-        stained = _enough(foreignness(gamut, tuple(densities.T)) < 0.5)
+        # The fringe of a pigment is as dark as nuclei, and not yet out of the gamut.
+        foreign = foreignness(gamut, tuple(np.moveaxis(blurred, -1, 0)))
+        stained = _enough(ndimage.maximum_filter(foreign, FRINGE, axes=(1, 2)).ravel()[chosen] < 0.5)
         threshold = nuclear_threshold(red[stained])
         nuclear = stained & (red >= threshold)
         nuclei = _bluer_hue(densities[nuclear]) * max(np.median(totals[nuclear]), 0.01)

@@ -20,9 +20,7 @@ NUCLEAR_WEIGHT = 0.8  # where hues cannot both be met, nuclei count for this muc
 STROMAL_WEIGHT = 0.6  # stroma differs between tissues, so the rest of its gain is the nuclei's
 BEYOND_STROMA, BEYOND_NUCLEI = 0.6, 0.2  # how far a hue can go, in distances between the reference's two
 FAINT = np.float32(0.01)  # a strength at which hue is half noise
-BLOOD = np.float32(
-    0.35
-)  # how much the slide's own limit counts, beside the fixed ones, in giving strength back
+PIGMENT, BLOOD = np.float32([0.7, 0.25])  # how fast strength comes back, beyond the fixed limits and the slide's
 
 
 class Frame(NamedTuple):
@@ -82,22 +80,24 @@ class Structures(NamedTuple):
         beyond_any, beyond_own = excess(self.gamut, density)
         foreign = ease(beyond_any + beyond_own)
         # Strength comes back later than hue, or noise at the gamut's edge would show as grains of pigment.
-        sure = ease(beyond_any + beyond_own * (ONE - nuclear) * BLOOD)
-        return mix(stained, ONE - foreign, density, foreign * (gain + (ONE - gain) * sure * foreign))
+        sure = ease(beyond_any * PIGMENT + beyond_own * (ONE - nuclear) * BLOOD)
+        gain = gain + (ONE - gain) * sure
+        return mix(stained, gain * (ONE - foreign), density, gain * foreign)
 
     def repaint(self, density: Pixel) -> Pixel:
-        return _matched(self, density)[0]
+        stained, gain, _ = _matched(self, density)
+        return stained[0] * gain, stained[1] * gain, stained[2] * gain
 
 
 @formula
 def _matched(match: Structures, density: Pixel) -> tuple[Pixel, Value, Value]:
-    """The pixel as the two stains alone explain it, its gain, and how nuclear its hue is, from 0 to 1."""
+    """The pixel in the reference's hue, the gain that it is due, and how nuclear it is, from 0 to 1."""
     red, green, blue = density
     legible = clip(red, ZERO, LEGIBLE), clip(green, ZERO, LEGIBLE), clip(blue, ZERO, LEGIBLE)
     hue = dot(legible, match.across) / (abs(dot(legible, match.along)) + FAINT)
     nuclear = clip(hue * match.nuclear_by_hue + np.float32(0.5), ZERO, ONE)
     gain = match.gains[1] + (match.gains[0] - match.gains[1]) * nuclear
-    strength = gain * dot(density, match.along)
+    strength = dot(density, match.along)
     place = _levelled(hue * match.place_by_hue[0] + match.place_by_hue[1])
     return mix(match.middle, strength, match.reach, strength * place), gain, nuclear
 
