@@ -51,7 +51,8 @@ def sample_patches(slide: Slide, survey: Survey, region: Mask, seed: int) -> Pat
 
     allowed = ~survey.artefacts & ~survey.excluded & dilate(survey.section, 1) & (region | ~survey.tissue)
     clean = np.stack([_under(allowed, survey.downsample, box, factor) for box in boxes])
-    if survey.downsample > factor:  # the patches show smaller artefacts than the overview did
+    # Patches show smaller artefacts than the overview did. Unreduced, they would double the cost of a fit.
+    if survey.downsample > factor > 1:
         mpp = slide.mpp and slide.mpp * factor
         clean &= ~np.stack([artefact_mask(patch, survey.white, mpp) for patch in reduced])
     clean_native = clean.repeat(factor, axis=2).repeat(factor, axis=1)[

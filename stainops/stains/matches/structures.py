@@ -20,7 +20,9 @@ NUCLEAR_WEIGHT = 0.8  # where hues cannot both be met, nuclei count for this muc
 STROMAL_WEIGHT = 0.6  # stroma differs between tissues, so the rest of its gain is the nuclei's
 BEYOND_STROMA, BEYOND_NUCLEI = 0.6, 0.2  # how far a hue can go, in distances between the reference's two
 FAINT = np.float32(0.01)  # a strength at which hue is half noise
-PIGMENT, BLOOD = np.float32([0.7, 0.25])  # how fast strength comes back, beyond the fixed limits and the slide's
+PIGMENT, BLOOD = np.float32(
+    [0.7, 0.25]
+)  # how fast strength comes back, beyond the fixed limits and the slide's
 
 
 class Frame(NamedTuple):
