@@ -43,8 +43,8 @@ class TorchNormalizer(torch.nn.Module):
             images = self._normalized(images, each)
         if self.jitter and self.training and len(images):
             rng = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
-            colours = ColourMap(self.reference, self.reference, self.match)
-            images = torch.stack([colours.jitter_normalized(one, self.jitter.matrix(rng)) for one in images])
+            draws = np.array([self.jitter.matrix(rng) for _ in range(len(images))])
+            images = ColourMap(self.reference, self.reference, self.match).jitter_normalized(images, draws)
         return images
 
     def _normalized(self, raw: torch.Tensor, profiles: Sequence[StainProfile]) -> torch.Tensor:
