@@ -17,8 +17,7 @@ from threadpoolctl import threadpool_limits
 from torchstain import normalizers
 
 from benchmarks import slides
-from stainops import TileDataset
-from stainops.training.index import write_tiles
+from stainops import TileDataset, write_tiles
 from tests.support.datasets import build_dataset
 
 SIDE = 6144

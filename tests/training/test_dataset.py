@@ -9,12 +9,13 @@ import tifffile
 from stainops import TileDataset, open_slide
 from stainops.errors import DamagedError, SetupError, UnreadableError
 from stainops.store.dataset import Dataset
+from stainops.synthetic import write_slide
 from stainops.training.augmentation import StainJitter
 from stainops.training.index import write_tiles
 from stainops.training.pixels import SlidePixels
 from stainops.training.slide_tiles import SlideTiles, indexed_slides
 from stainops.training.table import IndexReader
-from tests.support.archives import put_slide
+from tests.support.archives import field, put_slide
 from tests.support.datasets import build_dataset
 from tests.training.cohort import LARGE, cut, distance, index, plain
 
@@ -261,3 +262,16 @@ def test_reading_loads_neither_torch_nor_the_cluster(built):
     script = "import sys, stainops; stainops.TileDataset(sys.argv[1])[0]; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script, built()], text=True).split()
     assert not {"torch", "ray", "dask", "prefect"} & set(loaded)
+
+
+@pytest.mark.parametrize("output", ["normalized", "raw"])
+def test_pigment_stays_brown_on_the_fly_and_under_augmentation(tmp_path, output):
+    rgb, brown = field().copy(), (120, 80, 30)
+    rgb[100:116, 100:116] = brown
+    write_slide(tmp_path / "source/a.tiff", rgb, compression="zlib")
+    build_dataset(tmp_path / "source", dest := tmp_path / "dest", outputs="none", method="macenko")
+    write_tiles(dest, max_pen=1, focus_samples=0)
+    tiles = TileDataset(dest, output=output, augment=True)
+    draws = np.array([tiles[0][0] for _ in range(4)], int)
+    assert np.abs(draws[..., 108, 108] - brown).max() < 15
+    assert np.ptp(draws[..., 108, 108], axis=0).max() <= 1 < 8 < np.ptp(draws, axis=0).mean()
