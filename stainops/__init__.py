@@ -16,6 +16,8 @@ _HOMES = {
     "load_profile": "api",
     "StainProfile": "stains.profile",
     "write_tiles": "training.index",
+    "embed": "pipeline.embedding",
+    "audit": "pipeline.auditing",
     "StainJitter": "training.augmentation",
     "Preprocessor": "training.preprocessor",
     "TileDataset": "training.dataset",

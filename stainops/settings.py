@@ -95,7 +95,16 @@ class Recipe(_Target):
     outputs: Outputs = ("concentrations", "normalized")
 
 
-class Settings(_Target):
+class Computing(Options):
+    """Where the work is done."""
+
+    engine: Literal["ray", "inline"] = Field("ray", description="inline runs in this process, with no Ray.")
+    address: str | None = Field(None, description="An existing Ray cluster. Default: an embedded one.")
+    workers: int | None = Field(None, ge=1, description="CPUs to use. Default: all.")
+    task_timeout: float = Field(600, gt=0, description="Seconds before a silent worker counts as hung.")
+
+
+class Settings(Computing, _Target):
     """What a run is asked to do."""
 
     match: Match | None = Field(
@@ -114,10 +123,6 @@ class Settings(_Target):
     table: Several = Field((), description="A cohort or clinical table. May be repeated.")
     accept: Several = Field((), description="Overrule the rejection of slides whose ID fits this glob.")
     moved_from: str | None = Field(None, description="Where the archive at SOURCE used to be.")
-    engine: Literal["ray", "inline"] = Field("ray", description="inline runs in this process, with no Ray.")
-    address: str | None = Field(None, description="An existing Ray cluster. Default: an embedded one.")
-    workers: int | None = Field(None, ge=1, description="CPUs to use. Default: all.")
-    task_timeout: float = Field(600, gt=0, description="Seconds before a silent worker counts as hung.")
 
     def recipe(self, earlier: Recipe | None = None) -> Recipe:
         """`earlier` is the dataset's, which gives the match and the outputs unless these settings do."""

@@ -11,7 +11,17 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from stainops.cli import exporting, forgetting, inspecting, reviewing, running, serving, stains, training
+from stainops.cli import (
+    exporting,
+    features,
+    forgetting,
+    inspecting,
+    reviewing,
+    running,
+    serving,
+    stains,
+    training,
+)
 from stainops.cli.terminal import complain
 from stainops.errors import SetupError, StainopsError
 
@@ -32,6 +42,8 @@ for command in (
     reviewing.review,
     reviewing.masks,
     training.tiles,
+    features.embed,
+    features.audit,
     exporting.export,
     stains.fit,
     stains.compare,

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import box
@@ -41,13 +41,40 @@ def show_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]
 
 @contextmanager
 def watching() -> Iterator[Watcher]:
+    """Show a run's progress."""
+    logging.getLogger("stainops.pipeline.room").setLevel(logging.INFO)  # what the run will write
+    with _showing() as display:
+        names = ("slides estimated", "blocks written", "slides finished")
+        tasks = [display.add_task(name, total=None) for name in names]
+
+        def watch(now: Progress) -> None:
+            counts = (
+                (now.estimated, now.slides),
+                (now.blocks_written, now.blocks or None),
+                (now.ended, now.slides),
+            )
+            for task, (completed, total) in zip(tasks, counts, strict=True):
+                display.update(task, completed=completed, total=total)
+
+        yield watch
+
+
+@contextmanager
+def counting(what: str) -> Iterator[Callable[[int, int], None]]:
+    """Show one count, and give the function to call with it and its total."""
+    with _showing() as display:
+        task = display.add_task(what, total=None)
+        yield lambda done, total: display.update(task, completed=done, total=total)
+
+
+@contextmanager
+def _showing() -> Iterator[bars.Progress]:
     """On a terminal, progress bars and warnings. Elsewhere, a log with a line for each slide."""
     logger, handler = logging.getLogger("stainops"), _Log()
     handler.setFormatter(
         logging.Formatter(None if _errors.is_terminal else "%(asctime)s %(levelname)s %(message)s")
     )
     logger.setLevel(logging.WARNING if _errors.is_terminal else logging.INFO)
-    logging.getLogger("stainops.pipeline.room").setLevel(logging.INFO)  # what the run will write
     logger.addHandler(handler)
     columns = (
         bars.TextColumn("{task.description}"),
@@ -55,24 +82,11 @@ def watching() -> Iterator[Watcher]:
         bars.MofNCompleteColumn(),
         bars.TimeElapsedColumn(),
     )
-    display = bars.Progress(*columns, console=_errors, disable=not _errors.is_terminal, transient=True)
-    tasks = [
-        display.add_task(name, total=None)
-        for name in ("slides estimated", "blocks written", "slides finished")
-    ]
-
-    def watch(now: Progress) -> None:
-        counts = (
-            (now.estimated, now.slides),
-            (now.blocks_written, now.blocks or None),
-            (now.ended, now.slides),
-        )
-        for task, (completed, total) in zip(tasks, counts, strict=True):
-            display.update(task, completed=completed, total=total)
-
     try:
-        with display:
-            yield watch
+        with bars.Progress(
+            *columns, console=_errors, disable=not _errors.is_terminal, transient=True
+        ) as display:
+            yield display
     finally:
         logger.removeHandler(handler)
 

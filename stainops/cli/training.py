@@ -3,25 +3,18 @@
 import typer
 
 from stainops.cli.options import Dest, with_settings
-from stainops.cli.terminal import complain, say, show_table
+from stainops.cli.terminal import complain, counting, say, show_table
 from stainops.training.options import TileOptions
 
 
 @with_settings(TileOptions)
 def tiles(dest: Dest, settings: TileOptions) -> None:
     """Write DEST/tiles.parquet: the position, scores, label and split of every tile."""
-    from rich.console import Console
-    from rich.progress import Progress
-
     from stainops.training.index import write_tiles
     from stainops.training.splits import SPLITS
 
-    console = Console(stderr=True)
-    with Progress(console=console, disable=not console.is_terminal, transient=True) as bars:
-        bar = bars.add_task("slides indexed", total=None)
-        result = write_tiles(
-            dest, progress=lambda done, total: bars.update(bar, completed=done, total=total), **dict(settings)
-        )
+    with counting("slides indexed") as progress:
+        result = write_tiles(dest, progress=progress, **dict(settings))
 
     used = [split for split in (*SPLITS, None) if any(split == key[0] for key in result.tiles)]
     labels = sorted({label for _, label in result.tiles}, key=lambda label: (label is None, label))

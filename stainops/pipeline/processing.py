@@ -13,7 +13,7 @@ from stainops.pipeline.discover import Job
 from stainops.pipeline.estimate import estimate
 from stainops.pipeline.progress import Progress
 from stainops.pipeline.restoring import restore_ledger
-from stainops.settings import Settings
+from stainops.settings import Computing, Settings
 from stainops.store.dataset import Dataset
 from stainops.store.layout import Block
 from stainops.store.records import Plan, Record
@@ -21,7 +21,9 @@ from stainops.store.records import Plan, Record
 Steps = Generator[list[tuple[Job, Record | Failure]]]
 
 
-def engine_for(settings: Settings, *, remote: bool = False) -> AbstractContextManager[Engine]:
+def engine_for(
+    settings: Computing, *, remote: bool = False, gpus: bool = False
+) -> AbstractContextManager[Engine]:
     """Engines that are opened inside this one share its cluster."""
     return open_engine(
         settings.engine,
@@ -29,6 +31,7 @@ def engine_for(settings: Settings, *, remote: bool = False) -> AbstractContextMa
         workers=settings.workers,
         timeout=settings.task_timeout,
         remote=remote,
+        gpus=gpus,
     )
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, get_args
 import jinja2
 
 from stainops.report import charts, findings, selection
+from stainops.report.audit import Audit
 from stainops.report.catalogue import catalogue
 from stainops.report.centres import ranked_centres
 from stainops.report.concerns import Standing, concerns, standing, why
@@ -48,6 +49,7 @@ def write_report(dataset: Dataset, rows: Sequence[SlideRow]) -> Location:
         counts=Counter(map(standing, rows)),
         flags=Counter(flag for row in rows for flag in row.flags),
         ranking=ranking,
+        audit=Audit.read(dataset.root),
         catalogue=catalogue(dataset, rows),
         concerns=concerns(rows),
         decided=[row for row in rows if row.decision],

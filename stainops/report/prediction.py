@@ -69,7 +69,7 @@ def predict(colours: Floats, groups: Sequence[str], patients: Sequence[Hashable]
     _, pair, slides = np.unique(patient * count + group, return_inverse=True, return_counts=True)
     weight = 1 / slides[pair]
 
-    fold = _folds(group, patient)
+    fold = folds_by_patient(group, patient)
     right = np.empty(len(group), bool)
     for held in (fold == number for number in np.unique(fold)):
         right[held] = _guess(colours[~held], group[~held], weight[~held], colours[held]) == group[held]
@@ -83,7 +83,7 @@ def _numbered(names: Sequence[Hashable]) -> Indices:
     return np.array([numbers.setdefault(name, len(numbers)) for name in names], np.intp)
 
 
-def _folds(group: Indices, patient: Indices) -> Indices:
+def folds_by_patient(group: Indices, patient: Indices) -> Indices:
     """Deal the patients out like cards, one group after another, so that every fold has its share."""
     first_slides = np.unique(patient, return_index=True)[1]
     turn = np.argsort(np.argsort(group[first_slides], kind="stable"))

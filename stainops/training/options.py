@@ -34,10 +34,10 @@ def _as_renames(value: Any) -> Any:
 def _as_texts(value: Any) -> Any:
     """One text or path, several or none."""
     several = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    return () if value is None else [_as_text(each) for each in several]
+    return () if value is None else [path_as_text(each) for each in several]
 
 
-def _as_text(value: Any) -> Any:
+def path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -91,7 +91,7 @@ class TileOptions(Tiling):
     target_kind: Literal["class", "number"] | None = Field(
         None, description="What that column holds. Default: a number if it has fractions or over 10 values."
     )
-    annotations: Annotated[str | None, BeforeValidator(_as_text)] = Field(
+    annotations: Annotated[str | None, BeforeValidator(path_as_text)] = Field(
         None, description="A folder of QuPath GeoJSON or ASAP XML files, named after their slides."
     )
     background: str | None = Field(None, min_length=1, description="The label of what no polygon covers.")

@@ -15,7 +15,6 @@ from PIL import Image
 from stainops.errors import SetupError
 from stainops.formats.slide import Box
 from stainops.stains.colour_map import Jitter
-from stainops.store.dataset import Dataset
 from stainops.store.halving import Planes
 from stainops.store.tables import SlideRow
 from stainops.training.grid import level_for
@@ -58,15 +57,21 @@ class Positions:
         return hashlib.sha256(f"{key}/{self.span}/{self.size}/".encode() + self.xy.tobytes()).hexdigest()[:32]
 
 
-def indexed_slides(dataset: Dataset, index: IndexReader) -> Iterator[tuple[SlideRow, Positions]]:
-    """Each slide of an index that is still usable, in turn. No slide is opened, and no label matters."""
-    present = Present(dataset)
-    rows = {
-        cells["slide_id"]: present.slide(cells | {"stamp": None} if cells["key"] else cells)
-        for cells in index.distinct(STAMPED)
-    }
+def indexed_slides(
+    present: Present, index: IndexReader, outdated: dict[str, str]
+) -> Iterator[tuple[SlideRow, Positions]]:
+    """Each slide of an index that is still usable, in turn. No slide is opened, and no label matters.
+
+    A slide that has been replaced or deleted since is put in `outdated`, with a message.
+    """
+    rows = {}
+    for cells in index.distinct(STAMPED):
+        try:
+            rows[cells["slide_id"]] = present.slide(cells | {"stamp": None} if cells["key"] else cells)
+        except SetupError as error:
+            outdated[cells["slide_id"]] = str(error)
     for slide_id, runs in itertools.groupby(_runs_of_slides(index), lambda run: run["slide_id"][0].as_py()):
-        if row := rows[slide_id]:
+        if row := rows.get(slide_id):
             tiles = pa.concat_tables(runs)
             yield row, Positions.of(tiles, tiles["span"][0].as_py(), tiles["size"][0].as_py())
 

@@ -34,6 +34,9 @@ class Present:
         self._by_key = {row.key: row for row in rows}
         self._by_name = {row.slide_id: row for row in rows}
 
+    def usable_ids(self) -> set[str]:
+        return {slide_id for slide_id, row in self._by_name.items() if row.usable}
+
     def slide(self, indexed: Mapping[str, Any]) -> SlideRow | None:
         """The slide that these `STAMPED` cells mean, under its present name; None if it is held.
 

@@ -1,0 +1,1 @@
+"""An encoder's features of the tiles. Only `networks` imports torch."""
