@@ -175,7 +175,7 @@ def _crop(fit: Fitter, image: RGB, nuclei: Mask) -> Crop:
     before, nuclear = image.reshape(-1, 3)[::STRIDE], nuclei.ravel()[::STRIDE]
     after, tissue = normalize(before[None].copy())[0], _tissue(before)
     colours, densities = lab(after), optical_density(after)
-    nucleus, other = (colours[tissue & part].mean(axis=0) for part in (nuclear, ~nuclear))
+    nucleus, other = colours[nuclear].mean(axis=0), colours[tissue & ~nuclear].mean(axis=0)
     return Crop(
         nmi=nmi(after[tissue]),
         colour=colours[tissue].mean(axis=0),

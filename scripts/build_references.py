@@ -28,18 +28,22 @@ TARGET = Path(__file__).parents[1] / "stainops" / "stains" / "references.json"
 SLIDES = {"balanced": (2, 2), "blue": (3, 1), "red": (1, 3)}  # weights in haematoxylin's hue and in eosin's
 # All three are heavily stained, and at full strength nuclei lose their texture to black.
 P99_SHARE = 0.7
-STRUCTURE_SHARES = np.array([0.61, 0.5])  # of nuclei and of stroma
+STRUCTURE_SHARES = np.array([0.56, 0.43])  # of nuclei and of stroma
+STRUCTURE_WEIGHTS = np.array([[1, 1], [1, 0], [1, 1]])[:, None]  # the blue slide has no pink stroma
 
 
 def blend(slides: Sequence[Patches], method: Method) -> StainProfile:
     """Means of the slides' profiles, and the Lab of the slides once they have that look."""
     profiles = [fit_patches(patches, Fitting(method=method))[0] for patches in slides]
     weights = np.array(list(SLIDES.values()))[:, None]
+    structures = np.array([profile.structures for profile in profiles])
     blended = StainProfile(
         matrix=unit((np.array([profile.matrix for profile in profiles]) * weights).sum(axis=0)),
         white=np.full(3, 255),
         p99=P99_SHARE * np.mean([profile.p99 for profile in profiles], axis=0),
-        structures=STRUCTURE_SHARES * np.mean([profile.structures for profile in profiles], axis=0),
+        structures=STRUCTURE_SHARES
+        * (structures * STRUCTURE_WEIGHTS).sum(axis=0)
+        / STRUCTURE_WEIGHTS.sum(axis=0),
         method=method,
     )
     moments = [

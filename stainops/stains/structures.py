@@ -11,9 +11,9 @@ from stainops.stains.sample import Matrix, Sample
 from stainops.stains.vectors import angle, with_residual
 
 MAX_PIXELS = 50_000
-MIN_SHARE = 0.02  # of the tissue, in either class
-NUCLEAR = 0.6  # of the way from the other tissue's red density to the nuclei's
-STROMAL = 0.6  # of the 98th percentile of pinkness
+MIN_NUCLEI = 0.04  # of the tissue, or a few mitoses would stand for all nuclei
+NUCLEAR = 0.61  # of the way from the other tissue's red density to the nuclei's
+PINKEST = 0.06  # of the pink tissue
 BLOOD_MARGIN = 0.06  # in blue over green density, beyond the least yellow quarter of the pink tissue
 # In pixels. JPEG keeps colour at half the resolution of brightness, so only smoothed hues are the same
 # in a coarse scan and in a fine one that was averaged.
@@ -86,7 +86,7 @@ def _smoothed(patches: Floats, sigma: float) -> Floats:
 def nuclear_threshold(red: Floats) -> float:
     """Eosin hardly absorbs red. The threshold settles between the medians of the two sides of itself."""
     red, count = np.sort(red), len(red)
-    split, highest = int(0.8 * count), int((1 - MIN_SHARE) * (count - 1))
+    split, highest = int(0.8 * count), int((1 - MIN_NUCLEI) * (count - 1))
     for _ in range(30):
         threshold = (1 - NUCLEAR) * red[split // 2] + NUCLEAR * red[(split + count) // 2]
         split = min(int(np.searchsorted(red, threshold)), highest)
@@ -105,8 +105,7 @@ def _stroma(densities: Floats, nuclei: Floats) -> Floats:
     pink = red / green <= np.median(red / green)
     bloodless = pink & (blue / green <= np.quantile((blue / green)[pink], 0.25) + BLOOD_MARGIN)
     pinkness = (green - 1.2 * red * nuclei[1] / nuclei[0])[bloodless]
-    most, least = np.quantile(pinkness, [0.98, 1 - 2 * MIN_SHARE])
-    stroma = densities[bloodless][pinkness >= min(STROMAL * most, least)]
+    stroma = densities[bloodless][pinkness >= np.quantile(pinkness, 1 - PINKEST)]
     return _hue(stroma) * np.median(stroma.sum(axis=1))
 
 

@@ -18,7 +18,7 @@ from stainops.stains.vectors import unit
 MAX_HUE_GAIN = 1.25
 NUCLEAR_WEIGHT = 0.8  # where hues cannot both be met, nuclei count for this much
 STROMAL_WEIGHT = 0.6  # stroma differs between tissues, so the rest of its gain is the nuclei's
-BEYOND_STROMA, BEYOND_NUCLEI = 0.6, 0.2  # how far a hue can go, in distances between the reference's two
+BEYOND_STROMA, BEYOND_NUCLEI = 0.9, 0.15  # how far a hue can go, in distances between the reference's two
 FAINT = np.float32(0.01)  # a strength at which hue is half noise
 PIGMENT, BLOOD = np.float32(
     [0.7, 0.25]
