@@ -48,9 +48,9 @@ class CohortTable:
 
 def read_tables(urls: str | Sequence[str] | None) -> list[CohortTable]:
     """The tables that `--table` names. Raises `SetupError`."""
-    locations = dict.fromkeys(map(Location.parse, [urls] if isinstance(urls, str) else urls or ()))
+    locations = list(dict.fromkeys(map(Location.parse, [urls] if isinstance(urls, str) else urls or ())))
     if len(locations) == 1:
-        return [read_table(*locations)]
+        return [read_table(locations[0])]
     return [read_table(location, location.name) for location in locations]
 
 

@@ -47,7 +47,7 @@ def same_glass(
             differ = ours and theirs and ours.isdisjoint(theirs)
             if agreement(marks[first], marks[second]) >= (ENOUGH_AGAINST_THE_TABLE if differ else ENOUGH):
                 groups[groups == groups[second]] = groups[first]
-    members = defaultdict(list)
+    members = defaultdict[int, list[str]](list)
     for group, ids in zip(groups.tolist(), slides, strict=True):
         members[group] += ids
     return sorted(sorted(ids) for ids in members.values() if len(ids) > 1)

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from stainops.errors import SetupError
 from stainops.settings import Settings
-from stainops.storage.location import CREDENTIALS_IN_URL
+from stainops.storage.urls import CREDENTIALS_IN_URL
 
 _ADVICE = "must not hold credentials or a query; set them in the worker's environment"
 _PATTERN = rf"{CREDENTIALS_IN_URL}|^\w+:[^@]*@[\w.-]+:\d+$"  # the last is a login before host:port

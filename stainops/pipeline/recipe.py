@@ -13,7 +13,7 @@ from stainops.stains.colour_map import ColourMap
 from stainops.stains.profile import StainProfile
 from stainops.stains.references import built_in
 from stainops.storage import Location
-from stainops.storage.location import CREDENTIALS_IN_URL
+from stainops.storage.urls import CREDENTIALS_IN_URL
 from stainops.store.dataset import Manifest
 from stainops.store.tables import read_slides
 

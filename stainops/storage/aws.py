@@ -127,6 +127,8 @@ def _session(access: Access, standby: Keys | None) -> Any:
             f"correct {access.variable('PROFILE')} or AWS_PROFILE"
         )
     session = Session(profile=None if lacks_profile else access.profile)
+    # No date in an answer is used, and parsing them is most of a listing's cost.
+    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
     if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
         # Unless asked, contact nothing but the storage that the user named.
         session.get_component("credential_provider").remove("iam-role")

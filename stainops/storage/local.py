@@ -3,14 +3,17 @@
 import errno
 import hashlib
 import os
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from stainops.storage import atomic
 from stainops.storage.backend import Backend, Buffer, OnError, Stat
 
 
+@dataclass(frozen=True)
 class Disk(Backend):
     @property
     def endpoint(self) -> None:
@@ -61,6 +64,11 @@ def rename(path: str, target: str) -> bool:
     atomic.sync(Path(target).parent)
     atomic.sync(Path(path).parent)
     return True
+
+
+def free_bytes(path: str) -> int | None:
+    usage = shutil.disk_usage(next(filter(os.path.exists, (path, *Path(path).parents))))
+    return usage.free if usage.total else None  # some mounts report no size at all
 
 
 def _stat(path: str, stat: os.stat_result) -> Stat:

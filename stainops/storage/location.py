@@ -1,41 +1,24 @@
 """A place in storage, and the few things that stainops does with one."""
 
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Self, TypeVar
 
-import fsspec
-
 from stainops.errors import MissingError, SetupError, StorageError
-from stainops.storage import local
+from stainops.storage import azure, local
 from stainops.storage.access import Access, Role
-from stainops.storage.backend import CONNECTIONS, Backend, Buffer, OnError, Stat
-from stainops.storage.ranges import merged
+from stainops.storage.backend import Backend, Buffer, OnError, Stat
+from stainops.storage.batching import concurrently, merged
 from stainops.storage.remote import Remote
 from stainops.storage.retrying import explained, request
 from stainops.storage.s3 import S3
+from stainops.storage.urls import split_url
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-# A login before the host; one whose password has a slash, as half of all AWS secrets do; a signed link.
-# Azure's abfs://container@account holds none.
-CREDENTIALS_IN_URL = r"(?<!abfs)(?<!abfss)://[^/]*@|://[^/:\[]*:(?!\d+/)[^@]*@|https?://.*\?"
-
-
-def concurrently(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Map a function that mostly waits on storage, keeping the order."""
-    items = list(items)
-    if len(items) < 2:
-        return [function(item) for item in items]
-    with ThreadPoolExecutor(CONNECTIONS) as pool:
-        return list(pool.map(function, items))
 
 
 @dataclass(frozen=True)
@@ -53,21 +36,10 @@ class Location:
     @classmethod
     def parse(cls, url: str | os.PathLike[str], role: Role = "source") -> Self:
         """From a path or fsspec URL. `role` selects the credentials."""
-        text = os.fspath(url)
-        if not text:
+        if not (text := os.fspath(url)):
             raise SetupError(f"the {role} is empty; give a path or a URL")
-        protocol, separator, rest = text.partition("://")
-        if not separator or protocol in ("file", "local"):
-            return cls("file", os.path.abspath(Path(rest or text).expanduser()))  # noqa: PTH100
-        if re.search(CREDENTIALS_IN_URL, text):
-            raise SetupError("a URL must not hold credentials or a query; set them in the environment")
-        if protocol in ("s3", "s3a"):
-            return cls("s3", rest.rstrip("/"), Access.from_environment(role))
-        try:
-            fsspec.get_filesystem_class(protocol)
-        except (ValueError, ImportError) as error:
-            raise SetupError(f"cannot use {protocol}:// URLs: {error}") from None
-        return cls(protocol, rest.rstrip("/"))
+        protocol, path = split_url(text)
+        return cls(protocol, path, Access.from_environment(role) if protocol == "s3" else Access())
 
     @property
     def url(self) -> str:
@@ -99,7 +71,10 @@ class Location:
     def _backend(self) -> Backend:
         if self.is_local:
             return local.Disk()
-        return S3(self.access) if self.protocol == "s3" else Remote(self.protocol, self.path.split("/")[0])
+        if self.protocol == "s3":
+            return S3(self.access)
+        kind = azure.Azure if self.protocol in azure.PROTOCOLS else Remote
+        return kind(self.protocol, self.path.partition("/")[0])
 
     def __str__(self) -> str:
         return self.url
@@ -117,7 +92,7 @@ class Location:
 
     def shares_store_with(self, other: "Location") -> bool:
         return self.protocol == other.protocol and (
-            self.access == other.access or self.endpoint == other.endpoint
+            self._backend == other._backend or self.endpoint == other.endpoint
         )
 
     def read(self) -> bytes:
@@ -219,11 +194,7 @@ class Location:
 
     def free_bytes(self) -> int | None:
         """The room on the disk that holds this path, or will. None for a bucket."""
-        if not self.is_local:
-            return None
-        nearest = next(path for path in (Path(self.path), *Path(self.path).parents) if os.path.exists(path))  # noqa: PTH110
-        usage = request("measure", self.url, lambda: shutil.disk_usage(nearest))
-        return usage.free if usage.total else None  # some mounts report no size at all
+        return request("measure", self.url, lambda: local.free_bytes(self.path)) if self.is_local else None
 
     def entry(self) -> "Entry | None":
         """The file that is here, or None if there is a folder or nothing."""

@@ -26,7 +26,7 @@ class Joined(io.RawIOBase):
         self._position = offset + (0, self._position, len(self))[whence]
         return self._position
 
-    def read(self, size: int = -1) -> memoryview | bytes:  # type: ignore[override]
+    def read(self, size: int = -1) -> memoryview | bytes:
         if size < 0:
             return self.readall()
         if self._position >= len(self):
@@ -42,7 +42,8 @@ class Joined(io.RawIOBase):
 
 def regrouped(chunks: Iterable[Buffer], size: int) -> Iterator[list[memoryview]]:
     """The same bytes in groups of exactly `size`, and a last group that is smaller, or empty."""
-    group, room = [], size
+    group: list[memoryview] = []
+    room = size
     for chunk in chunks:
         rest = memoryview(bytes(chunk))  # a copy only if its maker could go on to change it
         while len(rest) >= room:

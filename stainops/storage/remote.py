@@ -1,4 +1,4 @@
-"""Any other store that fsspec knows, such as gs://, az:// or https://."""
+"""Any other store that fsspec knows, such as gs:// or https://."""
 
 import base64
 import os
@@ -12,7 +12,7 @@ from typing import Any
 import fsspec
 
 from stainops.storage.backend import Backend, Buffer, OnError, Stat
-from stainops.storage.retrying import request
+from stainops.storage.retrying import http_status, request
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,22 @@ class Remote(Backend):
 
     @property
     def endpoint(self) -> str | None:
-        return getattr(self._fs, "account_name", None)  # Azure's: a container's name is unique only in it
+        return None
 
     def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
-        content: bytes = self._fs.cat_file(self._url(path), start=start or None, end=stop)
+        if start < 0:  # Azure, for one, has no ranges from the end
+            start = max(self._fs.size(self._url(path)) + start, 0)
+        try:
+            content: bytes = self._fs.cat_file(self._url(path), start=start or None, end=stop)
+        except Exception as error:
+            if http_status(error) == 416:  # the object ends before the range starts
+                return b""
+            raise
         return content
 
     def write(self, path: str, parts: Sequence[Buffer], *, exclusive: bool) -> None:
+        if exclusive and self._fs.isfile(self._url(path)):  # not every store heeds the mode
+            raise FileExistsError(path)
         self._fs.pipe_file(self._url(path), b"".join(parts), mode="create" if exclusive else "overwrite")
 
     def write_stream(self, path: str, chunks: Iterable[Buffer]) -> None:
@@ -55,7 +64,10 @@ class Remote(Backend):
     def files(self, folder: str, *, deep: bool, on_error: OnError | None) -> Iterator[Stat]:
         url = self._url(folder)
         root = self._fs._strip_protocol(url).rstrip("/") + "/"
-        found = self._fs.find(url, detail=True).values() if deep else self._fs.ls(url, detail=True)
+        if deep:  # adlfs gives a list, if the folder is a file
+            found = tree.values() if isinstance(tree := self._fs.find(url, detail=True), dict) else []
+        else:
+            found = self._fs.ls(url, detail=True)
         for info in found:
             if info["type"] == "file" and info["name"].startswith(root) and not info["name"].endswith("/"):
                 yield _stat(f"{folder}/{info['name'].removeprefix(root)}", info)
@@ -63,16 +75,18 @@ class Remote(Backend):
     def _url(self, path: str) -> str:
         return f"{self.protocol}://{path}"
 
+    def _kind(self) -> Any:
+        return fsspec.get_filesystem_class(self.protocol)
+
     @property
     def _fs(self) -> fsspec.AbstractFileSystem:
-        return _filesystem(self.protocol, self.host, os.getpid())
+        return _filesystem(self._kind(), self._url(self.host), os.getpid())
 
 
 @cache
-def _filesystem(protocol: str, host: str, pid: int) -> fsspec.AbstractFileSystem:
+def _filesystem(kind: Any, url: str, pid: int) -> fsspec.AbstractFileSystem:
     """This process's own client: one inherited through a fork would share its parent's sockets."""
-    named = fsspec.get_filesystem_class(protocol)._get_kwargs_from_urls(f"{protocol}://{host}")
-    return fsspec.filesystem(protocol, skip_instance_cache=True, use_listings_cache=False, **named)
+    return kind(skip_instance_cache=True, use_listings_cache=False, **kind._get_kwargs_from_urls(url))
 
 
 def _stat(path: str, info: dict[str, Any]) -> Stat:

@@ -51,7 +51,7 @@ def explained(action: str, url: str, error: Exception) -> StorageError:
 
 def _is_hopeless(state: RetryCallState) -> bool:
     error = state.outcome and state.outcome.exception()
-    throttled = isinstance(error, Throttled) or _status(error) == 429
+    throttled = isinstance(error, Throttled) or http_status(error) == 429
     return (state.seconds_since_start or 0) > PATIENCE or (state.attempt_number >= ATTEMPTS and not throttled)
 
 
@@ -60,12 +60,12 @@ def _passes(error: BaseException) -> bool:
     broken = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) if aiohttp else ()
     return (
         isinstance(error, (ConnectionError, TimeoutError, *broken))
-        or _status(error) in PASSING_STATUS
+        or http_status(error) in PASSING_STATUS
         or getattr(error, "errno", None) in _PASSING_ERRNO
     )
 
 
-def _status(error: object) -> int | None:
-    """The HTTP status, where aiohttp, Azure and gcsfs keep it."""
+def http_status(error: object) -> int | None:
+    """Wherever aiohttp, Azure or gcsfs keeps it."""
     found = (getattr(error, name, None) for name in ("status", "status_code", "code"))
     return next((status for status in found if isinstance(status, int)), None)

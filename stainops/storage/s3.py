@@ -1,6 +1,7 @@
 """S3, through botocore's plain client. It costs half the CPU of s3fs, and unlike obstore survives a fork."""
 
 import base64
+import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -9,7 +10,7 @@ from functools import reduce
 from itertools import chain
 from typing import Any
 
-from stainops.errors import StorageError
+from stainops.errors import MissingError, StorageError
 from stainops.storage import aws
 from stainops.storage.access import Access, store_name
 from stainops.storage.backend import Backend, Buffer, OnError, Stat
@@ -53,7 +54,7 @@ class S3(Backend):
         if sum(map(len, first)) < PART_SIZE:
             request("write", f"s3://{path}", lambda: self.write(path, first, exclusive=False))
         else:
-            parts = (group for group in chain([first], groups) if any(group))
+            parts = (group for group in chain([first], groups) if any(map(len, group)))
             self._in_parts(path, "upload_part", ({"parts": group} for group in parts))
 
     def copy(self, path: str, target: str, size: int) -> None:
@@ -118,18 +119,21 @@ class S3(Backend):
 
             return request("write", f"s3://{path}", attempt)
 
-        checked = {"ChecksumAlgorithm": "CRC32"} if aws.connection(self.access).sends_checksums else {}
-        begun = call(
-            "create_multipart_upload", **self._encryption, **(checked if operation == "upload_part" else {})
-        )
-        upload, receipts = begun["UploadId"], []
+        checked = operation == "upload_part" and aws.connection(self.access).sends_checksums
+        options: dict[str, Any] = self._encryption | ({"ChecksumAlgorithm": "CRC32"} if checked else {})
+        mark, receipts = {"upload": uuid.uuid4().hex}, []
+        upload = call("create_multipart_upload", Metadata=mark, **options)["UploadId"]
         try:
             for number, part in enumerate(parts, 1):
                 answer = call(operation, UploadId=upload, PartNumber=number, **part)
                 answer = answer.get("CopyPartResult", answer)
-                receipt = {name: answer[name] for name in ("ETag", "ChecksumCRC32") if name in answer}
-                receipts.append({"PartNumber": number, **receipt})
-            call("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": receipts})
+                names = ("ETag", "ChecksumCRC32") if checked else ("ETag",)
+                receipts.append({"PartNumber": number} | {n: answer[n] for n in names if n in answer})
+            try:
+                call("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": receipts})
+            except MissingError:  # a request whose answer was lost has completed it, or someone aborted it
+                if list(call("head_object")["Metadata"].values()) != list(mark.values()):
+                    raise
         except BaseException:
             with suppress(StorageError):
                 call("abort_multipart_upload", UploadId=upload)

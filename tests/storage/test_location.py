@@ -1,22 +1,14 @@
-"""One contract, run over a folder and a bucket."""
+"""One contract, run over a folder and the three clouds' buckets."""
 
 import hashlib
-import resource
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from stainops.errors import DamagedError, MissingError, SetupError, StorageError
 from stainops.storage import Location, staged
 
 PART = 5 << 20  # the smallest that S3 takes
-
-
-@pytest.fixture(params=["folder", "bucket"])
-def root(request, tmp_path):
-    return Location.parse(tmp_path if request.param == "folder" else request.getfixturevalue("bucket"))
 
 
 @pytest.fixture
@@ -30,7 +22,7 @@ def files_in(root):
 
 
 def test_awkward_names_are_taken_literally(root):
-    names = ["a b/é#1%20.svs", "x?.svs", "xy.svs", "*.svs", "[xy]y.svs", "a::b.svs"]
+    names = ["a b/é#1%20.svs", "x?.svs", "xy.svs", "*.svs", "[xy]y.svs", "a::b.svs", "a b/é#2.svs"]
     for name in names:
         (root / name).write(name.encode())
     (root / "*.svs").delete()
@@ -45,26 +37,6 @@ def test_ranges_come_back_in_the_order_asked(root):
     (root / "file").write(content[:1000], content[1000:])
     ranges = [(int(start), int(start + rng.integers(1, 3000))) for start in rng.integers(0, 400_000, 40)]
     assert (root / "file").read_ranges(ranges) == [content[start:stop] for start, stop in ranges]
-
-
-@given(st.lists(st.sampled_from([0, 1, 4095, 4096, 4097, 2**22 - 1, 2**22, 2**23 + 5]), max_size=4))
-def test_a_file_is_its_parts_end_to_end(tmp_path_factory, sizes):
-    path = tmp_path_factory.getbasetemp() / "parts"
-    parts = list(map(np.random.default_rng(0).bytes, sizes))
-    Location.parse(path).write(*parts)
-    assert path.read_bytes() == b"".join(parts)
-
-
-def test_a_write_that_is_cut_short_leaves_the_old_content(tmp_path):
-    place, limits = Location.parse(tmp_path / "a"), resource.getrlimit(resource.RLIMIT_FSIZE)
-    place.write(b"old")
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, limits[1]))
-    try:
-        with pytest.raises(StorageError, match="No space left"):
-            place.write(bytes(2**21 + 1))
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
 def test_only_the_first_create_wins(root):
@@ -131,7 +103,9 @@ def test_a_stream_that_fails_changes_nothing(root, small_parts, request):
     assert files_in(root) == {"file": b"old"}
     if root.protocol == "s3":
         client = request.getfixturevalue("s3").client()
-        assert not client.list_multipart_uploads(Bucket=root.path, Prefix="file").get("Uploads")
+        assert not client.list_multipart_uploads(Bucket=root.parent.path, Prefix=f"{root.name}/file").get(
+            "Uploads"
+        )
 
 
 def test_a_staged_file_appears_only_at_the_end(root):

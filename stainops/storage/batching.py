@@ -1,9 +1,25 @@
-"""Many byte ranges in few requests."""
+"""Many requests at once, and many byte ranges in few requests."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from stainops.storage.backend import CONNECTIONS
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _GAP = 16 << 10  # bytes between two ranges that cost less to fetch than a second request
 _LIMIT = 16 << 20
+
+
+def concurrently(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Map a function that mostly waits on storage, keeping the order."""
+    items = list(items)
+    if len(items) < 2:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        return list(pool.map(function, items))
 
 
 def merged(ranges: Sequence[tuple[int, int]]) -> tuple[list[list[int]], list[tuple[int, slice]]]:
