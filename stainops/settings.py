@@ -121,8 +121,29 @@ class Settings(Computing, _Target):
         "but for GDC downloads and Camelyon17.",
     )
     table: Several = Field((), description="A cohort or clinical table. May be repeated.")
+    patches: str | None = Field(
+        None,
+        title="TABLE",
+        description="SOURCE holds pre-cut patches: a table with the columns patch and slide.",
+    )
+    small_slides: bool = Field(
+        False, description="Each image of 512 px or less is a slide, not a patch. DEST remembers this."
+    )
     accept: Several = Field((), description="Overrule the rejection of slides whose ID fits this glob.")
     moved_from: str | None = Field(None, description="Where the archive at SOURCE used to be.")
+
+    @model_validator(mode="after")
+    def _refuse_what_patches_cannot_have(self) -> Self:
+        cures = {
+            "--mpp": (self.mpp, "`stainops tiles --size` resizes them"),
+            "--outputs tiff": ("tiff" in (self.outputs or ()), "`stainops export` writes them as files"),
+            "--region largest": (self.region == "largest", "they are always fitted jointly"),
+            "--small-slides": (self.small_slides, "give one of the two"),
+        }
+        for option, (is_given, cure) in cures.items():
+            if self.patches and is_given:
+                raise ValueError(f"{option} does not go with --patches; {cure}")
+        return self
 
     def recipe(self, earlier: Recipe | None = None) -> Recipe:
         """`earlier` is the dataset's, which gives the match and the outputs unless these settings do."""

@@ -44,6 +44,8 @@ class CohortTable:
     """A clinical table has no slide column: a row holds for all of its patient's slides."""
     name: str = "the cohort table"
     notices: tuple[str, ...] = ()
+    varying: frozenset[str] = frozenset()
+    """The facts and columns that differ between the patches of a slide, and so are empty in its row."""
 
 
 def read_tables(urls: str | Sequence[str] | None) -> list[CohortTable]:
@@ -73,13 +75,13 @@ def cohort_table(sheet: Spreadsheet, lines: Sequence[Entries], name: str) -> Coh
         )
         for line in lines:
             line.others[sheet.known["split"]] = line.known.pop("split")
-    rows = tuple(row for row in map(_row, lines) if row != Row(row.line, None))
+    rows = tuple(row for row in map(cohort_row, lines) if row != Row(row.line, None))
     if not rows:
         notices.append(f"{name} has no rows beneath its header")
     return CohortTable(rows, "slide" not in sheet.known, name, tuple(notices))
 
 
-def _row(entries: Entries) -> Row:
+def cohort_row(entries: Entries) -> Row:
     given = entries.known.get
     with on_line(entries.line):
         return Row(

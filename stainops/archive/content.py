@@ -45,7 +45,7 @@ class Content(Frozen):
         checksums = files[0].location.each(lambda file: _checksum(file, must_compare=not tiles), files)
         return cls(
             source_size=sum(file.size for file in files),
-            source_digest=_sampled(max(files, key=lambda file: file.size)),
+            source_digest=sampled(max(files, key=lambda file: file.size)),
             source_tiles=tiles,
             source_checksum=_joined(checksums),
         )
@@ -77,7 +77,7 @@ def _tile_digest(files: Sequence[Entry]) -> str | None:
     return None
 
 
-def _sampled(file: Entry) -> str:
+def sampled(file: Entry) -> str:
     starts = (file.size * i // _SAMPLES for i in range(_SAMPLES))
     samples = file.location.read_ranges([(start, min(start + _SAMPLE_BYTES, file.size)) for start in starts])
     return hashlib.sha256(b"".join(samples)).hexdigest()[:32]

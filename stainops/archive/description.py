@@ -29,6 +29,8 @@ class Description(Frozen):
     """The date of the decision, or of its withdrawal."""
     outlines: str | None = None
     """A digest of the polygons that a person drew for the slide's masks."""
+    patch_facts: str | None = None
+    """For a slide of patches, a digest of their paths and of all that the table says of each."""
 
 
 def describe(

@@ -115,9 +115,10 @@ def _agreed(joined: Sequence[tuple[CohortTable, RowsOf]], notices: list[str]) ->
     said: dict[str, dict[str, _Said | None]] = defaultdict(dict)
     others: dict[str, dict[str, set[str]]] = defaultdict(dict)
     for table, rows_of in joined:
-        facts = [fact for fact in FACTS if any(getattr(row, fact) for row in table.rows)]
+        facts = [fact for fact in FACTS if _has(table, fact)]
         facts = [fact for fact in facts if not (table.by_patient and fact == "patient")]
         columns = dict.fromkeys(column for row in table.rows for column in row.columns)
+        columns |= dict.fromkeys(sorted(table.varying - {*FACTS}))
         for slide_id, rows in rows_of.items():
             own = said[slide_id]
             for fact in facts:
@@ -138,6 +139,10 @@ def _agreed(joined: Sequence[tuple[CohortTable, RowsOf]], notices: list[str]) ->
     return result
 
 
+def _has(table: CohortTable, fact: str) -> bool:
+    return fact in table.varying or any(getattr(row, fact) for row in table.rows)
+
+
 def _require_agreement(slide_id: str, fact: str, first: _Said, second: _Said) -> None:
     if first.value == second.value:
         return
@@ -153,7 +158,7 @@ def _require_agreement(slide_id: str, fact: str, first: _Said, second: _Said) ->
 def _misnamed(tables: Sequence[CohortTable], patients: Mapping[str, str | None]) -> list[str]:
     """A column such as `case_id` or `site` may have been meant as one that no table has."""
     rows = [row for table in tables for row in table.rows]
-    missing = [f for f in ("centre", "patient", "label") if not any(getattr(row, f) for row in rows)]
+    missing = [f for f in ("centre", "patient", "label") if not any(_has(table, f) for table in tables)]
     if patients and all(patients.values()):
         missing = [fact for fact in missing if fact != "patient"]
     others = list(dict.fromkeys(column for row in rows for column in row.columns))

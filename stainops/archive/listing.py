@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from stainops.archive import keys, series
-from stainops.archive.content import digest
+from stainops.archive.content import Content, digest
 from stainops.archive.memo import Recogniser
+from stainops.archive.patch_list import PatchList
 from stainops.archive.triage import DICOM_SUFFIXES, Kind, is_hidden, split_suffix, triage
 from stainops.errors import MissingError, SetupError, StorageError
 from stainops.formats import parts
 from stainops.formats.recognition import DICOM, OTHER_DICOM, SLIDE_SUFFIXES
+from stainops.formats.slide import Slide
+from stainops.slides.opening import open_slide
 from stainops.storage import Entry, Location
 
 _WEB = ("http", "https")
@@ -35,14 +38,19 @@ class ListedSlide:
     """One file, the levels of a DICOM series, or a main file and its parts. The first gives the ID."""
     fault: str | None = None
     """Why the slide cannot be processed, where the listing already shows it."""
+    patches: PatchList | None = field(default=None, kw_only=True)
+
+    @property
+    def location(self) -> Location:
+        return self.files[0].location
 
     @property
     def url(self) -> str:
-        return _storable(self.files[0].location.url)
+        return _storable(self.location.url)
 
     @property
     def endpoint(self) -> str | None:
-        return self.files[0].location.endpoint
+        return self.location.endpoint
 
     @property
     def size(self) -> int:
@@ -54,6 +62,12 @@ class ListedSlide:
         if len(self.files) == 1:
             return self.files[0].version
         return digest(" ".join(sorted(file.version for file in self.files)))
+
+    def content(self) -> Content:
+        return Content.of_files(self.files)
+
+    def open(self, mpp: float | None = None) -> Slide:
+        return open_slide(self.files, mpp)
 
 
 def list_slides(

@@ -69,11 +69,10 @@ def trace(
 
 def _content(slide: ListedSlide, namesake: Identity | None) -> Content:
     """A bucket's own checksum spares the reads, which an object in cold storage would refuse."""
-    file, *others = slide.files
-    checksum = None if others or file.location.is_local else file.checksum()
+    checksum = slide.files[0].checksum() if len(slide.files) == 1 and not slide.location.is_local else None
     if namesake and checksum and checksum == namesake.source_checksum:
         return Content.part_of(namesake)
-    return Content.of_files(slide.files)
+    return slide.content()
 
 
 def _is_untouched(slide: ListedSlide, known: Identity | None) -> bool:

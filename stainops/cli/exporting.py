@@ -17,12 +17,12 @@ def export(
     ],
     quality: Annotated[int, Option(help="JPEG quality, from 1 to 100.")] = 90,
 ) -> None:
-    """Write normalised slides as pyramidal OME-TIFFs, for OpenSlide, QuPath and other tools."""
+    """Write normalised slides as pyramidal OME-TIFFs, for OpenSlide and QuPath; or patches as files."""
     from stainops.pipeline import export as exporting
 
     failed = False
     for done in exporting.export(dest, slides, out, quality=quality):
-        say(f"{done.slide_id} is not exported: {done.failure}" if done.failure else str(done.file))
+        say(str(done))
         failed |= bool(done.failure)
     if failed:
         raise typer.Exit(1)

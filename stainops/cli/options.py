@@ -27,13 +27,16 @@ def with_settings(model: type[Options]) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def wrapper(**values: Any) -> None:
-            typed = {name: values.pop(name) for name in model.model_fields}
-            settings = model.checked(**{name: value for name, value in typed.items() if value is not None})
-            command(settings=settings, **values)
+        def wrapper(context: typer.Context, **values: Any) -> None:
+            options = {name: values.pop(name) for name in model.model_fields}
+            typed = {name: value for name, value in options.items() if not _is_default(context, name)}
+            command(settings=model.checked(**typed), **values)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
-        parameters = [*own, *(_option(name, field) for name, field in model.model_fields.items())]
+        context = inspect.Parameter(
+            "context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context
+        )
+        parameters = [context, *own, *(_option(name, field) for name, field in model.model_fields.items())]
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return wrapper
@@ -53,6 +56,12 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
     )
+
+
+def _is_default(context: typer.Context, name: str) -> bool:
+    """A model may treat a value that was left out otherwise than the same value typed."""
+    source = context.get_parameter_source(name)
+    return source is None or source.name == "DEFAULT"
 
 
 def _is_tuple(kind: Any) -> bool:

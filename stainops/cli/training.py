@@ -14,7 +14,7 @@ def tiles(dest: Dest, settings: TileOptions) -> None:
     from stainops.training.splits import SPLITS
 
     with counting("slides indexed") as progress:
-        result = write_tiles(dest, progress=progress, **dict(settings))
+        result = write_tiles(dest, progress=progress, **settings.model_dump(exclude_unset=True))
 
     used = [split for split in (*SPLITS, None) if any(split == key[0] for key in result.tiles)]
     labels = sorted({label for _, label in result.tiles}, key=lambda label: (label is None, label))

@@ -38,6 +38,9 @@ class Slide(ABC):
     """The width and height of level 0's tiles, if it has any."""
     origin: tuple[int, int] = (0, 0)
     """Where QuPath counts from, in pixels of level 0: OpenSlide's `bounds-x` and `bounds-y`."""
+    patch_size: tuple[int, int] | None = None
+    """The width and height of each, if the image is separate patches side by side."""
+    patch_count: int | None = None
     icc: str | None = None
     """What was done about an embedded ICC profile, for the record; None if there is none."""
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from stainops.archive.content import Content
 from stainops.archive.identity import Identity
 from stainops.archive.listing import ListedSlide
 from stainops.errors import StorageError
@@ -11,6 +10,7 @@ from stainops.store.index import Index
 from stainops.store.moving import Move, move
 from stainops.store.outputs import publish
 from stainops.store.records import Record, SourceFile
+from stainops.store.sources import keep_patches
 from stainops.store.tables import SlideRow
 
 
@@ -25,7 +25,8 @@ def amend(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[str, Liste
                 Identity.part_of(row), source_files=tuple(map(SourceFile.of, slide.files))
             )
             with suppress(StorageError):  # it may lie in cold storage by now
-                record = record if record.is_thorough else record.replace(Content.of_files(slide.files))
+                record = record if record.is_thorough else record.replace(slide.content())
+            keep_patches(dataset, record.key, slide)
         return record and record.replace(row.description, mpp=row.mpp, outputs=row.outputs)
 
     def is_moved(slide_id: str, record: Record) -> bool:

@@ -9,7 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
+from stainops.archive.patch_list import PatchList
 from stainops.errors import DamagedError
+from stainops.formats.mosaic import Mosaic
 from stainops.formats.slide import Slide
 from stainops.slides.opening import open_slide
 from stainops.storage import PARTIAL_SUFFIX, Entry, Location
@@ -29,6 +31,7 @@ class Work:
     dataset: Dataset
     files: tuple[Entry, ...]
     plan: Plan
+    patches: PatchList | None = None
 
     def writers(self) -> list[Writer]:
         return writers_of(self.dataset, self.plan, self.plan.missing)
@@ -57,7 +60,7 @@ def apply_block(work: Work, block: Block, *children: Chunks) -> Chunks:
 def finish_slide(work: Work, *children: Chunks) -> None:
     """Write the top block, which for a small slide is the only one, and mark the slide complete."""
     writers, top, record = work.writers(), work.plan.layout().top, work.plan.record
-    if top.tier and work.dataset.unstaged().record(record.slide_id) == record:
+    if (top.tier or children) and work.dataset.unstaged().record(record.slide_id) == record:
         work.dataset.fence()  # an earlier try died while it cleared up
         work.dataset.attempt(record.slide_id).delete_tree()
         return
@@ -82,7 +85,8 @@ def encode_block(
     if block.tier:
         return encode_chunks(writers, block, zip(cells, children, strict=True))
     colour_map, images = work.dataset.colour_map(work.plan.profile), {writer.pixels for writer in writers}
-    chunks = transformed_chunks(_opened(work.files), work.plan.record, colour_map, layout, cells, images)
+    slide = _opened(work.files, work.patches, work.plan.record.mosaic)
+    chunks = transformed_chunks(slide, work.plan.record, colour_map, layout, cells, images)
     encoded = encode_chunks(writers, block, chunks)
     work.require_unchanged_source()  # after reading, so that no pixel of another file can be written
     return encoded
@@ -94,9 +98,9 @@ def stored_chunks(writers: Sequence[Writer], block: Block) -> Chunks:
 
 
 @lru_cache(maxsize=1)
-def _opened(files: tuple[Entry, ...]) -> Slide:
+def _opened(files: tuple[Entry, ...], patches: PatchList | None, mosaic: Mosaic | None) -> Slide:
     """Blocks come slide by slide, so a worker reads each header once."""
-    return open_slide(files)
+    return patches.open(mosaic=mosaic) if patches else open_slide(files)
 
 
 def _require_all_blocks(work: Work, writers: Sequence[Writer]) -> None:

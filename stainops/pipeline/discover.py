@@ -12,8 +12,11 @@ from stainops.archive.content import Content
 from stainops.archive.description import Description, describe
 from stainops.archive.identity import Identity
 from stainops.archive.listing import ListedSlide, list_slides
+from stainops.archive.patch_listing import list_patches
+from stainops.archive.patch_table import read_patch_table
 from stainops.archive.tracing import trace
 from stainops.pipeline.accepting import is_accepted, is_overruled
+from stainops.pipeline.precut import require_right_kind
 from stainops.settings import Output, Settings
 from stainops.storage import Location
 from stainops.store.forgotten import Forgotten
@@ -72,6 +75,9 @@ def memo_file(dest: Location) -> Location:
 def list_archive(source: Location, dest: Location, settings: Settings) -> Archive:
     """List the slides and read the cohort tables. Writes nothing."""
     tables = read_tables(settings.table)
+    if settings.patches:
+        table = read_patch_table(Location.parse(settings.patches), source)
+        return Archive(source, list_patches(source, table.patches), [table.slides, *tables], None)
     saved = {}
     with suppress(ValueError):  # it only saves time
         saved = json.loads(memo_file(dest).read_if_present() or b"{}")
@@ -84,6 +90,7 @@ def discover(archive: Archive, index: Index, settings: Settings) -> Backlog:
     """Sort the archive's slides by what they need. Writes nothing."""
     rows, source = index.rows, archive.source
     moved_from = Location.parse(settings.moved_from).url if settings.moved_from else None
+    require_right_kind([slide for slide in archive.slides if slide.id not in rows], index, settings)
     traces = trace(archive.slides, rows, source, moved_from)
     traced = set(traces.known_as.values())
     ours = {
@@ -102,6 +109,7 @@ def discover(archive: Archive, index: Index, settings: Settings) -> Backlog:
     arrival, used_keys = 1 + max((row.arrival for row in rows.values()), default=0), _keys_by_name(rows)
     for slide in archive.slides:
         row, description = earlier.get(slide.id), descriptions[slide.id]
+        description = description.replace(patch_facts=slide.patches and slide.patches.digest_of_facts())
         is_known = slide.id in traces.known_as
         if not is_known and forgotten.covers(slide, description.patient):
             continue

@@ -9,13 +9,13 @@ from stainops.errors import RejectedError
 from stainops.formats.slide import Slide
 from stainops.pipeline.accepting import OVERRULED
 from stainops.pipeline.discover import Job
-from stainops.slides.opening import open_slide
 from stainops.store import previews
 from stainops.store.dataset import FORMAT_VERSION, Dataset
 from stainops.store.drawn import read_drawn
 from stainops.store.moving import Move, abandon, move
 from stainops.store.planning import plan_slide
 from stainops.store.records import Plan, Record, SourceFile
+from stainops.store.sources import keep_patches
 
 # A slide without a pyramid is read whole, as is a file that needs a checksum. They get time in proportion.
 _PIXELS_PER_TIMEOUT = 2e9
@@ -32,9 +32,7 @@ def estimate(dataset: Dataset, job: Job, timeout: float) -> Plan | Record:
         )
 
     allow(timeout * (1 + job.slide.size / _BYTES_PER_TIMEOUT))
-    record = first_record(
-        job, job.identity if job.identity.is_thorough else Content.of_files(job.slide.files)
-    )
+    record = first_record(job, job.identity if job.identity.is_thorough else job.slide.content())
     replaces = earlier is not None and earlier.status == "done"
 
     # A new version must not undo the user's decision.
@@ -56,6 +54,7 @@ def estimate(dataset: Dataset, job: Job, timeout: float) -> Plan | Record:
     pictures = previews.pictures(assessment, plan.record.width, normalize)
     _begin(dataset, plan := plan.replace(replaces=replaces))
     _write_pictures(dataset, record, pictures)
+    keep_patches(dataset, record.key, job.slide)
     dataset.write_plan(plan)
     return plan
 
@@ -81,7 +80,7 @@ def first_record(job: Job, content: Content) -> Record:
 
 
 def opened_in_time(job: Job, timeout: float) -> Slide:
-    slide = open_slide(job.slide.files, job.description.table_mpp)
+    slide = job.slide.open(job.description.table_mpp)
     allow(timeout * (1 + slide.levels[-1].width * slide.levels[-1].height / _PIXELS_PER_TIMEOUT))
     return slide
 

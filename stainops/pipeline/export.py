@@ -1,4 +1,4 @@
-"""Finished slides as TIFF files outside their dataset, whatever outputs it has."""
+"""Finished slides as files outside their dataset, whatever outputs it has."""
 
 import itertools
 import os
@@ -13,6 +13,7 @@ from pathlib import Path
 
 from stainops.errors import SetupError, StainopsError, StorageError
 from stainops.formats.slide import Box
+from stainops.pipeline.export_patches import export_patches
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.store.images import Chunks
@@ -21,6 +22,7 @@ from stainops.store.layout import CHUNK, Block, Cell
 from stainops.store.outputs.tiff_writer import TiffWriter
 from stainops.store.outputs.writer import encode_chunks, write_files
 from stainops.store.pixels import Pixels
+from stainops.store.sources import patches_of
 from stainops.training.pixels import SlidePixels
 
 _RGB = Pixels.of("normalized", 3)
@@ -33,6 +35,17 @@ class Export:
     slide_id: str
     file: Location
     failure: str | None = None
+    patches: int = 0
+    """How many files were written under `file`, which is then a folder."""
+
+    def __str__(self) -> str:
+        if self.failure:
+            return f"{self.slide_id} is not exported: {self.failure}"
+        return (
+            f"{self.patches:,} patches of {self.slide_id} under {self.file}"
+            if self.patches
+            else str(self.file)
+        )
 
 
 def export(
@@ -41,6 +54,7 @@ def export(
     """Write the slides that these IDs or globs name: one to the file `out`, or any number into that folder.
 
     Nothing is replaced. In a folder, a slide's earlier export counts as done, so an export can be resumed.
+    A slide of patches becomes a file for each patch.
     """
     if not 1 <= quality <= 100:
         raise SetupError(f"the JPEG quality must be from 1 to 100, not {quality}")
@@ -49,17 +63,27 @@ def export(
     if _is_file_name(os.fspath(out)):
         if len(slide_ids) > 1:
             raise SetupError(f"{len(slide_ids)} slides cannot go into the one file {target}; give a folder")
+        if (slide := SlidePixels(dataset, slide_ids[0])).record.mosaic:
+            raise SetupError(f"patches cannot go into the one file {target}; give a folder")
         _require_vacant(target)
-        _export_slide(dataset, slide_ids[0], target, quality)
+        _export_slide(slide, target, quality)
         yield Export(slide_ids[0], target)
         return
     for slide_id in slide_ids:
-        file, failure = target / f"{slide_id}.tif", None
-        try:
-            _export_slide(dataset, slide_id, file, quality)
-        except StainopsError as error:
-            failure = str(error)
-        yield Export(slide_id, file, failure)
+        yield _export_into(target, dataset, slide_id, quality)
+
+
+def _export_into(folder: Location, dataset: Dataset, slide_id: str, quality: int) -> Export:
+    file = folder / f"{slide_id}.tif"
+    try:
+        slide = SlidePixels(dataset, slide_id)
+        if patches := patches_of(dataset, slide.record):
+            export_patches(slide, patches, folder, quality)
+            return Export(slide_id, folder, patches=slide.record.patch_count or 0)
+        _export_slide(slide, file, quality)
+    except StainopsError as error:
+        return Export(slide_id, file, str(error))
+    return Export(slide_id, file)
 
 
 def _chosen(dataset: Dataset, patterns: Sequence[str]) -> list[str]:
@@ -82,8 +106,7 @@ def _require_vacant(file: Location) -> None:
         raise SetupError(f"{file} exists, and an export replaces nothing; remove it or give another name")
 
 
-def _export_slide(dataset: Dataset, slide_id: str, file: Location, quality: int) -> None:
-    slide = SlidePixels(dataset, slide_id)
+def _export_slide(slide: SlidePixels, file: Location, quality: int) -> None:
     with _scratch(file) as scratch, ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
         writer = TiffWriter(slide.record, slide.layout, _RGB, file, scratch, quality)
         if writer.is_current():

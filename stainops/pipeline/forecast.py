@@ -12,7 +12,6 @@ from stainops.pipeline.discover import Job, discover
 from stainops.pipeline.estimate import first_record
 from stainops.pipeline.recipe import preflight, stand_in, with_outputs
 from stainops.settings import Settings
-from stainops.slides.opening import open_slide
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
@@ -98,10 +97,11 @@ def _band_cost(dataset: Dataset, band: Sequence[Job], notices: list[str]) -> Cos
 
 def _cost(dataset: Dataset, job: Job) -> Cost:
     start = time.process_time()
-    slide = open_slide(job.slide.files, job.description.table_mpp)
+    slide = job.slide.open(job.description.table_mpp)
     plan = plan_slide(slide, first_record(job, job.identity), dataset.manifest, accept=job.accept).plan
     fitting = 0 if job.identity.key else time.process_time() - start  # a run keeps a finished slide's fit
-    work, layout = Work(dataset, job.slide.files, plan.replace(present=job.present)), plan.layout()
+    work = Work(dataset, job.slide.files, plan.replace(present=job.present), job.slide.patches)
+    layout = plan.layout()
     if not work.plan.missing or not layout.kept.any():
         return Cost(layout.width * layout.height, estimate_seconds=fitting)
 

@@ -11,13 +11,13 @@ import shapely
 from stainops.archive.annotations import IGNORE, read_annotations
 from stainops.errors import DamagedError, SetupError, StainopsError
 from stainops.pipeline.accepting import fits
-from stainops.slides.opening import open_slide
 from stainops.slides.outlines import Outlines
 from stainops.storage import Entry, Location
 from stainops.store.dataset import Dataset
 from stainops.store.drawn import read_drawn
 from stainops.store.index import Index
 from stainops.store.shares import read_shares
+from stainops.store.sources import open_source
 
 _PRECEDENCE = ("excluded", "pen", "tissue")  # where they overlap
 
@@ -36,13 +36,17 @@ class Masks:
     def of(cls, dataset: Dataset, slide_id: str) -> Self:
         if (record := dataset.record(slide_id)) is None:
             raise SetupError("it has not been read yet; see `stainops status`")
+        if record.patch_facts:
+            raise SetupError(
+                "it is a slide of patches, which has no masks; take unwanted rows out of their table"
+            )
         if record.status == "done" and record.format_version > 1:
             origin, size = (
                 record.origin,
                 (record.width * record.downsample, record.height * record.downsample),
             )
         else:  # no other record knows its origin
-            slide = open_slide(record.unchanged_source(), record.table_mpp)
+            slide = open_source(dataset, record)
             origin, size = slide.origin, (slide.levels[0].width, slide.levels[0].height)
         found = drawn = Outlines()
         if record.status == "done":

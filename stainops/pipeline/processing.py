@@ -46,12 +46,12 @@ def process(dataset: Dataset, jobs: Sequence[Job], settings: Settings, progress:
         if not isinstance(plan, Plan):
             return plan
         target = dataset.staging(job.slide.id) if plan.replaces else dataset
-        graph = slide_graph(Work(target, job.slide.files, plan))
+        graph = slide_graph(Work(target, job.slide.files, plan, job.slide.patches))
         with progress.writing(len(graph)) as on_block:
             engine.compute(graph, _key(plan.layout().top), on_block)
         return plan.record
 
-    is_local = dataset.root.is_local and jobs[0].slide.files[0].location.is_local
+    is_local = dataset.root.is_local and jobs[0].slide.location.is_local
     with engine_for(settings, remote=not is_local) as engine:
         estimators = engine.actors(Estimator, dataset, settings.task_timeout)
         yield from engine.map(steps, jobs)

@@ -51,9 +51,12 @@ def binding(dest: Location, settings: Settings, checked: Manifest | None = None)
 
 
 def with_outputs(manifest: Manifest, settings: Settings) -> Manifest:
-    """The manifest, with the outputs that this run asks for."""
+    """The manifest, with the outputs that this run asks for, and with its word on small slides."""
     outputs = settings.recipe(manifest.settings).outputs
-    return manifest.replace(settings=manifest.settings.model_copy(update={"outputs": outputs}))
+    return manifest.replace(
+        settings=manifest.settings.model_copy(update={"outputs": outputs}),
+        small_slides=manifest.small_slides or settings.small_slides,
+    )
 
 
 def stand_in(settings: Settings) -> Manifest:
@@ -63,7 +66,7 @@ def stand_in(settings: Settings) -> Manifest:
 
 def _check_no_credentials(settings: Settings) -> None:
     """First of all, because settings are stored and later messages repeat them."""
-    for name in ("reference", "prior", "table", "moved_from", "address"):
+    for name in ("reference", "prior", "table", "patches", "moved_from", "address"):
         values = getattr(settings, name)
         urls = values if isinstance(values, tuple) else [values or ""]
         if any(re.search(CREDENTIALS_IN_URL, url) for url in urls):

@@ -15,6 +15,7 @@ from stainops.store.moving import finish_moves
 from stainops.store.outputs import writers_of
 from stainops.store.outputs.writer import Damage, Writer, write_files
 from stainops.store.records import Plan
+from stainops.store.sources import patches_of
 from stainops.store.verification import find_damage
 
 
@@ -56,6 +57,7 @@ def _repaired(index: Index, finding: Finding, quick: bool) -> Finding:
             damage = damage + [
                 item for item in find_damage(dataset, slide_id, quick=quick) if item not in damage
             ]
+        patches_of(dataset, record)  # which only a run can list again
         plan = dataset.finished(slide_id)
         for writer in writers_of(dataset, plan, record.outputs):
             if own := [item for item in damage if writer.owns(item.file)]:
@@ -69,7 +71,9 @@ def _mend(dataset: Dataset, plan: Plan, writer: Writer, damage: Sequence[Damage]
     """Encode the blocks concerned again, and write of their files only the damaged and the missing."""
     blocks = sorted({block for item in damage for block in item.blocks})  # finer tiers feed coarser ones
     from_source = any(block.tier == 0 for block in blocks)
-    work = Work(dataset, plan.record.unchanged_source() if from_source else (), plan)
+    work = Work(
+        dataset, plan.record.unchanged_source() if from_source else (), plan, patches_of(dataset, plan.record)
+    )
     writer = replace(writer, scratch=writer.scratch / "repair")  # apart from what a killed run has begun
     writer.scratch.delete_tree()
     damaged = {item.file for item in damage}

@@ -6,16 +6,16 @@ import numpy as np
 
 from stainops.errors import DamagedError
 from stainops.slides.grid import enlarge
-from stainops.slides.opening import open_slide
 from stainops.stains.density import Mask
 from stainops.store import previews
 from stainops.store.dataset import Dataset
 from stainops.store.drawn import read_drawn
-from stainops.store.layout import CHUNK, Layout, chunks_touching
+from stainops.store.layout import Layout, chunk_grid
 from stainops.store.outputs import writers_of
-from stainops.store.planning import plan_slide
+from stainops.store.planning import chunks_to_write, plan_slide
 from stainops.store.records import Plan, Record
 from stainops.store.shares import MASKS
+from stainops.store.sources import open_source
 
 
 def restore_ledger(dataset: Dataset, slide_id: str) -> None:
@@ -32,11 +32,9 @@ def restore_ledger(dataset: Dataset, slide_id: str) -> None:
         return
 
     outlines = read_drawn(dataset, record.fitted_outlines)
-    slide = open_slide(record.unchanged_source(), record.table_mpp)
+    slide = open_source(dataset, record)
     assessment = plan_slide(slide, record, dataset.manifest, accept=True, outlines=outlines).assessment
-    survey = assessment.survey
-    kept = chunks_touching(survey.content, survey.downsample / record.downsample, record.width, record.height)
-    plan = Plan.of(record, kept)
+    plan = Plan.of(record, chunks_to_write(record, assessment.survey))
     pictures = previews.pictures(assessment, record.width, dataset.colour_map(plan.profile).normalize)
     dataset.fence()
     ledger.each(lambda name: (ledger / name).write(pictures[name]), pictures)
@@ -50,7 +48,7 @@ def _kept_by_outputs(dataset: Dataset, record: Record) -> Mask:
     Where a coarser chunk has nothing beneath it, shards are lost. All that it covers then counts as written,
     so that the loss is reported and not taken for glass.
     """
-    kept = np.zeros((-(-record.height // CHUNK), -(-record.width // CHUNK)), bool)
+    kept = np.zeros(chunk_grid(record.width, record.height), bool)
     shown = [writer.written_chunks() for writer in writers_of(dataset, Plan.of(record, kept), record.outputs)]
     for level, written in sorted((item for levels in shown for item in levels.items()), key=itemgetter(0)):
         unexplained = written & ~Layout(record.width, record.height, kept).kept_at(level)

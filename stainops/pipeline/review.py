@@ -12,11 +12,11 @@ from stainops.errors import RejectedError, SetupError, StainopsError, some
 from stainops.pipeline.accepting import OVERRULED
 from stainops.pipeline.editing import editing
 from stainops.pipeline.polygons import Masks
-from stainops.slides.opening import open_slide
 from stainops.slides.outlines import Outlines
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.store.drawn import drawn_file, store_drawn
+from stainops.store.sources import open_source
 from stainops.store.tables import SlideRow
 
 _DECISIONS = {"keep": "kept", "exclude": "excluded", None: "decision withdrawn"}
@@ -100,7 +100,7 @@ def _cannot_be_opened(dataset: Dataset, row: SlideRow) -> bool:
     with suppress(StainopsError):
         try:
             if record := dataset.record(row.slide_id):
-                open_slide(record.unchanged_source(), record.table_mpp)
+                open_source(dataset, record)
         except RejectedError:
             return True
     return False

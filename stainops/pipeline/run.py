@@ -24,6 +24,7 @@ from stainops.store.index import Index
 from stainops.store.lease import Lease
 from stainops.store.moving import abandon, prune
 from stainops.store.records import Record
+from stainops.store.sources import keep_patches
 from stainops.store.tables import SlideRow
 
 log = logging.getLogger(__name__)
@@ -157,6 +158,13 @@ class Run(ExitStack):
         index.reload(set(begun) - index.rows.keys())
 
     def _restore_ledgers(self) -> None:
+        dataset, rows = self._index.dataset, self._index.rows
+        of_patches = [
+            (row.key, slide)
+            for slide in self._backlog.listed.values()
+            if slide.patches and (row := rows.get(slide.id)) and row.source_version == slide.version
+        ]
+        dataset.root.each(lambda pair: keep_patches(dataset, *pair), of_patches)
         if lost := self._index.without_ledger():
             from stainops.pipeline.processing import restore_ledgers  # which imports Dask
 

@@ -13,11 +13,11 @@ from stainops.formats.slide import Box
 from stainops.report.groups import Change, usable_slides
 from stainops.report.selection import typical
 from stainops.report.thumbnails import UNAVAILABLE, tile_pair
-from stainops.slides.opening import open_slide
 from stainops.store.dataset import Dataset
 from stainops.store.images import stored_images
 from stainops.store.records import Record
 from stainops.store.shares import read_shares
+from stainops.store.sources import open_source
 from stainops.store.tables import SlideRow
 
 WIDTH = 1200
@@ -67,7 +67,7 @@ def _sharp_fields(dataset: Dataset, slide_id: str, width: int, height: int) -> C
     plan = dataset.finished(slide_id)
     record = plan.record
     box = _richest_box(dataset, record, width, height)
-    source = open_slide(record.unchanged_source(), record.table_mpp)
+    source = open_source(dataset, record)
     before = next(read_scaled(source, record.downsample, [box], record.filter))
     if stored := stored_images(dataset.folder(slide_id), plan).get("normalized"):
         after = np.moveaxis(stored.read(0, box), 0, -1)

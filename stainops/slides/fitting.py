@@ -11,7 +11,7 @@ from stainops.errors import RejectedError, SetupError
 from stainops.formats.slide import Slide
 from stainops.settings import Fitting
 from stainops.slides.outlines import Outlines
-from stainops.slides.sampling import Patches, largest_region, sample_patches
+from stainops.slides.sampling import Patches, largest_region, sample_patches, specimen
 from stainops.slides.stain_evidence import stain_evidence
 from stainops.slides.survey import Survey, survey
 from stainops.slides.verdict import Amounts, OtherStainError, SurveyedError, judge_sample, judge_survey
@@ -59,6 +59,7 @@ def assess(
     `prior` is the profile that `fitting.prior` names, if it names one. An unsuitable slide raises
     `RejectedError`, unless `accept` overrules that. One that is `known_he` is not rejected for its colour.
     """
+    slide = specimen(slide, fitting.seed)
     seen = survey(slide, outlines)
     amounts: Amounts = {}
     overruled: list[str] = []

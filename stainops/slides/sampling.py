@@ -12,6 +12,7 @@ from PIL import Image
 from scipy import ndimage
 
 from stainops.formats.memory import ArraySlide
+from stainops.formats.mosaic import MosaicSlide
 from stainops.formats.slide import Box, Slide
 from stainops.slides.artefacts import artefact_mask
 from stainops.slides.grid import dilate
@@ -28,7 +29,8 @@ FIT_MPP = 2.0  # one scale for all scanners, since nuclei look paler the more th
 USUAL_REDUCTION, MAX_REDUCTION = 4, 8  # to FIT_MPP from 20x and from 40x; the first serves an unknown scale
 FIT_SIDE = PATCH_SIDE // USUAL_REDUCTION
 MIN_FIT_PIXELS = 100**2
-MIN_STACKED = 16
+MIN_STACKED, MAX_STACKED = 16, 256
+MIN_REDUCED_SIDE = 8  # of a pre-cut patch
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def sample_patches(slide: Slide, survey: Survey, region: Mask, seed: int) -> Pat
 
 
 def stacked(patches: Sequence[RGB], mpp: float | None, seed: int) -> Slide:
-    """Patches that were cut from one slide, as a slide of one column. Their order makes no difference.
+    """Patches that were cut from one slide, side by side. Their order makes no difference.
 
     All are brought to the median size, by cutting or mirroring. Too many are thinned by lot.
     """
@@ -78,14 +80,33 @@ def stacked(patches: Sequence[RGB], mpp: float | None, seed: int) -> Slide:
         for x in range(0, max(patch.shape[1] - width, 0) + 1, width)
     ]
     pieces.sort(key=lambda piece: zlib.crc32(piece.tobytes(), seed % 2**32))
-    del pieces[max(MAX_PATCHES * PATCH_SIDE**2 // (height * width), MIN_STACKED) :]
+    del pieces[_stacked_count(width, height) :]
     gaps = [((0, height - piece.shape[0]), (0, width - piece.shape[1]), (0, 0)) for piece in pieces]
-    return ArraySlide(np.vstack([np.pad(*pair, "symmetric") for pair in zip(pieces, gaps, strict=True)]), mpp)
+    pieces = [np.pad(*pair, "symmetric") for pair in zip(pieces, gaps, strict=True)]
+    # A gap would pass for glass, so the last row is filled with repeats: as few as can be.
+    least = math.ceil(math.sqrt(len(pieces)))
+    columns = min(range(least, 3 * least // 2 + 1), key=lambda columns: -len(pieces) % columns)
+    pieces += pieces[: -len(pieces) % columns]
+    slide = ArraySlide(
+        np.vstack([np.hstack(pieces[i : i + columns]) for i in range(0, len(pieces), columns)]), mpp
+    )
+    slide.patch_size = width, height
+    return slide
+
+
+def specimen(slide: Slide, seed: int) -> Slide:
+    """What is surveyed and fitted: the slide itself or, since each is a file to read, some of its patches."""
+    if not isinstance(slide, MosaicSlide):
+        return slide
+    drawn = np.random.default_rng(seed).permutation(slide.patch_count)[: _stacked_count(*slide.patch_size)]
+    return stacked(slide.read_patches(drawn.tolist()), slide.mpp, seed)
 
 
 def reduction(slide: Slide) -> int:
     """How many pixels a side are averaged into one for the fit."""
     factor = min(round(FIT_MPP / slide.mpp), MAX_REDUCTION) if slide.mpp else USUAL_REDUCTION
+    if slide.patch_size:
+        factor = min(factor, min(slide.patch_size) // MIN_REDUCED_SIDE)
     return max(min(factor, math.isqrt(slide.width * slide.height // MIN_FIT_PIXELS)), 1)
 
 
@@ -97,11 +118,23 @@ def largest_region(survey: Survey) -> Mask:
 
 
 def _choose_boxes(slide: Slide, downsample: float, region: Mask, seed: int) -> list[Box]:
-    width, height = map(_side, (slide.width, slide.height), slide.tile_size or (PATCH_SIDE, PATCH_SIDE))
-    xs, ys = np.arange(slide.width // width) * width, np.arange(slide.height // height) * height
+    """None crosses the border of a pre-cut patch."""
+    extents = slide.width, slide.height
+    unbroken = slide.patch_size or extents
+    width, height = sides = list(map(_side, unbroken, slide.tile_size or (PATCH_SIDE, PATCH_SIDE)))
+    xs, ys = map(_starts, extents, unbroken, sides)
     shares = _band_means(_band_means(region, ys, height, downsample).T, xs, width, downsample).T.ravel()
-    chosen = _fullest(shares, MAX_PATCHES, seed)
+    count = MAX_PATCHES * PATCH_SIDE**2 // (width * height) if slide.patch_size else MAX_PATCHES
+    chosen = _fullest(shares, count, seed)
     return [Box(int(xs[cell % len(xs)]), int(ys[cell // len(xs)]), width, height) for cell in chosen]
+
+
+def _stacked_count(width: int, height: int) -> int:
+    return min(max(MAX_PATCHES * PATCH_SIDE**2 // (width * height), MIN_STACKED), MAX_STACKED)
+
+
+def _starts(extent: int, unbroken: int, side: int) -> NDArray[np.intp]:
+    return np.add.outer(np.arange(0, extent, unbroken), np.arange(unbroken // side) * side).ravel()
 
 
 def _fullest(shares: Floats, count: int, seed: int) -> NDArray[np.intp]:

@@ -32,6 +32,8 @@ class Manifest(Frozen):
     reference_origin: str
     """Where the reference came from: "built-in", a slide's ID, or a URL and its version."""
     prior: StainProfile | None = None
+    small_slides: bool = False
+    """Whether a run was told that SOURCE's small images are slides, and not patches."""
 
     @classmethod
     def read(cls, root: Location) -> Self | None:

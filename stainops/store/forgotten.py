@@ -47,7 +47,7 @@ class Forgotten(Frozen):
         if (patient and self._has("patient", gist(patient))) or self._has("source", slide.url):
             return True
         try:
-            return self._has("size", str(slide.size)) and self._has(*_content(Content.of_files(slide.files)))
+            return self._has("size", str(slide.size)) and self._has(*_content(slide.content()))
         except StorageError:  # its estimate will fail for the same reason
             return False
 

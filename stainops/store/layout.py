@@ -112,8 +112,28 @@ class Layout:
         return Box(x, y, min(chunks * CHUNK, width - x), min(CHUNK, height - y))
 
 
+class FlatLayout(Layout):
+    """For patches side by side: one level in one shard, which the first block's task puts together."""
+
+    levels = 1
+
+    def shard_shape(self, level: int) -> tuple[int, int]:
+        return self.kept.shape[0], self.kept.shape[1]
+
+    def block_of(self, level: int, chunk: Cell) -> Block:
+        return self.top
+
+    def children(self, block: Block) -> list[Block]:
+        return self.blocks(0)[1:] if block == self.top else []
+
+
 def level_count(width: int, height: int) -> int:
     return 1 + max(math.ceil(math.log2(max(width, height) / COARSEST)), 0)
+
+
+def chunk_grid(width: int, height: int) -> tuple[int, int]:
+    """(rows, columns) of chunks."""
+    return math.ceil(height / CHUNK), math.ceil(width / CHUNK)
 
 
 def chunks_touching(content: Mask, scale: float, width: int, height: int) -> Mask:

@@ -5,7 +5,6 @@ from typing import Any
 
 from stainops.stains.density import transmitted
 from stainops.stains.profile import STAIN_NAMES, StainProfile
-from stainops.store.layout import level_count
 from stainops.store.pixels import ImageName
 from stainops.store.records import Record
 
@@ -32,7 +31,7 @@ def image_attributes(record: Record, name: ImageName, folder: str = "") -> Docum
         "axes": [{"name": "c", "type": "channel"}, {"name": "y", **space}, {"name": "x", **space}],
         "datasets": [
             {"path": f"{folder}{level}", "coordinateTransformations": _placement(level, record.mpp or 1.0)}
-            for level in range(level_count(record.width, record.height))
+            for level in range(record.levels)
         ],
     }
     omero = {"channels": _channels(name, record.profile), "rdefs": {"model": "color"}}

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from stainops.errors import UnreadableError
 from stainops.formats.resampling import scaled_size, snapped
 from stainops.formats.slide import Slide
@@ -10,9 +12,11 @@ from stainops.slides.fingerprint import fingerprint
 from stainops.slides.fitting import Assessment, assess
 from stainops.slides.outlines import Outlines
 from stainops.slides.stain_names import is_he
+from stainops.slides.survey import Survey
 from stainops.stains.colour_map import ColourMap
+from stainops.stains.density import Mask
 from stainops.store.dataset import Manifest
-from stainops.store.layout import chunks_touching
+from stainops.store.layout import chunk_grid, chunks_touching
 from stainops.store.records import Plan, Record
 
 MAX_ENLARGEMENT = 8
@@ -45,9 +49,11 @@ def plan_slide(
         flags=[*assessment.flags, *colour_map.flags],
         amounts=assessment.amounts,
         stain_evidence=assessment.stain_evidence,
-        glass=fingerprint(survey),
+        glass=None if slide.patch_size else fingerprint(survey),  # patches do not show where they lay
         outputs=recipe.outputs,
         format=slide.format,
+        patch_count=slide.patch_count,
+        patch_size=slide.patch_size,
         icc=slide.icc,
         width=width,
         height=height,
@@ -58,8 +64,14 @@ def plan_slide(
         before=before,
         after=after,
     )
-    kept = chunks_touching(survey.content, survey.downsample / downsample, width, height)
-    return Planned(Plan.of(record, kept), assessment)
+    return Planned(Plan.of(record, chunks_to_write(record, survey)), assessment)
+
+
+def chunks_to_write(record: Record, survey: Survey) -> Mask:
+    """Those that are not surely glass. The survey of patches saw only a sample, so all of theirs are."""
+    if record.mosaic:
+        return np.ones(chunk_grid(record.width, record.height), bool)
+    return chunks_touching(survey.content, survey.downsample / record.downsample, record.width, record.height)
 
 
 def _downsample(slide: Slide, mpp: float | None) -> float:

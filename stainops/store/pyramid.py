@@ -25,10 +25,10 @@ class BlockPyramid:
         self._add(self._levels.start, cell, chunk)
 
     def finish(self) -> Planes:
-        """Emit what is left, and return the block's coarse chunk. The top block's is blank."""
+        """Emit what is left, and return the block's coarse chunk. The last level has none to speak of."""
         for level in self._levels[1:]:
             self._close_row(level)
-        return next(iter(self._open[self._levels.stop].values()), self._pixels.blank())
+        return next(iter(self._open[self._levels.stop].values()), self._pixels.blank(1, 1))
 
     def _add(self, level: int, cell: Cell, chunk: Planes) -> None:
         self._emit(level, cell, chunk)

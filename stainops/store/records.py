@@ -13,12 +13,13 @@ from stainops.archive.content import Frozen
 from stainops.archive.description import Description
 from stainops.archive.identity import Identity
 from stainops.errors import UnreadableError
+from stainops.formats.mosaic import Mosaic
 from stainops.settings import Output
 from stainops.slides.appearance import Appearance
 from stainops.stains.density import Mask
 from stainops.stains.profile import StainProfile
 from stainops.storage import Entry, Location
-from stainops.store.layout import CHUNK, Layout
+from stainops.store.layout import FlatLayout, Layout, chunk_grid, level_count
 
 Status = Literal["done", "rejected", "failed"]
 
@@ -50,6 +51,9 @@ class Result(Description, Identity):
     """What is stored of this slide."""
     format: str | None = None
     mpp: float | None = None
+    patch_count: int | None = None
+    patch_size: tuple[int, int] | None = None
+    """Width and height, in a slide of patches."""
     stain_evidence: dict[str, float] | None = None
     glass: str | None = None
     """A fingerprint of the overview, by which another scan of the same glass is known."""
@@ -70,6 +74,7 @@ class Record(Result):
     """`attributes.stainops` of a slide's zarr.json. It is written last, and marks the slide complete."""
 
     source_files: tuple[SourceFile, ...]
+    """Empty for a slide of patches: see `sources`."""
     software: str
     format_version: int = 1
     """Of the release that wrote its images. A migration rewrites none."""
@@ -91,10 +96,21 @@ class Record(Result):
         """How its pixels are resampled."""
         return "area" if self.format_version == 1 else "lanczos"
 
+    @property
+    def mosaic(self) -> Mosaic | None:
+        """Where the patches of a finished slide of patches lie in its images."""
+        if not (self.patch_count and self.patch_size):
+            return None
+        return Mosaic(self.patch_count, *self.patch_size, columns=self.width // self.patch_size[0])
+
+    @property
+    def levels(self) -> int:
+        return 1 if self.mosaic else level_count(self.width, self.height)
+
     def unchanged_source(self, files: Sequence[Location] | None = None) -> tuple[Entry, ...]:
         """The files that this slide was made from. Raises `UnreadableError` if they are not as they were."""
         places = files or [Location.parse(file.url) for file in self.source_files]
-        entries = tuple(filter(None, places[0].each(Location.entry, places)))
+        entries = tuple(filter(None, places[0].each(Location.entry, places))) if places else ()
         if tuple(map(SourceFile.of, entries)) != self.source_files:
             what = "has changed" if len(entries) == len(places) else "is gone"
             raise UnreadableError(f"{self.source} {what} since its profile was fitted; run again")
@@ -138,8 +154,7 @@ class Plan(Frozen):
 
     def layout(self) -> Layout:
         width, height = self.record.width, self.record.height
-        rows, columns = math.ceil(height / CHUNK), math.ceil(width / CHUNK)
+        shape = chunk_grid(width, height)
         packed = np.frombuffer(zlib.decompress(base64.b64decode(self.kept)), np.uint8)
-        return Layout(
-            width, height, np.unpackbits(packed, count=rows * columns).view(bool).reshape(rows, columns)
-        )
+        kept = np.unpackbits(packed, count=math.prod(shape)).view(bool).reshape(shape)
+        return (FlatLayout if self.record.mosaic else Layout)(width, height, kept)

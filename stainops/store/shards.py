@@ -49,16 +49,25 @@ class Shard:
 
     def assemble(self, chunks: Mapping[Cell, Encoded]) -> list[bytes]:
         """The content, in parts to be written end to end."""
+        *parts, seal, index, checksum = self.streamed(chunks.items())
+        return [*parts, seal, index, checksum] if seal else [index, checksum, *parts]
+
+    def streamed(self, chunks: Iterable[tuple[Cell, Encoded]]) -> Iterator[bytes]:
+        """The same for a sealed shard, with no more than one chunk in memory."""
         index = np.full((*self.shape, 2), _ABSENT, "<u8")
         offset = 0 if self.seal else self._frame_bytes
-        parts: list[bytes] = []
-        for cell, encoded in chunks.items():
+        for cell, encoded in chunks:
             length = sum(map(len, encoded))
             index[self._slot(cell)] = offset, length
             offset += length
-            parts += encoded
-        frame = [self.seal, *with_checksum(index.tobytes())]
-        return [*parts, *frame] if self.seal else [*frame, *parts]
+            yield from encoded
+        yield from (self.seal, *with_checksum(index.tobytes()))
+
+    @property
+    def length(self) -> int:
+        """Of the file, going by its index."""
+        lengths = self.index[..., 1]
+        return self._frame_bytes + int(lengths[lengths != _ABSENT].sum())
 
     @property
     def index(self) -> NDArray[np.uint64]:

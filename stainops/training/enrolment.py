@@ -19,22 +19,27 @@ Cells = dict[str, Any]
 
 def enrol(
     rows: Sequence[SlideRow],
+    examples: Sequence[SlideRow],
     drawn: Mapping[str, set[str]],
     roster: Roster,
     options: TileOptions,
     notices: list[str],
-) -> list[Cells]:
-    """The cells of each usable slide. `drawn` has the classes of each slide's polygons."""
+) -> tuple[list[Cells], Target]:
+    """The cells of each usable slide, and what is predicted.
+
+    `examples` are slides as some of their patches describe them, and `drawn` has the classes of polygons.
+    """
     recorded = {row.key: row for row in rows if row.has_output}
     replaced = roster.follow(list(recorded.values()))
     slides = _described(rows, options.table, roster, notices)
     usable = [row for row in slides if row.usable]
-    target = Target.of(options.target, options.target_kind, usable) if options.target else Target()
-    notices += cohort_notices([row.replace(label=target.cells(row)["slide_label"]) for row in usable])
+    labelled = [*usable, *examples]
+    target = Target.of(options.target, options.target_kind, labelled) if options.target else Target()
+    notices += cohort_notices([row.replace(label=target.cells(row)["slide_label"]) for row in labelled])
     if target.kind != "class":
         notices.append(f"the target {target} is taken as a {target.kind}")
 
-    strata, groups = target.strata(usable), grouped(slides)
+    strata, groups = target.strata(labelled), grouped(slides)
     labels = {row.key: strata.get(row.key, set()) | drawn.get(row.slide_id, set()) for row in usable}
     if moved := roster.splits.assign(groups, labels, replaced):
         notices.append(
@@ -68,7 +73,7 @@ def enrol(
             "stamp": None if options.name else stamp(recorded[row.key], name),
         }
 
-    return [cells(row) for row in usable]
+    return [cells(row) for row in usable], target
 
 
 def _described(

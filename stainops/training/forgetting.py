@@ -78,7 +78,7 @@ def _purge(
     provenance = index.provenance and _without(index.provenance, names, people)
     if lost or corrected or provenance != index.provenance:
         with staged(file) as path:
-            table.write_index(path, map(purged, index.batches(table.SCHEMA.names)), provenance)
+            table.write_index(path, map(purged, index.batches(index.schema.names)), provenance, index.schema)
     return lost
 
 

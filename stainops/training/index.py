@@ -6,28 +6,26 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import pyarrow as pa
 
 from stainops.errors import DamagedError, MissingError, RejectedError, SetupError, UnreadableError, some
-from stainops.formats.resampling import NEAR_ENOUGH
 from stainops.storage import Location, staged
 from stainops.store.dataset import Dataset
 from stainops.store.lease import Lease
 from stainops.store.records import Record
-from stainops.store.shares import read_shares
 from stainops.store.tables import SlideRow
 from stainops.training import table
-from stainops.training.cutting import cut
 from stainops.training.drawings import Drawings
 from stainops.training.enrolment import Cells, enrol
-from stainops.training.focus import focus_file
-from stainops.training.grid import common_scale
 from stainops.training.options import TileOptions
+from stainops.training.patch_cutter import PatchCutter
 from stainops.training.pixels import SlidePixels, needs_source
 from stainops.training.roster import Roster
+from stainops.training.slide_cutter import SlideCutter
 from stainops.training.splits import held_out
 from stainops.training.stamps import current_rows
 
@@ -69,17 +67,21 @@ def write_tiles(
         rows = _rows(dataset, result.notices)
         roster = _roster(dataset.root, rows, options, result.notices)
         drawings = Drawings([row.slide_id for row in rows], options, result.notices)
-        slides = enrol(rows, drawings.classes, roster, options, result.notices)
+        usable = [row for row in rows if row.usable]
+        cutter = (PatchCutter if usable[0].patch_facts else SlideCutter)(
+            dataset, usable, options, result.notices
+        )
+        slides, target = enrol(rows, cutter.examples, drawings.classes, roster, options, result.notices)
         lasting = {"splits": roster.splits.proportions, "patient_from": roster.patient_from}
-        scale = options.mpp or _scale(rows, result.notices)
         provenance = table.Provenance(
-            options=options.model_copy(update=lasting | {"mpp": scale}),
+            options=cutter.options.model_copy(update=lasting),
             seed=roster.splits.seed,
             software=f"stainops {version('stainops')}",
             made=datetime.now(UTC).isoformat(),
         )
-        cuts = _cuts(dataset, slides, options, provenance.options, progress)
-        table.write_index(path, _parts(slides, cuts, drawings, options, result), provenance)
+        cuts = _cuts(dataset, slides, partial(cutter.cut, target=target), progress)
+        parts = _parts(slides, cuts, drawings, cutter, result)
+        table.write_index(path, parts, provenance, cutter.schema)
         lease.check()
         roster.write(dataset.root)  # after all that can fail, and before anyone can train on these splits
     return result
@@ -110,28 +112,10 @@ def _roster(root: Location, rows: Sequence[SlideRow], options: TileOptions, noti
     return roster
 
 
-def _scale(rows: Sequence[SlideRow], notices: list[str]) -> float | None:
-    if not (scales := [row.mpp for row in rows if row.usable and row.mpp]):
-        return None
-    scale = common_scale(scales)
-    if any(abs(own / scale - 1) > NEAR_ENOUGH for own in scales):
-        notices.append(
-            f"the slides range from {min(scales):.3g} to {max(scales):.3g} µm a pixel, so all tiles are cut "
-            f"at {scale:.3g}; give --mpp for another scale"
-        )
-    if unknown := [row.slide_id for row in rows if row.usable and not row.mpp]:
-        notices.append(
-            f"{len(unknown)} slides ({some(unknown)}) are of unknown scale, and are cut as they are; "
-            "give their mpp in the table of `stainops run`"
-        )
-    return scale
-
-
 def _cuts(
     dataset: Dataset,
     slides: Sequence[Cells],
-    asked: TileOptions,
-    scaled: TileOptions,
+    cut: Callable[[SlidePixels], tuple[pa.Table, int]],
     progress: Callable[[int, int], None] | None,
 ) -> Iterator[Callable[[], tuple[Record, pa.Table, int]]]:
     """For each slide, what gives its record, its tiles and their span, or raises. A few are cut ahead."""
@@ -140,8 +124,7 @@ def _cuts(
         slide = SlidePixels(dataset, cells["slide_id"], cells["key"])
         if needs_source("normalized", slide.record.outputs):
             slide.record.unchanged_source()
-        shares, kept = read_shares(dataset.ledger(cells["key"])), focus_file(dataset, cells["key"])
-        return slide.record, *cut(slide, shares, scaled if slide.record.mpp else asked, kept)
+        return slide.record, *cut(slide)
 
     with ThreadPoolExecutor(_SLIDES_AT_ONCE) as pool:
         for start in range(0, len(slides), _SLIDES_AT_ONCE):
@@ -155,10 +138,10 @@ def _parts(
     slides: Sequence[Cells],
     cuts: Iterator[Callable[[], tuple[Record, pa.Table, int]]],
     drawings: Drawings,
-    options: TileOptions,
+    cutter: SlideCutter | PatchCutter,
     result: Indexed,
 ) -> Iterator[pa.Table]:
-    empty, unannotated = [], []
+    options, empty, unannotated = cutter.options, [], []
     for cells, finished in zip(slides, cuts, strict=True):
         slide_id, label = cells["slide_id"], drawings.whole_slide_label(cells["slide_label"])
         try:
@@ -175,7 +158,7 @@ def _parts(
             unannotated.append(slide_id)
         mpp = record.mpp and record.mpp * span / options.size
         geometry = {"span": span, "size": options.size, "mpp": mpp, "downsample": record.downsample}
-        for part in table.with_constants(tiles, cells | geometry | {"label": label}):
+        for part in table.with_constants(tiles, cells | geometry | {"label": label}, cutter.schema):
             part = held_out(part, options.hold_out) if options.hold_out else part
             for count in part.group_by(["split", "label"]).aggregate([("x", "count")]).to_pylist():
                 result.tiles[count["split"], count["label"]] += count["x_count"]

@@ -10,6 +10,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from stainops.settings import Options
 
+MIN_SIZE = 8
+FINEST_MPP, COARSEST_MPP = 0.05, 64
+
 Proportions = tuple[float, float, float]
 
 
@@ -63,12 +66,17 @@ class Limits(Options):
 
 
 class _Geometry(Options):
-    size: int = Field(256, ge=8, le=8192, description="A tile's side, in its own pixels.")
+    size: int = Field(
+        256, ge=MIN_SIZE, le=8192, description="A tile's side, in its own pixels. For patches, theirs."
+    )
     stride: int | None = Field(
         None, ge=1, le=2**20, description="From tile to tile, in those pixels. Default: size."
     )
     mpp: float | None = Field(
-        None, ge=0.05, le=64, description="µm per pixel of a tile. Default: one scale that suits the slides."
+        None,
+        ge=FINEST_MPP,
+        le=COARSEST_MPP,
+        description="µm per pixel of a tile. Default: one scale that suits the slides.",
     )
 
 

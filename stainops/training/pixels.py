@@ -1,11 +1,12 @@
 """One slide's pixels at any level, from the store or, where it lacks them, from the source."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stainops.errors import SetupError, StainopsError
 from stainops.formats.resampling import read_scaled
@@ -18,6 +19,7 @@ from stainops.store.halving import Planes, halve
 from stainops.store.images import kept_chunks, paste_chunk, stored_images, transformed_chunks
 from stainops.store.pixels import ImageName, Pixels
 from stainops.store.records import Plan
+from stainops.store.sources import open_source
 from stainops.training.stamps import outdated
 
 T = TypeVar("T")
@@ -25,6 +27,7 @@ R = TypeVar("R")
 Readable = Literal["normalized", "concentrations", "raw"]
 
 _PIECE = 2048  # the side of the most of level 0 that is held at once
+_BAND = 1024  # and the height of a band of patches
 
 
 def needs_source(image: Readable, outputs: Collection[str]) -> bool:
@@ -45,6 +48,19 @@ class SourcePixels:
         if image == "raw":
             return _vouched(lambda: self._raw(level, box), self.record.unchanged_source)
         return self._computed(image, level, box)
+
+    def bands_of_patches(self, image: Readable) -> Iterator[NDArray[Any]]:
+        """All of a slide of patches, in order, as arrays of (n, c, y, x)."""
+        mosaic = self.record.mosaic
+        assert mosaic
+        step = max(_BAND // mosaic.height, 1)
+        for top in range(0, mosaic.rows, step):
+            rows = min(step, mosaic.rows - top)
+            band = self.read(image, 0, Box(0, top * mosaic.height, self.layout.width, rows * mosaic.height))
+            grid = band.reshape(-1, rows, mosaic.height, mosaic.columns, mosaic.width).transpose(
+                1, 3, 0, 2, 4
+            )
+            yield grid.reshape(-1, *grid.shape[2:])[: mosaic.count - top * mosaic.columns]
 
     def url(self, image: Readable) -> str:
         """Where an image is read from."""
@@ -116,6 +132,10 @@ class SlidePixels(SourcePixels):
 
     def url(self, image: Readable) -> str:
         return super().url(image) if needs_source(image, self.record.outputs) else self._marker.parent.url
+
+    @cached_property
+    def _source(self) -> Slide:
+        return open_source(self._dataset, self.record)
 
     def _check_record(self) -> None:
         if (entry := self._marker.entry()) != self._marker_seen:

@@ -23,7 +23,9 @@ def stamp(slide: SlideRow, target: str | None = None) -> str:
     facts = slide.fitted_version, slide.mpp, slide.centre, slide.patient, slide.label
     cells = [slide.columns.get(name) for name in (target, *target.split(","))] if target else []
     # Format 1 hashed the first five alone.
-    return hashlib.sha256(repr((*facts, *filter(None, [slide.split, *cells]))).encode()).hexdigest()[:16]
+    return hashlib.sha256(
+        repr((*facts, *filter(None, [slide.split, *cells, slide.patch_facts]))).encode()
+    ).hexdigest()[:16]
 
 
 class Present:

@@ -41,12 +41,24 @@ SCHEMA = pa.schema(
         "event": pa.bool_(),
         "usual_split": pa.string(),
         "home_centre": pa.string(),
+        "patch": pa.string(),
         "key": pa.string(),
         "stamp": pa.string(),
     }
 )
 
-_NOT_IN_FORMAT_1 = {"fold", "folds", "fat", "faint", "target", "value", "event", "usual_split", "key"}
+_NOT_IN_FORMAT_1 = {
+    "fold",
+    "folds",
+    "fat",
+    "faint",
+    "target",
+    "value",
+    "event",
+    "usual_split",
+    "patch",
+    "key",
+}
 _PROVENANCE = b"stainops"
 _BATCH_ROWS = 1 << 17
 
@@ -60,6 +72,11 @@ class Provenance(BaseModel):
     """Of the splits."""
     software: str
     made: str
+
+
+def schema_with(others: Iterable[str]) -> pa.Schema:
+    """An index of patches ends with their table's other columns, as text."""
+    return pa.schema([*SCHEMA, *((name, pa.string()) for name in others if name not in SCHEMA.names)])
 
 
 def index_file(root: Location, name: str | None = None) -> Location:
@@ -86,7 +103,7 @@ def within(limits: Limits) -> pc.Expression:
     return wanted
 
 
-def with_constants(tiles: pa.Table, constants: Mapping[str, Any]) -> Iterator[pa.Table]:
+def with_constants(tiles: pa.Table, constants: Mapping[str, Any], schema: pa.Schema) -> Iterator[pa.Table]:
     """Whole rows, from the columns that differ between a slide's tiles and the values that do not."""
     for start in range(0, len(tiles), _BATCH_ROWS):
         part = tiles.slice(start, _BATCH_ROWS)
@@ -94,13 +111,15 @@ def with_constants(tiles: pa.Table, constants: Mapping[str, Any]) -> Iterator[pa
             part[field.name]
             if field.name in part.column_names
             else pa.repeat(pa.scalar(constants.get(field.name), field.type), len(part))
-            for field in SCHEMA
+            for field in schema
         ]
-        yield pa.table(columns, schema=SCHEMA)
+        yield pa.table(columns, schema=schema)
 
 
-def write_index(path: Path, parts: Iterable[pa.Table], provenance: Provenance | None) -> None:
-    schema = SCHEMA.with_metadata({_PROVENANCE: provenance.model_dump_json()} if provenance else {})
+def write_index(
+    path: Path, parts: Iterable[pa.Table], provenance: Provenance | None, schema: pa.Schema = SCHEMA
+) -> None:
+    schema = schema.with_metadata({_PROVENANCE: provenance.model_dump_json()} if provenance else {})
     with pq.ParquetWriter(path, schema, compression="zstd") as writer:
         waiting, rows = [], 0
         for part in parts:  # a row group for each of many small slides would swell the footer
@@ -127,12 +146,13 @@ class IndexReader:
             else:
                 self._rows = open_parquet(content)
                 metadata = self._rows.schema_arrow.metadata
+            self.schema = schema_with(self._rows.schema.names)
             text = (metadata or {}).get(_PROVENANCE)
             self.provenance = Provenance.model_validate_json(text) if text else None
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         """Columns that are newer than the index are null."""
-        schema = pa.schema([SCHEMA.field(name) for name in columns])
+        schema = pa.schema([self.schema.field(name) for name in columns])
         with self._parsing():
             if isinstance(self._rows, pa.Table):
                 batches = self._rows.to_batches(_BATCH_ROWS)

@@ -66,11 +66,14 @@ class Target:
     def strata(self, rows: Sequence[SlideRow]) -> dict[str, set[str]]:
         """What splits are balanced on, by key: the class, the number's quartile, or the event."""
         column = {"class": "slide_label", "number": "value", "time and event": "event"}[self.kind]
-        values = {row.key: value for row in rows if (value := self.cells(row).get(column)) is not None}
+        values = [(row.key, value) for row in rows if (value := self.cells(row).get(column)) is not None]
         if self.kind == "number" and len(values) > 1:
-            quartiles = statistics.quantiles(values.values())
-            values = {key: bisect(quartiles, value) for key, value in values.items()}
-        return {key: {str(value)} for key, value in values.items()}
+            quartiles = statistics.quantiles(value for _, value in values)
+            values = [(key, bisect(quartiles, value)) for key, value in values]
+        strata: dict[str, set[str]] = {}
+        for key, value in values:
+            strata.setdefault(key, set()).add(str(value))
+        return strata
 
 
 def _cell(row: SlideRow, column: str) -> str | None:

@@ -34,7 +34,7 @@ class Indexing:
     def __call__(self, rows, column="split", **values):
         roster, options, self.notices = Roster.model_validate_json(self.saved), TileOptions(**values), []
         roster.adopt(options)
-        self.cells = enrol(rows, {}, roster, options, self.notices)
+        self.cells, _ = enrol(rows, [], {}, roster, options, self.notices)
         self.saved = roster.model_dump_json()
         return {cells["slide_id"]: cells[column] for cells in self.cells}
 

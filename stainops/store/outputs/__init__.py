@@ -6,6 +6,7 @@ from typing import NamedTuple
 from stainops.settings import Output
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
+from stainops.store.outputs.one_shard import OneShardWriter
 from stainops.store.outputs.tiff_writer import TiffWriter
 from stainops.store.outputs.writer import Writer
 from stainops.store.outputs.zarr_writer import ZarrWriter
@@ -46,6 +47,8 @@ def writers_of(dataset: Dataset, plan: Plan, outputs: Iterable[Output]) -> list[
     record, layout, stains = plan.record, plan.layout(), plan.profile.matrix.shape[1]
     scratch = dataset.attempt(record.slide_id)
     return [
-        writer(record, layout, Pixels.of(image, stains), place(dataset, record.slide_id), scratch)
+        (OneShardWriter if record.mosaic else writer)(
+            record, layout, Pixels.of(image, stains), place(dataset, record.slide_id), scratch
+        )
         for image, writer, place, _ in map(OUTPUTS.__getitem__, outputs)
     ]

@@ -23,7 +23,7 @@ _AT_ONCE = 4  # shards in memory
 class ZarrWriter(Writer):
     @cached_property
     def image(self) -> StoredImage:
-        return StoredImage(self.workspace, self.record, self.layout, self.pixels)
+        return StoredImage(self.place.parent, self.record, self.layout, self.pixels)
 
     @property
     def workspace(self) -> Location:
@@ -49,10 +49,10 @@ class ZarrWriter(Writer):
         return coarse
 
     def finish(self) -> None:
-        write_files({file: [content] for file, content in self._documents().items()})
+        self.redescribe()
 
     def redescribe(self) -> None:
-        self.finish()
+        write_files({file: [content] for file, content in self._documents().items()})
 
     def written_chunks(self) -> dict[int, Mask]:
         present = {entry.location for entry in self.place.entries()}
@@ -69,6 +69,10 @@ class ZarrWriter(Writer):
         return written
 
     def find_damage(self, *, quick: bool) -> list[Damage]:
+        found = self.place.each(lambda item: _check_document(*item), self._documents().items())
+        return [*filter(None, found), *self._damaged_shards(quick=quick)]
+
+    def _damaged_shards(self, *, quick: bool) -> list[Damage]:
         present = {entry.location for entry in self.place.entries()}
 
         def check_shard(block: Block, level: int) -> Damage | None:
@@ -82,8 +86,7 @@ class ZarrWriter(Writer):
                 return Damage(shard.file, str(error), [block])
             return None
 
-        found = self.place.each(lambda item: _check_document(*item), self._documents().items())
-        shards = self.layout.shards()
+        found, shards = [], self.layout.shards()
         for start in range(0, len(shards), _AT_ONCE):
             found += self.place.each(lambda shard: check_shard(*shard), shards[start : start + _AT_ONCE])
         return [damage for damage in found if damage]

@@ -1,0 +1,172 @@
+"""The tiles of a dataset of patches: one for each patch, with what the table of patches says of it."""
+
+import io
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from stainops.archive.patch_list import OTHER
+from stainops.errors import DamagedError, MissingError, SetupError, some
+from stainops.slides.masks import tissue_mask
+from stainops.slides.verdict import sharpness
+from stainops.storage import Location
+from stainops.store.dataset import Dataset
+from stainops.store.sources import patches_of
+from stainops.store.tables import SlideRow
+from stainops.training.cutting import score
+from stainops.training.focus import focus_file
+from stainops.training.grid import common_scale
+from stainops.training.options import COARSEST_MPP, FINEST_MPP, MIN_SIZE, TileOptions
+from stainops.training.pixels import SlidePixels
+from stainops.training.table import SCHEMA, schema_with, within
+from stainops.training.targets import Target
+
+_NEED_A_WHOLE_SLIDE = {"stride", "mpp", "annotations", "max_pen", "max_folds",
+                       "max_artefacts", "max_fat", "max_faint"}  # fmt: skip
+_EXAMPLES = 100  # of a column's values on one slide, from which its kind is told
+
+
+class PatchCutter:
+    """Whoever cut the patches chose them, so no limit applies unless it is asked for."""
+
+    def __init__(
+        self, dataset: Dataset, rows: Sequence[SlideRow], options: TileOptions, notices: list[str]
+    ) -> None:
+        given = options.model_dump(exclude_unset=True, exclude_none=True)
+        if refused := sorted(_NEED_A_WHOLE_SLIDE & options.model_dump(exclude_defaults=True).keys()):
+            raise SetupError(
+                f"--{refused[0].replace('_', '-')} needs whole slides, and this is a dataset of patches; "
+                "leave it out. --size resizes patches, and --min-tissue and --min-sharpness choose among them"
+            )
+        self._dataset = dataset
+        self.options = options.model_copy(
+            update=_geometry(rows, given.get("size"), notices)
+            | {"min_tissue": given.get("min_tissue", 0), "max_pen": 1}
+        )
+        self._rows = {row.slide_id: row for row in rows}
+        headings: dict[str, None] = {}
+        self.examples: list[SlideRow] = []
+        """Each slide once for each of some values that its patches have for the target."""
+        for row in rows:
+            with suppress(DamagedError):  # it fails by name when it is cut
+                facts = self._facts(row.slide_id)
+                headings |= dict.fromkeys(_others(facts))
+                self.examples += _variants(row, self._said(facts), _EXAMPLES)
+        self.schema = schema_with(headings)
+
+    def cut(self, slide: SlidePixels, target: Target) -> tuple[pa.Table, int]:
+        record, mosaic, facts = slide.record, slide.record.mosaic, self._facts(slide.record.slide_id)
+        assert mosaic
+        span = min(mosaic.width, mosaic.height)
+        rows, columns = np.divmod(np.arange(mosaic.count, dtype=np.int32), mosaic.columns)
+        tiles = {
+            "patch": facts["patch"],
+            "x": columns * mosaic.width + (mosaic.width - span) // 2,
+            "y": rows * mosaic.height + (mosaic.height - span) // 2,
+            **self._targets(self._rows[record.slide_id], self._said(facts), target),
+            **_others(facts),
+        }
+        if self.options.focus_samples:
+            kept, with_focus = focus_file(self._dataset, record.key), bool(self.options.min_sharpness)
+            tiles |= zip(("tissue", "sharpness"), map(score, _scores(slide, kept, with_focus)), strict=False)
+        elif self.options.min_tissue:
+            raise SetupError("--min-tissue needs the patches to be measured; raise --focus-samples")
+        return pa.table(tiles).filter(within(self.options)), span
+
+    def _facts(self, slide_id: str) -> pa.Table:
+        patches = patches_of(self._dataset, self._dataset.finished(slide_id).record)
+        assert patches
+        return patches.facts()
+
+    def _said(self, facts: pa.Table) -> pa.Table:
+        """The label, and the columns that the target may name."""
+        text = (self.options.target or "").casefold()
+        named = {OTHER + name.strip() for name in (text, *text.split(",", 1))}
+        return facts.select(
+            [name for name in facts.column_names if name == "label" or name.casefold() in named]
+        )
+
+    @staticmethod
+    def _targets(row: SlideRow, said: pa.Table, target: Target) -> dict[str, pa.Array]:
+        """The columns that a patch's own cells decide. The slide's decide the others."""
+        own = [name for name in target.columns if _heading(name) in said.column_names]
+        wanted = {"label": said["label"]} if said["label"].null_count < len(said) else {}
+        if not any(said[_heading(name)].null_count < len(said) for name in own):
+            return wanted if target.kind != "class" else {}
+        cells = [target.cells(variant) for variant in _variants(row, said)]
+        numbers = pc.dictionary_encode(_joined(said).combine_chunks()).indices
+        names = {"label": "slide_label"} if target.kind == "class" else {"value": "value", "event": "event"}
+        return wanted | {
+            name: pa.array([one.get(key) for one in cells], SCHEMA.field(name).type).take(numbers)
+            for name, key in names.items()
+        }
+
+
+def _geometry(rows: Sequence[SlideRow], size: int | None, notices: list[str]) -> dict[str, object]:
+    """The side of a tile, and the scale at which a `Preprocessor` is to cut a new slide."""
+    sizes = {row.slide_id: row.patch_size for row in rows if row.patch_size}
+    sides = Counter(map(min, sizes.values()))
+    if size is None:
+        size = max(sides.most_common(1)[0][0], MIN_SIZE)
+        if len(sides) > 1:
+            notices.append(
+                f"the slides' patches have from {min(sides)} to {max(sides)} pixels a side, so all tiles are "
+                f"resized to {size}; give --size for another"
+            )
+    if oblong := [slide_id for slide_id, (width, height) in sizes.items() if width != height]:
+        notices.append(
+            f"the patches of {len(oblong)} slides ({some(oblong)}) are not square, so each tile is the "
+            "square in the middle of its patch"
+        )
+    scales = [row.mpp * min(sizes[row.slide_id]) / size for row in rows if row.mpp]
+    scale = common_scale(scales) if scales else 0
+    return {"size": size, "mpp": scale if FINEST_MPP <= scale <= COARSEST_MPP else None}
+
+
+def _heading(column: str) -> str:
+    return column if column == "label" else OTHER + column
+
+
+def _others(facts: pa.Table) -> dict[str, pa.ChunkedArray]:
+    """The table's other columns, under names that the index does not need for its own."""
+    headings = [name.removeprefix(OTHER) for name in facts.column_names if name.startswith(OTHER)]
+    return {
+        f"table_{heading}" if heading.removeprefix("table_") in SCHEMA.names else heading: facts[
+            OTHER + heading
+        ]
+        for heading in headings
+    }
+
+
+def _joined(said: pa.Table) -> pa.ChunkedArray:
+    return pc.binary_join_element_wise(*said.columns, "\0", null_handling="replace")
+
+
+def _variants(row: SlideRow, said: pa.Table, limit: int | None = None) -> Iterator[SlideRow]:
+    """The slide as each different line of `said` describes it, in the order in which those appear."""
+    for joined in _joined(said).unique()[:limit].to_pylist():
+        own = dict(zip(said.column_names, joined.split("\0"), strict=False))
+        label = own.pop("label") or None
+        yield row.replace(
+            label=label, columns=row.columns | {k.removeprefix(OTHER): v for k, v in own.items() if v}
+        )
+
+
+def _scores(slide: SlidePixels, kept: Location, with_focus: bool) -> NDArray[np.float32]:
+    """Each patch's share of tissue and, if asked, its sharpness. They are measured once, and kept."""
+    with suppress(MissingError, ValueError, EOFError):
+        if len(scores := np.load(io.BytesIO(kept.read()))) > with_focus:
+            return scores[: 1 + with_focus]
+    measured = []
+    for band in slide.bands_of_patches("normalized"):
+        tissue = tissue_mask(rgb := np.moveaxis(band, 1, -1), 255)
+        focus = [list(map(sharpness, rgb, tissue))] if with_focus else []
+        measured.append([tissue.mean(axis=(1, 2)), *focus])
+    np.save(buffer := io.BytesIO(), scores := np.concatenate(measured, axis=1, dtype=np.float32))
+    kept.write(buffer.getvalue())
+    return scores
