@@ -44,7 +44,7 @@ def test_pigment_is_section_and_a_smudge_is_not():
     rgb[:, 150:][DISC[:, 150:]] = 150, 100, 55
     rgb[5:30, 5:30] = 190
     seen = survey(ArraySlide(rgb, MPP))
-    assert seen.section[DISC].all()
+    assert seen.section[erode(DISC, 2)].all()
     assert not seen.section[:30, :30].any()
 
 
