@@ -45,8 +45,9 @@ def artefact_mask(rgb: RGB, white: ArrayLike, mpp: float | None) -> Mask:
     return find_artefacts(rgb, white, mpp).everything
 
 
-def find_artefacts(rgb: RGB, white: ArrayLike, mpp: float | None) -> Artefacts:
-    side = _cell_side(rgb, mpp)
+def find_artefacts(rgb: RGB, white: ArrayLike, mpp: float | None, downsample: float = 1) -> Artefacts:
+    """`downsample` is how far the image has been averaged already."""
+    side = _cell_side(rgb, mpp, downsample)
     fine = Hue.of(optical_density(block_mean(rgb, side), white))
     hue = fine.smoothed()
 
@@ -72,9 +73,9 @@ def find_artefacts(rgb: RGB, white: ArrayLike, mpp: float | None) -> Artefacts:
     return Artefacts(*(enlarge(mask, side, rgb.shape) for mask in (pen, edge, folds, marks | folds | specks)))
 
 
-def _cell_side(rgb: RGB, mpp: float | None) -> int:
+def _cell_side(rgb: RGB, mpp: float | None, downsample: float) -> int:
     pixels = rgb.shape[0] * rgb.shape[1]
-    wanted = round(CELL_MICRONS / mpp) if mpp else 2 if pixels > 300**2 else 1
+    wanted = round(CELL_MICRONS / mpp) if mpp else 2 if pixels > 300**2 and downsample < 2 else 1
     return max(wanted, math.ceil(math.sqrt(pixels / MAX_CELLS)))
 
 
@@ -98,8 +99,10 @@ def _washes(fine: Hue, hue: Hue, tissue: Mask) -> Mask:
     least = float(
         max(np.median(floor[tissue][::16]) + BLUE_WASH, np.percentile(usual.tilt, 80) + BLUE_WASH / 4)
     )
+    # Beside very red tissue, even its own pale rim and the glass are bluer.
+    tinted = (hue.total > VISIBLE) & ((hue.tilt > 0) | (hue.total > np.median(usual.total) / 2))
     # At the lower threshold, a strong stroke can merge with blue tissue and lose its shape.
-    blue = _strokes((floor > least) & (hue.total > VISIBLE)) | _strokes(floor > least + BLUE_WASH)
+    blue = _strokes((floor > least) & tinted) | _strokes((floor > least + BLUE_WASH) & tinted)
 
     # Strong eosin absorbs blue and green in about the usual ratio, and red ink absorbs more blue.
     ratio = np.median(usual.blue / usual.green)

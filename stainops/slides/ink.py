@@ -32,7 +32,9 @@ def marker(hue: Hue, even: Mask, tissue: Hue, cell: float | None) -> Mask:
         return cores
     cores &= (hue.green < 0.455 * hue.total) & (hue.tilt < 0.08 * hue.total) & ~hue.brown
     cores = opened(cores, max(round(NIB / 2 / cell), 1) if cell else 1)
-    if not holding(long(cores, STROKE, slender=5), even, share=0.4).any():
+    # Crowded nuclei and carbon can be as dark, but are grainy. A longer stroke needs less proof.
+    strokes = long(cores, STROKE, slender=5)
+    if not (holding(strokes, even, share=0.5) | holding(long(strokes, 3 * STROKE), even, share=0.25)).any():
         return np.zeros_like(cores)
     # The same pen wrote the dots and letters, and ran thin in places.
     thin = opened(grey > max(OPAQUE / 2, 2 * usual), 1) & (hue.green < 0.47 * hue.total)

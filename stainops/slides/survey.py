@@ -60,7 +60,7 @@ def survey(slide: Slide, outlines: Outlines | None = None) -> Survey:
     padding = black_padding(overview)
     overview[padding] = 255
     white = white_level(overview)
-    found = find_artefacts(overview, white, mpp)
+    found = find_artefacts(overview, white, mpp, downsample)
 
     outlines = outlines or Outlines()
     drawn, pen, excluded = (

@@ -55,6 +55,12 @@ def test_a_fold_is_masked_and_a_lymphoid_band_is_not():
     assert artefact_mask(render(field, STAINING), STAINING.white, MPP).mean() < 0.005
 
 
+def test_the_glass_around_very_red_tissue_is_no_blue_wash():
+    disc = np.hypot(*np.indices((400, 400)) - 200) < 195
+    rgb = render(np.maximum(SECTION, [0.05, 0.5]) * disc[..., None], CENTRES["centre-b"])
+    assert artefact_mask(rgb, CENTRES["centre-b"].white, MPP).mean() < 0.01
+
+
 def test_dust_is_masked_but_is_not_ink():
     rgb = render(SECTION, STAINING)
     rgb[200:206, 200:206] = 50, 48, 45

@@ -75,6 +75,9 @@ def test_real_marks_are_flagged_for_what_they_are(data):
 @pytest.mark.slow
 def test_real_pen_is_found_and_real_tissue_is_not_pen(data):
     marked = real_slides(data, "overviews/pen/*")
-    assert [name for name, slide in marked.items() if "pen" not in judge_survey(survey(slide))] == []
+    for mpp in (None, 32):
+        for name, slide in marked.items():
+            slide.mpp = mpp
+            assert "pen" in judge_survey(survey(slide)), (name, mpp)
     clean = real_slides(data, "whole/he_*", "pigment/*")
     assert [name for name, slide in clean.items() if survey(slide).ink.any()] == []

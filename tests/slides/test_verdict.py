@@ -113,7 +113,16 @@ def real(data, *patterns):
 
 @pytest.mark.slow
 def test_real_he_is_done_and_seldom_flagged(data):
-    verdicts = real(data, "slides/*.*", "centres/*/*", "scanners/*", "wssb/*.png", "reference/*")
+    verdicts = real(
+        data,
+        "slides/*.svs",
+        "slides/*.ome.tif",
+        "slides/*.dcm",
+        "centres/*/*",
+        "scanners/*",
+        "wssb/*.png",
+        "reference/*",
+    )
     assert {name: reason for name, reason in verdicts.items() if isinstance(reason, str)} == {}
     assert sorted(filter(None, verdicts.values())) == [("faded",), ("low resolution",)], verdicts
 
