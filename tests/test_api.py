@@ -10,7 +10,7 @@ from PIL import Image
 
 import stainops
 from stainops.errors import RejectedError, SetupError
-from stainops.stains.metrics import psnr
+from stainops.stains.metrics import colour_distance, lab, psnr
 from stainops.stains.vectors import angle
 from stainops.synthetic import CENTRES, render, tissue
 from tests.support.archives import field
@@ -60,6 +60,26 @@ def test_a_residual_channel_completes_the_pixel_and_changes_nothing_else(profile
     densities = stainops.separate(IMAGE, full) @ full.matrix.T
     np.testing.assert_allclose(full.white * 10**-densities, np.minimum(IMAGE, full.white), atol=0.01)
     assert (stainops.normalize(IMAGE, full, reference) == stainops.normalize(IMAGE, profile, reference)).all()
+
+
+def test_a_profile_that_holds_only_p99_is_matched_by_it(profile):
+    for pair in ((profile, TRUTH), (TRUTH, profile)):
+        assert (stainops.normalize(IMAGE, *pair) == stainops.normalize(IMAGE, *pair, match="p99")).all()
+        for match in ("structures", "reinhard"):
+            with pytest.raises(SetupError, match="only by p99"):
+                stainops.normalize(IMAGE, *pair, match=match)
+    with pytest.raises(SetupError, match="one of structures, p99, reinhard"):
+        stainops.normalize(IMAGE, profile, match="macenko")
+
+
+def test_patches_of_any_order_and_size_give_the_profile_of_their_slide(profile):
+    patches = [IMAGE[y : y + 100, x : x + 100] for y in (0, 100, 200) for x in (0, 100, 200, 300)]
+    joint = stainops.fit(patches)
+    assert joint == stainops.fit(patches[::-1]) == stainops.fit(np.array(patches))
+    for found in (joint, stainops.fit([IMAGE[:200], *patches[8:], IMAGE[:9, :70]])):
+        assert colour_distance(*(lab(stainops.normalize(IMAGE, one)) for one in (found, profile))) < 1.5
+    with pytest.raises(SetupError, match="empty"):
+        stainops.fit([])
 
 
 def test_a_file_a_url_and_any_view_of_an_array_give_one_profile(tmp_path, profile):

@@ -13,15 +13,16 @@ from stainops.stains.vectors import angle, with_residual
 MAX_PIXELS = 50_000
 MIN_NUCLEI = 0.04  # of the tissue, or a few mitoses would stand for all nuclei
 NUCLEAR = 0.61  # of the way from the other tissue's red density to the nuclei's
+PAST_NUCLEI = 1.2  # times their green over red density, so that the edges of nuclei do not count as pink
 PINKEST = 0.06  # of the pink tissue
 BLOOD_MARGIN = 0.06  # in blue over green density, beyond the least yellow quarter of the pink tissue
 # In pixels. JPEG keeps colour at half the resolution of brightness, so only smoothed hues are the same
 # in a coarse scan and in a fine one that was averaged.
 HUE_SIGMA, RED_SIGMA = 1, 0.5
-FRINGE = 5
+FRINGE = 5  # the side of the square that is left out around a foreign pixel
 MAX_OFF_PLANE = 0.05  # of a pixel's total density
-MIN_DEGREES = 4
-USUAL = np.array([[0.22, 0.05], [0.34, 0.21], [0.18, 0.11]])
+MIN_DEGREES = 4  # between nuclei and stroma; real slides have 7 to 25
+USUAL = np.array([[0.22, 0.05], [0.34, 0.21], [0.18, 0.11]])  # nuclei and stroma of a balanced slide
 
 
 def estimate(sample: Sample) -> Matrix | None:
@@ -104,7 +105,7 @@ def _stroma(densities: Floats, nuclei: Floats) -> Floats:
     red, green, blue = densities.T
     pink = red / green <= np.median(red / green)
     bloodless = pink & (blue / green <= np.quantile((blue / green)[pink], 0.25) + BLOOD_MARGIN)
-    pinkness = (green - 1.2 * red * nuclei[1] / nuclei[0])[bloodless]
+    pinkness = (green - PAST_NUCLEI * red * nuclei[1] / nuclei[0])[bloodless]
     stroma = densities[bloodless][pinkness >= np.quantile(pinkness, 1 - PINKEST)]
     return _hue(stroma) * np.median(stroma.sum(axis=1))
 

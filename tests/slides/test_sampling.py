@@ -50,6 +50,12 @@ def test_the_budget_is_fixed_and_the_seed_chooses_where_it_is_spent(monkeypatch)
     assert (first != other).any()
 
 
+def test_a_coarse_scan_is_fitted_on_no_more_pixels_than_a_fine_one(monkeypatch):
+    monkeypatch.setattr(sampling, "MAX_PATCHES", 6)
+    image = np.tile(field(size=(256, 256)), (4, 4, 1))
+    assert {patches_of(ArraySlide(image, mpp)).reduced.rgb.shape for mpp in (0.5, 1, 2)} == {(6, 64, 64, 3)}
+
+
 def test_patches_keep_to_the_grid_of_aperios_tiles(tmp_path):
     rgb = islands(4400, 480, [(3800, 100)])
     write_slide(tmp_path / "slide.tiff", rgb, tile=240, compression="zlib")

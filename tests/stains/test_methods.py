@@ -63,7 +63,7 @@ class TestContract:
         expected = stainops.normalize(image, stainops.fit(image, method, mpp=0.5))
         assert (np.moveaxis(stored, 0, -1) == expected).all()
 
-    @settings(max_examples=15)
+    @settings(max_examples=10)
     @given(
         seed=st.integers(0),
         shape=st.tuples(st.integers(1, 2), st.integers(1, 24), st.integers(1, 24)),

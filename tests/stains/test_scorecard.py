@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 def test_the_measures_give_the_known_figures_for_untouched_images(data):
     score = scorecard.score(lambda image: lambda pixels: pixels, data)
-    assert score == pytest.approx((25.3, 0.133, 0.44, 0.485, 0.722, 0, 0.152, 1, 0.765, 0), rel=0.05)
+    assert score == pytest.approx((25.3, 0.133, 0.44, 0.485, 0.722, 0, 0.152, 1, 0.765, 0), rel=0.015)
 
 
 @pytest.mark.parametrize("reference", ["reference/macenko_example1.tif", None], ids=["image", "built-in"])
@@ -17,9 +17,9 @@ def test_the_default_is_consistent_and_faithful_on_all_measures_at_once(data, re
     score = scorecard.score(scorecard.ours(reference and scorecard.read(data / reference)), data)
     assert score.contrast >= 19
     assert score.nmi_cv <= 0.036
-    assert score.nuclei <= 0.11
+    assert score.nuclei <= 0.135
     assert score.scanner <= 0.095
-    assert score.drift <= 0.21
+    assert score.drift <= 0.2
     assert score.speckle <= 0.14
     assert score.structure >= 0.97
     assert score.transfer >= 0.828

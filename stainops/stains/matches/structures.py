@@ -15,14 +15,13 @@ from stainops.stains.matches.p99 import bounded
 from stainops.stains.profile import StainProfile
 from stainops.stains.vectors import unit
 
-MAX_HUE_GAIN = 1.25
+MAX_HUE_GAIN = 1.15
 NUCLEAR_WEIGHT = 0.8  # where hues cannot both be met, nuclei count for this much
-STROMAL_WEIGHT = 0.6  # stroma differs between tissues, so the rest of its gain is the nuclei's
-BEYOND_STROMA, BEYOND_NUCLEI = 0.9, 0.15  # how far a hue can go, in distances between the reference's two
+STROMAL_WEIGHT = 0.5  # stroma differs between tissues, so the rest of its gain is the nuclei's
+BEYOND_STROMA, BEYOND_NUCLEI = 0.9, 0.1  # how far a hue can go, in distances between the reference's two
 FAINT = np.float32(0.01)  # a strength at which hue is half noise
-PIGMENT, BLOOD = np.float32(
-    [0.7, 0.25]
-)  # how fast strength comes back, beyond the fixed limits and the slide's
+# How fast a pixel regains its own strength, beyond the colours of any H&E and beyond the slide's.
+PIGMENT, BLOOD = np.float32([0.7, 0.25])
 
 
 class Frame(NamedTuple):
@@ -46,13 +45,11 @@ class Frame(NamedTuple):
 class Structures(NamedTuple):
     along: Triple
     across: Triple
-    nuclear_by_hue: np.float32
+    nuclear_by_hue: np.float32  # a slope that takes stroma to -1/2 and nuclei to 1/2
     gains: tuple[np.float32, np.float32]  # of nuclei and stroma
-    place_by_hue: tuple[
-        np.float32, np.float32
-    ]  # slope and offset; -1 and 1 are the limits of the output's hue
-    middle: Triple  # the output's colour between those limits
-    reach: Triple  # and from there to the blue one
+    place_by_hue: tuple[np.float32, np.float32]  # a slope and offset; the output's hue lies from -1 to 1
+    middle: Triple  # the output's colour at 0
+    reach: Triple  # and its change from there to 1
     gamut: Gamut
     is_bounded: bool
 
