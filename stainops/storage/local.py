@@ -67,7 +67,7 @@ def rename(path: str, target: str) -> bool:
 
 
 def free_bytes(path: str) -> int | None:
-    usage = shutil.disk_usage(next(filter(os.path.exists, (path, *Path(path).parents))))
+    usage = shutil.disk_usage(next(folder for folder in (Path(path), *Path(path).parents) if folder.exists()))
     return usage.free if usage.total else None  # some mounts report no size at all
 
 
