@@ -82,11 +82,18 @@ def s3(bench: Bench) -> None:
     path, megapixels = bench.slide(SIDES["1"])
     with tifffile.TiffFile(path) as tiff:
         needed = sum(tiff.pages[0].databytecounts)
-    with bench.bucket_with(path.parent) as (bucket, proxy):
-        os.sync()
-        remote = processes.stainops("run", f"{bucket}/in", f"{bucket}/out", "--workers", WORKERS)
-    ours, local = (bench.per_megapixel(cost, megapixels) for cost in (remote, bench.run(path)))
-    show("default", bench.described(remote, megapixels))
+    costs = []
+    for source in (bench.tiny_slides(2 * WORKERS), path.parent):  # more workers start, to wait on storage
+        with bench.bucket_with(source) as (bucket, proxy):
+            os.sync()
+            costs.append(processes.stainops("run", f"{bucket}/in", f"{bucket}/out", "--workers", WORKERS))
+    idle, remote = costs
+    ours, local = (
+        1000 * (remote.cpu - idle.cpu) / megapixels,
+        bench.per_megapixel(bench.run(path), megapixels),
+    )
+    show("start-up on S3, left out", f"{idle.wall:.1f} s, {idle.cpu:.1f} CPU s")
+    show("worker, driver", f"{remote.worker_mib:.0f} MiB, {remote.driver_mib:.0f} MiB")
     show("S3 / local", f"{ours:.1f} / {local:.1f} = {ours / local:.2f}")
     reads = [request.size for request in proxy.requests if "/in/" in request.path]
     shards = [request for request in proxy.requests if "/c/0/" in request.path]

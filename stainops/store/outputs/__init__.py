@@ -31,7 +31,7 @@ OUTPUTS: dict[Output, Declaration] = {
     "normalized": Declaration(
         "normalized", ZarrWriter, lambda dataset, slide_id: dataset.folder(slide_id) / "normalized", 9
     ),
-    "tiff": Declaration("normalized", TiffWriter, Dataset.tiff, 1.6),
+    "tiff": Declaration("normalized", TiffWriter, Dataset.tiff, 1.4),
 }
 
 
