@@ -113,15 +113,16 @@ class SlideTiles:
 
     def images(self, indices: Sequence[int], jitter: Jitter | None = None) -> list[Planes]:
         """Tiles that follow one another along a row are read as one box."""
-        corners = self.positions.xy[list(indices)]
-        across, down = np.diff(corners, axis=0).T
-        breaks = np.flatnonzero((down != 0) | (across < 0) | (across > self.positions.span)) + 1
-        runs = self._slide.each(self._image, self._read, np.split(corners, breaks))
-        return [self._finished(planes, jitter) for run in runs for planes in run]
+        runs: list[tuple[list[int], int]] = []
+        for x, y in (self.positions.xy[index].tolist() for index in indices):
+            if not runs or y != runs[-1][1] or not 0 <= x - runs[-1][0][-1] <= self.positions.span:
+                runs.append(([], y))
+            runs[-1][0].append(x)
+        read = self._slide.each(self._image, lambda run: self._read(*run), runs)
+        return [self._finished(planes, jitter) for run in read for planes in run]
 
-    def _read(self, corners: NDArray[np.int32]) -> list[Planes]:
+    def _read(self, xs: Sequence[int], y: int) -> list[Planes]:
         layout, span = self._slide.layout, self.positions.span
-        xs, y = corners[:, 0].tolist(), int(corners[0, 1])
         if not (span > 0 and 0 <= xs[0] <= xs[-1] <= layout.width - span and 0 <= y <= layout.height - span):
             raise SetupError(f"the tile at x={xs[-1]}, y={y} does not lie within {self.record.slide_id}")
         level = level_for(span / self.positions.size, layout)
