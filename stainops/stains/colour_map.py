@@ -12,6 +12,7 @@ from stainops.errors import SetupError
 from stainops.stains.density import RGB
 from stainops.stains.formulas import Pixel, Value
 from stainops.stains.gamut import Gamut, foreignness
+from stainops.stains.jitter import restained
 from stainops.stains.kernel import Kernel
 from stainops.stains.matches import Match, Matcher
 from stainops.stains.matches.p99 import P99, bounded
@@ -94,11 +95,11 @@ class ColourMap:
 
     def jitter_normalized(self, normalized: Planes, jitter: Jitter) -> Planes:
         """Normalised RGB, had its stains been `jitter` times what they are."""
-        return _restained(normalized, _densities(normalized, WHITE), self._reference, jitter)
+        return _restained(normalized, WHITE, self._reference, jitter)
 
     def jitter_raw(self, raw: Planes, jitter: Jitter) -> Planes:
         """RGB as scanned, had its stains been `jitter` times what they are."""
-        return _restained(raw, self._densities(raw), self._profile, self._at_own_strengths(jitter))
+        return _restained(raw, self._profile.white, self._profile, self._at_own_strengths(jitter))
 
     def _at_own_strengths(self, jitter: Jitter) -> Jitter:
         return jitter * self._gain / self._gain[:, None]
@@ -111,11 +112,15 @@ class ColourMap:
         return red * scanned, green * scanned, blue * scanned
 
 
-def _restained(rgb: Planes, density: Pixel, profile: StainProfile, jitter: Jitter) -> Planes:
+def _restained(rgb: Planes, white: Matrix, profile: StainProfile, jitter: Jitter) -> Planes:
     """Only the change is painted on, and only on what the two stains can have coloured."""
-    stains, stained = profile.matrix[:, :2], 1 - foreignness(Gamut.around(profile.structures), density)
-    changes = _mixed(stains @ (jitter - np.eye(2)) @ np.linalg.pinv(stains), density)
-    return _seen_through([change * stained for change in changes], _channels(rgb))
+    stains, gamut = profile.matrix[:, :2], Gamut.around(profile.structures)
+    change = stains @ (jitter - np.eye(2)) @ np.linalg.pinv(stains)
+    if isinstance(rgb, np.ndarray) and rgb.ndim == 3:
+        return restained(rgb, white, gamut, change)
+    density = _densities(rgb, white)
+    stained = 1 - foreignness(gamut, density)
+    return _seen_through([added * stained for added in _mixed(change, density)], _channels(rgb))
 
 
 def _remapped(matrix: Matrix, concentrations: Planes) -> Planes:

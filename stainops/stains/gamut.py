@@ -65,9 +65,11 @@ def excess(gamut: Gamut, density: Pixel) -> tuple[Value, Value]:
     return beyond_any * scale, _beyond(gamut.plane, density) * scale
 
 
+@formula
 def foreignness(gamut: Gamut, density: Pixel) -> Value:
     """From 0, for a mixture of the two stains, smoothly to 1."""
-    return ease(sum(excess(gamut, density)))
+    beyond_any, beyond_own = excess(gamut, density)
+    return ease(beyond_any + beyond_own)
 
 
 @formula

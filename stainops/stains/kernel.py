@@ -28,7 +28,9 @@ _EXPONENT_BIAS = 112 << 10  # float32's bias less float16's, in float16's positi
 _LOG2_255, _LOG2_10 = np.float32([math.log2(255), math.log2(10)])
 
 _HERE = Path(__file__).parent
-compiled = compiler([_HERE / "formulas.py", _HERE / "gamut.py", *_HERE.glob("matches/*.py")], **FAST)
+compiled = compiler(
+    [*(_HERE / f"{name}.py" for name in ("formulas", "gamut", "kernel")), *_HERE.glob("matches/*.py")], **FAST
+)
 
 Float32 = NDArray[np.float32]
 
@@ -83,7 +85,7 @@ def float16_value(bits: np.uint16) -> np.float32:
 
 
 @compiled
-def _level(density: np.float32) -> np.uint8:
+def level_of(density: np.float32) -> np.uint8:
     """255 * 10^-density, rounded and clipped. The cubic is within 0.03 of a level."""
     power = min(max(np.float32(_LOG2_255 - _LOG2_10 * density), np.float32(-2)), _LOG2_255)
     whole = np.floor(power)
@@ -164,4 +166,4 @@ def _fill(
         for channel in range(len(normalized)):
             source, levels = densities[channel], normalized[channel, y]
             for x in range(width):
-                levels[x] = _level(source[x])
+                levels[x] = level_of(source[x])
