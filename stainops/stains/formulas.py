@@ -19,7 +19,7 @@ Triple = tuple[np.float32, np.float32, np.float32]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 FAST: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "nnan", "nsz"}}
-ZERO, ONE, HUGE = np.float32([0, 1, 1e30])
+ZERO, ONE, HUGE = np.array([0, 1, 1e30], np.float32)
 
 
 def formula(function: Function) -> Function:

@@ -29,8 +29,8 @@ _TO_XYZ, _TO_RGB = tuple(map(triple, _XYZ)), tuple(map(triple, np.linalg.inv(_XY
 _TO_LAB = np.array([[0, 116, 0], [500, -500, 0], [0, 200, -200]])  # from the roots of X, Y and Z
 _LAB_ORIGIN = np.array([-16, 0, 0])
 # The curves of sRGB and of CIELAB are straight below a knee.
-_SRGB_KNEE, _SRGB_SLOPE, _SRGB_LIFT, _GAMMA = np.float32([0.04045, 12.92, 0.055, 2.4])
-_LAB_KNEE, _LAB_SLOPE, _THIRD = np.float32([6 / 29, 841 / 108, 1 / 3])
+_SRGB_KNEE, _SRGB_SLOPE, _SRGB_LIFT, _GAMMA = np.array([0.04045, 12.92, 0.055, 2.4], np.float32)
+_LAB_KNEE, _LAB_SLOPE, _THIRD = np.array([6 / 29, 841 / 108, 1 / 3], np.float32)
 
 
 class Reinhard(NamedTuple):

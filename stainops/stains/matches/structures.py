@@ -21,7 +21,7 @@ STROMAL_WEIGHT = 0.5  # stroma differs between tissues, so the rest of its gain 
 BEYOND_STROMA, BEYOND_NUCLEI = 0.9, 0.1  # how far a hue can go, in distances between the reference's two
 FAINT = np.float32(0.01)  # a strength at which hue is half noise
 # How fast a pixel regains its own strength, beyond the colours of any H&E and beyond the slide's.
-PIGMENT, BLOOD = np.float32([0.7, 0.25])
+PIGMENT, BLOOD = np.array([0.7, 0.25], np.float32)
 
 
 class Frame(NamedTuple):
