@@ -3,7 +3,7 @@
 import numpy as np
 
 from stainops.stains.density import RGB, density_table
-from stainops.stains.formulas import ONE, Pixel, dot, triple
+from stainops.stains.formulas import Pixel, dot, triple
 from stainops.stains.gamut import Gamut, foreignness
 from stainops.stains.kernel import Float32, compiled, level_of
 from stainops.stains.sample import Matrix
@@ -33,7 +33,7 @@ def _restain(
                 looked_up[x] = own[levels[x]]
         for x in range(width):
             density = red[x], green[x], blue[x]
-            stained = ONE - foreignness(gamut, density)
+            stained = np.float32(1) - foreignness(gamut, density)
             red[x] = dot(density, change[0]) * stained
             green[x] = dot(density, change[1]) * stained
             blue[x] = dot(density, change[2]) * stained
