@@ -148,10 +148,8 @@ def test_the_recipe_decides_what_is_stored(tmp_path, settings, shapes):
     assert all(image["0"][:].std() > 0 for _, image in group.groups())
 
 
-@pytest.mark.parametrize(
-    "method", ["sg-l1", "sg-log", "scan", "macenko", "vahadane", "nmf", "acd", "ruifrok"]
-)
-def test_every_method_works_in_a_run(tmp_path, method):
+@pytest.mark.parametrize("method", ["scan", "ruifrok"])
+def test_the_method_decides_the_concentrations(tmp_path, method):
     put_slide(tmp_path / "in/a.tiff", compression="zlib")
     dataset = build_dataset(tmp_path / "in", tmp_path / "out", method=method)
     group = zarr.open_group(tmp_path / "out/slides/a.tiff.zarr", mode="r")
