@@ -80,9 +80,8 @@ def idle(bench: Bench) -> None:
         concurrently(lambda number: (source / f"{number}.tiff").write(b"."), range(1, 20_000))
         [row] = index.sorted_rows()
         for slide in list_slides(source, exclude=None, memo={}):
-            index.put(
-                slide.id, row.replace(slide_id=slide.id, source=slide.url, source_version=slide.version)
-            )
+            place = {"slide_id": slide.id, "source": slide.url, "source_version": slide.version}
+            index.put(slide.id, row.replace(**place, source_digest=slide.id, glass=None))  # so none is a copy
         index.save()
         index.end()
         proxy.requests.clear()
