@@ -11,7 +11,7 @@ from stainops.archive import keys
 from stainops.archive.content import Content
 from stainops.archive.listing import ListedSlide
 from stainops.archive.patch_list import PatchList, digest_of
-from stainops.errors import SetupError, some
+from stainops.errors import SetupError, StorageError, some
 from stainops.formats.slide import Slide
 from stainops.storage import Location
 
@@ -39,6 +39,8 @@ class ListedPatches(ListedSlide):
         return self.files_digest
 
     def content(self) -> Content:
+        if self.fault:
+            raise StorageError(self.fault)
         return self.patches.content()
 
     def open(self, mpp: float | None = None) -> Slide:

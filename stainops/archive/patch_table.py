@@ -1,6 +1,6 @@
 """The table that `--patches` names: each slide's patches, and what holds for the slide as a whole."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -70,34 +70,36 @@ class _Slides:
         label = first.label if first.label == row.label else None
         columns = dict(item for item in first.columns.items() if item in row.columns.items())
         self._varying |= (first.columns.keys() | row.columns.keys()) - columns.keys()
-        self._varying |= {"label"} if label != row.label or label != first.label else set()
+        if first.label != row.label:
+            self._varying.add("label")
         self._rows[row.slide] = replace(first, **facts, label=label, columns=columns)
         return row
 
     def table(self, sheet: Spreadsheet) -> CohortTable:
-        rows = self._rows.values()
-        splits: dict[str, Row] = {}
-        for row in rows:
-            if (
-                row.patient
-                and row.split
-                and (first := splits.setdefault(row.patient, row)).split != row.split
-            ):
+        rows, name = tuple(self._rows.values()), "the table of patches"
+        _require_one_split_a_patient(rows)
+        notices = [f"the sheet {title!r} of {name} is not read" for title in sheet.unread_sheets]
+        if sheet.known.get("split") in self._varying.union(*(row.columns for row in rows)):
+            if any(row.split for row in rows):
                 raise SetupError(
-                    f"lines {first.line} and {row.line} put the patient {row.patient!r} in {first.split} "
-                    f"and in {row.split}; {_SPLITS_GO_BY_PATIENT}"
+                    "its split column holds other values beside train, val or test; "
+                    "correct them, or rename the column to keep it without having it obeyed"
                 )
-        notices = [
-            f"the sheet {title!r} of the table of patches is not read" for title in sheet.unread_sheets
-        ]
-        if (heading := sheet.known.get("split")) in self._varying.union(*(row.columns for row in rows)):
             notices.append(
-                f"the column {heading!r} of the table of patches holds other values than train, val or test; "
-                "those are kept like any other column's, and are not obeyed"
+                f"the split column of {name} does not hold train, val or test; "
+                "it is kept like any other column, and is not obeyed"
             )
-        return CohortTable(
-            tuple(rows), False, "the table of patches", tuple(notices), frozenset(self._varying)
-        )
+        return CohortTable(rows, False, name, tuple(notices), frozenset(self._varying))
+
+
+def _require_one_split_a_patient(slides: Iterable[Row]) -> None:
+    firsts: dict[str, Row] = {}
+    for row in slides:
+        if row.patient and row.split and (first := firsts.setdefault(row.patient, row)).split != row.split:
+            raise SetupError(
+                f"lines {first.line} and {row.line} put the patient {row.patient!r} in {first.split} "
+                f"and in {row.split}; {_SPLITS_GO_BY_PATIENT}"
+            )
 
 
 def _agreed(fact: str, first: Row, row: Row) -> object:
@@ -142,8 +144,10 @@ def _columns(batch: list[tuple[str, Row]], headings: list[str]) -> pa.Table:
 
 
 def _from_wilds(sheet: Spreadsheet) -> Spreadsheet:
-    """Camelyon17-WILDS's metadata.csv names no files. Its `slide` is a serial number, and its `split`
-    sets aside a tenth of each slide's patches, so both are kept under other names."""
+    """Camelyon17-WILDS's metadata.csv, which names no files.
+
+    Its `slide` is a serial number, and its `split` divides each slide's patches, so both are renamed.
+    """
 
     def translated() -> Iterator[Entries]:
         for line, known, others in sheet.lines:

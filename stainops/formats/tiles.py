@@ -14,6 +14,7 @@ from stainops.stains.density import RGB
 
 _FETCH_BYTES = 24 << 20  # compressed, in one round trip
 _HELD_BYTES = 64 << 20  # decoded, waiting for a later box
+_HELD_PIECES = 32  # however small, as patches are
 
 
 class _Tile(NamedTuple):
@@ -149,7 +150,7 @@ def _whole_piece(tile: _Tile) -> RGB:
     if (rgb := _whole_pieces.get(tile)) is None:
         held = grid.tile_bytes
         for other in reversed(list(_whole_pieces)):
-            held += other.grid.tile_bytes
+            held += max(other.grid.tile_bytes, _HELD_BYTES // _HELD_PIECES)
             if held > _HELD_BYTES:
                 _whole_pieces.pop(other, None)
         rgb = grid.colours.to_rgb(grid.samples(row, column, *grid.fetch([(row, column)])))

@@ -162,7 +162,10 @@ class Run(ExitStack):
         of_patches = [
             (row.key, slide)
             for slide in self._backlog.listed.values()
-            if slide.patches and (row := rows.get(slide.id)) and row.source_version == slide.version
+            if slide.patches
+            and (row := rows.get(slide.id))
+            and row.has_output
+            and row.source_version == slide.version
         ]
         dataset.root.each(lambda pair: keep_patches(dataset, *pair), of_patches)
         if lost := self._index.without_ledger():

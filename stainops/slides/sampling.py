@@ -17,7 +17,7 @@ from stainops.formats.slide import Box, Slide
 from stainops.slides.artefacts import artefact_mask
 from stainops.slides.grid import dilate
 from stainops.slides.masks import tissue_mask
-from stainops.slides.survey import Survey
+from stainops.slides.survey import USUAL_MPP, Survey
 from stainops.stains.density import RGB, Floats, Mask
 from stainops.stains.sample import Sample
 
@@ -87,9 +87,9 @@ def stacked(patches: Sequence[RGB], mpp: float | None, seed: int) -> Slide:
     least = math.ceil(math.sqrt(len(pieces)))
     columns = min(range(least, 3 * least // 2 + 1), key=lambda columns: -len(pieces) % columns)
     pieces += pieces[: -len(pieces) % columns]
-    slide = ArraySlide(
-        np.vstack([np.hstack(pieces[i : i + columns]) for i in range(0, len(pieces), columns)]), mpp
-    )
+    rows = [np.hstack(pieces[start : start + columns]) for start in range(0, len(pieces), columns)]
+    # Even at an unknown scale this is no thumbnail, on which a mitotic figure would pass for ink.
+    slide = ArraySlide(np.vstack(rows), mpp or USUAL_MPP)
     slide.patch_size = width, height
     return slide
 

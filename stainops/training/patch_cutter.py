@@ -2,12 +2,11 @@
 
 import io
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from stainops.archive.patch_list import OTHER
@@ -22,6 +21,7 @@ from stainops.training.cutting import score
 from stainops.training.focus import focus_file
 from stainops.training.grid import common_scale
 from stainops.training.options import COARSEST_MPP, FINEST_MPP, MIN_SIZE, TileOptions
+from stainops.training.patch_labels import PatchLabels
 from stainops.training.pixels import SlidePixels
 from stainops.training.table import SCHEMA, schema_with, within
 from stainops.training.targets import Target
@@ -37,6 +37,7 @@ class PatchCutter:
     def __init__(
         self, dataset: Dataset, rows: Sequence[SlideRow], options: TileOptions, notices: list[str]
     ) -> None:
+        """`rows` are the usable slides."""
         given = options.model_dump(exclude_unset=True, exclude_none=True)
         if refused := sorted(_NEED_A_WHOLE_SLIDE & options.model_dump(exclude_defaults=True).keys()):
             raise SetupError(
@@ -56,7 +57,7 @@ class PatchCutter:
             with suppress(DamagedError):  # it fails by name when it is cut
                 facts = self._facts(row.slide_id)
                 headings |= dict.fromkeys(_others(facts))
-                self.examples += _variants(row, self._said(facts), _EXAMPLES)
+                self.examples += PatchLabels(row, facts, options.target).variants(_EXAMPLES)
         self.schema = schema_with(headings)
 
     def cut(self, slide: SlidePixels, target: Target) -> tuple[pa.Table, int]:
@@ -68,7 +69,7 @@ class PatchCutter:
             "patch": facts["patch"],
             "x": columns * mosaic.width + (mosaic.width - span) // 2,
             "y": rows * mosaic.height + (mosaic.height - span) // 2,
-            **self._targets(self._rows[record.slide_id], self._said(facts), target),
+            **PatchLabels(self._rows[record.slide_id], facts, self.options.target).columns(target),
             **_others(facts),
         }
         if self.options.focus_samples:
@@ -82,29 +83,6 @@ class PatchCutter:
         patches = patches_of(self._dataset, self._dataset.finished(slide_id).record)
         assert patches
         return patches.facts()
-
-    def _said(self, facts: pa.Table) -> pa.Table:
-        """The label, and the columns that the target may name."""
-        text = (self.options.target or "").casefold()
-        named = {OTHER + name.strip() for name in (text, *text.split(",", 1))}
-        return facts.select(
-            [name for name in facts.column_names if name == "label" or name.casefold() in named]
-        )
-
-    @staticmethod
-    def _targets(row: SlideRow, said: pa.Table, target: Target) -> dict[str, pa.Array]:
-        """The columns that a patch's own cells decide. The slide's decide the others."""
-        own = [name for name in target.columns if _heading(name) in said.column_names]
-        wanted = {"label": said["label"]} if said["label"].null_count < len(said) else {}
-        if not any(said[_heading(name)].null_count < len(said) for name in own):
-            return wanted if target.kind != "class" else {}
-        cells = [target.cells(variant) for variant in _variants(row, said)]
-        numbers = pc.dictionary_encode(_joined(said).combine_chunks()).indices
-        names = {"label": "slide_label"} if target.kind == "class" else {"value": "value", "event": "event"}
-        return wanted | {
-            name: pa.array([one.get(key) for one in cells], SCHEMA.field(name).type).take(numbers)
-            for name, key in names.items()
-        }
 
 
 def _geometry(rows: Sequence[SlideRow], size: int | None, notices: list[str]) -> dict[str, object]:
@@ -128,33 +106,15 @@ def _geometry(rows: Sequence[SlideRow], size: int | None, notices: list[str]) ->
     return {"size": size, "mpp": scale if FINEST_MPP <= scale <= COARSEST_MPP else None}
 
 
-def _heading(column: str) -> str:
-    return column if column == "label" else OTHER + column
-
-
 def _others(facts: pa.Table) -> dict[str, pa.ChunkedArray]:
     """The table's other columns, under names that the index does not need for its own."""
-    headings = [name.removeprefix(OTHER) for name in facts.column_names if name.startswith(OTHER)]
-    return {
-        f"table_{heading}" if heading.removeprefix("table_") in SCHEMA.names else heading: facts[
-            OTHER + heading
-        ]
-        for heading in headings
-    }
-
-
-def _joined(said: pa.Table) -> pa.ChunkedArray:
-    return pc.binary_join_element_wise(*said.columns, "\0", null_handling="replace")
-
-
-def _variants(row: SlideRow, said: pa.Table, limit: int | None = None) -> Iterator[SlideRow]:
-    """The slide as each different line of `said` describes it, in the order in which those appear."""
-    for joined in _joined(said).unique()[:limit].to_pylist():
-        own = dict(zip(said.column_names, joined.split("\0"), strict=False))
-        label = own.pop("label") or None
-        yield row.replace(
-            label=label, columns=row.columns | {k.removeprefix(OTHER): v for k, v in own.items() if v}
-        )
+    columns = {}
+    for heading in (name.removeprefix(OTHER) for name in facts.column_names if name.startswith(OTHER)):
+        name = heading
+        while name in SCHEMA.names or name in columns:
+            name = f"table_{name}"
+        columns[name] = facts[OTHER + heading]
+    return columns
 
 
 def _scores(slide: SlidePixels, kept: Location, with_focus: bool) -> NDArray[np.float32]:
