@@ -76,13 +76,13 @@ def _require_each_once(patches: pa.Table) -> None:
 
 def _files_in(source: Location, folders: pa.Array) -> pa.Table:
     def files(folder: str) -> pa.Table:
-        prefix, columns = f"{folder}/" if folder else "", ([], [], [], [])
+        paths, sizes, versions = [], [], []
         for entry in (source / folder if folder else source).entries(deep=False):
-            path = keys.printable(prefix + entry.location.name)
-            typed = unicodedata.normalize("NFC", path)  # macOS stores accents apart from their letters
-            for column, value in zip(columns, (typed, path, entry.size, entry.version), strict=True):
-                column.append(value)
-        return pa.table(list(columns), schema=_FILES)
+            paths.append(keys.printable(f"{folder}/{entry.location.name}".lstrip("/")))
+            sizes.append(entry.size)
+            versions.append(entry.version)
+        typed = [unicodedata.normalize("NFC", path) for path in paths]  # macOS stores accents apart
+        return pa.table([typed, paths, sizes, versions], schema=_FILES)
 
     return pa.concat_tables(source.each(files, folders.to_pylist())).combine_chunks()
 

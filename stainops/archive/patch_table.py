@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 import pyarrow as pa
 
@@ -102,7 +103,7 @@ def _require_one_split_a_patient(slides: Iterable[Row]) -> None:
             )
 
 
-def _agreed(fact: str, first: Row, row: Row) -> object:
+def _agreed(fact: str, first: Row, row: Row) -> Any:
     earlier, value = getattr(first, fact), getattr(row, fact)
     if earlier not in (None, value):
         advice = "correct one or, if they are two slides, name them differently"

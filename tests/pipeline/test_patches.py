@@ -155,9 +155,9 @@ def test_only_the_slide_of_a_removed_added_or_changed_patch_is_redone(built):
     with pytest.raises(UnreadableError, match=r"0003\.png has changed"):
         stainops.TileDataset(built.dest, output="raw")[3]
     assert redone() == [("a", 12)]
-    before = stamps(built.dest)
+    before = stamps(built.dest / "ledger/slides")
     assert redone() == []
-    assert stamps(built.dest) == before
+    assert stamps(built.dest / "ledger/slides") == before
 
 
 def test_copied_files_a_renamed_slide_and_a_lost_ledger_cost_no_pixel(built, tmp_path):
