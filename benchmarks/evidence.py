@@ -1,0 +1,106 @@
+"""Whether normalising helps a model at a centre that it has never seen, on real patches.
+
+    python -m benchmarks.evidence PATCHES WORK [frozen] [handmade] [cnn]
+
+PATCHES is a folder with a patches.csv of patch, slide, patient, centre and label. WORK keeps the datasets and
+each result, so a second call goes on where the first stopped. Nothing here is tuned: each learner has one
+setting, which was fixed before any result was seen.
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import stainops
+from benchmarks import learners
+from stainops.pipeline.auditing import design_of
+from stainops.report import probes
+from stainops.store.dataset import Dataset
+from stainops.training.features.sample import Sample
+from stainops.training.table import IndexReader
+
+INPUTS = {  # the dataset's --match, and the tiles' output
+    "Raw": ("structures", "raw"),
+    "Raw, augmented": ("structures", "raw"),
+    "Reinhard": ("reinhard", "normalized"),
+    "Normalised": ("structures", "normalized"),
+    "Concentrations": ("structures", "scaled"),
+}
+
+
+def kept(file: Path, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    if not file.exists():
+        np.save(file, compute())
+    return np.load(file)
+
+
+def build(patches: Path, dest: Path, match: str) -> None:
+    if not (dest / "tiles.parquet").exists():
+        stainops.run(patches, dest, patches=str(patches / "patches.csv"), match=match, engine="inline")
+        stainops.write_tiles(dest)
+
+
+def images(work: Path, name: str, draw: int | None = None) -> np.ndarray:
+    """Every patch. `draw` numbers a jittered copy."""
+    match, output = INPUTS[name]
+    tiles = stainops.TileDataset(work / match, output=output, augment=draw is not None, seed=draw or 0)
+    return np.stack([tiles[number][0] for number in range(len(tiles))])
+
+
+def left_out_scores(work: Path, learner: str, name: str, everyone: probes.Design, judged: np.ndarray):
+    """(judged patches, labels), each from a model that was trained at the other centres."""
+    draws = range(8 if learner == "cnn" else 2) if "augmented" in name else []
+    label, centre = everyone.label, everyone.centre
+    if learner == "cnn":
+        rows, describe, predict = np.arange(len(label)), learners.shrunk, learners.cnn
+    elif learner == "frozen":
+        rows, describe, predict = judged, learners.frozen_features, learners.linear_probe
+    else:
+        rows, describe, predict = judged, learners.handmade_features, learners.forest
+
+    def described(draw: int | None) -> np.ndarray:
+        file = work / f"{learner}-{'-'.join(INPUTS[name])}-{draw}.npy"
+        return kept(file, lambda: describe(images(work, name, draw)[rows]))
+
+    copies, scores = np.stack([described(draw) for draw in (None, *draws)]), np.zeros((len(label), 2))
+    for own in np.unique(centre):
+        held = centre[rows] == own
+        scores[rows[held]] = predict(copies[:, ~held], label[rows[~held]], copies[0, held])
+    return scores[judged]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("patches", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("learners", nargs="*", default=["frozen", "handmade", "cnn"])
+    options = parser.parse_args()
+    work = options.work
+
+    for match in ("structures", "reinhard"):
+        build(options.patches, work / match, match)
+    index, other = (pd.read_parquet(work / match / "tiles.parquet") for match in ("structures", "reinhard"))
+    assert index["patch"].equals(other["patch"])
+    sample = Sample.draw(Dataset.open(work / "structures"), IndexReader(index), 2000, seed=0).tiles
+    design, judged = design_of(sample), sample["row"].to_numpy()
+    print(f"{len(judged)} of {len(index)} patches are judged, of {sample['patient'].nunique()} patients")
+
+    for learner in options.learners:
+        aucs = {}
+        for name in INPUTS:
+            compute = partial(left_out_scores, work, learner, name, design_of(index), judged)
+            aucs[name] = probes.mean_auc(kept(work / f"scores-{learner}-{name}.npy", compute), design)
+            auc, change = design.interval(aucs[name]), design.interval(aucs[name] - aucs["Raw"], -1)
+            print(
+                f"{learner:<9} {name:<15} AUC {auc.value:.3f} ({auc.low:.2f} to {auc.high:.2f}), "
+                f"against raw {change.value:+.3f} ({change.low:+.3f} to {change.high:+.3f})",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
