@@ -30,10 +30,8 @@ def audit(dest: Dest, settings: AuditOptions) -> None:
         result = auditing.audit(dest, progress=progress, **dict(settings))
     for notice in result.notices:
         complain(notice)
-    title = (
-        f"{result.tiles:,} tiles of {result.patients:,} patients at {result.centres:,} centres; 95% intervals"
-    )
+    title = f"{result.tiles:,} tiles of {result.patients:,} patients at {result.centres:,} centres"
     rows = ([name, *measure.in_words(), measure.effect] for name, measure in result.measures())
-    show_table(title, ["", "raw", "normalised", "change", "effect"], rows)
+    show_table(title, ["with 95% intervals", "raw", "normalised", "change", "effect"], rows)
     for sentence in (result.headline, *result.findings):
         say(sentence)

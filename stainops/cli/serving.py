@@ -8,6 +8,8 @@ import typer
 
 from stainops.cli.options import Dest, Source, with_settings
 from stainops.settings import Settings
+from stainops.training.features.options import BagLayout, FeatureOptions
+from stainops.training.options import TileOptions
 
 
 @with_settings(Settings)
@@ -15,6 +17,17 @@ def serve(
     source: Source,
     dest: Dest,
     settings: Settings,
+    tiles: Annotated[
+        bool, typer.Option("--tiles", help="Keep the tile index up to date, with the options that it has.")
+    ] = False,
+    encoder: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Keep the index and this encoder's features up to date."),
+    ] = None,
+    layout: Annotated[BagLayout, typer.Option(help="Of the features.")] = "trident",
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the encoder.")
+    ] = False,
     cron: Annotated[str, typer.Option(help="When to run.")] = "0 2 * * *",
     timezone: Annotated[str, typer.Option(help="The time zone of --cron.")] = "UTC",
     port: Annotated[
@@ -23,8 +36,14 @@ def serve(
 ) -> None:
     """Process SOURCE into DEST on a schedule and on request, with Prefect, until stopped."""
     from stainops.flows import service
+    from stainops.training.features.encoders import find_encoder
 
-    parameters = service.flow_parameters(source, dest, settings)
+    features = None
+    if encoder:
+        find_encoder(encoder)  # a missing extra is told now, and not at two in the morning
+        features = FeatureOptions.checked(encoder=encoder, layout=layout, trust_remote_code=trust_remote_code)
+    stages = {"tiles": TileOptions.checked() if tiles else None, "features": features}
+    parameters = service.flow_parameters(source, dest, settings, **stages)
     _on_stop_signals(_stop)
     service.serve(parameters, cron, timezone, port)
 

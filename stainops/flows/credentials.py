@@ -12,6 +12,8 @@ from pydantic import Field
 from stainops.errors import SetupError
 from stainops.settings import Settings
 from stainops.storage.urls import CREDENTIALS_IN_URL
+from stainops.training.features.options import FeatureOptions
+from stainops.training.options import TileOptions
 
 _ADVICE = "must not hold credentials or a query; set them in the worker's environment"
 _PATTERN = rf"{CREDENTIALS_IN_URL}|^\w+:[^@]*@[\w.-]+:\d+$"  # the last is a login before host:port
@@ -20,6 +22,8 @@ _FIELDS: dict[str, Any] = {"patternProperties": {".": _PLAIN | {"items": _PLAIN}
 
 PlainUrl = Annotated[str, Field(json_schema_extra=_PLAIN)]
 PlainSettings = Annotated[Settings, Field(json_schema_extra=_FIELDS)]
+PlainTiles = Annotated[TileOptions | None, Field(json_schema_extra=_FIELDS)]
+PlainFeatures = Annotated[FeatureOptions | None, Field(json_schema_extra=_FIELDS)]
 
 
 def refuse_credentials(parameters: Mapping[str, Any]) -> None:

@@ -8,8 +8,9 @@ from prefect.context import FlowRunContext
 from prefect.states import Failed
 
 from stainops.errors import SetupError, StainopsError
-from stainops.flows.credentials import PlainSettings, PlainUrl, refuse_credentials
-from stainops.flows.reporting import final_state, logging_to_prefect, publish
+from stainops.flows.credentials import PlainFeatures, PlainSettings, PlainTiles, PlainUrl, refuse_credentials
+from stainops.flows.reporting import causes, final_state, logging_to_prefect, publish
+from stainops.flows.training import update_features, update_index
 from stainops.pipeline.run import Run
 from stainops.settings import Settings
 
@@ -38,26 +39,46 @@ def _guarded(plain: Flow[P, T]) -> Flow[P, T]:
 
 @_guarded
 @flow(name="stainops", persist_result=False)
-def normalize_archive(source: PlainUrl, dest: PlainUrl, settings: PlainSettings = _DEFAULTS) -> State[Any]:
+def normalize_archive(
+    source: PlainUrl,
+    dest: PlainUrl,
+    settings: PlainSettings = _DEFAULTS,
+    tiles: PlainTiles = None,
+    features: PlainFeatures = None,
+) -> State[Any]:
     """Separate and normalise the new and changed slides of an archive.
 
     Args:
         source: A folder, prefix or single slide. Credentials belong in the worker's environment.
         dest: The dataset to create or add to.
         settings: The options of `stainops run`. Those left out are the deployment's.
+        tiles: If given, the tile index is then written again, as before but for these options.
+        features: If given, so is the index, and then features, with these options of `stainops embed`.
 
     Example:
         >>> normalize_archive("s3://slides", "s3://datasets/main", {"mpp": 0.5})
     """
     try:
-        with logging_to_prefect(), Run(source, dest, _over_deployed(settings), wait=True) as run:
+        settings = _over_deployed(settings)
+        with logging_to_prefect(), Run(source, dest, settings, wait=True) as run:
             _stage("discover", run.discover)
             _stage("estimate and apply", run.process)
             summary = _stage("summarize", run.summarize)
     except StainopsError as error:
         return Failed(name="CouldNotStart" if isinstance(error, SetupError) else "Failed", message=str(error))
     publish(summary, dest)
-    return final_state(summary)
+    faults: list[str] = []
+    try:
+        with logging_to_prefect():
+            if summary.overall and (tiles or features):
+                faults += causes("tiles", _stage("tiles", lambda: update_index(dest, tiles)))
+            if summary.overall and features:
+                faults += causes(
+                    "features", _stage("embed", lambda: update_features(dest, features, settings))
+                )
+    except StainopsError as error:
+        faults.append(str(error))
+    return final_state(summary, faults)
 
 
 def _over_deployed(settings: Settings) -> Settings:

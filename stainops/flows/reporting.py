@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
@@ -33,11 +33,17 @@ def publish(summary: Summary, dest: str) -> None:
         emit_event(DRIFT_EVENT, resource, payload=asdict(drift))
 
 
-def final_state(summary: Summary) -> State[Any]:
-    if summary.succeeded:
+def causes(lacking: str, failures: Mapping[str, str]) -> list[str]:
+    """A sentence on the slides that a later stage has failed, if there are any."""
+    first = [f"{slide_id}: {reason}" for slide_id, reason in failures.items()][:1]
+    return [f"{len(failures)} slides have no {lacking}, such as {cause}" for cause in first]
+
+
+def final_state(summary: Summary, later_faults: Sequence[str]) -> State[Any]:
+    if summary.succeeded and not later_faults:
         return Completed(message=summary.headline)
-    causes = [f"{row.slide_id}: {row.reason}" for row in summary.failures[:_FAILURES_NAMED]]
-    message = ". ".join(filter(None, [summary.headline, *causes, summary.unsaved]))
+    failed = [f"{row.slide_id}: {row.reason}" for row in summary.failures[:_FAILURES_NAMED]]
+    message = ". ".join(filter(None, [summary.headline, *failed, summary.unsaved, *later_faults]))
     return Failed(name="SlidesFailed" if summary.failures else "Failed", message=message)
 
 

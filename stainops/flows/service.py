@@ -8,16 +8,17 @@ from typing import Any, NoReturn
 from stainops.errors import StainopsError
 from stainops.flows.credentials import refuse_credentials
 from stainops.flows.processes import local_server, prefect_command
-from stainops.settings import Settings
+from stainops.settings import Options, Settings
 from stainops.storage import Location
 
 
-def flow_parameters(source: str, dest: str, settings: Settings) -> dict[str, Any]:
-    """What Prefect will store, and give to each run."""
+def flow_parameters(source: str, dest: str, settings: Settings, **stages: Options | None) -> dict[str, Any]:
+    """What Prefect will store, and give to each run. `stages` are the flow's `tiles` and `features`."""
+    options = {name: given for name, given in {"settings": settings, **stages}.items() if given}
     parameters = {
         "source": Location.parse(source, "source").url,
         "dest": Location.parse(dest, "dest").url,
-        "settings": settings.model_dump(mode="json", exclude_defaults=True),
+        **{name: given.model_dump(mode="json", exclude_defaults=True) for name, given in options.items()},
     }
     refuse_credentials(parameters)
     return parameters

@@ -107,19 +107,13 @@ class Audit(Frozen):
         return [(title, measure) for title, measure in titles.items() if measure]
 
     def _findings(self) -> Iterator[str]:
-        guess = self.centre_guessed
-        if not self.shows_centre:
-            yield "The centre is not guessed clearly better than by chance, from raw or normalised tiles."
+        if self.shows_centre:
+            guess = self.centre_guessed
+            much = {"helped": "less", "hurt": "more", "no difference": "about as much"}[guess.effect]
+            left = "still" if guess.normalized.low > 1 / self.centres else "no longer clearly"
+            yield f"Normalised, the features give away {much} of the centre, which {left} shows."
         else:
-            yield {
-                "helped": "The features give away less of the centre",
-                "hurt": "The features give away more of the centre",
-                "no difference": "The features give away about as much of the centre as before",
-            }[guess.effect] + (
-                ", and it still shows."
-                if guess.normalized.low > 1 / self.centres
-                else ", and no longer clearly."
-            )
+            yield "The centre is not guessed clearly better than by chance, from raw or normalised tiles."
         if self.robustness and self.robustness.effect != "no difference":
             more = "more" if self.robustness.effect == "helped" else "less"
             yield f"Tiles group {more} by their label, and not by their centre."

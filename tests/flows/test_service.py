@@ -9,10 +9,13 @@ import subprocess
 import sys
 import threading
 from contextlib import closing
+from importlib.util import find_spec
 from types import SimpleNamespace
 
+import h5py
 import httpx
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 import yaml
@@ -23,6 +26,7 @@ from tests.flows.service import FINAL, PROJECT, eventually, serving, started
 from tests.support.archives import contents, put_slide, table
 from tests.support.commands import alive, titled
 from tests.support.datasets import run_here
+from tests.support.encoders import ENCODERS
 from tests.support.proxy import proxy_to
 
 pytestmark = pytest.mark.slow
@@ -191,10 +195,14 @@ def second(service, tmp_path_factory):
     settings = {"method": "macenko", "table": "cohort.csv"}
     (folder / "in/*[b](c)*.svs").touch()
     command = ["stainops", "serve", "in", "York", f"--cron={RARELY}", "--seed=3", "--engine=inline"]
+    (folder / "encoders.py").write_text(ENCODERS)
+    command += ["--encoder=encoders:tiny", "--layout=stamp"] if find_spec("torch") else ["--tiles"]
     with started(folder / "log", *command, cwd=folder, env=service.environment):
         scheduled, ad_hoc = re.findall(r"stainops/(\S+-york-\w+)", (folder / "log").read_text())
         with Lease(Location.parse(str(folder / "York"))):
-            run = service.request_run(ad_hoc, parameters={"settings": settings}).json()
+            run = service.request_run(
+                ad_hoc, parameters={"settings": settings, "tiles": {"size": 100}}
+            ).json()
             eventually(lambda: "Waiting for another run" in (folder / "log").read_text())
         return SimpleNamespace(scheduled=scheduled, run=service.ended(run), dest=folder / "York")
 
@@ -211,6 +219,13 @@ def test_a_run_waits_for_its_turn_and_keeps_the_settings_that_it_does_not_give(s
     recipe = json.loads((second.dest / "dataset.json").read_text())["settings"]
     assert (recipe["method"], recipe["seed"]) == ("macenko", 3)
     assert table(second.dest)["a.tiff"]["label"] == "tumour"
+
+
+def test_a_run_goes_on_to_tiles_and_features(second):
+    assert pd.read_parquet(second.dest / "tiles.parquet")["size"].tolist() == [100] * 12
+    pytest.importorskip("torch")
+    with h5py.File(second.dest / "features/tiny-stamp/a.tiff.h5") as bag:
+        assert len(bag["feats"]) == 12
 
 
 def test_a_name_that_looks_like_markdown_is_shown_as_code(service, second):

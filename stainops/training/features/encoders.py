@@ -91,7 +91,7 @@ class Hub:
         except OSError as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise SetupError(
-                f"{self.name} is no folder, is not in the cache, and cannot be fetched from Hugging Face: {cause}"
+                f"{self.name} is no folder, and cannot be fetched from Hugging Face: {cause}"
             ) from None
         return folder
 
@@ -125,7 +125,7 @@ class Folder:
 
 @dataclass(frozen=True)
 class Function:
-    """module:function, which returns a model. Its revision is a digest of the module's code and the weights."""
+    """module:function, which returns a model. Its revision is a digest of the code and the weights."""
 
     name: str
     search: str

@@ -1,0 +1,251 @@
+import json
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import tiffslide
+from typer.testing import CliRunner
+
+import stainops
+from stainops import TileDataset, write_tiles
+from stainops.cli import app
+from stainops.errors import SetupError
+from stainops.storage import Location
+from tests.support.archives import put_slide, stamps
+from tests.support.commands import kill, start, wait_until
+from tests.support.commands import stainops as command
+from tests.support.datasets import run_here
+
+FIRST = "centre-a/slide0.tiff"
+
+
+def embed(dest, encoder="encoders:means", **options):
+    return stainops.embed(dest, encoder, **{"engine": "inline", "batch_size": 4} | options)
+
+
+def counts(result):
+    return result.written, result.kept, result.removed, len(result.failures)
+
+
+def bags(folder):
+    return {str(path.relative_to(folder)).removesuffix(".h5") for path in Path(folder).rglob("*.h5")}
+
+
+def require_means_of_the_tiles(folder, tiles, dataset="features"):
+    """The bags hold what `encoders:means` gives for a TileDataset's tiles, in its order, and no more."""
+    slides = [tiles.tile(number).slide_id for number in range(len(tiles))]
+    assert bags(folder) == set(slides)
+    stored = [h5py.File(f"{folder}/{slide_id}.h5")[dataset][:] for slide_id in dict.fromkeys(slides)]
+    expected = [tiles[number][0].mean((1, 2)) / 255 for number in range(len(tiles))]
+    np.testing.assert_allclose(np.concatenate(stored), expected, atol=1e-5)
+
+
+@pytest.fixture
+def archive(tmp_path, encoders):
+    """Three slides with no stored pixels, indexed and embedded, and the function that does that again."""
+
+    def update():
+        run_here("source", "out", outputs="none", method="macenko")
+        write_tiles("out", size=96)
+        return embed("out")
+
+    for seed, name in enumerate("abc"):
+        put_slide(tmp_path / f"source/site/{name}.tiff", seed=seed)
+    assert counts(update()) == (3, 0, 0, 0)
+    return update
+
+
+@pytest.mark.parametrize(("pixels", "name"), [("normalized", "means"), ("raw", "means-raw")])
+def test_a_bag_has_a_row_for_each_tile_in_the_order_of_the_index(dest, encoders, pixels, name):
+    ended = CliRunner().invoke(
+        app, ["embed", str(dest), "--encoder=encoders:means", f"--pixels={pixels}", "--engine=inline"]
+    )
+    assert ended.stdout.startswith("9 embedded, 0 failed")
+    require_means_of_the_tiles(dest / "features" / name, TileDataset(dest, output=pixels))
+
+
+def test_tridents_coordinates_find_the_tiles_in_the_source(cohort, dest, encoders):
+    write_tiles(dest, size=32, stride=24, mpp=2)
+    embed(dest, pixels="raw", name="set")
+    source = tiffslide.TiffSlide(cohort / "source" / FIRST)
+    with h5py.File(dest / f"features/set/{FIRST}.h5") as bag:
+        facts, corners = dict(bag["coords"].attrs), bag["coords"][:]
+        assert facts == {
+            "name": "slide0",
+            "patch_size": 32,
+            "patch_size_level0": 128,
+            "overlap": 8,
+            "level0_magnification": 20,
+            "target_magnification": 5,
+            "level0_width": 400,
+            "level0_height": 300,
+        }
+        means = [source.read_region(tuple(xy), 0, (128, 128), as_array=True).mean((0, 1)) for xy in corners]
+        np.testing.assert_allclose(255 * bag["features"][:], means, atol=1)
+    assert np.ptp(means, axis=0).max() > 4
+
+
+def test_stamps_layout_is_in_micrometres(dest, encoders):
+    write_tiles(dest, size=32, mpp=2)
+    result = embed(dest, layout="stamp")
+    require_means_of_the_tiles(result.folder.path, TileDataset(dest), "feats")
+    with h5py.File(dest / f"features/means-stamp/{FIRST}.h5") as bag:
+        assert bag["coords"][:].tolist() == [[x, y] for y in (0, 64) for x in (0, 64, 128)]
+        wanted = {"tile_size_um": 64, "tile_size_px": 32, "unit": "um", "feat_type": "tile"}
+        assert wanted.items() <= dict(bag.attrs).items()
+        assert "encoder" not in bag.attrs  # STAMP would take it for a whole slide's features
+
+
+def test_only_what_is_new_or_broken_is_done(archive, tmp_path):
+    before = stamps(folder := tmp_path / "out/features/means")
+    assert counts(embed("out")) == (0, 3, 0, 0)
+    assert stamps(folder) == before
+
+    put_slide(tmp_path / "source/site/d.tiff", seed=3)
+    (cut := folder / "site/a.tiff.h5").write_bytes(cut.read_bytes()[:-9])
+    (folder / "mine.h5").write_text("the user's own")
+    assert counts(archive()) == (2, 2, 0, 0)
+    assert {name for name, _ in stamps(folder).items() & before.items()} == {
+        "site/b.tiff.h5",
+        "site/c.tiff.h5",
+    }
+    (folder / "mine.h5").unlink()
+    require_means_of_the_tiles(folder, TileDataset("out"))
+
+
+def test_a_renamed_slide_keeps_its_features_and_no_trace_of_its_old_name(archive, tmp_path):
+    (tmp_path / "source/site/a.tiff").rename(tmp_path / "source/site/smith.tiff")
+    archive()
+    (tmp_path / "source/site/smith.tiff").rename(tmp_path / "source/site/z.tiff")
+    assert counts(archive()) == (0, 3, 0, 0)
+    require_means_of_the_tiles("out/features/means", TileDataset("out"))
+    assert not any(b"smith" in path.read_bytes() for path in Path("out/features").rglob("*.*"))
+
+
+def test_the_bags_of_held_and_replaced_slides_do_not_linger(archive, tmp_path):
+    Path("review.csv").write_text("slide,decision\na.tiff,exclude\n")
+    assert CliRunner().invoke(app, ["review", "out", "review.csv"]).exit_code == 0
+    put_slide(tmp_path / "source/site/b.tiff", seed=4)
+    run_here("source", "out", method="macenko")
+    result = embed("out")
+    assert counts(result) == (0, 1, 2, 1)
+    assert "has been replaced; run `stainops tiles`" in result.failures["site/b.tiff"]
+    assert bags("out/features/means") == {"site/c.tiff"}
+    assert counts(archive()) == (1, 1, 0, 0)
+    require_means_of_the_tiles("out/features/means", TileDataset("out"))
+
+
+def test_a_slide_that_cannot_be_read_fails_alone(archive, tmp_path):
+    (tmp_path / "source/site/b.tiff").unlink()
+    arguments = [
+        "embed",
+        "out",
+        "--encoder=encoders:means",
+        "--name=new",
+        "--engine=inline",
+        "--batch-size=4",
+    ]
+    ended = CliRunner().invoke(app, arguments)
+    assert ended.exit_code == 1
+    assert "site/b.tiff has no features" in ended.stdout
+    assert set(stamps(tmp_path / "out/features/new")) == {"features.json", "site/a.tiff.h5", "site/c.tiff.h5"}
+
+
+def test_forgetting_a_patient_leaves_no_trace_among_the_features(dest, encoders):
+    embed(dest)
+    assert CliRunner().invoke(app, ["forget", str(dest), "--patient=patient0"]).exit_code == 0
+    files = [path for path in dest.glob("**/features/**/*") if path.is_file()]
+    assert len(files) > 8
+    assert not any(b"slide0" in path.read_bytes() + bytes(path) for path in files)
+
+
+def test_a_slide_that_is_forgotten_while_it_is_embedded_gets_no_bag(dest, encoders):
+    def forget(done, _):
+        if done == 6:  # its last tile
+            shutil.rmtree(dest / f"slides/{FIRST}.zarr")
+
+    assert list(embed(dest, progress=forget).failures) == [FIRST]
+    assert FIRST not in bags(dest / "features/means")
+
+
+def test_features_follow_the_index_unless_it_is_frozen(dest, encoders):
+    write_tiles(dest, size=48, name="paper")
+    assert embed(dest, index="paper").folder.name == "means-paper"
+    embed(dest, name="paper"), embed(dest)
+    write_tiles(dest, size=96)
+    assert counts(embed(dest)) == (9, 0, 0, 0)
+    assert counts(embed(dest, name="paper")) == (0, 9, 0, 0)
+    require_means_of_the_tiles(dest / "features/means", TileDataset(dest))
+    require_means_of_the_tiles(dest / "features/paper", TileDataset(dest, name="paper"))
+    origin = json.loads((dest / "features/paper/features.json").read_text())
+    assert (origin["index"], origin["tiling"]["size"]) == ("tiles/paper.parquet", 48)
+
+
+def test_two_kinds_of_features_never_share_a_folder(dest, encoders):
+    embed(dest, "encoders:tiny", name="set")
+    before = stamps(dest / "features")
+    for other in ({"pixels": "raw"}, {"layout": "stamp"}, {"encoder": "encoders:means"}):
+        with pytest.raises(SetupError, match=r"was made with .*another --name"):
+            embed(dest, **{"encoder": "encoders:tiny", "name": "set"} | other)
+    encoders.write_text(f"# A remark changes nothing.\n{encoders.read_text()}")
+    assert counts(embed(dest, "encoders:tiny", name="set")) == (0, 9, 0, 0)
+    encoders.write_text(encoders.read_text().replace("ReLU", "GELU"))
+    with pytest.raises(SetupError, match="at revision"):
+        embed(dest, "encoders:tiny", name="set")
+    assert stamps(dest / "features") == before
+
+
+def test_a_tile_size_that_the_encoder_cannot_take_costs_no_bag(dest, encoders):
+    embed(dest, "encoders:tiny")
+    before = stamps(dest / "features")
+    write_tiles(dest, size=8, stride=64)
+    with pytest.raises(SetupError, match="encoders:tiny cannot take tiles of 8 px"):
+        embed(dest, "encoders:tiny")
+    assert stamps(dest / "features") == before
+
+
+def test_from_bucket_to_bucket(cohort, s3, bucket, encoders):
+    s3.upload(cohort / "source/centre-a", f"{bucket}/in")
+    run_here(f"{bucket}/in", out := f"{bucket}/out", outputs="tiff", method="macenko")
+    write_tiles(out, size=96)
+    assert counts(embed(out)) == (3, 0, 0, 0)
+    assert counts(embed(out)) == (0, 3, 0, 0)
+    for entry in Location.parse(f"{out}/features", "dest").entries():
+        (Location.parse("fetched") / entry.location.name).write(entry.location.read())
+    require_means_of_the_tiles("fetched", TileDataset(out))
+
+
+def test_the_example_scores_every_slide(dest, encoders, monkeypatch, capsys):
+    embed(dest, "encoders:tiny")
+    example = str(Path(__file__).parents[2] / "examples/slide_model.py")
+    monkeypatch.setattr(sys, "argv", [example, str(dest), "tiny", "--epochs=1"])
+    runpy.run_path(example, run_name="__main__")
+    assert capsys.readouterr().out.count("over 9 slides") == 2
+
+
+@pytest.mark.slow
+def test_after_a_kill_there_are_only_whole_bags_and_the_next_run_does_the_rest(dest, encoders):
+    Path("stall").write_text("7")  # the trial, two slides of two batches, and half of the third
+    run = start("embed", dest, "--encoder=encoders:stalling", "--batch-size=4", "--engine=inline")
+    wait_until(lambda: Path("stalled").exists())
+    wait_until(lambda: len(bags(dest / "features")) == 2 and any(dest.rglob("features/**/*.partial")))
+    kill([run]), run.wait()
+    Path("stall").unlink()
+    assert counts(embed(dest, "encoders:stalling")) == (7, 2, 0, 0)
+    assert not any(dest.rglob("*.partial"))
+    require_means_of_the_tiles(dest / "features/stalling", TileDataset(dest))
+
+
+@pytest.mark.slow
+def test_each_of_rays_gpus_gets_one_actor(dest, encoders):
+    """The GPUs are logical: Ray is told that the machine has two."""
+    resources = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 3, "GPU": 2}'}
+    command("embed", dest, "--encoder=encoders:whereabouts", "--batch-size=1", env=resources)
+    rows = np.concatenate([h5py.File(path)["features"][:] for path in dest.rglob("*.h5")])
+    assert len(rows) == len(pd.read_parquet(dest / "tiles.parquet"))
+    assert sorted(np.unique(rows, axis=0)[:, 1]) == [0, 1]
