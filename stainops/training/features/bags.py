@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,8 @@ _HEAD = 16 << 10  # bytes that hold all but the arrays
 _COPIED_AT_ONCE = 1024  # rows
 
 
-class Facts(NamedTuple):
+@dataclass(frozen=True)
+class Facts:
     """What a bag says of itself, in attributes of its file."""
 
     extractor: str
@@ -55,7 +56,7 @@ class Bag:
         header.at(0, _HEAD)  # now, as h5py lets only one thread read at a time
         try:
             with h5py.File(header) as file:
-                features, facts = file[_FEATURES[layout]], Facts(*(file.attrs[n] for n in Facts._fields))
+                features, facts = file[_FEATURES[layout]], Facts(*(file.attrs[f.name] for f in fields(Facts)))
                 count, width = features.shape
                 return cls(entry.location, facts, count, width, features.id.get_offset())
         except (OSError, KeyError, ValueError):
@@ -66,32 +67,6 @@ class Bag:
         for row in range(0, count, _COPIED_AT_ONCE):
             start, stop = (self.offset + 4 * width * n for n in (row, min(row + _COPIED_AT_ONCE, count)))
             yield np.frombuffer(self.file.read_range(start, stop), "<f4").reshape(-1, width)
-
-
-def write_bag(
-    target: Location,
-    layout: BagLayout,
-    facts: Facts,
-    place: "Place",
-    width: int,
-    rows: Iterable[NDArray[np.float32]],
-) -> None:
-    """The features go to a disk as they come. The bag appears when it is whole, or not at all."""
-    import h5py
-
-    coords, attributes = place.for_trident() if layout == "trident" else place.for_stamp()
-    with staged(target) as path, h5py.File(path, "w", locking=False) as file:
-        features = file.create_dataset(_FEATURES[layout], (len(coords), width), "<f4")
-        corners = file.create_dataset("coords", coords.shape, coords.dtype)
-        file.attrs.update(facts._asdict())
-        features.attrs["encoder"] = facts.extractor
-        (corners if layout == "trident" else file).attrs.update(attributes)
-        corners[:], done = coords, 0
-        for part in rows:
-            features[done : done + len(part)] = part
-            done += len(part)
-        if done != len(coords):
-            raise UnreadableError(f"the encoder gave {done} features for {len(coords)} tiles")
 
 
 @dataclass(frozen=True)
@@ -128,3 +103,29 @@ class Place:
             raise UnreadableError("STAMP needs its scale; give its mpp in the table of `stainops run`")
         attributes = {"unit": "um", "tile_size_um": tiles.span * mpp, "tile_size_px": tiles.size}
         return (tiles.xy * mpp).astype(np.float32), attributes | {"feat_type": "tile"}
+
+
+def write_bag(
+    target: Location,
+    layout: BagLayout,
+    facts: Facts,
+    place: Place,
+    width: int,
+    rows: Iterable[NDArray[np.float32]],
+) -> None:
+    """The features go to a disk as they come. The bag appears when it is whole, or not at all."""
+    import h5py
+
+    coords, attributes = place.for_trident() if layout == "trident" else place.for_stamp()
+    with staged(target) as path, h5py.File(path, "w", locking=False) as file:
+        features = file.create_dataset(_FEATURES[layout], (len(coords), width), "<f4")
+        corners = file.create_dataset("coords", coords.shape, coords.dtype)
+        file.attrs.update(asdict(facts))
+        features.attrs["encoder"] = facts.extractor
+        (corners if layout == "trident" else file).attrs.update(attributes)
+        corners[:], done = coords, 0
+        for part in rows:
+            features[done : done + len(part)] = part
+            done += len(part)
+        if done != len(coords):
+            raise UnreadableError(f"the encoder gave {done} features for {len(coords)} tiles")

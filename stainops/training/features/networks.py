@@ -148,7 +148,8 @@ def _of_transformers(name: str, folder: Path, config: Mapping[str, Any], trust_r
     notice = None if processor else f"{name} does not state its mean and SD, so ImageNet's are used"
     sizes = getattr(module, "config", whole.config)
     side, patch = (int(np.max(getattr(sizes, field, None) or 0)) for field in ("image_size", "patch_size"))
-    return _Model(module, *_mean_and_sd(processor), side or None, patch, pool, notice)
+    mean, sd = _mean_and_sd(processor)
+    return _Model(module, mean, sd, side or None, patch, pool, notice)
 
 
 def _mean_and_sd(processor: Mapping[str, Any]) -> list[list[float]]:
