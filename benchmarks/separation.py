@@ -1,4 +1,4 @@
-"""How near each method comes to the known truth of synthetic slides, and what a fit costs.
+"""How near each method comes to the known truth of synthetic slides, and what fits and matches cost.
 
 python -m benchmarks.separation [accuracy] [cost]
 """
@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import imagecodecs
 import numpy as np
@@ -19,6 +20,7 @@ import stainops
 from benchmarks import slides
 from benchmarks.scorecard import FITS
 from stainops.stains import sg
+from stainops.stains.colour_map import ColourMap, Match
 from stainops.stains.density import RGB, Floats, transmitted
 from stainops.stains.metrics import psnr, qssim, relative_square_error
 from stainops.stains.sample import Matrix, Sample
@@ -71,6 +73,13 @@ def cost() -> None:
     for name, p in (("SG-L1", 1), ("SG-log", sg.LOG)):
         seconds = _cpu_seconds(partial(_solve, crop, p)) / (crop.shape[0] * crop.shape[1] / 1e6)
         print(f"| {name}, {SOLVER_ITERATIONS} iterations, per megapixel | {seconds:.2f} |")
+    profile = stainops.fit(crop)
+    concentrations, normalized = np.empty((2, *crop.shape[:2]), np.float16), np.moveaxis(crop, -1, 0).copy()
+    for match in get_args(Match):
+        fill = partial(ColourMap(profile, profile, match).fill, crop, 0, concentrations, normalized)
+        print(
+            f"| Both outputs by `{match}`, per gigapixel | {_cpu_seconds(fill) / crop[..., 0].size * 1e9:.1f} |"
+        )
     print(f"| Default fit, {len(crop):,} px image | {_cpu_seconds(partial(stainops.fit, crop)):.2f} |")
     with tempfile.TemporaryDirectory() as folder:
         for side in SLIDE_SIDES:

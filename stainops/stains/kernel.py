@@ -4,7 +4,6 @@ Each row takes three table look-ups a pixel for its optical densities, which the
 first cache. Everything after that is straight-line arithmetic, which the compiler turns into SIMD.
 """
 
-import math
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -25,7 +24,7 @@ GRID = 256
 PADDING_LEVEL = 12  # black, after JPEG
 
 _EXPONENT_BIAS = 112 << 10  # float32's bias less float16's, in float16's position
-_LOG2_255, _LOG2_10 = np.float32([math.log2(255), math.log2(10)])
+_LOG2_255, _LOG2_10 = np.log2([255, 10], dtype=np.float32)
 
 _HERE = Path(__file__).parent
 compiled = compiler(
