@@ -20,7 +20,7 @@ _HOMES = {
     "audit": "pipeline.auditing",
     "StainJitter": "training.augmentation",
     "Preprocessor": "training.preprocessor",
-    "TileDataset": "training.dataset",
+    "TileDataset": "training.tile_dataset",
     "open_slide": "training.arrays",
 }
 

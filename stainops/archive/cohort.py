@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stainops.archive import cells
-from stainops.archive.spreadsheet import Entries, Spreadsheet, on_line, open_spreadsheet
+from stainops.archive.spreadsheet import Line, Spreadsheet, on_line, open_spreadsheet
 from stainops.errors import some
 from stainops.storage import Location
 
@@ -61,7 +61,7 @@ def read_table(location: Location, name: str = "the cohort table") -> CohortTabl
         return cohort_table(sheet, list(sheet.lines), name)
 
 
-def cohort_table(sheet: Spreadsheet, lines: Sequence[Entries], name: str) -> CohortTable:
+def cohort_table(sheet: Spreadsheet, lines: Sequence[Line], name: str) -> CohortTable:
     """The meaning of any table's cohort columns. Its other known columns are the caller's to read."""
     notices = [
         f"the sheet {title!r} of {name} is not read; save it as a table of its own"
@@ -81,11 +81,11 @@ def cohort_table(sheet: Spreadsheet, lines: Sequence[Entries], name: str) -> Coh
     return CohortTable(rows, "slide" not in sheet.known, name, tuple(notices))
 
 
-def cohort_row(entries: Entries) -> Row:
-    given = entries.known.get
-    with on_line(entries.line):
+def cohort_row(line: Line) -> Row:
+    given = line.known.get
+    with on_line(line.number):
         return Row(
-            entries.line,
+            line.number,
             slide=cells.name(given("slide"), "slide"),
             centre=cells.name(given("centre"), "centre"),
             patient=cells.name(given("patient"), "patient"),
@@ -93,5 +93,5 @@ def cohort_row(entries: Entries) -> Row:
             mpp=cells.mpp(given("mpp")),
             stain=cells.name(given("stain"), "stain"),
             split=cells.split(given("split")),
-            columns={name: value for name, cell in entries.others.items() if (value := cells.other(cell))},
+            columns={name: value for name, cell in line.others.items() if (value := cells.other(cell))},
         )

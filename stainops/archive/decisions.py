@@ -9,7 +9,7 @@ from stainops.archive.cohort import HEADINGS
 from stainops.archive.description import Decision, Description
 from stainops.archive.identity import Identity
 from stainops.archive.matching import match_names
-from stainops.archive.spreadsheet import Entries, on_line, open_spreadsheet
+from stainops.archive.spreadsheet import Line, on_line, open_spreadsheet
 from stainops.errors import SetupError, some
 from stainops.storage import Location
 
@@ -48,17 +48,17 @@ def read_rulings(location: Location, slides: Sequence[Identity]) -> dict[str, Ru
         return _by_slide(rulings, _fitting({ruling.slide for ruling in rulings}, slides))
 
 
-def _ruling(entries: Entries) -> Ruling:
+def _ruling(line: Line) -> Ruling:
     says: dict[str, str | None] = {}
-    with on_line(entries.line):
-        if word := cells.name(entries.known["decision"], "decision"):
+    with on_line(line.number):
+        if word := cells.name(line.known["decision"], "decision"):
             if word.casefold() not in _DECISIONS:
                 raise SetupError(f"the decision {word!r} is not keep, exclude or undecided")
             says["decision"] = _DECISIONS[word.casefold()]
-    note = _verbatim(entries.known.get("note")).rstrip("\0").strip()
-    if note or (says and "note" in entries.known):
+    note = _verbatim(line.known.get("note")).rstrip("\0").strip()
+    if note or (says and "note" in line.known):
         says["note"] = note or None
-    return Ruling(entries.line, _verbatim(entries.known["slide"]), says)
+    return Ruling(line.number, _verbatim(line.known["slide"]), says)
 
 
 def _verbatim(cell: object) -> str:

@@ -14,7 +14,7 @@ from stainops.archive.memo import Recogniser
 from stainops.archive.patch_list import PatchList
 from stainops.archive.triage import DICOM_SUFFIXES, Kind, is_hidden, split_suffix, triage
 from stainops.errors import MissingError, SetupError, StorageError
-from stainops.formats import parts
+from stainops.formats import multifile
 from stainops.formats.recognition import DICOM, OTHER_DICOM, SLIDE_SUFFIXES
 from stainops.formats.slide import Slide
 from stainops.slides.opening import open_slide
@@ -143,12 +143,14 @@ def _with_parts(slides: Sequence[ListedSlide], source: Location) -> list[ListedS
 
     def completed(slide: ListedSlide) -> tuple[ListedSlide, list[Entry]]:
         try:
-            scan, labels = parts.parts_of(slide.files[0])
+            scan, labels = multifile.companions_of(slide.files[0])
         except StorageError as error:
             return replace(slide, fault=slide.fault or f"stainops {_storable(str(error))}"), []
         return replace(slide, files=(*slide.files, *scan)), [*scan, *labels]
 
-    found = source.each(completed, (slide for slide in slides if slide.id.lower().endswith(parts.SUFFIXES)))
+    found = source.each(
+        completed, (slide for slide in slides if slide.id.lower().endswith(multifile.SUFFIXES))
+    )
     taken = {file.location for slide, others in found for file in (slide.files[0], *others)}
     return [slide for slide, _ in found] + [slide for slide in slides if slide.files[0].location not in taken]
 

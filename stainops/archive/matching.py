@@ -23,12 +23,12 @@ class Fit(IntEnum):
     """With folders that lie above SOURCE."""
 
 
-class Match(NamedTuple):
+class NameMatch(NamedTuple):
     fit: Fit
     slide_ids: list[str]
 
 
-def match_names(names: Iterable[str], slide_ids: Iterable[str]) -> dict[str, Match]:
+def match_names(names: Iterable[str], slide_ids: Iterable[str]) -> dict[str, NameMatch]:
     """The slides that fit each name best. A name that fits none is left out."""
     keys = {name: list(_keys_of_name(name)) for name in names}
     found: dict[Fit, dict[str, list[str]]] = defaultdict(dict)
@@ -40,7 +40,7 @@ def match_names(names: Iterable[str], slide_ids: Iterable[str]) -> dict[str, Mat
             for key in found[fit].keys() & spellings:
                 found[fit][key].append(slide_id)
     fitting = {
-        name: next((Match(fit, found[fit][key]) for fit, key in wanted if found[fit][key]), None)
+        name: next((NameMatch(fit, found[fit][key]) for fit, key in wanted if found[fit][key]), None)
         for name, wanted in keys.items()
     }
     return {name: match for name, match in fitting.items() if match}

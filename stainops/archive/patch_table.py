@@ -10,7 +10,7 @@ import pyarrow as pa
 from stainops.archive import cells
 from stainops.archive.cohort import HEADINGS, CohortTable, Row, cohort_row
 from stainops.archive.patch_list import OTHER
-from stainops.archive.spreadsheet import Entries, Spreadsheet, on_line, open_spreadsheet
+from stainops.archive.spreadsheet import Line, Spreadsheet, on_line, open_spreadsheet
 from stainops.errors import SetupError
 from stainops.storage import Location
 
@@ -114,16 +114,16 @@ def _agreed(fact: str, first: Row, row: Row) -> Any:
     return value
 
 
-def _row(line: Entries, sheet: Spreadsheet) -> Row:
+def _row(line: Line, sheet: Spreadsheet) -> Row:
     if (split := cells.other(line.known.get("split"))) and not cells.names_a_split(split):
         line.others[sheet.known["split"]] = line.known.pop("split")
     if not (row := cohort_row(line)).slide:
-        raise SetupError(f"line {line.line} names no slide")
+        raise SetupError(f"line {line.number} names no slide")
     return row
 
 
-def _path(line: Entries, source: Location) -> str:
-    with on_line(line.line):
+def _path(line: Line, source: Location) -> str:
+    with on_line(line.number):
         if not (given := cells.text(line.known["patch"])):
             raise SetupError("it names no patch")
         path = given.replace("\\", "/").removeprefix("./").removeprefix(f"{source.url}/")
@@ -150,15 +150,15 @@ def _from_wilds(sheet: Spreadsheet) -> Spreadsheet:
     Its `slide` is a serial number, and its `split` divides each slide's patches, so both are renamed.
     """
 
-    def translated() -> Iterator[Entries]:
-        for line, known, others in sheet.lines:
+    def translated() -> Iterator[Line]:
+        for number, known, others in sheet.lines:
             patient = f"patient_{cells.text(known.get('patient')):0>3}"
             node, x, y = (cells.text(others[name]) for name in ("node", "x_coord", "y_coord"))
             slide = f"{patient}_node_{node}"
             others |= {"wilds_slide": known["slide"], "wilds_split": known.pop("split", None)}
             patch, label = f"patches/{slide}/patch_{slide}_x_{x}_y_{y}.png", others.pop("tumor")
             ours = {"patch": patch, "slide": slide, "patient": patient, "label": label}
-            yield Entries(line, {"mpp": _WILDS_MPP} | known | ours, others)
+            yield Line(number, {"mpp": _WILDS_MPP} | known | ours, others)
 
     others = (*(name for name in sheet.others if name != "tumor"), "wilds_slide", "wilds_split")
     return Spreadsheet({"patch": "patch", "slide": "slide"}, others, translated(), sheet.unread_sheets)

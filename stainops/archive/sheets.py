@@ -17,7 +17,7 @@ _LAST_CELL = re.compile(rb'<(?:\w+:)?dimension ref="\w+:([A-Z]{1,3})(\d{1,7})"')
 
 MAX_CELLS = 50_000_000  # of a worksheet, up to its last cell: all of them are held in memory
 
-Line = tuple[int, list[object]]
+RawLine = tuple[int, list[object]]
 """A row's number as the user's editor shows it, and its cells."""
 
 
@@ -31,7 +31,7 @@ class Sheet:
 
     name: str | None
     """Only a workbook's sheets have names."""
-    lines: Iterator[Line]
+    lines: Iterator[RawLine]
 
 
 def sheets(content: bytes) -> list[Sheet]:
@@ -51,7 +51,7 @@ def sheets(content: bytes) -> list[Sheet]:
     return [Sheet(None, _text_lines(text, delimiter)) for delimiter in _DELIMITERS]
 
 
-def _text_lines(text: str, delimiter: str) -> Iterator[Line]:
+def _text_lines(text: str, delimiter: str) -> Iterator[RawLine]:
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
     )
@@ -66,7 +66,7 @@ def _text_lines(text: str, delimiter: str) -> Iterator[Line]:
         ) from None
 
 
-def _parquet_lines(content: bytes) -> Iterator[Line]:
+def _parquet_lines(content: bytes) -> Iterator[RawLine]:
     import pyarrow as pa
 
     from stainops.storage.parquet import open_parquet
@@ -88,7 +88,7 @@ def _parquet_lines(content: bytes) -> Iterator[Line]:
 def _worksheets(content: bytes) -> list[Sheet]:
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-    def lines(name: str) -> Iterator[Line]:
+    def lines(name: str) -> Iterator[RawLine]:
         sheet = workbook.get_sheet_by_name(name, load_merged_cells=True)
         grid: list[list[object]] = [list(row) for row in sheet.to_python(skip_empty_area=False)]
         # A value merged down several rows, such as the patient of several slides, holds for each of them.

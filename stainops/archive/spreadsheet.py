@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from stainops.archive import cells
-from stainops.archive.sheets import MisquotedError, Sheet, sheets
+from stainops.archive.sheets import MisquotedError, RawLine, Sheet, sheets
 from stainops.errors import SetupError, StorageError
 from stainops.storage import Location
 
@@ -20,10 +20,10 @@ Headings = Mapping[str, Sequence[str]]
 """The spellings of each known column, best first: in lower case, and with letters and digits only."""
 
 
-class Entries(NamedTuple):
+class Line(NamedTuple):
     """One line's cells as the file has them; `cells` gives them meaning. Those it lacks are None."""
 
-    line: int
+    number: int
     known: dict[str, object]
     others: dict[str, object]
     """By heading."""
@@ -34,7 +34,7 @@ class Spreadsheet:
     known: dict[str, str]
     """The heading of each known column that the table has."""
     others: tuple[str, ...]
-    lines: Iterator[Entries]
+    lines: Iterator[Line]
     unread_sheets: tuple[str, ...]
     """A workbook's other sheets that seem to hold a table."""
 
@@ -106,7 +106,7 @@ def _header_of(sheet: Sheet, headings: Headings, keys: Sequence[str]) -> _Header
     except MisquotedError as error:
         fault = error  # it matters only if this proves to be the right delimiter
 
-    def rest() -> Iterator[tuple[int, list[object]]]:
+    def rest() -> Iterator[RawLine]:
         if fault:
             raise fault
         yield from sheet.lines
@@ -155,7 +155,7 @@ def _other_columns(texts: Sequence[str], known: set[int]) -> dict[str, int]:
     return columns
 
 
-def _lines(header: _Header, known: dict[str, int], others: dict[str, int]) -> Iterator[Entries]:
+def _lines(header: _Header, known: dict[str, int], others: dict[str, int]) -> Iterator[Line]:
     width = len(header.texts)
     for number, row in header.body.lines:
         texts = [cells.text(cell) for cell in row]
@@ -167,7 +167,7 @@ def _lines(header: _Header, known: dict[str, int], others: dict[str, int]) -> It
                 "quote any value that holds the delimiter"
             )
         row = [*row, *[None] * (width - len(row))]
-        yield Entries(
+        yield Line(
             number,
             {column: row[place] for column, place in known.items()},
             {heading: row[place] for heading, place in others.items()},

@@ -7,7 +7,7 @@ import imagecodecs
 import numpy as np
 import simplejpeg
 
-from stainops.formats.samples import Colours, Samples
+from stainops.formats.samples import ColourSpace, Samples
 
 Stream = bytes | memoryview
 
@@ -82,7 +82,7 @@ def decode_jpeg2000(stream: Stream, largest: tuple[int, int], is_ycbcr: bool = F
     samples = np.atleast_3d(imagecodecs.jpeg2k_decode(stream, planar=False, numthreads=1))
     # The codec takes subsampled components for YCbCr by itself, and a JP2 wrapper names its colours.
     is_converted = start > 0 or max(stream[start + 43 : start + 42 + 3 * components : 3]) > 1
-    return Colours("ycbcr").to_rgb(samples) if is_ycbcr and not is_converted else samples
+    return ColourSpace("ycbcr").to_rgb(samples) if is_ycbcr and not is_converted else samples
 
 
 def has_colour_transform(stream: Stream) -> bool:

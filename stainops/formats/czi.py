@@ -10,7 +10,7 @@ from pylibCZIrw import czi
 
 from stainops.formats import faults, limits
 from stainops.formats.resolution import plausible_mpp
-from stainops.formats.samples import Colours, Samples, bits_in_use
+from stainops.formats.samples import ColourSpace, Samples, bits_in_use
 from stainops.formats.slide import Box, Level
 from stainops.stains.density import RGB
 
@@ -38,7 +38,7 @@ class CziReader:
             Level(max(width // factor, 1), max(height // factor, 1), float(factor))
             for factor in sorted(layers)
         )
-        self._colours = Colours(bits=8 if kind == "Bgr24" else self._depth(layers[1]))
+        self._colours = ColourSpace(bits=8 if kind == "Bgr24" else self._depth(layers[1]))
         self._white = ((1 << self._colours.bits) - 1) / (255 if kind == "Bgr24" else 65535)
         scaling = fromstring(file.raw_metadata).iterfind(".//Scaling/Items/Distance")
         microns = {axis.get("Id"): float(axis.findtext("Value", "0")) * 1e6 for axis in scaling}
@@ -67,7 +67,7 @@ class CziReader:
         limits.check_tile_count(len(blocks))
         layers = defaultdict(list)
         for area, width, height in blocks:
-            limits.check_piece(width, height, width * height * _WORKING_BYTES)
+            limits.check_tile(width, height, width * height * _WORKING_BYTES)
             if area[2:] == (width, height) or width + height >= _TELLING_SIDES:
                 layers[round((area.width + area.height) / (width + height))].append(area)
         return layers

@@ -17,7 +17,7 @@ from wsidicom.instance import TileType, WsiDataset
 from stainops.formats import codecs, faults, limits
 from stainops.formats.header_file import HeaderFile
 from stainops.formats.resolution import plausible_mpp
-from stainops.formats.samples import Colours, Samples
+from stainops.formats.samples import ColourSpace, Samples
 from stainops.formats.tile_grid import TileGrid
 
 _GREYS = np.arange(256, dtype=np.uint8).repeat(3).reshape(256, 3)
@@ -30,7 +30,7 @@ _NO_PATH = UPath("memory://slide")  # given a local path, wsidicom would open it
 _WORKING_BYTES = 32  # a pixel, in the hungriest codec
 
 
-class Part(NamedTuple):
+class ConcatenationPart(NamedTuple):
     """A file's share of a concatenation. A total that the file does not state is 0."""
 
     whole: str
@@ -53,7 +53,7 @@ class Instance:
     origin: tuple[float, float]
     """On the glass, in mm."""
     has_icc: bool
-    part: Part | None
+    part: ConcatenationPart | None
 
     @property
     def size(self) -> tuple[int, int]:
@@ -95,7 +95,7 @@ def _empty_grid(file: HeaderFile, header: Dataset, reader: WsiDicomReader) -> Ti
     tile = reader.dataset.tile_size
     width, height = int(header.TotalPixelMatrixColumns), int(header.TotalPixelMatrixRows)
     limits.check_dimensions(width, height)
-    limits.check_piece(
+    limits.check_tile(
         tile.width, tile.height, tile.area * (6 if reader.transfer_syntax in _JPEG else _WORKING_BYTES)
     )
     rows, columns = -(-height // tile.height), -(-width // tile.width)
@@ -104,7 +104,7 @@ def _empty_grid(file: HeaderFile, header: Dataset, reader: WsiDicomReader) -> Ti
     return TileGrid(file.entry, width, height, tile.width, tile.height, nothing, nothing, *_decoder(reader))
 
 
-def _decoder(reader: WsiDicomReader) -> tuple[Callable[[memoryview], Samples], Colours]:
+def _decoder(reader: WsiDicomReader) -> tuple[Callable[[memoryview], Samples], ColourSpace]:
     syntax, tile, model = (
         reader.transfer_syntax,
         reader.dataset.tile_size,
@@ -113,20 +113,20 @@ def _decoder(reader: WsiDicomReader) -> tuple[Callable[[memoryview], Samples], C
     shape = tile.height, tile.width
     if reader.dataset.samples_per_pixel == 1:
         grey = Decoder.create(syntax, 1, 8, tile, model).decode if syntax.is_encapsulated else bytes
-        return lambda stream: np.frombuffer(grey(bytes(stream)), np.uint8).reshape(*shape, 1), Colours(
+        return lambda stream: np.frombuffer(grey(bytes(stream)), np.uint8).reshape(*shape, 1), ColourSpace(
             "palette", palette=_GREYS
         )
     if syntax in _JPEG:
-        return partial(codecs.decode_jpeg, largest=shape, is_rgb=model == "RGB"), Colours()
+        return partial(codecs.decode_jpeg, largest=shape, is_rgb=model == "RGB"), ColourSpace()
     if syntax in uid.JPEG2000TransferSyntaxes:
-        return partial(_decode_jpeg2000, shape=shape, model=model), Colours()
+        return partial(_decode_jpeg2000, shape=shape, model=model), ColourSpace()
     if not syntax.is_encapsulated and model in ("RGB", "YBR_FULL"):
-        colours = Colours("rgb" if model == "RGB" else "ycbcr")
+        colours = ColourSpace("rgb" if model == "RGB" else "ycbcr")
         return lambda stream: np.frombuffer(stream, np.uint8).reshape(*shape, 3), colours
     if model != "RGB":
         raise faults.not_read("DICOM with this compression or kind of pixel")
     decoder = Decoder.create(syntax, 3, 8, tile, model)
-    return lambda stream: decoder.decode(bytes(stream)), Colours()
+    return lambda stream: decoder.decode(bytes(stream)), ColourSpace()
 
 
 def _decode_jpeg2000(stream: memoryview, shape: tuple[int, int], model: str) -> Samples:
@@ -172,13 +172,13 @@ def _frames(reader: WsiDicomReader, grid: TileGrid) -> NDArray[Any]:
     return frames[wanted]
 
 
-def _part(header: Dataset, dataset: WsiDataset, grid: TileGrid) -> Part | None:
+def _part(header: Dataset, dataset: WsiDataset, grid: TileGrid) -> ConcatenationPart | None:
     if dataset.uids.concatenation is None:
         return None
     of_frames = (
         grid.offsets.size * dataset.number_of_focal_planes if dataset.tile_type == TileType.FULL else 0
     )
     of_files = int(header.get("InConcatenationTotalNumber") or 0)
-    return Part(
+    return ConcatenationPart(
         str(dataset.uids.concatenation), dataset.frame_offset, dataset.frame_count, of_frames, of_files
     )

@@ -18,7 +18,7 @@ _SUBPIXELS, _MOST_SUBDIVIDED = 4096, 2048
 _LANCZOS_SUM = 1 << 20
 
 
-class Axis(NamedTuple):
+class AxisFilter(NamedTuple):
     filter: Filter
     step: float
     """Source pixels per scaled pixel."""

@@ -14,7 +14,7 @@ from stainops.errors import StainopsError, UnreadableError
 from stainops.formats import limits
 from stainops.formats.memory import paste
 from stainops.formats.slide import Box, Level, Slide
-from stainops.formats.staging import Stage
+from stainops.formats.staging import StagedFiles
 from stainops.stains.density import RGB
 
 _CELL = 512
@@ -40,8 +40,8 @@ Open = Callable[[Path], Reader]
 class LibrarySlide(Slide):
     """The open reader belongs to the process, so the slide itself can cross a fork."""
 
-    def __init__(self, format: str, stage: Stage, open: Open) -> None:
-        self.format, self._stage, self._open = format, stage, open
+    def __init__(self, format: str, files: StagedFiles, open: Open) -> None:
+        self.format, self._files, self._open = format, files, open
         with self._reader() as reader:
             self.levels, self.mpp, self.origin, self.icc = (
                 reader.levels,
@@ -82,7 +82,7 @@ class LibrarySlide(Slide):
 
     @contextmanager
     def _reader(self) -> Iterator[Reader]:
-        with self._stage.path() as path:
+        with self._files.path() as path:
             try:
                 yield _opened(self._open, path, path.lstat().st_ctime_ns, os.getpid())
             except (StainopsError, MemoryError):

@@ -8,10 +8,10 @@ MAX_TILES = 4_000_000
 MAX_IMAGES = 4096
 """In one file."""
 MAX_HEADER_BYTES = 128 * 10**6
-MAX_PIECE_PIXELS = 120 * 10**6
-"""In a tile, a strip or a plain image: whatever can only be decoded whole."""
-MAX_PIECE_BYTES = 600 * 10**6
-"""The memory it may take to decode such a piece, which leaves a worker under 1 GiB."""
+MAX_TILE_PIXELS = 120 * 10**6
+"""A strip or a plain image counts as a tile, since it too can only be decoded whole."""
+MAX_TILE_BYTES = 600 * 10**6
+"""The memory it may take to decode one, which leaves a worker under 1 GiB."""
 
 
 def check_dimensions(width: int, height: int) -> None:
@@ -36,10 +36,10 @@ def check_header(size: int) -> None:
         )
 
 
-def check_piece(width: int, height: int, memory: int) -> None:
-    if width * height > MAX_PIECE_PIXELS or memory > MAX_PIECE_BYTES:
+def check_tile(width: int, height: int, memory: int) -> None:
+    if width * height > MAX_TILE_PIXELS or memory > MAX_TILE_BYTES:
         raise UnreadableError(
             f"{width:,} x {height:,} pixels would have to be decoded in one piece, and the limit is "
-            f"{MAX_PIECE_PIXELS // 10**6} megapixels and {MAX_PIECE_BYTES // 10**6} MB of memory; "
+            f"{MAX_TILE_PIXELS // 10**6} megapixels and {MAX_TILE_BYTES // 10**6} MB of memory; "
             "save the image as a tiled TIFF"
         )

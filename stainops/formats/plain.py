@@ -14,7 +14,7 @@ from stainops.formats import codecs, faults, limits
 from stainops.formats.header_file import HeaderFile
 from stainops.formats.recognition import JPEG, PNG
 from stainops.formats.resolution import mpp_from_density
-from stainops.formats.samples import ICC_TREATMENT, Colours, Samples, bits_in_use
+from stainops.formats.samples import ICC_TREATMENT, ColourSpace, Samples, bits_in_use
 from stainops.formats.slide import Box, Level
 from stainops.formats.tile_grid import TileGrid
 from stainops.formats.tiles import TiledSlide
@@ -74,7 +74,7 @@ def _decode_png(stream: memoryview) -> Samples:
         raise faults.truncated()
     samples = imagecodecs.png_decode(stream)  # type: ignore[arg-type]
     bits = bits_in_use(int(samples[..., :3].max())) if samples.itemsize > 1 else 8
-    return Colours(bits=bits, alpha="straight").to_rgb(samples)
+    return ColourSpace(bits=bits, alpha="straight").to_rgb(samples)
 
 
 def open_jpeg(file: HeaderFile) -> TiledSlide:
@@ -99,7 +99,9 @@ def _decode_jpeg(stream: memoryview, shape: tuple[int, int]) -> Samples:
     samples = codecs.decode_jpeg(stream, shape)
     if samples.shape[2] == 3:
         return samples
-    return Colours("cmyk").to_rgb(np.invert(samples, out=samples))  # JPEG holds CMYK as Adobe does: inverted
+    return ColourSpace("cmyk").to_rgb(
+        np.invert(samples, out=samples)
+    )  # JPEG holds CMYK as Adobe does: inverted
 
 
 def _orientation(exif: bytes) -> int:
@@ -114,7 +116,7 @@ def _open(
 ) -> TiledSlide:
     width, height = header.width, header.height
     limits.check_dimensions(width, height)
-    limits.check_piece(width, height, header.memory)
+    limits.check_tile(width, height, header.memory)
     if header.is_grey:
         raise faults.greyscale()
     orientation = _orientation(header.exif)
@@ -127,7 +129,7 @@ def _open(
         return rgb[:: -1 if orientation in _UPSIDE_DOWN else 1, :: -1 if orientation in _MIRRORED else 1]
 
     offsets, sizes = np.zeros((1, 1, 1), np.int64), np.full((1, 1, 1), file.size)
-    grid = TileGrid(file.entry, width, height, width, height, offsets, sizes, decode_upright, Colours())
+    grid = TileGrid(file.entry, width, height, width, height, offsets, sizes, decode_upright, ColourSpace())
     icc = ICC_TREATMENT if header.has_icc else None
     slide = TiledSlide(format, [(Level(width, height, 1.0), [grid])], header.mpp, icc)
     slide.read(0, Box(0, 0, 1, 1))  # only decoding shows that the file is whole; the pixels are kept

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stainops.formats.filters import Axis, Filter
+from stainops.formats.filters import AxisFilter, Filter
 from stainops.formats.slide import Box, Slide
 from stainops.stains.compiling import compiler
 from stainops.stains.density import RGB
@@ -51,7 +51,10 @@ def read_scaled(
     step = downsample / level.downsample
     if step == 1 and (width, height) == (level.width, level.height):
         return slide.read_boxes(index, boxes)
-    across, down = Axis(filter, step, level.width, width), Axis(filter, step, level.height, height)
+    across, down = (
+        AxisFilter(filter, step, level.width, width),
+        AxisFilter(filter, step, level.height, height),
+    )
     return _resample(slide, index, across, down, boxes)
 
 
@@ -63,7 +66,7 @@ class _Band(NamedTuple):
     sources: list[Box]
 
 
-def _bands(box: Box, across: Axis, down: Axis) -> Iterator[_Band]:
+def _bands(box: Box, across: AxisFilter, down: AxisFilter) -> Iterator[_Band]:
     for columns in _cut(across.inside(box.x, box.width), _PANEL_WIDTH / across.step):
         panel = across.cover(columns)
         source_rows = _BAND_PIXELS / len(panel)
@@ -79,7 +82,9 @@ def _cut(whole: range, longest: float) -> list[range]:
     return [whole[start : start + length] for start in range(0, len(whole), length)]
 
 
-def _resample(slide: Slide, index: int, across: Axis, down: Axis, boxes: Sequence[Box]) -> Iterator[RGB]:
+def _resample(
+    slide: Slide, index: int, across: AxisFilter, down: AxisFilter, boxes: Sequence[Box]
+) -> Iterator[RGB]:
     plans = [list(_bands(box, across, down)) for box in boxes]
     sources = slide.read_boxes(index, [source for plan in plans for band in plan for source in band.sources])
     for box, plan in zip(boxes, plans, strict=True):

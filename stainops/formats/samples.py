@@ -23,7 +23,7 @@ _FROM_YCBCR = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]]
 
 
 @dataclass(frozen=True, eq=False)
-class Colours:
+class ColourSpace:
     """What an image's samples mean."""
 
     model: Model = "rgb"

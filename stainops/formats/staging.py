@@ -18,7 +18,7 @@ _DEFAULT_GB = 50
 _RANGE_BYTES, _RANGES_AT_ONCE = 16 << 20, 4
 
 
-class Stage:
+class StagedFiles:
     """What a library is shown, by name: files of the slide, or bytes in their place.
 
     It opens the first. Local files are linked, and others are copied.

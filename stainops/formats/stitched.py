@@ -22,7 +22,7 @@ class OpenSlideReader:
         self.origin = self._whole("bounds-x"), self._whole("bounds-y")
         self.icc = ICC_TREATMENT if self._whole("icc-size") else None
         width, height = self._whole("level[0].tile-width"), self._whole("level[0].tile-height")
-        limits.check_piece(width, height, 4 * width * height)
+        limits.check_tile(width, height, 4 * width * height)
 
     def read(self, level: int, box: Box) -> RGB:
         scale = self.levels[level].downsample

@@ -15,9 +15,9 @@ from stainops.formats.library import LibrarySlide
 from stainops.formats.pyramid import Pyramid
 from stainops.formats.samples import ICC_TREATMENT, bits_in_use, is_brightfield
 from stainops.formats.slide import Level, Slide
-from stainops.formats.staging import Stage
+from stainops.formats.staging import StagedFiles
 from stainops.formats.tiff_pages import grid_of
-from stainops.formats.tiff_scan import Channels, Region, Scan
+from stainops.formats.tiff_scan import Channels, Scan, ScanRegion
 from stainops.formats.tiff_vendors import overlapping_format, scan_of
 from stainops.formats.tile_grid import TileGrid
 from stainops.formats.tiles import TiledSlide
@@ -54,7 +54,7 @@ def open_tiff(file: HeaderFile) -> Slide:
             if format := overlapping_format(pages):
                 from stainops.formats.stitched import OpenSlideReader
 
-                return LibrarySlide(format, Stage({"slide.tif": file.entry}), OpenSlideReader)
+                return LibrarySlide(format, StagedFiles({"slide.tif": file.entry}), OpenSlideReader)
             return _slide_of(file.entry, scan_of(vendor, slide.ts_tifffile, pages))
     finally:
         _is_opening.reset(token)
@@ -103,7 +103,7 @@ def _check_channels(channels: Channels) -> None:
         raise faults.fluorescence()
 
 
-def _pyramid_of(file: Entry, region: Region, spacings: Sequence[float]) -> Pyramid:
+def _pyramid_of(file: Entry, region: ScanRegion, spacings: Sequence[float]) -> Pyramid:
     full = region.images[0][0]
     alike = [
         image

@@ -36,21 +36,21 @@ class _Tag(NamedTuple):
 
 def check_and_fetch(file: HeaderFile) -> bool:
     """Raise if the file is cut short or its directories are damaged. Return whether it is NDPI."""
-    layout, first = _layout(file)
+    flavour, first = _flavour(file)
     needed = []
-    for tag in _all_tags(file, layout, first):
+    for tag in _all_tags(file, flavour, first):
         if tag.code in _TILE_TABLES:
             limits.check_tile_count(tag.values)
-        if tag.size > layout.tagoffsetthreshold:
+        if tag.size > flavour.tagoffsetthreshold:
             if tag.offset + tag.size > file.size:
                 raise faults.truncated()
             if tag.code in _TILE_TABLES or tag.code == _DESCRIPTION or tag.size < _SMALL_VALUE:
                 needed.append((tag.offset, tag.offset + tag.size))
     file.fetch(needed)
-    return layout.is_ndpi
+    return flavour.is_ndpi
 
 
-def _all_tags(file: HeaderFile, layout: TiffFormat, first: int) -> Iterator[_Tag]:
+def _all_tags(file: HeaderFile, flavour: TiffFormat, first: int) -> Iterator[_Tag]:
     """Directories that are known at the same time, as the levels of an OME-TIFF are, come together."""
     pending, seen = {first}, set()
     while pending:
@@ -60,25 +60,25 @@ def _all_tags(file: HeaderFile, layout: TiffFormat, first: int) -> Iterator[_Tag
         file.fetch((offset - _AROUND, offset + _AROUND) for offset in pending)
         following = set()
         for offset in pending:
-            tags, after = _directory(file, layout, offset)
+            tags, after = _directory(file, flavour, offset)
             yield from tags
             following.add(after)
             for tag in tags:
                 if tag.code == _SUB_DIRECTORIES and tag.values:
-                    is_apart = tag.size > layout.tagoffsetthreshold
+                    is_apart = tag.size > flavour.tagoffsetthreshold
                     content = file.at(tag.offset, tag.size) if is_apart else tag.field
                     kind = "Q" if tag.size == 8 * tag.values else "I"
-                    following.update(struct.unpack_from(f"{layout.byteorder}{tag.values}{kind}", content))
+                    following.update(struct.unpack_from(f"{flavour.byteorder}{tag.values}{kind}", content))
         pending = following - seen - {0}
 
 
-def _layout(file: HeaderFile) -> tuple[TiffFormat, int]:
+def _flavour(file: HeaderFile) -> tuple[TiffFormat, int]:
     """The flavour of TIFF, and the offset of the first directory."""
     head = file.exactly(0, 16)
     is_little = head.startswith(b"II")
     if 43 in head[2:4]:
-        layout = TIFF.BIG_LE if is_little else TIFF.BIG_BE
-        return layout, struct.unpack_from(layout.offsetformat, head, 8)[0]
+        flavour = TIFF.BIG_LE if is_little else TIFF.BIG_BE
+        return flavour, struct.unpack_from(flavour.offsetformat, head, 8)[0]
     # NDPI passes for classic TIFF, but has 64-bit offsets.
     (first,) = struct.unpack_from("<Q", head, 4)
     if is_little and first < file.size:
@@ -87,25 +87,25 @@ def _layout(file: HeaderFile) -> tuple[TiffFormat, int]:
             return TIFF.NDPI_LE, first
     if file.size > _CLASSIC_LIMIT:
         raise faults.damaged("it is over 4 GiB, which its kind of TIFF cannot address")
-    layout = TIFF.CLASSIC_LE if is_little else TIFF.CLASSIC_BE
-    return layout, struct.unpack_from(layout.offsetformat, head, 4)[0]
+    flavour = TIFF.CLASSIC_LE if is_little else TIFF.CLASSIC_BE
+    return flavour, struct.unpack_from(flavour.offsetformat, head, 4)[0]
 
 
-def _directory(file: HeaderFile, layout: TiffFormat, offset: int) -> tuple[list[_Tag], int]:
+def _directory(file: HeaderFile, flavour: TiffFormat, offset: int) -> tuple[list[_Tag], int]:
     """A directory's tags, and the offset of the next."""
     if offset == 0:  # the writer never came back to fill it in
         raise faults.truncated()
-    (count,) = struct.unpack(layout.tagnoformat, file.exactly(offset, layout.tagnosize))
+    (count,) = struct.unpack(flavour.tagnoformat, file.exactly(offset, flavour.tagnosize))
     if not 0 < count <= 4096:
         raise faults.damaged("its list of images points at something else")
-    start, size = offset + layout.tagnosize, count * layout.tagsize
-    table = file.exactly(start, size + layout.offsetsize)
-    high_bytes = file.at(start + len(table), 4 * count) if layout.is_ndpi else b""
+    start, size = offset + flavour.tagnosize, count * flavour.tagsize
+    table = file.exactly(start, size + flavour.offsetsize)
+    high_bytes = file.at(start + len(table), 4 * count) if flavour.is_ndpi else b""
 
-    entry = layout.byteorder + ("HHQ8s" if layout.is_bigtiff else "HHI4s")
+    entry = flavour.byteorder + ("HHQ8s" if flavour.is_bigtiff else "HHI4s")
     tags = []
     for number, (code, kind, values, field) in enumerate(struct.iter_unpack(entry, table[:size])):
         field += high_bytes[4 * number : 4 * number + 4]
-        (target,) = struct.unpack_from(layout.offsetformat, field.ljust(8, b"\0"))
+        (target,) = struct.unpack_from(flavour.offsetformat, field.ljust(8, b"\0"))
         tags.append(_Tag(code, values, values * _VALUE_BYTES.get(kind, 0), field, target))
-    return tags, struct.unpack_from(layout.offsetformat, table, size)[0]
+    return tags, struct.unpack_from(flavour.offsetformat, table, size)[0]

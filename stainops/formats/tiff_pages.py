@@ -11,7 +11,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffPage
 
 from stainops.errors import UnreadableError
 from stainops.formats import faults, limits
-from stainops.formats.samples import Colours, Model
+from stainops.formats.samples import ColourSpace, Model
 from stainops.formats.tiff_codecs import BYTE_CODECS, JPEG_2000, decoder_of, samples_per_tile, tile_shape
 from stainops.formats.tile_grid import TileGrid
 from stainops.storage import Entry
@@ -42,7 +42,7 @@ def grid_of(file: Entry, channels: Sequence[TiffPage]) -> TileGrid:
     grid = TileGrid(
         file, width, height, tile_width, tile_height, offsets, sizes, decoder_of(page, tile_height), colours
     )
-    limits.check_piece(tile_width, tile_height, memory)
+    limits.check_tile(tile_width, tile_height, memory)
     return grid
 
 
@@ -89,12 +89,12 @@ def _cut_raw_strips(
     return offsets + skipped, np.where(sizes > 0, wanted, 0), rows
 
 
-def _colours(page: TiffPage) -> Colours:
+def _colours(page: TiffPage) -> ColourSpace:
     if page.dtype is None or page.dtype.kind != "u" or page.dtype.itemsize > 2:
         raise UnreadableError("the pixels are not whole numbers of 8 to 16 bits; save the image as 8-bit RGB")
     if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
         palette = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
-        return Colours("palette", palette=palette.astype(np.uint8))
+        return ColourSpace("palette", palette=palette.astype(np.uint8))
     models: dict[int, Model] = {
         PHOTOMETRIC.RGB: "rgb",
         PHOTOMETRIC.MINISBLACK: "rgb",
@@ -105,7 +105,7 @@ def _colours(page: TiffPage) -> Colours:
         raise UnreadableError(
             "the colours are not RGB, YCbCr, CMYK or a palette; save the image as 8-bit RGB"
         )
-    colours = Colours(models[page.photometric], page.bitspersample)
+    colours = ColourSpace(models[page.photometric], page.bitspersample)
     if colours.model == "ycbcr" and page.compression not in BYTE_CODECS and samples_per_tile(page) > 1:
         colours = replace(colours, model="rgb")  # the codec converts
     if page.extrasamples[:1] == (EXTRASAMPLE.ASSOCALPHA,):

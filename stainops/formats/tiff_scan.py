@@ -25,7 +25,7 @@ _REGION_SHARE = 1 / 4  # an unnamed image with less of the largest one's area is
 
 
 @dataclass(frozen=True)
-class Region:
+class ScanRegion:
     """One scanned rectangle."""
 
     images: Sequence[Channels]
@@ -38,7 +38,7 @@ class Region:
 @dataclass(frozen=True)
 class Scan:
     format: str
-    regions: Sequence[Region]
+    regions: Sequence[ScanRegion]
     mpp: float | None
     spacings: Sequence[float] = ()
     """The width of each image's pixels, in any unit, where the file states them."""
@@ -46,8 +46,8 @@ class Scan:
     """Of the slide, where regions are placed on it."""
 
 
-def one_region(pages: Sequence[TiffPage]) -> list[Region]:
-    return [Region([[page] for page in pages])]
+def one_region(pages: Sequence[TiffPage]) -> list[ScanRegion]:
+    return [ScanRegion([[page] for page in pages])]
 
 
 def size_of(page: TiffPage) -> tuple[int, int]:

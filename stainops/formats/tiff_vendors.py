@@ -9,13 +9,13 @@ from xml.etree import ElementTree
 from tifffile import PHOTOMETRIC, TiffFile, TiffPage, TiffPageSeries
 
 from stainops.formats import faults
-from stainops.formats.ome import ome_scan
 from stainops.formats.pyramid import in_proportion
 from stainops.formats.resolution import plausible_mpp
+from stainops.formats.tiff_ome import ome_scan
 from stainops.formats.tiff_scan import (
     ASSOCIATED,
-    Region,
     Scan,
+    ScanRegion,
     area_of,
     is_comparable,
     one_region,
@@ -148,7 +148,7 @@ def _leica(tiff: TiffFile) -> Scan:
     if any(scale > nanometres * 1.02 for *_, scale in scans):
         raise faults.not_read("Leica SCN whose regions differ in magnification")
     regions = [
-        Region([[page] for page in levels], x / nanometres, y / nanometres) for levels, x, y, _ in scans
+        ScanRegion([[page] for page in levels], x / nanometres, y / nanometres) for levels, x, y, _ in scans
     ]
     size = math.ceil(canvas[0] / nanometres), math.ceil(canvas[1] / nanometres)
     return Scan("Leica SCN", regions, plausible_mpp(nanometres / 1000), size=size)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from stainops.errors import StainopsError
 from stainops.formats import faults
 from stainops.formats.header_file import read_whole_ranges
-from stainops.formats.samples import Colours, Samples
+from stainops.formats.samples import ColourSpace, Samples
 from stainops.formats.slide import Box
 from stainops.storage import Entry
 
@@ -30,7 +30,7 @@ class TileGrid:
     sizes: NDArray[np.int64]
     """Like `offsets`; 0 where nothing was scanned."""
     decode: Callable[[memoryview], Samples]
-    colours: Colours
+    colours: ColourSpace
     x: int = 0
     y: int = 0
     """Where the image lies in its level."""

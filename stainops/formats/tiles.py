@@ -14,10 +14,10 @@ from stainops.stains.density import RGB
 
 _FETCH_BYTES = 24 << 20  # compressed, in one round trip
 _HELD_BYTES = 64 << 20  # decoded, waiting for a later box
-_HELD_PIECES = 32  # however small, as patches are
+_HELD_WHOLE_TILES = 32  # however small, as patches are
 
 
-class _Tile(NamedTuple):
+class _GridTile(NamedTuple):
     grid: TileGrid
     row: int
     column: int
@@ -43,7 +43,7 @@ class TiledSlide(Slide):
 
     def tile_digest(self) -> str | None:
         lengths = np.unique(np.concatenate([grid.sizes[grid.sizes > 0] for grid in self.grids[0]]))
-        if len(lengths) <= 2:  # one piece, or uncompressed tiles, or such strips and a shorter last one
+        if len(lengths) <= 2:  # one tile, or uncompressed tiles, or such strips and a shorter last one
             return None
         digest = hashlib.blake2b(digest_size=16)
         for grids in self.grids:
@@ -62,12 +62,12 @@ class _Reading:
             for grid in grids:
                 rows, columns = grid.window(box)
                 self.last_box[grid][rows.start : rows.stop, columns.start : columns.stop] = number
-        self.fetched: dict[_Tile, list[memoryview]] = {}
-        self.decoded: dict[_Tile, RGB] = {}
+        self.fetched: dict[_GridTile, list[memoryview]] = {}
+        self.decoded: dict[_GridTile, RGB] = {}
         self.held_bytes = 0
 
     def __iter__(self) -> Iterator[RGB]:
-        ahead: deque[list[_Tile]] = deque()
+        ahead: deque[list[_GridTile]] = deque()
         for number, box in enumerate(self.boxes):
             ahead = ahead or self._fetch_from(number)
             tiles = ahead.popleft()
@@ -90,7 +90,7 @@ class _Reading:
             and 0 <= box.y - grid.y <= grid.height - box.height
         )
 
-    def _tiles_under(self, box: Box) -> Iterator[tuple[_Tile, int]]:
+    def _tiles_under(self, box: Box) -> Iterator[tuple[_GridTile, int]]:
         """With their compressed sizes."""
         for grid in self.grids:
             rows, columns = grid.window(box)
@@ -98,12 +98,12 @@ class _Reading:
             for row, sizes_in_row in zip(rows, sizes, strict=True):
                 for column, size in zip(columns, sizes_in_row, strict=True):
                     if size:
-                        yield _Tile(grid, row, column), size
+                        yield _GridTile(grid, row, column), size
 
-    def _fetch_from(self, first: int) -> deque[list[_Tile]]:
+    def _fetch_from(self, first: int) -> deque[list[_GridTile]]:
         """Fetch for as many boxes as one round trip allows, and return the tiles of each."""
-        ahead: deque[list[_Tile]] = deque()
-        needed: dict[_Tile, int] = {}
+        ahead: deque[list[_GridTile]] = deque()
+        needed: dict[_GridTile, int] = {}
         total = 0
         for box in self.boxes[first:]:
             sizes = dict(self._tiles_under(box))
@@ -116,15 +116,15 @@ class _Reading:
         self._fetch([tile for tile in needed if tile not in self.decoded and not _is_whole(tile.grid)])
         return ahead
 
-    def _fetch(self, tiles: Sequence[_Tile]) -> None:
+    def _fetch(self, tiles: Sequence[_GridTile]) -> None:
         for grid in self.grids:
             if missing := [tile for tile in tiles if tile.grid is grid and tile not in self.fetched]:
                 self.fetched.update(zip(missing, grid.fetch([tile[1:] for tile in missing]), strict=True))
 
-    def _take(self, tile: _Tile, box_number: int) -> RGB:
+    def _take(self, tile: _GridTile, box_number: int) -> RGB:
         grid, row, column = tile
         if _is_whole(grid):
-            return _whole_piece(tile)
+            return _whole_tile(tile)
         if (rgb := self.decoded.pop(tile, None)) is not None:
             self.held_bytes -= rgb.nbytes
         else:
@@ -137,22 +137,22 @@ class _Reading:
 
 
 def _is_whole(grid: TileGrid) -> bool:
-    """Whether the image is stored in one piece, or in pieces so large that every task would need the same."""
+    """Whether the image is one tile, or has tiles so large that every task would need the same."""
     return grid.sizes.shape[:2] == (1, 1) or grid.tile_bytes > _HELD_BYTES // 2
 
 
-_whole_pieces: dict[_Tile, RGB] = {}
+_whole_tiles: dict[_GridTile, RGB] = {}
 """Those decoded last. They belong to the process, so that a slide which is merely open costs no memory."""
 
 
-def _whole_piece(tile: _Tile) -> RGB:
+def _whole_tile(tile: _GridTile) -> RGB:
     grid, row, column = tile
-    if (rgb := _whole_pieces.get(tile)) is None:
+    if (rgb := _whole_tiles.get(tile)) is None:
         held = grid.tile_bytes
-        for other in reversed(list(_whole_pieces)):
-            held += max(other.grid.tile_bytes, _HELD_BYTES // _HELD_PIECES)
+        for other in reversed(list(_whole_tiles)):
+            held += max(other.grid.tile_bytes, _HELD_BYTES // _HELD_WHOLE_TILES)
             if held > _HELD_BYTES:
-                _whole_pieces.pop(other, None)
+                _whole_tiles.pop(other, None)
         rgb = grid.colours.to_rgb(grid.samples(row, column, *grid.fetch([(row, column)])))
-        _whole_pieces[tile] = rgb
+        _whole_tiles[tile] = rgb
     return rgb

@@ -22,7 +22,7 @@ from stainops.training.features.encoders import require_extra
 from stainops.training.features.options import EmbedOptions
 from stainops.training.features.sets import FeatureSet, name_of_set
 from stainops.training.slide_tiles import Positions, indexed_slides
-from stainops.training.stamps import Present
+from stainops.training.stamps import CurrentSlides
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class _Update:
 
     def __init__(self, dataset: Dataset, features: FeatureSet, lease: Lease) -> None:
         self.features, self.result = features, Embedded(features.folder)
-        self._dataset, self._lease, self._present = dataset, lease, Present(dataset)
+        self._dataset, self._lease, self._present = dataset, lease, CurrentSlides(dataset)
         self.due: dict[str, int] = {}
         """The slides that need a bag, and how many tiles each has."""
         self.size = 0

@@ -23,7 +23,7 @@ from stainops.store.outputs.tiff_writer import TiffWriter
 from stainops.store.outputs.writer import encode_chunks, write_files
 from stainops.store.pixels import Pixels
 from stainops.store.sources import patches_of
-from stainops.training.pixels import SlidePixels
+from stainops.training.reading import SlidePixels
 
 _RGB = Pixels.of("normalized", 3)
 _ROWS_AT_ONCE = 4  # of chunks

@@ -11,7 +11,7 @@ from stainops.archive.patch_list import PatchList
 from stainops.errors import SetupError
 from stainops.storage import Location, concurrently
 from stainops.store.halving import Planes
-from stainops.training.pixels import SlidePixels
+from stainops.training.reading import SlidePixels
 
 
 def export_patches(slide: SlidePixels, patches: PatchList, folder: Location, quality: int) -> None:

@@ -5,7 +5,7 @@ from operator import itemgetter
 import numpy as np
 
 from stainops.errors import DamagedError
-from stainops.slides.grid import enlarge
+from stainops.slides.morphology import enlarge
 from stainops.stains.density import Mask
 from stainops.store import previews
 from stainops.store.dataset import Dataset

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from stainops.report.concerns import standing, why
+from stainops.report.examples import from_median
 from stainops.report.groups import usable_slides
-from stainops.report.selection import from_median
 from stainops.slides.flags import FLAG_MEANINGS, how_much
 from stainops.store import previews
 from stainops.store.dataset import Dataset

@@ -106,7 +106,7 @@ def strip(values: Floats, axis: Axis) -> Strip:
     return Strip([], [axis.at(value) for value in np.percentile(values, (5, 25, 50, 75, 95))])
 
 
-def colour_map(slides: Group, paints: dict[str, str] | None = None) -> Change[Scatter]:
+def colour_scatter(slides: Group, paints: dict[str, str] | None = None) -> Change[Scatter]:
     """Slides by yellowness and lightness, on the same axes before and after.
 
     A dot has the slide's own colour or, given `paints`, its label's.

@@ -13,7 +13,7 @@ from stainops.api import load_profile
 from stainops.archive.labelling import from_names
 from stainops.archive.listing import ListedSlide, list_slides
 from stainops.errors import SetupError, StainopsError, UnreadableError
-from stainops.report.trial import Result, try_slide
+from stainops.report.trial import MethodResult, try_slide
 from stainops.settings import Fitting, Method
 from stainops.slides.opening import open_slide
 from stainops.stains.metrics import spread
@@ -34,7 +34,7 @@ TRIES_PER_SLIDE = 4  # an archive of unsuitable slides is not read to its end
 @dataclass(frozen=True)
 class Trial:
     slide_id: str
-    results: dict[str, Result]
+    results: dict[str, MethodResult]
     """By method, with the slide as scanned first."""
 
 
@@ -87,7 +87,7 @@ def table(trials: Sequence[Trial], headings: Sequence[str]) -> list[list[str]]:
     return [[name, *(figures[heading] for heading in headings)] for name, figures in rows.items()]
 
 
-def _figures(results: Sequence[Result]) -> dict[str, str]:
+def _figures(results: Sequence[MethodResult]) -> dict[str, str]:
     """A dash stands for what the sample is too small to show. Each ΔE is a share of the contrast."""
     contrast = max(float(np.mean([result.contrast for result in results])), 1e-6)
     nmis, several = [result.nmi for result in results], len(results) > 1

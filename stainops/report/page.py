@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, get_args
 
 import jinja2
 
-from stainops.report import charts, findings, selection
+from stainops.report import charts, examples, findings
 from stainops.report.audit import Audit
 from stainops.report.catalogue import catalogue
 from stainops.report.centres import ranked_centres
@@ -63,7 +63,7 @@ def write_report(dataset: Dataset, rows: Sequence[SlideRow]) -> Location:
 
 def _evidence(dataset: Dataset, slides: Group) -> dict[str, Any]:
     centres = Grouping.of(slides, "centre")
-    typical = sorted(selection.typical(centres.groups, PAIRS), key=lambda row: row.centre)
+    typical = sorted(examples.typical(centres.groups, PAIRS), key=lambda row: row.centre)
     return {
         "centres": centres,
         "labels": Grouping.of(slides, "label"),
@@ -83,7 +83,7 @@ def _template() -> jinja2.Template:
     environment.globals |= {
         "charts": charts,
         "findings": findings,
-        "selection": selection,
+        "examples": examples,
         "script": _script(),
         "why": why,
         "zip": zip,

@@ -10,8 +10,8 @@ from scipy import ndimage
 from stainops.errors import StainopsError
 from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box
+from stainops.report.examples import typical
 from stainops.report.groups import Change, usable_slides
-from stainops.report.selection import typical
 from stainops.report.thumbnails import UNAVAILABLE, tile_pair
 from stainops.store.dataset import Dataset
 from stainops.store.images import stored_images

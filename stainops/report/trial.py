@@ -26,7 +26,7 @@ EXAMPLE_SIDE = 224
 
 
 @dataclass(frozen=True)
-class Result:
+class MethodResult:
     """Colours are CIELAB, and their differences ΔE."""
 
     example: RGB
@@ -44,7 +44,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Probe:
+class ScoredPixels:
     """The pixels of a slide that are scored, as scanned."""
 
     pixels: RGB
@@ -53,7 +53,7 @@ class Probe:
     example_tissue: Mask
 
     @classmethod
-    def of(cls, sample: Sample) -> "Probe":
+    def of(cls, sample: Sample) -> "ScoredPixels":
         pixels = sample.colours(SCORED_PIXELS)
         red = optical_density(pixels, sample.white)[:, 0]
         colours = sample.rgb[:, ::8, ::8].mean(axis=(1, 2))
@@ -61,12 +61,12 @@ class Probe:
         window = np.s_[typical, :EXAMPLE_SIDE, :EXAMPLE_SIDE]
         return cls(pixels, red >= nuclear_threshold(red), sample.rgb[window].copy(), sample.tissue[window])
 
-    def scored(self, pixels: RGB, example: RGB) -> Result:
+    def scored(self, pixels: RGB, example: RGB) -> MethodResult:
         """Given what has become of its pixels and of its example."""
         colours = lab(pixels)
         nuclei = colours[self.nuclear].mean(axis=0)
         others = nuclei if self.nuclear.all() else colours[~self.nuclear].mean(axis=0)
-        return Result(
+        return MethodResult(
             example,
             nmi(pixels),
             colours.mean(axis=0),
@@ -80,12 +80,15 @@ class Probe:
         return colour_map.normalize(self.pixels[None])[0]
 
 
-def try_slide(slide: Slide, references: Mapping[Method, StainProfile], seed: int) -> dict[str, Result]:
+def try_slide(slide: Slide, references: Mapping[Method, StainProfile], seed: int) -> dict[str, MethodResult]:
     """By name: the slide as scanned, each method with the default match, and the default with the others."""
     assessment = assess(slide, Fitting(seed=seed))
     if ONE_STAIN in assessment.flags:
         raise RejectedError("it shows one stain only, so no method has two to tell apart")
-    probe, parts = Probe.of(full_patches(assessment.patches.native)), _poorest_and_richest(assessment.patches)
+    probe, parts = (
+        ScoredPixels.of(full_patches(assessment.patches.native)),
+        _poorest_and_richest(assessment.patches),
+    )
     results = {NONE: probe.scored(probe.pixels, probe.example)}
     for name, (method, match) in _variants(references).items():
         results[name] = _try(
@@ -107,8 +110,8 @@ def _try(
     reference: StainProfile,
     patches: Patches,
     parts: Sequence[Patches],
-    probe: Probe,
-) -> Result:
+    probe: ScoredPixels,
+) -> MethodResult:
     start = time.process_time()
     profile, flags = fit_patches(patches, fitting)
     seconds = time.process_time() - start

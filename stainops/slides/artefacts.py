@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stainops.slides.grid import block_mean, closed, dilate, enlarge, opened, smooth
 from stainops.slides.hue import Hue
 from stainops.slides.ink import coverslip, ink, marker
+from stainops.slides.morphology import block_mean, closed, dilate, enlarge, opened, smooth
 from stainops.slides.shapes import connected, holding, long
 from stainops.stains.density import RGB, Floats, Mask, optical_density
 

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from stainops.slides.grid import smooth
+from stainops.slides.morphology import smooth
 from stainops.stains.density import Floats, Mask
 
 MIN_GREEN = 0.365

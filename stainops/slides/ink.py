@@ -7,8 +7,8 @@ their neighbours. `tissue` is a sample of clean tissue, and lengths are in cells
 
 import numpy as np
 
-from stainops.slides.grid import closed, dilate, erode, opened
 from stainops.slides.hue import MAX_TILT, Hue
+from stainops.slides.morphology import closed, dilate, erode, opened
 from stainops.slides.shapes import at_border, connected, holding, long, straight
 from stainops.stains.density import Floats, Mask
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stainops.slides.grid import (
+from stainops.slides.morphology import (
     block_max,
     block_mean,
     block_share,

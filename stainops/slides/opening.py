@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from stainops.errors import UnreadableError
-from stainops.formats import faults, parts
+from stainops.formats import faults, multifile
 from stainops.formats.header_file import HeaderFile
 from stainops.formats.library import LibrarySlide
 from stainops.formats.recognition import CZI, DICOM, JPEG, MIRAX, PNG, TIFF, VMS, VMU, format_of
 from stainops.formats.slide import Slide
-from stainops.formats.staging import Stage
+from stainops.formats.staging import StagedFiles
 from stainops.storage import Entry
 
 
@@ -51,12 +51,12 @@ def _read(format: str, file: HeaderFile, files: Sequence[Entry]) -> Slide:
     if format in (MIRAX, VMS, VMU):
         from stainops.formats.stitched import OpenSlideReader
 
-        stage = parts.mirax_stage(files) if format == MIRAX else parts.vms_stage(files)
-        return LibrarySlide(format, stage, OpenSlideReader)
+        staged = multifile.staged_mirax(files) if format == MIRAX else multifile.staged_vms(files)
+        return LibrarySlide(format, staged, OpenSlideReader)
     if format == CZI:
         try:
             from stainops.formats.czi import CziReader
         except ModuleNotFoundError:
             raise UnreadableError("reading Zeiss CZI needs an extra; install `stainops[czi]`") from None
-        return LibrarySlide(format, Stage({"slide.czi": file.entry}), CziReader)
+        return LibrarySlide(format, StagedFiles({"slide.czi": file.entry}), CziReader)
     raise faults.not_read(format)

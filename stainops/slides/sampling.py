@@ -15,8 +15,8 @@ from stainops.formats.memory import ArraySlide
 from stainops.formats.mosaic import MosaicSlide
 from stainops.formats.slide import Box, Slide
 from stainops.slides.artefacts import artefact_mask
-from stainops.slides.grid import dilate
 from stainops.slides.masks import tissue_mask
+from stainops.slides.morphology import dilate
 from stainops.slides.survey import USUAL_MPP, Survey
 from stainops.stains.density import RGB, Floats, Mask
 from stainops.stains.sample import Sample
@@ -73,21 +73,21 @@ def stacked(patches: Sequence[RGB], mpp: float | None, seed: int) -> Slide:
     All are brought to the median size, by cutting or mirroring. Too many are thinned by lot.
     """
     height, width = (median_low(patch.shape[axis] for patch in patches) for axis in (0, 1))
-    pieces = [
+    crops = [
         patch[y : y + height, x : x + width]
         for patch in patches
         for y in range(0, max(patch.shape[0] - height, 0) + 1, height)
         for x in range(0, max(patch.shape[1] - width, 0) + 1, width)
     ]
-    pieces.sort(key=lambda piece: zlib.crc32(piece.tobytes(), seed % 2**32))
-    del pieces[_stacked_count(width, height) :]
-    gaps = [((0, height - piece.shape[0]), (0, width - piece.shape[1]), (0, 0)) for piece in pieces]
-    pieces = [np.pad(*pair, "symmetric") for pair in zip(pieces, gaps, strict=True)]
+    crops.sort(key=lambda crop: zlib.crc32(crop.tobytes(), seed % 2**32))
+    del crops[_stacked_count(width, height) :]
+    gaps = [((0, height - crop.shape[0]), (0, width - crop.shape[1]), (0, 0)) for crop in crops]
+    crops = [np.pad(*pair, "symmetric") for pair in zip(crops, gaps, strict=True)]
     # A gap would pass for glass, so the last row is filled with repeats: as few as can be.
-    least = math.ceil(math.sqrt(len(pieces)))
-    columns = min(range(least, 3 * least // 2 + 1), key=lambda columns: -len(pieces) % columns)
-    pieces += pieces[: -len(pieces) % columns]
-    rows = [np.hstack(pieces[start : start + columns]) for start in range(0, len(pieces), columns)]
+    least = math.ceil(math.sqrt(len(crops)))
+    columns = min(range(least, 3 * least // 2 + 1), key=lambda columns: -len(crops) % columns)
+    crops += crops[: -len(crops) % columns]
+    rows = [np.hstack(crops[start : start + columns]) for start in range(0, len(crops), columns)]
     # Even at an unknown scale this is no thumbnail, on which a mitotic figure would pass for ink.
     slide = ArraySlide(np.vstack(rows), mpp or USUAL_MPP)
     slide.patch_size = width, height
@@ -112,9 +112,9 @@ def reduction(slide: Slide) -> int:
 
 def largest_region(survey: Survey) -> Mask:
     """The largest connected piece of tissue. A pen stroke or a fold across it does not cut it in two."""
-    pieces, _ = ndimage.label(survey.tissue | survey.artefacts, np.ones((3, 3)))
-    sizes = np.bincount(pieces[survey.tissue], minlength=1)
-    return survey.tissue & (pieces == sizes.argmax())
+    regions, _ = ndimage.label(survey.tissue | survey.artefacts, np.ones((3, 3)))
+    sizes = np.bincount(regions[survey.tissue], minlength=1)
+    return survey.tissue & (regions == sizes.argmax())
 
 
 def _choose_boxes(slide: Slide, downsample: float, region: Mask, seed: int) -> list[Box]:
@@ -146,7 +146,7 @@ def _fullest(shares: Floats, count: int, seed: int) -> NDArray[np.intp]:
 
 
 def _within_budget(sample: Sample, seed: int) -> Sample:
-    """A coarse scan's patches are hardly reduced, so pieces are drawn from them, as large as those of 20x."""
+    """A coarse scan's patches are hardly reduced, so crops are drawn from them, as large as those of 20x."""
     count, height, width = sample.tissue.shape
     if sample.tissue.size <= MAX_PATCHES * FIT_SIDE**2:
         return sample
@@ -159,8 +159,8 @@ def _within_budget(sample: Sample, seed: int) -> Sample:
         .reshape(count * rows * columns, height, width, -1)
         for array in (sample.rgb, sample.tissue[..., None])
     )
-    pieces = Sample(rgb, tissue[..., 0], sample.white)
-    return pieces.subset(_fullest(pieces.tissue.mean(axis=(1, 2)), MAX_PATCHES, seed))
+    crops = Sample(rgb, tissue[..., 0], sample.white)
+    return crops.subset(_fullest(crops.tissue.mean(axis=(1, 2)), MAX_PATCHES, seed))
 
 
 def _side(extent: int, tile: int) -> int:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stainops.slides.grid import (
+from stainops.slides.masks import green_and_pink, noise
+from stainops.slides.morphology import (
     block_max,
     block_mean,
     block_share,
@@ -17,7 +18,6 @@ from stainops.slides.grid import (
     share_nearby,
     smooth,
 )
-from stainops.slides.masks import green_and_pink, noise
 from stainops.slides.shapes import holding, holes, larger_than
 from stainops.stains.density import RGB, Floats, Mask
 

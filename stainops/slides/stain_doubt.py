@@ -25,7 +25,7 @@ class Family(NamedTuple):
     """A regression knows nothing beyond its examples, so it judges only the slides that could be its own."""
 
 
-FADED = 0.3  # A weaker slide is too noisy for the finer differences.
+MIN_STRENGTH = 0.3  # A weaker slide is too noisy for the finer differences.
 FAMILIES = {
     "no eosin": Family(
         "it shows little eosin, as in immunohistochemistry", ("pinkest", "dense_green"), lambda _: True
@@ -33,17 +33,17 @@ FAMILIES = {
     "magenta": Family(
         "it is purple or magenta throughout, as in PAS",
         ("warmest", "nuclear_shift"),
-        lambda seen: seen.strength > FADED and seen.nuclear_shift < 0.1,
+        lambda seen: seen.strength > MIN_STRENGTH and seen.nuclear_shift < 0.1,
     ),
     "dull": Family(
         "its darkest parts are duller than nuclei, as with a chromogen or silver",
         ("pinkest", "median_tilt", "dense_green", "nuclear_shift"),
-        lambda seen: seen.strength > FADED and seen.dense_green < 0.47 and seen.nuclear_shift < 0.15,
+        lambda seen: seen.strength > MIN_STRENGTH and seen.dense_green < 0.47 and seen.nuclear_shift < 0.15,
     ),
     "blue": Family(
         "it has blue that is not in its darkest parts, as with a trichrome or a red chromogen",
         ("bluest", "dense_green", "dense_tilt", "nuclear_shift"),
-        lambda seen: seen.strength > 1.5 * FADED and seen.bluest > 0.12,
+        lambda seen: seen.strength > 1.5 * MIN_STRENGTH and seen.bluest > 0.12,
     ),
 }
 WEIGHTS_FILE = "stain_classifier.json"

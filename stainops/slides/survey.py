@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box, Slide
 from stainops.slides.artefacts import find_artefacts
-from stainops.slides.grid import erode
 from stainops.slides.masks import content_mask, faint_tissue_mask, tissue_mask
+from stainops.slides.morphology import erode
 from stainops.slides.outlines import Outlines, filled
 from stainops.slides.section import find_section
 from stainops.slides.white import black_padding, white_level
@@ -19,7 +19,7 @@ from stainops.stains.density import RGB, Mask
 OVERVIEW_MPP = 8.0
 MIN_PIXELS = 500**2  # A small image is seen finer than OVERVIEW_MPP,
 MAX_PIXELS = 2000**2  # and a large slide coarser: 22 µm for all of a 75 x 25 mm glass.
-COARSEST_MPP = 33.0  # A 50 µm fragment still fills half a pixel. Only MAX_PIXELS overrules this.
+MAX_OVERVIEW_MPP = 33.0  # A 50 µm fragment still fills half a pixel. Only MAX_PIXELS overrules this.
 USUAL_MPP = 0.5  # Sizes the overview and the margins where the scale is unknown.
 
 
@@ -109,7 +109,7 @@ def _overview_downsample(slide: Slide) -> float:
     # A level that is a little too coarse beats a finer one, which costs 4 to 16 times the bytes.
     level = max(level.downsample for level in slide.levels if level.downsample <= 1.5 * wanted)
     multiple = level * max(round(wanted / level), math.ceil(finest / level), 1)
-    return min(multiple, max(COARSEST_MPP / mpp, wanted))
+    return min(multiple, max(MAX_OVERVIEW_MPP / mpp, wanted))
 
 
 def _read_overview(slide: Slide, downsample: float) -> RGB:

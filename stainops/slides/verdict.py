@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stainops.errors import RejectedError
-from stainops.slides.grid import block_max, block_mean, dilate, smooth
 from stainops.slides.hue import HAEMATOXYLIN_TILT, MIN_GREEN, Hue
 from stainops.slides.masks import tissue_mask
+from stainops.slides.morphology import block_max, block_mean, dilate, smooth
 from stainops.slides.survey import Survey
 from stainops.slides.white import SATURATED
 from stainops.stains.density import RGB, Mask, optical_density
@@ -31,8 +31,8 @@ FADED = 0.18  # The P99 of green density.
 ONE_COLOUR, ONE_STAIN, EOSIN_ALONE = 0.04, 0.085, 0.12
 USUAL_GREEN = (0.41, 0.8)  # Green's share of the density.
 BLURRED = 0.3
-COARSEST_MPP = 4.0  # Above this, no pixel is all nucleus, and the stains cannot be told apart well.
-FINEST_MPP = 0.25  # Below this, even a sharp scan is smooth from pixel to pixel.
+LOW_RESOLUTION_MPP = 4.0  # Above this, no pixel is all nucleus, and the stains cannot be told apart well.
+FOCUS_MPP = 0.25  # Below this, even a sharp scan is smooth from pixel to pixel.
 
 _BLANK = "blank: no stained tissue was found"
 
@@ -90,7 +90,7 @@ def judge_sample(
     haematoxylin, eosin = hue.tilt.sum() > 0.05 * hue.total.sum(), hue.red.sum() < 0.4 * hue.green.sum()
     if hue_range < ONE_COLOUR and not (haematoxylin or eosin or faded):
         raise OtherStainError("not H&E: the tissue has a single colour, which is that of neither stain")
-    side = max(round(FINEST_MPP / mpp), 1) if mpp else 1
+    side = max(round(FOCUS_MPP / mpp), 1) if mpp else 1
     focus = [sharpness(block_mean(patch, side), mask[::side, ::side]) for patch, mask in pairs[::3]]
     blue = hue.tilt > HAEMATOXYLIN_TILT * hue.total
     too_blue = np.mean(blue) > MUCH_BLUE
@@ -101,7 +101,7 @@ def judge_sample(
             "one stain": (hue_range, not faded and hue_range < (EOSIN_ALONE if eosin else ONE_STAIN)),
             "unusual colour": (np.mean(unusual), too_blue or not USUAL_GREEN[0] < green < USUAL_GREEN[1]),
             "blurred": (np.median(focus), np.median(focus) < BLURRED),
-            "low resolution": (mpp or 0, (mpp or 0) > COARSEST_MPP),
+            "low resolution": (mpp or 0, (mpp or 0) > LOW_RESOLUTION_MPP),
         }
     )
 

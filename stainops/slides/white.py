@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from stainops.slides.grid import block_mean, dilate, opened
+from stainops.slides.morphology import block_mean, dilate, opened
 from stainops.slides.shapes import at_border, is_rectilinear
 from stainops.stains.density import RGB, Floats, Mask
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from stainops.storage.backend import Buffer
 
 PARTIAL_SUFFIX = ".partial"
-_STAGE = 4 << 20  # bytes in one direct write
+_BUFFER = 4 << 20  # bytes in one direct write
 _NO_LINKS = {errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK}
 
 
@@ -84,26 +84,26 @@ def _claim(partial: Path, path: Path) -> None:
 def _write_through(file: io.FileIO, parts: Iterable[Buffer]) -> None:
     """Put the parts on the disk, past the page cache: filling that with shards costs up to half a run's CPU.
 
-    A direct write takes whole, aligned pages, so the parts are staged in some and the padding is cut off.
+    A direct write takes whole, aligned pages, so the parts are gathered in some and the padding is cut off.
     """
     with suppress(AttributeError, OSError):  # macOS and some file systems only have the cache
         fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
-    size, bound = 0, sum(map(len, parts)) + 1 if isinstance(parts, Sequence) else _STAGE
-    with mmap.mmap(-1, min(_whole_pages(bound), _STAGE), mmap.MAP_PRIVATE) as stage:
+    size, bound = 0, sum(map(len, parts)) + 1 if isinstance(parts, Sequence) else _BUFFER
+    with mmap.mmap(-1, min(_whole_pages(bound), _BUFFER), mmap.MAP_PRIVATE) as buffer:
         with suppress(AttributeError, OSError):  # where there are huge pages, they save a third of the CPU
-            stage.madvise(mmap.MADV_HUGEPAGE)
+            buffer.madvise(mmap.MADV_HUGEPAGE)
 
         def drain() -> None:
-            length = _whole_pages(stage.tell())
-            with memoryview(stage)[:length] as pages:
+            length = _whole_pages(buffer.tell())
+            with memoryview(buffer)[:length] as pages:
                 if file.write(pages) != length:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            stage.seek(0)
+            buffer.seek(0)
 
         for part in parts:
             rest = memoryview(part)
             size += len(rest)
-            while rest := rest[stage.write(rest[: len(stage) - stage.tell()]) :]:
+            while rest := rest[buffer.write(rest[: len(buffer) - buffer.tell()]) :]:
                 drain()
         drain()
     file.truncate(size)

@@ -13,7 +13,7 @@ from stainops.storage.access import Access, Role
 from stainops.storage.backend import Backend, Buffer, OnError, Stat
 from stainops.storage.batching import concurrently, merged
 from stainops.storage.remote import Remote
-from stainops.storage.retrying import explained, request
+from stainops.storage.retrying import request, storage_error
 from stainops.storage.s3 import S3
 from stainops.storage.urls import split_url
 
@@ -134,7 +134,7 @@ class Location:
         try:
             self._backend.write_stream(self.path, chunks)
         except OSError as error:
-            raise explained("write", self.url, error) from None
+            raise storage_error("write", self.url, error) from None
 
     def create(self, content: bytes) -> bool:
         """Write only if nothing is here yet, and say whether that was so."""

@@ -34,10 +34,10 @@ def request(action: str, url: str, call: Callable[[], T]) -> T:
     except StainopsError:
         raise
     except Exception as error:  # noqa: BLE001 - each fsspec backend has exceptions of its own
-        raise explained(action, url, error) from None
+        raise storage_error(action, url, error) from None
 
 
-def explained(action: str, url: str, error: Exception) -> StorageError:
+def storage_error(action: str, url: str, error: Exception) -> StorageError:
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         what = "its bucket" if error.errno == errno.ENXIO else "it"
         return MissingError(f"cannot {action} {url}: {what} does not exist")

@@ -14,7 +14,7 @@ from stainops.errors import MissingError, StorageError
 from stainops.storage import aws
 from stainops.storage.access import Access, store_name
 from stainops.storage.backend import Backend, Buffer, OnError, Stat
-from stainops.storage.parts import Joined, regrouped
+from stainops.storage.buffers import Joined, regrouped
 from stainops.storage.refusals import interpreted, status_of
 from stainops.storage.retrying import request
 

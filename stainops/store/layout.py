@@ -17,7 +17,7 @@ from stainops.stains.density import Mask
 CHUNK = 256
 TIER = 4
 BLOCK_CHUNKS = 2**TIER
-COARSEST = 2 * CHUNK  # the last level is no larger than this
+LAST_LEVEL_SIDE = 2 * CHUNK  # the last level is no larger than this
 
 Cell = tuple[int, int]  # (row, column) in a level's grid of chunks or shards
 
@@ -128,7 +128,7 @@ class FlatLayout(Layout):
 
 
 def level_count(width: int, height: int) -> int:
-    return 1 + max(math.ceil(math.log2(max(width, height) / COARSEST)), 0)
+    return 1 + max(math.ceil(math.log2(max(width, height) / LAST_LEVEL_SIDE)), 0)
 
 
 def chunk_grid(width: int, height: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from PIL import Image, ImageColor
 
 from stainops.errors import RejectedError
 from stainops.slides.fitting import Assessment
-from stainops.slides.grid import erode
+from stainops.slides.morphology import erode
 from stainops.slides.survey import Survey
 from stainops.slides.verdict import SurveyedError
 from stainops.stains.density import RGB, Mask
@@ -57,7 +57,9 @@ def pictures(assessment: Assessment, width: int, normalize: Callable[[RGB], RGB]
         MASKS: encoded_shares(assessment.survey, width),
         **_as_surveyed(assessment.survey, whole),
         NORMALIZED: _jpeg(normalize(whole)),
-        EXAMPLE: _jpeg(np.hstack([_mosaic(tiles), _mosaic([normalize(tile) for tile in tiles])])),
+        EXAMPLE: _jpeg(
+            np.hstack([_in_two_columns(tiles), _in_two_columns([normalize(tile) for tile in tiles])])
+        ),
     }
 
 
@@ -121,7 +123,7 @@ def _examples(sample: Sample) -> list[RGB]:
     return [np.ascontiguousarray(sample.rgb[corner][index]) for index in chosen]
 
 
-def _mosaic(tiles: list[RGB]) -> RGB:
+def _in_two_columns(tiles: list[RGB]) -> RGB:
     """Two to a row."""
     height, width, _ = tiles[0].shape
     rows, columns = (len(tiles) + 1) // 2, min(len(tiles), 2)

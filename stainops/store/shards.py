@@ -21,7 +21,7 @@ SEAL_BYTES, CHECKSUM_BYTES = 16, 4
 FOREIGN = "it is cut short, or belongs to another slide or place"
 _ABSENT = 2**64 - 1
 
-Encoded = tuple[bytes, bytes]  # a compressed chunk and its checksum, kept apart to save a copy
+Checksummed = tuple[bytes, bytes]  # a compressed chunk and its checksum, kept apart to save a copy
 
 
 def seal_of(key: str, place: str) -> bytes:
@@ -29,7 +29,7 @@ def seal_of(key: str, place: str) -> bytes:
     return hashlib.sha256(f"{key}\0{place}".encode(errors="surrogatepass")).digest()[:SEAL_BYTES]
 
 
-def with_checksum(content: bytes) -> Encoded:
+def with_checksum(content: bytes) -> Checksummed:
     return content, google_crc32c.value(content).to_bytes(CHECKSUM_BYTES, "little")
 
 
@@ -47,12 +47,12 @@ class Shard:
     """
     _index: NDArray[np.uint64] | None = field(default=None, init=False, repr=False)
 
-    def assemble(self, chunks: Mapping[Cell, Encoded]) -> list[bytes]:
+    def assemble(self, chunks: Mapping[Cell, Checksummed]) -> list[bytes]:
         """The content, in parts to be written end to end."""
         *parts, seal, index, checksum = self.streamed(chunks.items())
         return [*parts, seal, index, checksum] if seal else [index, checksum, *parts]
 
-    def streamed(self, chunks: Iterable[tuple[Cell, Encoded]]) -> Iterator[bytes]:
+    def streamed(self, chunks: Iterable[tuple[Cell, Checksummed]]) -> Iterator[bytes]:
         """The same for a sealed shard, with no more than one chunk in memory."""
         index = np.full((*self.shape, 2), _ABSENT, "<u8")
         offset = 0 if self.seal else self._frame_bytes

@@ -13,7 +13,7 @@ from stainops.store.dataset import Dataset
 from stainops.store.layout import CHUNK
 from stainops.store.pixels import ImageName, Pixels
 from stainops.store.records import Record
-from stainops.training.pixels import SlidePixels
+from stainops.training.reading import SlidePixels
 
 if TYPE_CHECKING:
     import dask.array

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-Part = TypeVar("Part")
-Names = tuple[str, ...]
+T = TypeVar("Part")
+_Sorted = tuple[str, ...]
 
 _FEWEST = 3  # patients, for a label to be balanced by itself
 
@@ -14,7 +14,7 @@ _FEWEST = 3  # patients, for a label to be balanced by itself
 class Strata(NamedTuple):
     """A patient is balanced against those of the same centres and labels, of either, and against all."""
 
-    both: tuple[Names, Names]
+    both: tuple[_Sorted, _Sorted]
     centres: Hashable
     labels: Hashable
     everyone: Hashable = None
@@ -29,8 +29,8 @@ def stratified(patients: Iterable[tuple[Iterable[str], Iterable[str]]]) -> list[
 
 
 def deal_in_proportion(
-    patients: Sequence[Strata], placed: Sequence[Part | None], shares: Mapping[Part, float]
-) -> list[Part]:
+    patients: Sequence[Strata], placed: Sequence[T | None], shares: Mapping[T, float]
+) -> list[T]:
     """Give each patient without a part, in turn, the one that is furthest below its share of their strata.
 
     One that is owed a patient of these labels and has none comes first, as it could score no model on them,
@@ -40,10 +40,10 @@ def deal_in_proportion(
     labels = len({strata.labels for strata in patients})
     tally = Counter((s, part) for strata, part in zip(patients, placed, strict=True) for s in strata)
 
-    def neediest(strata: Strata) -> Part:
+    def neediest(strata: Strata) -> T:
         total = sum(1 + sum(tally[stratum, part] for part in shares) for stratum in strata)
 
-        def need(part: Part) -> tuple[bool, bool, float]:
+        def need(part: T) -> tuple[bool, bool, float]:
             share, room = shares[part], math.ceil(shares[part] * len(patients))
             is_owed = (
                 share * sizes[strata.labels] >= 0.5 and labels <= room and not tally[strata.labels, part]

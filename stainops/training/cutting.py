@@ -9,7 +9,7 @@ from stainops.store.shares import Shares
 from stainops.training.focus import tile_sharpness
 from stainops.training.grid import Grid
 from stainops.training.options import Tiling
-from stainops.training.pixels import SourcePixels
+from stainops.training.reading import SourcePixels
 from stainops.training.table import within
 
 _DECIMALS = 3  # of a score: more would only make the file larger

@@ -14,7 +14,7 @@ from stainops.training.roster import Roster
 from stainops.training.stamps import stamp
 from stainops.training.targets import Target
 
-Cells = dict[str, Any]
+SlideColumns = dict[str, Any]
 
 
 def enrol(
@@ -24,7 +24,7 @@ def enrol(
     roster: Roster,
     options: TileOptions,
     notices: list[str],
-) -> tuple[list[Cells], Target]:
+) -> tuple[list[SlideColumns], Target]:
     """The cells of each usable slide, and what is predicted.
 
     `examples` are slides as some of their patches describe them, and `drawn` has the classes of polygons.
@@ -59,7 +59,7 @@ def enrol(
             "or their patient's home is a centre of another fold"
         )
 
-    def cells(row: SlideRow) -> Cells:
+    def cells(row: SlideRow) -> SlideColumns:
         split, home, _ = placed.get(row.key, (None, None, None))
         name = str(target) if options.target else None
         return {

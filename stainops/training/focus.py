@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from stainops.errors import MissingError
-from stainops.slides.grid import block_max
 from stainops.slides.masks import tissue_mask
-from stainops.slides.verdict import FINEST_MPP, sharpness
+from stainops.slides.morphology import block_max
+from stainops.slides.verdict import FOCUS_MPP, sharpness
 from stainops.stains.density import Floats
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.store.layout import CHUNK, Cell
 from stainops.training.grid import Grid, level_for
-from stainops.training.pixels import SourcePixels
+from stainops.training.reading import SourcePixels
 from stainops.training.table import LEDGER
 
 _LEAST_TISSUE = 0.05  # of a chunk, for its sharpness to mean something
@@ -35,7 +35,7 @@ def tile_sharpness(
 ) -> NDArray[np.float32]:
     """(rows, columns) sharpness of the tissue under each tile; NaN if nothing was measured."""
     mpp = slide.record.mpp
-    level = level_for(math.sqrt(2) * FINEST_MPP / mpp, slide.layout) if mpp else 0
+    level = level_for(math.sqrt(2) * FOCUS_MPP / mpp, slide.layout) if mpp else 0
     cell = CHUNK << level
     rows, columns = slide.layout.kept_at(level).shape
     chunks = Grid(np.arange(columns) * cell, np.arange(rows) * cell, cell, grid.width, grid.height)

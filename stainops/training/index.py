@@ -20,10 +20,10 @@ from stainops.store.records import Record
 from stainops.store.tables import SlideRow
 from stainops.training import table
 from stainops.training.drawings import Drawings
-from stainops.training.enrolment import Cells, enrol
+from stainops.training.enrolment import SlideColumns, enrol
 from stainops.training.options import TileOptions
 from stainops.training.patch_cutter import PatchCutter
-from stainops.training.pixels import SlidePixels, needs_source
+from stainops.training.reading import SlidePixels, needs_source
 from stainops.training.roster import Roster
 from stainops.training.slide_cutter import SlideCutter
 from stainops.training.splits import held_out
@@ -114,13 +114,13 @@ def _roster(root: Location, rows: Sequence[SlideRow], options: TileOptions, noti
 
 def _cuts(
     dataset: Dataset,
-    slides: Sequence[Cells],
+    slides: Sequence[SlideColumns],
     cut: Callable[[SlidePixels], tuple[pa.Table, int]],
     progress: Callable[[int, int], None] | None,
 ) -> Iterator[Callable[[], tuple[Record, pa.Table, int]]]:
     """For each slide, what gives its record, its tiles and their span, or raises. A few are cut ahead."""
 
-    def tiles_of(cells: Cells) -> tuple[Record, pa.Table, int]:
+    def tiles_of(cells: SlideColumns) -> tuple[Record, pa.Table, int]:
         slide = SlidePixels(dataset, cells["slide_id"], cells["key"])
         if needs_source("normalized", slide.record.outputs):
             slide.record.unchanged_source()
@@ -135,7 +135,7 @@ def _cuts(
 
 
 def _parts(
-    slides: Sequence[Cells],
+    slides: Sequence[SlideColumns],
     cuts: Iterator[Callable[[], tuple[Record, pa.Table, int]]],
     drawings: Drawings,
     cutter: SlideCutter | PatchCutter,

@@ -22,7 +22,7 @@ from stainops.training.focus import focus_file
 from stainops.training.grid import common_scale
 from stainops.training.options import COARSEST_MPP, FINEST_MPP, MIN_SIZE, TileOptions
 from stainops.training.patch_labels import PatchLabels
-from stainops.training.pixels import SlidePixels
+from stainops.training.reading import SlidePixels
 from stainops.training.table import SCHEMA, schema_with, within
 from stainops.training.targets import Target
 

@@ -24,8 +24,8 @@ from stainops.store.shares import decoded_shares, encoded_shares
 from stainops.training.augmentation import StainJitter
 from stainops.training.cutting import cut
 from stainops.training.options import Tiling
-from stainops.training.pixels import SourcePixels
-from stainops.training.slide_tiles import Kind, Positions, SlideTiles, readable
+from stainops.training.reading import SourcePixels
+from stainops.training.slide_tiles import Positions, SlideTiles, TileOutput, readable
 from stainops.training.table import IndexReader, index_file
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class Preprocessor(Frozen):
         self,
         url: str | os.PathLike[str],
         *,
-        output: Kind = "normalized",
+        output: TileOutput = "normalized",
         mpp: float | None = None,
         accept: bool = False,
     ) -> SlideTiles:

@@ -14,7 +14,7 @@ from pydantic import Field, field_validator, model_validator
 from stainops.errors import SetupError, some
 from stainops.training.options import Limits, Texts
 from stainops.training.splits import held_out, tested_on
-from stainops.training.stamps import STAMPED, Present
+from stainops.training.stamps import STAMPED, CurrentSlides
 from stainops.training.table import SCORES, IndexReader, within
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class Selection:
         return tiles["label"].astype(np.int64) if self.values is None else self.values[tiles["slide"]]
 
 
-def select(index: IndexReader, wanted: Wanted, present: Present) -> Selection:
+def select(index: IndexReader, wanted: Wanted, present: CurrentSlides) -> Selection:
     """Read an index batch by batch. Unless given, the classes are the whole index's, so all splits agree."""
     found: dict[tuple[Any, ...], int] = {}
     seen: dict[str, dict[Any, None]] = {"label": {}, "split": {}, "centre": {}, "fold": {}}

@@ -13,7 +13,7 @@ from stainops.training.cutting import cut
 from stainops.training.focus import focus_file
 from stainops.training.grid import common_scale
 from stainops.training.options import TileOptions
-from stainops.training.pixels import SlidePixels
+from stainops.training.reading import SlidePixels
 from stainops.training.table import SCHEMA
 from stainops.training.targets import Target
 

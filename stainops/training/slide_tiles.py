@@ -18,12 +18,12 @@ from stainops.stains.colour_map import Jitter
 from stainops.store.halving import Planes
 from stainops.store.tables import SlideRow
 from stainops.training.grid import level_for
-from stainops.training.pixels import Readable, SourcePixels
+from stainops.training.reading import Readable, SourcePixels
 from stainops.training.selection import UNLABELLED
-from stainops.training.stamps import STAMPED, Present
+from stainops.training.stamps import STAMPED, CurrentSlides
 from stainops.training.table import IndexReader
 
-Kind = Literal["normalized", "concentrations", "scaled", "raw"]
+TileOutput = Literal["normalized", "concentrations", "scaled", "raw"]
 
 # Pillow widens a filter as it shrinks, so nothing aliases.
 _FILTERS = {"area": Image.Resampling.BILINEAR, "lanczos": Image.Resampling.LANCZOS}
@@ -58,7 +58,7 @@ class Positions:
 
 
 def indexed_slides(
-    present: Present, index: IndexReader, outdated: dict[str, str]
+    present: CurrentSlides, index: IndexReader, outdated: dict[str, str]
 ) -> Iterator[tuple[SlideRow, Positions]]:
     """Each slide of an index that is still usable, in turn. No slide is opened, and no label matters.
 
@@ -82,17 +82,17 @@ def _runs_of_slides(index: IndexReader) -> Iterator[pa.Table]:
         yield from (batch[start:end] for start, end in itertools.pairwise([0, *ends]))
 
 
-def readable(output: Kind) -> Readable:
+def readable(output: TileOutput) -> Readable:
     """The image that such tiles are made from."""
-    if output not in get_args(Kind):
-        raise SetupError(f"the output must be one of {', '.join(get_args(Kind))}, not {output!r}")
+    if output not in get_args(TileOutput):
+        raise SetupError(f"the output must be one of {', '.join(get_args(TileOutput))}, not {output!r}")
     return "concentrations" if output == "scaled" else output
 
 
 class SlideTiles:
     """One slide's tiles in order, each as (image, -100), like those of a `TileDataset` without labels."""
 
-    def __init__(self, slide: SourcePixels, positions: Positions, output: Kind = "normalized") -> None:
+    def __init__(self, slide: SourcePixels, positions: Positions, output: TileOutput = "normalized") -> None:
         self.record, self.positions = slide.record, positions
         self._slide, self._output, self._image = slide, output, readable(output)
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from stainops.archive.labelling import gist
 from stainops.errors import SetupError
 from stainops.training.balancing import Strata, deal_evenly, deal_in_proportion, stratified
-from stainops.training.grouping import Group, name_of, patients_of, usable
+from stainops.training.grouping import SplitGroup, name_of, patients_of, usable
 from stainops.training.options import Proportions, TileOptions
 
 Split = Literal["train", "val", "test"]
@@ -37,7 +37,7 @@ class Splits(BaseModel):
     slides: dict[str, Assignment] = {}
     """By key, so that neither a new name nor a corrected patient ID moves a slide."""
 
-    def assign(self, groups: Sequence[Group], labels: Labels, replaced: Mapping[str, str]) -> list[str]:
+    def assign(self, groups: Sequence[SplitGroup], labels: Labels, replaced: Mapping[str, str]) -> list[str]:
         """Place the new groups, and return the names of those that had to change their split.
 
         `replaced` has the key of the slide whose name a new one has taken.
@@ -64,13 +64,13 @@ class Splits(BaseModel):
         self.patients = {name: now.get(gist(name), own) for name, own in self.patients.items()}
         return moved
 
-    def fold(self, groups: Sequence[Group], labels: Labels, options: TileOptions) -> dict[str, int]:
+    def fold(self, groups: Sequence[SplitGroup], labels: Labels, options: TileOptions) -> dict[str, int]:
         """The fold of each slide, by key. Patients whom a table reserves for the test have none."""
         name, folds, whole_centres = options.fold_scheme, options.folds, options.whole_centres
         if not (name and folds):
             return {}
         groups = [g for g in groups if usable(g) and g[0].key in self.slides and _given(g) != "test"]
-        units: dict[str, list[tuple[Group, Strata]]] = {}
+        units: dict[str, list[tuple[SplitGroup, Strata]]] = {}
         for group, strata in zip(*self._in_turn(groups, labels), strict=True):
             unit = self.slides[group[0].key].home if whole_centres else group[0].key
             units.setdefault(unit, []).append((group, strata))
@@ -92,13 +92,13 @@ class Splits(BaseModel):
                 of_slide |= {r.key: fold for r in group if not whole_centres or of_unit.get(r.centre) == fold}
         return of_slide
 
-    def _earlier(self, groups: Sequence[Group], replaced: Mapping[str, str]) -> list[list[Assignment]]:
+    def _earlier(self, groups: Sequence[SplitGroup], replaced: Mapping[str, str]) -> list[list[Assignment]]:
         """Where each group's slides and patients have been, the most seen first."""
         alike = defaultdict(list)
         for patient, assignment in self.patients.items():
             alike[gist(patient)].append(assignment)
 
-        def of(group: Group) -> list[Assignment]:
+        def of(group: SplitGroup) -> list[Assignment]:
             known = [self.slides[row.key] for row in group if row.key in self.slides]
             known += [each for patient in patients_of(group) for each in alike[gist(patient)]]
             # A name is the weakest evidence: its new slide may be of a patient who is placed already.
@@ -107,7 +107,7 @@ class Splits(BaseModel):
 
         return [of(group) for group in groups]
 
-    def _in_turn(self, groups: Sequence[Group], labels: Labels) -> tuple[list[Group], list[Strata]]:
+    def _in_turn(self, groups: Sequence[SplitGroup], labels: Labels) -> tuple[list[SplitGroup], list[Strata]]:
         """Stratum by stratum, and within each by lot."""
         strata = stratified(
             ([row.centre for row in own], [label for row in own for label in labels.get(row.key, ())])
@@ -117,13 +117,13 @@ class Splits(BaseModel):
         order = sorted(range(len(groups)), key=lambda number: (strata[number].both, lots[number]))
         return [groups[number] for number in order], [strata[number] for number in order]
 
-    def _place(self, group: Group, split: Split, earlier: Sequence[Assignment]) -> None:
+    def _place(self, group: SplitGroup, split: Split, earlier: Sequence[Assignment]) -> None:
         centres = Counter(row.centre for row in usable(group) or group)
         home = next((each.home for each in earlier if each.home in centres), centres.most_common(1)[0][0])
         folds = {name: fold for each in reversed(earlier) for name, fold in each.folds.items()}
         self._remember(group, Assignment(split, home, folds))
 
-    def _remember(self, group: Group, assignment: Assignment) -> None:
+    def _remember(self, group: SplitGroup, assignment: Assignment) -> None:
         self.patients |= dict.fromkeys(patients_of(group), assignment)
         self.slides |= {row.key: assignment for row in group}
 
@@ -144,7 +144,7 @@ def tested_on(tiles: pa.Table, chosen: pa.ChunkedArray) -> pa.Table:
     return tiles.set_column(tiles.column_names.index("split"), "split", pc.if_else(chosen, "test", others))
 
 
-def _given(group: Group) -> Split | None:
+def _given(group: SplitGroup) -> Split | None:
     """The split that the cohort table gives."""
     givers = {split: row for row in usable(group) for split in SPLITS if row.split == split}
     if len(givers) > 1:

@@ -28,7 +28,7 @@ def stamp(slide: SlideRow, target: str | None = None) -> str:
     ).hexdigest()[:16]
 
 
-class Present:
+class CurrentSlides:
     """A dataset's slides as they are now."""
 
     def __init__(self, dataset: Dataset) -> None:

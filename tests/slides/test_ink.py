@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from stainops.formats.memory import ArraySlide
-from stainops.slides.grid import dilate
+from stainops.slides.morphology import dilate
 from stainops.slides.survey import survey
 from stainops.slides.verdict import judge_survey
 from stainops.synthetic import CENTRES, render, tissue

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from imagecodecs import jpeg8_decode, jpeg8_encode
 from PIL import Image
 
-from stainops.slides.grid import block_mean, dilate
 from stainops.slides.masks import content_mask, tissue_mask
+from stainops.slides.morphology import block_mean, dilate
 from stainops.slides.white import white_level
 from stainops.stains.density import optical_density
 

@@ -3,7 +3,7 @@ import pytest
 from imagecodecs import jpeg8_decode, jpeg8_encode
 
 from stainops.formats.memory import ArraySlide
-from stainops.slides.grid import block_mean, dilate, erode
+from stainops.slides.morphology import block_mean, dilate, erode
 from stainops.slides.survey import survey
 from stainops.synthetic import CENTRES, render, tissue
 from tests.support.real_slides import real_slides

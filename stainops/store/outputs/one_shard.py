@@ -15,7 +15,7 @@ from stainops.store.halving import Planes
 from stainops.store.layout import BLOCK_CHUNKS, Block, Cell
 from stainops.store.outputs.writer import Damage, EncodedLevels, Files
 from stainops.store.outputs.zarr_writer import ZarrWriter
-from stainops.store.shards import Encoded, Shard, seal_of, with_checksum
+from stainops.store.shards import Checksummed, Shard, seal_of, with_checksum
 
 
 class OneShardWriter(ZarrWriter):
@@ -62,7 +62,7 @@ class OneShardWriter(ZarrWriter):
         seal = seal_of(self.record.key, f"{self.pixels.name}/parts/{block.name}")
         return Shard(self.workspace / block.name, (BLOCK_CHUNKS, BLOCK_CHUNKS), seal)
 
-    def _chunks_of_parts(self) -> Iterator[tuple[Cell, Encoded]]:
+    def _chunks_of_parts(self) -> Iterator[tuple[Cell, Checksummed]]:
         for block in self.layout.all_blocks():
             part, cells = self._part(block), self.layout.chunks(block, 0)
             try:

@@ -14,10 +14,10 @@ from stainops.store.layout import Block, Cell, Layout
 from stainops.store.pixels import Pixels
 from stainops.store.pyramid import BlockPyramid
 from stainops.store.records import Record
-from stainops.store.shards import Encoded, with_checksum
+from stainops.store.shards import Checksummed, with_checksum
 
 Files = dict[Location, list[bytes]]  # each in parts, to be written end to end
-EncodedLevels = dict[int, dict[Cell, Encoded]]
+EncodedLevels = dict[int, dict[Cell, Checksummed]]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from stainops.store.dataset import Dataset
 from stainops.store.records import Record
 from stainops.training.features.options import Colours
-from stainops.training.pixels import SlidePixels
+from stainops.training.reading import SlidePixels
 from stainops.training.slide_tiles import Positions, SlideTiles
 from stainops.training.stamps import outdated
 

@@ -12,7 +12,7 @@ from stainops.errors import SetupError, some
 from stainops.store.dataset import Dataset
 from stainops.training.selection import UNLABELLED, Selection, Wanted, select
 from stainops.training.slide_tiles import Positions
-from stainops.training.stamps import Present
+from stainops.training.stamps import CurrentSlides
 from stainops.training.table import IndexReader
 
 MIN_PATIENTS = 2  # in a centre: one to learn it from, and one to guess
@@ -30,7 +30,7 @@ class Sample:
 
         The tiles come from as many patients as they can.
         """
-        present, rng, notices = Present(dataset), np.random.default_rng(seed), list[str]()
+        present, rng, notices = CurrentSlides(dataset), np.random.default_rng(seed), list[str]()
         selection = select(index, Wanted(), present)
         groups, rows = _groups(selection, present)
         groups = _of_centres_to_judge(_labelled(groups, notices), notices)
@@ -53,7 +53,7 @@ class Sample:
             yield slide_id, key, Positions(own[["x", "y"]].to_numpy(np.int32), int(span), int(size))
 
 
-def _groups(selection: Selection, present: Present) -> tuple[pd.DataFrame, NDArray[np.intp]]:
+def _groups(selection: Selection, present: CurrentSlides) -> tuple[pd.DataFrame, NDArray[np.intp]]:
     """The tiles of each slide and label are `count` of the rows that are returned, from `start` on."""
     slides = selection.slides.to_pylist()
     for cells in slides:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stainops.report import charts, selection
+from stainops.report import charts, examples
 from stainops.report.centres import ranked_centres
 from stainops.report.groups import Grouping, usable_slides
 from stainops.stains.vectors import RUIFROK
@@ -63,14 +63,14 @@ def test_typical_slides_span_the_centres_and_ignore_the_result():
         for step in (-3, 0, 3)
     ]
     rows = [row.replace(lab_after=shade(5)) if row.slide_id.endswith("/0") else row for row in rows]
-    chosen = selection.typical(usable_slides(rows).split("centre"), 4)
+    chosen = examples.typical(usable_slides(rows).split("centre"), 4)
     assert [row.slide_id for row in chosen] == ["0/0", "10/0", "20/0", "30/0"]
 
 
 def test_an_odd_centre_comes_first_unless_it_is_too_small_to_judge():
     centres = {"a": (0.70, 3), "b": (0.71, 3), "c": (0.69, 3), "odd": (0.6, 3), "lone": (0.9, 1)}
     rows = [slide_row(f"{c}{i}", c, nmi_after=nmi) for c, (nmi, size) in centres.items() for i in range(size)]
-    names = [group.name for group in selection.oddest_first(usable_slides(rows).split("centre"))]
+    names = [group.name for group in examples.oddest_first(usable_slides(rows).split("centre"))]
     assert (names[0], names[-1]) == ("odd", "lone")
 
 
@@ -85,7 +85,7 @@ def test_an_axis_holds_its_values_and_has_a_few_ticks(values, least_span):
 def test_alternating_labels_are_both_drawn_in_a_sample():
     count = 2 * charts.MAX_DOTS - 1
     slides = usable_slides(slide_row(str(i), label="nt"[i % 2]) for i in range(count))
-    dots = charts.colour_map(slides, {"n": "blue", "t": "red"}).after.dots
+    dots = charts.colour_scatter(slides, {"n": "blue", "t": "red"}).after.dots
     assert np.mean([dot.colour == "red" for dot in dots]) == pytest.approx(0.5, abs=0.1)
 
 

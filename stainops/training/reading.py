@@ -26,7 +26,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 Readable = Literal["normalized", "concentrations", "raw"]
 
-_PIECE = 2048  # the side of the most of level 0 that is held at once
+_WINDOW = 2048  # the side of the most of level 0 that is held at once
 _BAND = 1024  # and the height of a band of patches
 
 
@@ -83,17 +83,17 @@ class SourcePixels:
         """Level 0 is transformed and then halved, as in a run: the other order gives other colours."""
         pixels = Pixels.of(output, self.colour_map.channels)
         planes = pixels.blank(box.width, box.height)
-        side = max(_PIECE >> level, 1)
+        side = max(_WINDOW >> level, 1)
         for top, left in itertools.product(range(0, box.height, side), range(0, box.width, side)):
             target = planes[:, top : top + side, left : left + side]
             x, y = (box.x + left) << level, (box.y + top) << level
             width = min(target.shape[2] << level, self.layout.width - x)
             height = min(target.shape[1] << level, self.layout.height - y)
             if kept_chunks(self.layout, 0, finest := Box(x, y, width, height)):
-                piece = self._finest(pixels, finest)
+                window = self._finest(pixels, finest)
                 for _ in range(level):
-                    piece = halve(piece)
-                target[:] = piece
+                    window = halve(window)
+                target[:] = window
         return planes
 
     def _finest(self, pixels: Pixels, box: Box) -> Planes:

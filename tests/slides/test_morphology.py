@@ -5,7 +5,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from scipy import ndimage
 from skimage.measure import block_reduce
 
-from stainops.slides.grid import block_max, dilate, enlarge, erode, smooth
+from stainops.slides.morphology import block_max, dilate, enlarge, erode, smooth
 
 planes = arrays(np.uint8, array_shapes(min_dims=2, max_dims=2, max_side=24))
 

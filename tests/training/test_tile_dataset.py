@@ -12,9 +12,9 @@ from stainops.store.dataset import Dataset
 from stainops.synthetic import write_slide
 from stainops.training.augmentation import StainJitter
 from stainops.training.index import write_tiles
-from stainops.training.pixels import SlidePixels
+from stainops.training.reading import SlidePixels
 from stainops.training.slide_tiles import SlideTiles, indexed_slides
-from stainops.training.stamps import Present
+from stainops.training.stamps import CurrentSlides
 from stainops.training.table import IndexReader
 from tests.support.archives import field, put_slide
 from tests.support.datasets import build_dataset
@@ -154,7 +154,7 @@ def test_raw_tiles_are_augmented_in_their_own_stains(built):
 def test_a_slides_batches_are_the_datasets_tiles(dest):
     write_tiles(dest, size=48, stride=40, mpp=0.7)
     dataset, opened = TileDataset(dest), Dataset.open(dest)
-    slides = list(indexed_slides(Present(opened), IndexReader(dest / "tiles.parquet"), {}))
+    slides = list(indexed_slides(CurrentSlides(opened), IndexReader(dest / "tiles.parquet"), {}))
     batches = [
         batch
         for row, positions in slides

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stainops.errors import UnreadableError
 from stainops.formats import faults, limits
-from stainops.formats.staging import Stage
+from stainops.formats.staging import StagedFiles
 from stainops.storage import Entry
 
 SUFFIXES = (".mrxs", ".vms", ".vmu")
@@ -19,50 +19,50 @@ _MIRAX_FILE = re.compile(rf"[^.].*\.dat|{_MIRAX_INDEX}", re.IGNORECASE)
 _MIRAX_PICTURES = rb"ScanDataLayer_Slide(Barcode|Preview|Thumbnail)"
 
 
-class Parts(NamedTuple):
+class Companions(NamedTuple):
     scan: list[Entry]
     """The files beside the main one that the pixels need."""
     labels: list[Entry]
 
 
-def parts_of(main: Entry) -> Parts:
+def companions_of(main: Entry) -> Companions:
     """Those that exist. Raises `StorageError`."""
     name, folder = PurePosixPath(main.location.name), main.location.parent
     if name.suffix.lower() == ".mrxs":
         found = {entry.location.name: entry for entry in (folder / name.stem).entries(deep=False)}
-        return Parts([found[name] for name in sorted(found) if _MIRAX_FILE.fullmatch(name)], [])
+        return Companions([found[name] for name in sorted(found) if _MIRAX_FILE.fullmatch(name)], [])
     if name.suffix.lower() not in SUFFIXES or main.size > limits.MAX_HEADER_BYTES:
-        return Parts([], [])
+        return Companions([], [])
     index = main.location.read()
 
     def existing(keys: str) -> list[Entry]:
         names = filter(_is_plain, dict.fromkeys(_values(index, keys)))
         return list(filter(None, ((folder / name).entry() for name in names)))
 
-    return Parts(existing(f"{_VMS_PART}|{_VMS_HINTS}"), existing(_VMS_MACRO))
+    return Companions(existing(f"{_VMS_PART}|{_VMS_HINTS}"), existing(_VMS_MACRO))
 
 
-def mirax_stage(files: Sequence[Entry]) -> Stage:
+def staged_mirax(files: Sequence[Entry]) -> StagedFiles:
     """The .mrxs file is a preview that may show the label. OpenSlide needs only its name."""
-    parts = files[1:] or parts_of(files[0]).scan
+    parts = files[1:] or companions_of(files[0]).scan
     index = _read(*_named([_MIRAX_INDEX], parts).values())
     if any("FLUOR" in kind for kind in _values(index, "SLIDE_TYPE")):
         raise faults.fluorescence()
     limits.check_tile_count(_largest(index, "IMAGENUMBER_X") * _largest(index, "IMAGENUMBER_Y"))
     width, height = _largest(index, "DIGITIZER_WIDTH"), _largest(index, "DIGITIZER_HEIGHT")
-    limits.check_piece(width, height, 4 * width * height)
+    limits.check_tile(width, height, 4 * width * height)
     named = _named(_values(index, _MIRAX_PART), parts)
     index = re.sub(_MIRAX_PICTURES, b"Unread", index)  # OpenSlide looks into those that it knows by name
     inside = {f"slide/{name}": part for name, part in named.items()}
-    return Stage({"slide.mrxs": b"", **inside, f"slide/{_MIRAX_INDEX}": index})
+    return StagedFiles({"slide.mrxs": b"", **inside, f"slide/{_MIRAX_INDEX}": index})
 
 
-def vms_stage(files: Sequence[Entry]) -> Stage:
+def staged_vms(files: Sequence[Entry]) -> StagedFiles:
     """Without the macro image, which shows the label."""
     index = re.sub(rf"(?m)^\s*{_VMS_MACRO}\s*=.*$".encode(), b"", _read(files[0]))
-    parts = files[1:] or parts_of(files[0]).scan
+    parts = files[1:] or companions_of(files[0]).scan
     hints = {part.location.name: part for part in parts if part.location.name in _values(index, _VMS_HINTS)}
-    return Stage({"slide.vms": index, **hints, **_named(_values(index, _VMS_PART), parts)})
+    return StagedFiles({"slide.vms": index, **hints, **_named(_values(index, _VMS_PART), parts)})
 
 
 def _read(index: Entry) -> bytes:

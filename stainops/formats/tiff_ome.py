@@ -13,8 +13,8 @@ from stainops.formats.pyramid import in_proportion
 from stainops.formats.resolution import plausible_mpp
 from stainops.formats.tiff_scan import (
     ASSOCIATED,
-    Region,
     Scan,
+    ScanRegion,
     area_of,
     is_comparable,
     size_of,
@@ -54,7 +54,9 @@ def ome_scan(pages: Sequence[TiffPage]) -> Scan | None:
     if not reductions:  # some writers put the levels among the pages, and do not mention them
         reductions = [[page] for page in pages if page.is_reduced and page.is_tiled]
     levels = [_as_rgb(pixels, level) for level in [channels, *reductions] if len(level) == len(channels)]
-    return Scan("OME-TIFF", [Region(levels)], mpp if "PhysicalSizeX" in pixels.attrib else tagged_mpp(base))
+    return Scan(
+        "OME-TIFF", [ScanRegion(levels)], mpp if "PhysicalSizeX" in pixels.attrib else tagged_mpp(base)
+    )
 
 
 def _channels(pixels: Element, pages: Sequence[TiffPage], uuid: str | None) -> list[TiffPage]:

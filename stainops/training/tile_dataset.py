@@ -13,10 +13,10 @@ from stainops.store.dataset import Dataset
 from stainops.store.halving import Planes
 from stainops.training.augmentation import StainJitter
 from stainops.training.epochs import Epochs
-from stainops.training.pixels import SlidePixels, needs_source
+from stainops.training.reading import SlidePixels, needs_source
 from stainops.training.selection import UNLABELLED, Selection, Wanted, select
-from stainops.training.slide_tiles import Kind, Positions, SlideTiles, Tile, readable
-from stainops.training.stamps import Present, outdated
+from stainops.training.slide_tiles import Positions, SlideTiles, Tile, TileOutput, readable
+from stainops.training.stamps import CurrentSlides, outdated
 from stainops.training.table import IndexReader, index_file
 
 # Slides that each process keeps open. A source holds the offsets of all its tiles, so it weighs more.
@@ -54,7 +54,7 @@ class TileDataset:
         dest: str | os.PathLike[str],
         split: str | None = None,
         *,
-        output: Kind = "normalized",
+        output: TileOutput = "normalized",
         augment: bool | StainJitter = False,
         seed: int = 0,
         classes: Sequence[str] | None = None,
@@ -74,7 +74,7 @@ class TileDataset:
         self._jitter = StainJitter.of(augment)
         self._dataset = Dataset.open(dest)
         index = IndexReader(index_file(self._dataset.root, name) if tiles is None else tiles)
-        self._selection = select(index, wanted, Present(self._dataset))
+        self._selection = select(index, wanted, CurrentSlides(self._dataset))
         self._epochs = Epochs(len(self) if self._jitter else 0)
         self._close_slides()
 
