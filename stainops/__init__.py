@@ -18,6 +18,7 @@ _HOMES = {
     "write_tiles": "training.index",
     "embed": "pipeline.embedding",
     "audit": "pipeline.auditing",
+    "load_encoder": "training.features.inference",
     "StainJitter": "training.augmentation",
     "Preprocessor": "training.preprocessor",
     "TileDataset": "training.tile_dataset",

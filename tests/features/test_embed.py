@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiffslide
+from PIL import Image
 from typer.testing import CliRunner
 
 import stainops
@@ -16,7 +17,7 @@ from stainops import TileDataset, write_tiles
 from stainops.cli import app
 from stainops.errors import SetupError
 from stainops.storage import Location
-from tests.support.archives import put_slide, stamps
+from tests.support.archives import field, put_slide, stamps
 from tests.support.commands import kill, start, wait_until
 from tests.support.commands import stainops as command
 from tests.support.datasets import run_here
@@ -218,6 +219,33 @@ def test_from_bucket_to_bucket(cohort, s3, bucket, encoders):
     for entry in Location.parse(f"{out}/features", "dest").entries():
         (Location.parse("fetched") / entry.location.name).write(entry.location.read())
     require_means_of_the_tiles("fetched", TileDataset(out))
+
+
+def test_a_new_slide_gets_the_features_that_it_would_have_had(cohort, dest, encoders):
+    embed(dest, "encoders:tiny")
+    tiles = stainops.Preprocessor.from_dataset(dest).tiles(cohort / "source" / FIRST)
+    features = np.concatenate(list(map(stainops.load_encoder("encoders:tiny"), tiles.batches(5))))
+    np.testing.assert_allclose(features, h5py.File(dest / f"features/tiny/{FIRST}.h5")["features"], atol=1e-6)
+
+
+def test_patches_keep_their_order_and_their_own_labels(tmp_path, encoders):
+    lines = ["patch,slide,patient,centre,label"]
+    for slide, number in np.ndindex(4, 6):
+        centre, name = f"centre-{'ab'[slide % 2]}", f"{slide}-{number}.png"
+        (tmp_path / "patches").mkdir(exist_ok=True)
+        Image.fromarray(field(centre, slide)[:96, 60 * number :][:, :96]).save(tmp_path / "patches" / name)
+        lines.append(f"{name},s{slide},p{slide},{centre},{'xxy'[number % 3]}")
+    Path("patches.csv").write_text("\n".join(lines))
+    run_here("patches", "out", patches="patches.csv", method="macenko")
+    write_tiles("out")
+    embed("out", pixels="raw")
+    for slide_id, rows in pd.read_parquet("out/tiles.parquet").groupby("slide_id"):
+        means = [np.mean(Image.open(f"patches/{name}"), (0, 1)) / 255 for name in rows["patch"]]
+        np.testing.assert_allclose(
+            h5py.File(f"out/features/means-raw/{slide_id}.h5")["features"], means, 1e-5
+        )
+    audit = stainops.audit("out", "encoders:means", engine="inline")
+    assert (audit.tiles, audit.classes) == (16, 2)
 
 
 def test_the_example_scores_every_slide(dest, encoders, monkeypatch, capsys):

@@ -42,7 +42,7 @@ class Network:
     def __init__(self, encoder: Encoder, trust_remote_code: bool = False) -> None:
         self._name = encoder.name
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._sides: dict[int, int] = {}
+        self._sides: dict[int, int] = {}  # what the model is given, for each size of tile that it has taken
         with explained(f"cannot load the encoder {encoder.name}"):
             self._model = model = _load(encoder, trust_remote_code)
             if isinstance(model.module, torch.nn.Module):
@@ -54,13 +54,13 @@ class Network:
     def __call__(self, tiles: NDArray[np.uint8]) -> Encoded:
         """`tiles` are (n, 3, y, x)."""
         size, images = tiles.shape[-1], torch.tensor(tiles, device=self._device)
-        with explained(f"{self._name} cannot take tiles of {size} px (see `stainops tiles --size`)"):
-            if size not in self._sides:
-                self._sides[size] = self._side_for(images[:1])
-            side, is_mixed = self._sides[size], self._device.type == "cuda"
+        refusal = f"cannot take tiles of {size} px (see `stainops tiles --size`)"
+        with explained(f"{self._name} {'failed' if size in self._sides else refusal}"):
+            side, is_mixed = self._sides.get(size) or self._side_for(images[:1]), self._device.type == "cuda"
             features = self._features(images, side, is_mixed)
             if is_mixed and not features.isfinite().all():  # some models overflow 16 bits
                 features = self._features(images, side, False)
+        self._sides[size] = side
         if not features.isfinite().all():
             raise SetupError(f"{self._name} gave features that are not finite")
         return Encoded(features.cpu().numpy(), side, self._model.notice)
