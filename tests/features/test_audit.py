@@ -11,7 +11,6 @@ from sklearn.metrics.pairwise import cosine_similarity
 from typer.testing import CliRunner
 
 import stainops
-from stainops import write_tiles
 from stainops.cli import app
 from stainops.errors import SetupError
 from stainops.pipeline.auditing import compared
@@ -141,8 +140,7 @@ def test_the_command_says_what_it_found_and_the_report_shows_it(dest, encoders):
 
 
 def test_without_labels_only_the_centre_is_guessed(dest, encoders):
-    (dest / "blank.csv").write_text("slide,label\n" + "".join(f"slide{n}.tiff,\n" for n in range(9)))
-    write_tiles(dest, size=64, table=dest / "blank.csv")
+    pd.read_parquet(dest / "tiles.parquet").assign(label=None).to_parquet(dest / "tiles.parquet")
     audit = stainops.audit(dest, "encoders:means", engine="inline")
     assert (audit.classes, audit.robustness, audit.label_auc) == (0, None, None)
     assert "only the guess of the centre" in audit.notices[0]
