@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ from stainops.pipeline.repair import verify
 from stainops.settings import Settings
 from stainops.slides.sampling import sample_patches, stacked
 from stainops.slides.survey import survey
+from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from tests.support.archives import contents, field, stamps, table
 from tests.support.datasets import run_here
@@ -125,6 +127,20 @@ def test_several_blocks_become_one_shard_that_zarr_reads_and_a_repair_restores(t
     assert (len(finding.damage), finding.unrepaired) == (2, None)
     assert contents(tall.dest) == whole
     assert not next(verify(dataset)).damage
+
+
+def test_a_run_that_is_killed_before_the_shard_is_whole_is_resumed(tall, monkeypatch):
+    def killed(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Location, "write_stream", killed)
+    with pytest.raises(KeyboardInterrupt):
+        tall.run()
+    monkeypatch.undo()
+    assert tall.run().succeeded
+    assert not stamps(tall.dest / "ledger/attempts")
+    image = stainops.open_slide(tall.dest, "tall").normalized[0]
+    assert (image[:, 2208:, :48].transpose(1, 2, 0) == tall.normalized("tall/0002.png")).all()
 
 
 def test_a_corrected_label_changes_no_pixel_and_outdates_the_index(built):
@@ -260,6 +276,16 @@ def test_hundreds_of_small_images_stop_a_run_until_they_are_declared_slides(tmp_
         run_here(source, dest)
     assert not dest.exists()
     assert forecast(str(source), str(tmp_path / "declared"), Settings()).slides == 200
+
+
+def test_a_format_1_dataset_of_small_slides_takes_more(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "released/format-1.zip", tmp_path)
+    source, dest = tmp_path / "new", tmp_path / "out"
+    put_patches(source, "many", cut_patches(size=(16, 16), count=200))
+    with pytest.raises(SetupError, match="look like patches"):
+        forecast(str(source), str(dest), Settings())
+    shutil.rmtree(dest / "slides/b/long.tiff.zarr")  # which leaves only a small one
+    assert forecast(str(source), str(dest), Settings()).slides == 200
 
 
 @pytest.mark.slow
