@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from stainops.errors import MissingError, SetupError
 from stainops.formats.memory import ArraySlide
-from stainops.formats.recognition import DICOM, recognise
+from stainops.formats.recognition import DICOM
 from stainops.formats.slide import Slide
 from stainops.settings import Fitting
 from stainops.slides.fitting import assess
-from stainops.slides.opening import open_slide
+from stainops.slides.opening import open_slide, recognise
 from stainops.slides.sampling import stacked
 from stainops.stains.colour_map import ColourMap, Match
 from stainops.stains.denoising import denoise

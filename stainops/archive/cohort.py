@@ -48,9 +48,9 @@ class CohortTable:
     """The facts and columns that differ between the patches of a slide, and so are empty in its row."""
 
 
-def read_tables(urls: str | Sequence[str] | None) -> list[CohortTable]:
+def read_tables(urls: Sequence[str]) -> list[CohortTable]:
     """The tables that `--table` names. Raises `SetupError`."""
-    locations = list(dict.fromkeys(map(Location.parse, [urls] if isinstance(urls, str) else urls or ())))
+    locations = list(dict.fromkeys(map(Location.parse, urls)))
     if len(locations) == 1:
         return [read_table(locations[0])]
     return [read_table(location, location.name) for location in locations]

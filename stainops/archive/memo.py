@@ -6,7 +6,8 @@ from typing import Any
 
 from stainops.archive.content import digest
 from stainops.errors import StorageError
-from stainops.formats.recognition import Recognised, recognise
+from stainops.formats.recognition import Recognised
+from stainops.slides.opening import recognise
 from stainops.storage import Entry, Location
 
 _BATCH = 1024  # reads queued at a time
@@ -62,8 +63,6 @@ def _read(entry: Entry) -> Recognised | StorageError | None:
         recognised = recognise(entry) if entry.size else None
     except StorageError as error:
         return error
-    return (
-        replace(recognised, series=digest(recognised.series))
-        if recognised and recognised.series
-        else recognised
-    )
+    if recognised and recognised.series:
+        return replace(recognised, series=digest(recognised.series))
+    return recognised

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Self, TypeVar
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from stainops.archive.content import Content, digest, sampled
 from stainops.errors import MissingError, RejectedError, UnreadableError
@@ -14,7 +13,7 @@ from stainops.formats.slide import Box, Slide
 from stainops.slides.opening import open_slide
 from stainops.stains.density import RGB
 from stainops.storage import Entry, Location
-from stainops.storage.parquet import open_parquet
+from stainops.storage.parquet import open_parquet, parquet_bytes
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -34,9 +33,7 @@ class PatchList:
 
     @classmethod
     def of(cls, root: Location, patches: pa.Table) -> Self:
-        sink = pa.BufferOutputStream()
-        pq.write_table(patches, sink, compression="zstd")
-        return cls(root, sink.getvalue().to_pybytes())
+        return cls(root, parquet_bytes(patches))
 
     def table(self) -> pa.Table:
         return open_parquet(self.parquet).read(use_threads=False)

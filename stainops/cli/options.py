@@ -47,7 +47,7 @@ def with_settings(model: type[Options]) -> Callable[[Command], Command]:
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     """An option that holds free texts is repeated. Any other tuple is one text, which its model splits."""
     kind: Any = field.annotation
-    default = inspect.Parameter.empty if field.is_required() else field.default
+    default: Any = inspect.Parameter.empty if field.is_required() else field.default
     if kind in (tuple[str, ...], dict[str, str]):
         kind, default = list[str] | None, None
     elif _is_tuple(kind):

@@ -19,11 +19,9 @@ _SAMPLED_SIDE = 256
 def in_rgb_order(channels: Sequence[T], names: Sequence[str]) -> Sequence[T]:
     """By their names if those are colours, and otherwise as they come."""
     initials = [name[:1].lower() for name in names]
-    return (
-        [channels[initials.index(colour)] for colour in "rgb"]
-        if sorted(initials) == list("bgr")
-        else channels
-    )
+    if sorted(initials) != list("bgr"):
+        return channels
+    return [channels[initials.index(colour)] for colour in "rgb"]
 
 
 class ChannelSlide(Slide):

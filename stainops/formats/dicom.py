@@ -41,9 +41,8 @@ def _slide_of(scans: Sequence[Instance]) -> TiledSlide:
     """Philips pads every level to whole tiles, so the coarsest differ in nothing but their pixel spacing."""
     by_level: dict[tuple[object, ...], list[Instance]] = defaultdict(list)
     for scan in scans:
-        by_level[scan.size, scan.spacing and round(math.log2(scan.spacing / (scans[0].spacing or 1)))].append(
-            scan
-        )
+        halvings = scan.spacing and round(math.log2(scan.spacing / (scans[0].spacing or 1)))
+        by_level[scan.size, halvings].append(scan)
     images = [_grids_of_level(instances) for instances in by_level.values()]
     levels = pyramid.stack(images, [instances[0].spacing for instances in by_level.values()])
     icc = ICC_TREATMENT if scans[0].has_icc else None

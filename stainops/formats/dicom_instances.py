@@ -105,17 +105,13 @@ def _empty_grid(file: HeaderFile, header: Dataset, reader: WsiDicomReader) -> Ti
 
 
 def _decoder(reader: WsiDicomReader) -> tuple[Callable[[memoryview], Samples], ColourSpace]:
-    syntax, tile, model = (
-        reader.transfer_syntax,
-        reader.dataset.tile_size,
-        reader.dataset.photometric_interpretation,
-    )
+    syntax, tile = reader.transfer_syntax, reader.dataset.tile_size
+    model = reader.dataset.photometric_interpretation
     shape = tile.height, tile.width
     if reader.dataset.samples_per_pixel == 1:
         grey = Decoder.create(syntax, 1, 8, tile, model).decode if syntax.is_encapsulated else bytes
-        return lambda stream: np.frombuffer(grey(bytes(stream)), np.uint8).reshape(*shape, 1), ColourSpace(
-            "palette", palette=_GREYS
-        )
+        greys = ColourSpace("palette", palette=_GREYS)
+        return lambda stream: np.frombuffer(grey(bytes(stream)), np.uint8).reshape(*shape, 1), greys
     if syntax in _JPEG:
         return partial(codecs.decode_jpeg, largest=shape, is_rgb=model == "RGB"), ColourSpace()
     if syntax in uid.JPEG2000TransferSyntaxes:

@@ -8,11 +8,9 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Protocol
 
-import numpy as np
-
 from stainops.errors import StainopsError, UnreadableError
 from stainops.formats import limits
-from stainops.formats.memory import paste
+from stainops.formats.memory import glass, paste
 from stainops.formats.slide import Box, Level, Slide
 from stainops.formats.staging import StagedFiles
 from stainops.stains.density import RGB
@@ -43,12 +41,8 @@ class LibrarySlide(Slide):
     def __init__(self, format: str, files: StagedFiles, open: Open) -> None:
         self.format, self._files, self._open = format, files, open
         with self._reader() as reader:
-            self.levels, self.mpp, self.origin, self.icc = (
-                reader.levels,
-                reader.mpp,
-                reader.origin,
-                reader.icc,
-            )
+            self.levels, self.mpp = reader.levels, reader.mpp
+            self.origin, self.icc = reader.origin, reader.icc
         limits.check_dimensions(self.width, self.height)
 
     def read_boxes(self, level: int, boxes: Sequence[Box]) -> Iterator[RGB]:
@@ -58,7 +52,7 @@ class LibrarySlide(Slide):
             if level == 0 and parts == [box]:
                 yield read(box)
                 continue
-            pixels = np.full((box.height, box.width, 3), 255, np.uint8)
+            pixels = glass(box)
             for part in parts:
                 paste(read(part), part.x - box.x, part.y - box.y, pixels)
             yield pixels

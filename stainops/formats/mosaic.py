@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-
-from stainops.formats.memory import paste
+from stainops.formats.memory import glass, paste
 from stainops.formats.slide import Box, Level, Slide
 from stainops.stains.density import RGB
 
@@ -63,7 +61,7 @@ class MosaicSlide(Slide):
         for step, (box, numbers) in enumerate(zip(boxes, needs, strict=True)):
             new = [number for number in numbers if number not in held]
             held |= zip(new, self.read_patches(new), strict=True)
-            pixels = np.full((box.height, box.width, 3), 255, np.uint8)
+            pixels = glass(box)
             for number in numbers:
                 place = self._mosaic.box(number)
                 paste(held[number], place.x - box.x, place.y - box.y, pixels)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from stainops.formats.header_file import HeaderFile
-from stainops.storage import Entry
 
 TIFF, PNG, JPEG, DICOM = "TIFF", "PNG", "JPEG", "DICOM WSI"
 MIRAX, VMS, VMU, CZI = "3DHISTECH MIRAX", "Hamamatsu VMS", "Hamamatsu VMU", "Zeiss CZI"
@@ -34,7 +33,7 @@ _NAMED_BY_SUFFIX_IF_UNKNOWN = {
 }
 _READ_SUFFIXES = ".svs .avs .ndpi .scn .tif .tiff .btf .tf2 .tf8 .qptiff .dcm .dicom .png .jpg .jpeg"
 SLIDE_SUFFIXES = frozenset({*_READ_SUFFIXES.split(), *_NAMED_BY_SUFFIX, *_NAMED_BY_SUFFIX_IF_UNKNOWN})
-"""A file with one of these is meant as a slide, so it must fail by name if `recognise` gives None."""
+"""A file with one of these is meant as a slide, so it must fail by name if its content is not recognised."""
 
 _SIGNATURES = (
     (128, b"DICM", DICOM),  # before TIFF, as a DICOM file's preamble may make it a TIFF file too
@@ -63,17 +62,6 @@ class Recognised:
     """Of a DICOM instance's whole image."""
     is_resampled: bool = False
     """Whether a DICOM instance says that it was made from a finer one. Not all writers say so."""
-
-
-def recognise(entry: Entry) -> Recognised | None:
-    """None if the file is no image or slide at all. Raises only `StorageError`: damage shows at open."""
-    file = HeaderFile(entry)
-    format = format_of(file)
-    if format == DICOM:
-        from stainops.formats.dicom_recognition import identify
-
-        return identify(file)
-    return Recognised(format) if format else None
 
 
 def format_of(file: HeaderFile) -> str | None:

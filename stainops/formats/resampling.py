@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.formats.filters import AxisFilter, Filter
+from stainops.formats.memory import glass
 from stainops.formats.slide import Box, Slide
 from stainops.stains.compiling import compiler
 from stainops.stains.density import RGB
@@ -88,12 +89,11 @@ def _resample(
     plans = [list(_bands(box, across, down)) for box in boxes]
     sources = slide.read_boxes(index, [source for plan in plans for band in plan for source in band.sources])
     for box, plan in zip(boxes, plans, strict=True):
-        pixels = np.full((box.height, box.width, 3), 255, np.uint8)
+        pixels = glass(box)
         for columns, rows, parts in plan:
             (lefts, x_weights), (tops, y_weights) = across.taps(columns), down.taps(rows)
-            starts = ((lefts - parts[0].x) * 3).astype(
-                np.uint64
-            )  # an unsigned index is not tested for its sign
+            # An unsigned index is not tested for its sign.
+            starts = ((lefts - parts[0].x) * 3).astype(np.uint64)
             sums = np.zeros(parts[0].width * 3, np.int32)
             corner = columns.start - box.x, rows.start - box.y
             for part in parts:

@@ -24,11 +24,8 @@ from stainops.formats.tiles import TiledSlide
 from stainops.storage import Entry
 
 _ICC_PROFILE = 34675
-_BOUNDED = (
-    "TIFF",
-    "Leica SCN",
-    "ARGOS AVS",
-)  # those that OpenSlide gives bounds, and that QuPath opens with it
+# Those that OpenSlide gives bounds, and that QuPath opens with it.
+_BOUNDED = ("TIFF", "Leica SCN", "ARGOS AVS")
 _GREYS = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
 # Conventions of other fields, by which tifffile would regroup the pages or make up more.
 _PAGES_AS_STORED = {f"is_{kind}": False for kind in ("lsm", "scanimage", "shaped", "imagej", "uniform")}

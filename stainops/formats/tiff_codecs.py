@@ -57,10 +57,9 @@ def decoder_of(page: TiffPage, tile_height: int) -> Callable[[memoryview], Sampl
             codecs.decode_jpeg, largest=largest, tables=page.jpegtables or b"", is_rgb=not is_ycbcr
         )
     if page.compression in JPEG_2000:
-        is_ycbcr = (is_ycbcr or page.compression == COMPRESSION.APERIO_JP2000_YCBC) and samples_per_tile(
-            page
-        ) > 1
-        return partial(codecs.decode_jpeg2000, largest=shape, is_ycbcr=is_ycbcr)
+        is_ycbcr |= page.compression == COMPRESSION.APERIO_JP2000_YCBC
+        is_colour = samples_per_tile(page) > 1
+        return partial(codecs.decode_jpeg2000, largest=shape, is_ycbcr=is_ycbcr and is_colour)
     if page.compression in _PICTURE_CODECS:
         decompress = TIFF.DECOMPRESSORS[page.compression]
         most = shape[0] * shape[1] * 4 * -(-page.bitspersample // 8)  # a stream that claims more fails

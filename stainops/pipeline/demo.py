@@ -1,10 +1,10 @@
 """A small synthetic archive of several centres, to try the real pipeline on."""
 
-import io
 import tempfile
 from pathlib import Path
 
 from stainops.errors import SetupError
+from stainops.formats.memory import image_file
 from stainops.report.picture import before_after
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
@@ -29,8 +29,6 @@ def make_archive(dest_url: str) -> tuple[Location, Location]:
 
 
 def draw_picture(dataset: Dataset) -> Location:
-    buffer = io.BytesIO()
-    before_after(dataset, Index(dataset).sorted_rows()).save(buffer, "PNG")
     picture = dataset.root / "before-after.png"
-    picture.write(buffer.getvalue())
+    picture.write(image_file(before_after(dataset, Index(dataset).sorted_rows()), "PNG"))
     return picture

@@ -1,6 +1,5 @@
 """A slide's normalised patches as files, under the paths that they have in SOURCE."""
 
-import io
 import itertools
 from pathlib import PurePosixPath
 
@@ -9,8 +8,9 @@ from PIL import Image
 
 from stainops.archive.patch_list import PatchList
 from stainops.errors import SetupError
+from stainops.formats.memory import image_file
 from stainops.storage import Location, concurrently
-from stainops.store.halving import Planes
+from stainops.store.pixels import Planes
 from stainops.training.reading import SlidePixels
 
 
@@ -27,11 +27,9 @@ def export_patches(slide: SlidePixels, patches: PatchList, folder: Location, qua
 
 
 def _encoded(planes: Planes, suffix: str, quality: int) -> bytes:
-    image, buffer = Image.fromarray(np.moveaxis(planes, 0, -1)), io.BytesIO()
+    image = Image.fromarray(np.moveaxis(planes, 0, -1))
     if suffix in (".jpg", ".jpeg"):
-        image.save(buffer, "JPEG", quality=quality, subsampling=0)
-    elif suffix in (".tif", ".tiff"):
-        image.save(buffer, "TIFF", compression="tiff_adobe_deflate")
-    else:
-        image.save(buffer, "PNG", compress_level=1)
-    return buffer.getvalue()
+        return image_file(image, "JPEG", quality=quality, subsampling=0)
+    if suffix in (".tif", ".tiff"):
+        return image_file(image, "TIFF", compression="tiff_adobe_deflate")
+    return image_file(image, "PNG", compress_level=1)

@@ -1,11 +1,11 @@
 """One picture of a comparison: a row for each slide, and a column for each method."""
 
-import io
 from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageOps
 
 from stainops.errors import SetupError
+from stainops.formats.memory import image_file
 from stainops.report.comparison import Trial
 from stainops.report.trial import NONE
 from stainops.storage import Location
@@ -49,6 +49,4 @@ def draw(trials: Sequence[Trial]) -> bytes:
             if result.flags:
                 pen.rectangle((left, top + CELL - 18, left + CELL - 1, top + CELL - 1), "white")
                 pen.text((left, top + CELL - 4), ", ".join(result.flags), _WARNING, anchor="ls", font_size=12)
-    file = io.BytesIO()
-    sheet.save(file, "PNG")
-    return file.getvalue()
+    return image_file(sheet, "PNG")

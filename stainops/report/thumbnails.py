@@ -1,16 +1,16 @@
 """The few pictures that lie inside the page, so that its summary needs no other file."""
 
 import base64
-import io
 from collections.abc import Sequence
 from contextlib import suppress
 
 from PIL import Image
 
 from stainops.errors import StorageError
+from stainops.formats.memory import image_file
 from stainops.report.groups import Change
 from stainops.store.dataset import Dataset
-from stainops.store.previews import read_preview
+from stainops.store.previews import typical_tile
 from stainops.store.tables import SlideRow
 
 # The last two are what Pillow raises for some damaged files.
@@ -20,8 +20,7 @@ UNAVAILABLE = (StorageError, OSError, SyntaxError, ValueError)
 def tile_pair(dataset: Dataset, row: SlideRow) -> Change[Image.Image] | None:
     """A typical tile of the slide. None if its preview is missing or damaged."""
     with suppress(*UNAVAILABLE):
-        preview = read_preview(dataset.ledger(row.key))
-        return Change(preview.before, preview.after)
+        return Change(*typical_tile(dataset.ledger(row.key)))
     return None
 
 
@@ -32,6 +31,4 @@ def embedded_pairs(dataset: Dataset, rows: Sequence[SlideRow]) -> list[tuple[Sli
 
 
 def _data_url(image: Image.Image) -> str:
-    buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=85)
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return f"data:image/jpeg;base64,{base64.b64encode(image_file(image, 'JPEG', quality=85)).decode()}"

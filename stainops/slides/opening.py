@@ -1,4 +1,4 @@
-"""Open a slide, whatever its format."""
+"""Recognise and open a slide, whatever its format."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,21 @@ from stainops.errors import UnreadableError
 from stainops.formats import faults, multifile
 from stainops.formats.header_file import HeaderFile
 from stainops.formats.library import LibrarySlide
-from stainops.formats.recognition import CZI, DICOM, JPEG, MIRAX, PNG, TIFF, VMS, VMU, format_of
+from stainops.formats.recognition import CZI, DICOM, JPEG, MIRAX, PNG, TIFF, VMS, VMU, Recognised, format_of
 from stainops.formats.slide import Slide
 from stainops.formats.staging import StagedFiles
 from stainops.storage import Entry
+
+
+def recognise(entry: Entry) -> Recognised | None:
+    """None if the file is no image or slide at all. Raises only `StorageError`: damage shows at open."""
+    file = HeaderFile(entry)
+    format = format_of(file)
+    if format == DICOM:
+        from stainops.formats.dicom_recognition import identify
+
+        return identify(file)
+    return Recognised(format) if format else None
 
 
 def open_slide(files: Sequence[Entry], mpp: float | None = None) -> Slide:

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_low
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,9 +58,8 @@ def sample_patches(slide: Slide, survey: Survey, region: Mask, seed: int) -> Pat
     if survey.downsample > factor > 1:
         mpp = slide.mpp and slide.mpp * factor
         clean &= ~np.stack([artefact_mask(patch, survey.white, mpp) for patch in reduced])
-    clean_native = clean.repeat(factor, axis=2).repeat(factor, axis=1)[
-        :, : native.shape[1], : native.shape[2]
-    ]
+    _, height, width, _ = native.shape
+    clean_native = clean.repeat(factor, axis=2).repeat(factor, axis=1)[:, :height, :width]
     return Patches(
         Sample(native, tissue_mask(native, survey.white) & clean_native, survey.white),
         _within_budget(Sample(reduced, tissue_mask(reduced, survey.white) & clean, survey.white), seed),
@@ -152,14 +152,12 @@ def _within_budget(sample: Sample, seed: int) -> Sample:
         return sample
     rows, columns = math.ceil(height / FIT_SIDE), math.ceil(width / FIT_SIDE)
     height, width = height // rows, width // columns
-    rgb, tissue = (
-        array[:, : rows * height, : columns * width]
-        .reshape(count, rows, height, columns, width, -1)
-        .swapaxes(2, 3)
-        .reshape(count * rows * columns, height, width, -1)
-        for array in (sample.rgb, sample.tissue[..., None])
-    )
-    crops = Sample(rgb, tissue[..., 0], sample.white)
+
+    def cut(array: NDArray[Any]) -> NDArray[Any]:
+        grid = array[:, : rows * height, : columns * width].reshape(count, rows, height, columns, width, -1)
+        return grid.swapaxes(2, 3).reshape(-1, height, width, *array.shape[3:])
+
+    crops = Sample(cut(sample.rgb), cut(sample.tissue), sample.white)
     return crops.subset(_fullest(crops.tissue.mean(axis=(1, 2)), MAX_PATCHES, seed))
 
 

@@ -198,8 +198,6 @@ def _hue_range(pairs: Sequence[tuple[RGB, Mask]], white: ArrayLike) -> float:
     total = np.maximum(np.concatenate(totals), 1e-6)
     if total.size < MIN_BLOCKS:
         return np.inf
-    colours = (np.array([np.concatenate(greens), np.concatenate(tilts)]) / total)[
-        :, total >= np.median(total)
-    ]
-    low, high = np.percentile(colours, [1, 99], axis=1)
+    colours = np.array([np.concatenate(greens), np.concatenate(tilts)]) / total
+    low, high = np.percentile(colours[:, total >= np.median(total)], [1, 99], axis=1)
     return float(np.linalg.norm(high - low))

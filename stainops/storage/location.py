@@ -105,11 +105,9 @@ class Location:
 
     def read_range(self, start: int, stop: int) -> bytes:
         """Bytes [start, stop); fewer if the file ends first."""
-        return (
-            request("read", self.url, lambda: self._backend.read(self.path, start, stop))
-            if stop > start
-            else b""
-        )
+        if stop <= start:
+            return b""
+        return request("read", self.url, lambda: self._backend.read(self.path, start, stop))
 
     def read_tail(self, size: int) -> bytes:
         """The last `size` bytes; fewer if the file is shorter."""

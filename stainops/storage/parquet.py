@@ -1,4 +1,4 @@
-"""Parquet from bytes."""
+"""Parquet to and from bytes."""
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,3 +9,9 @@ def open_parquet(content: bytes) -> pq.ParquetFile:
     copy = pa.BufferOutputStream()
     copy.write(content)
     return pq.ParquetFile(copy.getvalue())
+
+
+def parquet_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd")
+    return sink.getvalue().to_pybytes()

@@ -12,9 +12,8 @@ from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box, Slide
 from stainops.stains.colour_map import ColourMap
 from stainops.storage import Location
-from stainops.store.halving import Planes
 from stainops.store.layout import CHUNK, Block, Cell, Layout
-from stainops.store.pixels import ImageName, Pixels
+from stainops.store.pixels import ImageName, Pixels, Planes
 from stainops.store.records import Plan, Record
 from stainops.store.shards import Shard, seal_of
 

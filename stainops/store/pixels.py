@@ -1,14 +1,15 @@
 """What a slide's two images are made of, and how a chunk of either is compressed without loss."""
 
 from dataclasses import dataclass
-from typing import Final, Literal, Self, cast
+from typing import Any, Final, Literal, Self, cast
 
 import imagecodecs
 import numpy as np
+from numpy.typing import NDArray
 
-from stainops.store.halving import Planes
 from stainops.store.layout import CHUNK
 
+Planes = NDArray[Any]  # (c, y, x): float16 concentrations or uint8 RGB
 ImageName = Literal["concentrations", "normalized"]
 
 # lz4 takes half the time and an eighth more bytes, which cost more within a day of storage.

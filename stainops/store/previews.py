@@ -2,13 +2,12 @@
 
 import io
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageColor
 
 from stainops.errors import RejectedError
+from stainops.formats.memory import image_file
 from stainops.slides.fitting import Assessment
 from stainops.slides.morphology import erode
 from stainops.slides.survey import Survey
@@ -41,14 +40,6 @@ _GAP = 4  # between tiles
 _HATCH = 8  # pixels from one line to the next
 
 
-@dataclass(frozen=True)
-class Preview:
-    thumbnail: Image.Image
-    before: Image.Image
-    """A typical tile."""
-    after: Image.Image
-
-
 def pictures(assessment: Assessment, width: int, normalize: Callable[[RGB], RGB]) -> dict[str, bytes]:
     """The files for the ledger of a slide whose stored image is `width` wide."""
     whole = _shrunk(assessment.survey.overview)
@@ -70,12 +61,12 @@ def rejected_pictures(rejection: RejectedError) -> dict[str, bytes]:
     return _as_surveyed(rejection.survey, _shrunk(rejection.survey.overview))
 
 
-def read_preview(ledger: Location) -> Preview:
-    thumbnail, pair = (Image.open(io.BytesIO((ledger / name).read())) for name in (THUMBNAIL, EXAMPLE))
+def typical_tile(ledger: Location) -> tuple[Image.Image, Image.Image]:
+    """The first of the example's tiles, as scanned and normalised."""
+    pair = Image.open(io.BytesIO((ledger / EXAMPLE).read()))
     half = pair.width // 2
     width, height = min(half, TILE_SIDE), min(pair.height, TILE_SIDE)
-    before, after = (pair.crop((left, 0, left + width, height)) for left in (0, half))
-    return Preview(thumbnail, before, after)
+    return pair.crop((0, 0, width, height)), pair.crop((half, 0, half + width, height))
 
 
 def overlay(survey: Survey, size: tuple[int, int]) -> Image.Image:
@@ -99,7 +90,7 @@ def overlay(survey: Survey, size: tuple[int, int]) -> Image.Image:
 
 def _as_surveyed(survey: Survey, whole: RGB) -> dict[str, bytes]:
     masks = overlay(survey, (whole.shape[1], whole.shape[0]))
-    return {THUMBNAIL: _jpeg(whole), OVERLAY: _encoded(masks, "PNG")}
+    return {THUMBNAIL: _jpeg(whole), OVERLAY: image_file(masks, "PNG")}
 
 
 def _shrunk(overview: RGB) -> RGB:
@@ -135,10 +126,4 @@ def _in_two_columns(tiles: list[RGB]) -> RGB:
 
 
 def _jpeg(rgb: RGB) -> bytes:
-    return _encoded(Image.fromarray(rgb), "JPEG", quality=80)
-
-
-def _encoded(image: Image.Image, format: str, **options: Any) -> bytes:
-    buffer = io.BytesIO()
-    image.save(buffer, format, **options)
-    return buffer.getvalue()
+    return image_file(Image.fromarray(rgb), "JPEG", quality=80)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from stainops.formats.memory import image_file
 from stainops.slides.outlines import Outlines, traced
 from stainops.slides.survey import Survey
 from stainops.stains.density import Floats
@@ -44,22 +45,16 @@ def encoded_shares(survey: Survey, width: int) -> bytes:
         planes.append(np.asarray(plane.point(lambda share: round(share / _SHADE))))
     stack = Image.fromarray(np.vstack(planes))
     stack.putpalette([shade for shade in range(0, 256, _SHADE) for _ in "RGB"])
-    buffer = io.BytesIO()
-    stack.save(buffer, "PNG", compress_level=3)
-    return buffer.getvalue()
+    return image_file(stack, "PNG", compress_level=3)
 
 
-def read_shares(ledger: Location, max_cells: int | None = None) -> Shares:
-    """`max_cells` bounds each side of the grid. A large slide's whole grid takes 100 MB."""
-    return decoded_shares((ledger / MASKS).read(), max_cells)
+def read_shares(ledger: Location) -> Shares:
+    return decoded_shares((ledger / MASKS).read())
 
 
-def decoded_shares(png: bytes, max_cells: int | None = None) -> Shares:
+def decoded_shares(png: bytes) -> Shares:
     def shares(shades: NDArray[np.uint8]) -> Floats:
-        plane = Image.fromarray(shades)
-        if max_cells:
-            plane.thumbnail((max_cells, max_cells), Image.Resampling.BOX, None)
-        return np.asarray(plane, np.float32) / 255
+        return np.ascontiguousarray(shades, np.float32) / 255
 
     image = Image.open(io.BytesIO(png))
     if image.mode == "RGB":  # format 1

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from stainops.storage import Location
-from stainops.storage.parquet import open_parquet
+from stainops.storage.parquet import open_parquet, parquet_bytes
 from stainops.store.records import Record, Result
 
 Numbers = list[float] | None
@@ -103,8 +102,10 @@ def write_tables(root: Location, rows: Sequence[SlideRow]) -> None:
             name = f"table_{name}"
         headings[name] = heading
         slides = slides.append_column(name, pa.array([row.columns.get(heading) for row in rows], pa.string()))
-    write_parquet(root / "slides.parquet", slides.replace_schema_metadata({_HEADINGS: json.dumps(headings)}))
-    write_parquet(root / "centres.parquet", _table(CentreRow.__annotations__, by_centre(rows)))
+    (root / "slides.parquet").write(
+        parquet_bytes(slides.replace_schema_metadata({_HEADINGS: json.dumps(headings)}))
+    )
+    (root / "centres.parquet").write(parquet_bytes(_table(CentreRow.__annotations__, by_centre(rows))))
 
 
 def read_slides(root: Location) -> list[SlideRow] | None:
@@ -121,12 +122,6 @@ def read_slides(root: Location) -> list[SlideRow] | None:
 def _row(cells: dict[str, Any], headings: Mapping[str, str]) -> SlideRow:
     columns = {heading: cells[name] for name, heading in headings.items() if cells[name] is not None}
     return SlideRow.model_validate({"usable": cells["has_output"]} | cells | {"columns": columns})
-
-
-def write_parquet(location: Location, table: pa.Table) -> None:
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd")
-    location.write(sink.getvalue().to_pybytes())
 
 
 def _table(hints: Mapping[str, Any], rows: Sequence[SlideRow | CentreRow]) -> pa.Table:

@@ -78,9 +78,8 @@ def _focus_map(slide: SourcePixels, level: int, cells: list[Cell], kept: Locatio
         rgb = slide.read("normalized", level, slide.layout.box(level, cell)).transpose(1, 2, 0)
         return sharpness(rgb, tissue_mask(rgb, 255)) if min(rgb.shape[:2]) >= _LEAST_SIDE else math.nan
 
-    focus[tuple(np.transpose(cells))] = measured = np.array(
-        slide.each("normalized", measure, cells), np.float32
-    )
+    measured = np.array(slide.each("normalized", measure, cells), np.float32)
+    focus[tuple(np.transpose(cells))] = measured
     if kept:
         np.save(buffer := io.BytesIO(), measured)
         kept.write(key, buffer.getvalue())

@@ -68,9 +68,8 @@ def write_tiles(
         roster = _roster(dataset.root, rows, options, result.notices)
         drawings = Drawings([row.slide_id for row in rows], options, result.notices)
         usable = [row for row in rows if row.usable]
-        cutter = (PatchCutter if usable[0].patch_facts else SlideCutter)(
-            dataset, usable, options, result.notices
-        )
+        kind = PatchCutter if usable[0].patch_facts else SlideCutter
+        cutter = kind(dataset, usable, options, result.notices)
         slides, target = enrol(rows, cutter.examples, drawings.classes, roster, options, result.notices)
         lasting = {"splits": roster.splits.proportions, "patient_from": roster.patient_from}
         provenance = table.Provenance(

@@ -15,9 +15,9 @@ from stainops.slides import opening
 from stainops.stains.colour_map import ColourMap
 from stainops.storage import concurrently
 from stainops.store.dataset import Dataset
-from stainops.store.halving import Planes, halve
+from stainops.store.halving import halve
 from stainops.store.images import kept_chunks, paste_chunk, stored_images, transformed_chunks
-from stainops.store.pixels import ImageName, Pixels
+from stainops.store.pixels import ImageName, Pixels, Planes
 from stainops.store.records import Plan
 from stainops.store.sources import open_source
 from stainops.training.stamps import outdated
@@ -57,9 +57,8 @@ class SourcePixels:
         for top in range(0, mosaic.rows, step):
             rows = min(step, mosaic.rows - top)
             band = self.read(image, 0, Box(0, top * mosaic.height, self.layout.width, rows * mosaic.height))
-            grid = band.reshape(-1, rows, mosaic.height, mosaic.columns, mosaic.width).transpose(
-                1, 3, 0, 2, 4
-            )
+            grid = band.reshape(-1, rows, mosaic.height, mosaic.columns, mosaic.width)
+            grid = grid.transpose(1, 3, 0, 2, 4)
             yield grid.reshape(-1, *grid.shape[2:])[: mosaic.count - top * mosaic.columns]
 
     def url(self, image: Readable) -> str:
@@ -117,7 +116,7 @@ class SlidePixels(SourcePixels):
     def __init__(self, dataset: Dataset, slide_id: str, key: str | None = None) -> None:
         """`key` is the one that the slide must still have."""
         self._dataset = dataset
-        self._marker = dataset.folder(slide_id) / "zarr.json"
+        self._marker = dataset.record_file(slide_id)
         self._marker_seen = self._marker.entry()
         plan = dataset.finished(slide_id)
         if key not in (None, plan.record.key):

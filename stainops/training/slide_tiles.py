@@ -15,7 +15,7 @@ from PIL import Image
 from stainops.errors import SetupError
 from stainops.formats.slide import Box
 from stainops.stains.colour_map import Jitter
-from stainops.store.halving import Planes
+from stainops.store.pixels import Planes
 from stainops.store.tables import SlideRow
 from stainops.training.grid import level_for
 from stainops.training.reading import Readable, SourcePixels

@@ -47,18 +47,8 @@ SCHEMA = pa.schema(
     }
 )
 
-_NOT_IN_FORMAT_1 = {
-    "fold",
-    "folds",
-    "fat",
-    "faint",
-    "target",
-    "value",
-    "event",
-    "usual_split",
-    "patch",
-    "key",
-}
+_NOT_IN_FORMAT_1 = {"fold", "folds", "fat", "faint", "target", "value", "event",
+                    "usual_split", "patch", "key"}  # fmt: skip
 _PROVENANCE = b"stainops"
 _BATCH_ROWS = 1 << 17
 

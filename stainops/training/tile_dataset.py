@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stainops.errors import SetupError
 from stainops.store.dataset import Dataset
-from stainops.store.halving import Planes
+from stainops.store.pixels import Planes
 from stainops.training.augmentation import StainJitter
 from stainops.training.epochs import Epochs
 from stainops.training.reading import SlidePixels, needs_source
@@ -136,9 +136,8 @@ class TileDataset:
     def _read(self, index: int, jitter: NDArray[np.float64] | None) -> Planes:
         number, x, y, span, _ = self._selection.tiles[index].item()
         slide, size = self._open(number)
-        return SlideTiles(slide, Positions(np.array([[x, y]]), span, size), self._output).images([0], jitter)[
-            0
-        ]
+        tiles = SlideTiles(slide, Positions(np.array([[x, y]]), span, size), self._output)
+        return tiles.images([0], jitter)[0]
 
 
 def _opened(dataset: Dataset, selection: Selection, number: int) -> tuple[SlidePixels, int]:

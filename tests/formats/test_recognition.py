@@ -3,7 +3,8 @@ from PIL import Image
 from pydicom import uid
 
 from stainops.errors import UnreadableError
-from stainops.formats.recognition import SLIDE_SUFFIXES, Recognised, recognise
+from stainops.formats.recognition import SLIDE_SUFFIXES, Recognised
+from stainops.slides.opening import recognise
 from stainops.storage import Location
 from tests.support.slide_files import opened, picture
 from tests.support.slide_files.dicoms import SERIES, write_instance, write_series

@@ -7,8 +7,8 @@ import numpy as np
 
 from stainops.stains.compiling import compiler
 from stainops.stains.density import RGB
-from stainops.store.halving import Planes
 from stainops.store.layout import CHUNK
+from stainops.store.pixels import Planes
 
 SUBSAMPLING = (2, 2)
 

@@ -11,10 +11,10 @@ import numpy as np
 from stainops.errors import DamagedError, MissingError
 from stainops.stains.density import Mask
 from stainops.storage import Location
-from stainops.store.halving import Planes
 from stainops.store.layout import BLOCK_CHUNKS, Block, Cell
 from stainops.store.outputs.writer import Damage, EncodedLevels, Files
 from stainops.store.outputs.zarr_writer import ZarrWriter
+from stainops.store.pixels import Planes
 from stainops.store.shards import Checksummed, Shard, seal_of, with_checksum
 
 

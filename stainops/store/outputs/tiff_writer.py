@@ -15,12 +15,12 @@ from stainops.errors import DamagedError, MissingError
 from stainops.formats.slide import Box
 from stainops.stains.density import Mask
 from stainops.storage import Location
-from stainops.store.halving import Planes
 from stainops.store.layout import Block, Cell
 from stainops.store.outputs.jpeg import JpegTiles
 from stainops.store.outputs.tiff_file import SealedTiff
 from stainops.store.outputs.tiff_header import TileTable, header
 from stainops.store.outputs.writer import Damage, EncodedLevels, Files, Writer
+from stainops.store.pixels import Planes
 from stainops.store.shards import CHECKSUM_BYTES, Shard, seal_of, with_checksum
 
 QUALITY = 80

@@ -8,11 +8,10 @@ from functools import partial
 from stainops.formats.slide import Box
 from stainops.stains.density import Mask
 from stainops.storage import Location
-from stainops.store.halving import Planes
+from stainops.store.halving import BlockPyramid
 from stainops.store.images import Chunks
 from stainops.store.layout import Block, Cell, Layout
-from stainops.store.pixels import Pixels
-from stainops.store.pyramid import BlockPyramid
+from stainops.store.pixels import Pixels, Planes
 from stainops.store.records import Record
 from stainops.store.shards import Checksummed, with_checksum
 

@@ -11,11 +11,12 @@ from stainops.errors import DamagedError
 from stainops.formats.slide import Box
 from stainops.stains.density import Mask
 from stainops.storage import Location
-from stainops.store.halving import Planes, halve_into
+from stainops.store.halving import halve_into
 from stainops.store.images import StoredImage
 from stainops.store.layout import CHUNK, Block
 from stainops.store.outputs import zarr_metadata
 from stainops.store.outputs.writer import Damage, EncodedLevels, Files, Writer, write_files
+from stainops.store.pixels import Planes
 
 _AT_ONCE = 4  # shards in memory
 
