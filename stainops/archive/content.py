@@ -83,6 +83,11 @@ def sampled(file: Entry) -> str:
     return hashlib.sha256(b"".join(samples)).hexdigest()[:32]
 
 
+def stored_checksum(files: Sequence[Entry]) -> str | None:
+    """What a bucket can tell without a read."""
+    return _joined(files[0].location.each(Entry.checksum, files))
+
+
 def _checksum(file: Entry, *, must_compare: bool) -> str | None:
     """The store's own or, where no tile table would show a change, the MD5 that any copy has too."""
     stored = file.checksum()

@@ -18,6 +18,13 @@ class _Said(NamedTuple):
     table: str
 
 
+class _Standing(NamedTuple):
+    """Of the rows that fit one slide, those that sort first speak for it."""
+
+    is_by_former_name: bool
+    is_loose: bool
+
+
 def from_tables(
     tables: Sequence[CohortTable], known: Mapping[str, str], patients: Mapping[str, str | None]
 ) -> tuple[dict[str, Facts], list[str]]:
@@ -41,8 +48,7 @@ def from_tables(
 def _by_slide(table: CohortTable, known: Mapping[str, str], notices: list[str]) -> RowsOf:
     matches = match_names({row.slide for row in table.rows if row.slide}, known)
     fitting = {name: list(dict.fromkeys(map(known.__getitem__, m.slide_ids))) for name, m in matches.items()}
-    sure: RowsOf = defaultdict(list)
-    likely: RowsOf = defaultdict(list)
+    claims: dict[str, list[tuple[_Standing, Row]]] = defaultdict(list)
     unmatched, ambiguous = [], []
 
     def cite(row: Row) -> str:
@@ -59,18 +65,27 @@ def _by_slide(table: CohortTable, known: Mapping[str, str], notices: list[str]) 
                 "and is applied to none; write its whole path under SOURCE"
             )
         else:
-            (sure if matches[row.slide].fit <= Fit.SHORTENED else likely)[slide_ids[0]].append(row)
-    # Where "7" stands beside "007", or "b/x.svs" beside "a/x.svs", the table tells two slides apart.
-    for slide_id, claims in likely.items():
-        if slide_id in sure or len({row.slide for row in claims}) > 1:
-            unmatched += [
-                f"{cite(r)} matches no slide: another row may be that of {slide_id!r}" for r in claims
-            ]
+            match = matches[row.slide]
+            standing = _Standing(slide_ids[0] not in match.slide_ids, match.fit > Fit.SHORTENED)
+            claims[slide_ids[0]].append((standing, row))
+    # Where "7" stands beside "007", "b/x.svs" beside "a/x.svs", or a slide's old name beside its new one,
+    # the table tells two slides apart.
+    rows_of: RowsOf = {}
+    for slide_id, own in claims.items():
+        best = min(standing for standing, _ in own)
+        rows = [row for standing, row in own if standing == best]
+        if best.is_loose and len({row.slide for row in rows}) > 1:
+            rows = []
         else:
-            sure[slide_id] = claims
+            rows_of[slide_id] = rows
+        unmatched += [
+            f"{cite(row)} matches no slide: another row may be that of {slide_id!r}"
+            for standing, row in own
+            if standing != best or not rows
+        ]
     notices += shortened(unmatched, f"rows of {table.name} match no slide")
     notices += shortened(ambiguous, f"rows of {table.name} match several slides")
-    return sure
+    return rows_of
 
 
 def _by_patient(table: CohortTable, patients: Mapping[str, str | None], notices: list[str]) -> RowsOf:

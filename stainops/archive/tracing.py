@@ -21,6 +21,8 @@ class Traces:
     contents: dict[str, Content] = field(default_factory=dict)
     """Of the files that had to be looked into."""
     faults: dict[str, str] = field(default_factory=dict)
+    left_behind: list[str] = field(default_factory=list)
+    """Not listed: the slides that had left the archive before it moved to SOURCE."""
 
 
 def trace(
@@ -45,26 +47,63 @@ def trace(
         if (namesake := missing.get(slide.id)) and _is_same(slide, traces.contents[slide.id], namesake):
             traces.known_as[slide.id] = missing.pop(slide.id).slide_id
 
-    for slide in sound:
-        namesake = missing.get(slide.id)
-        if namesake and not _is_replaced_by(slide, namesake, moved_from):
-            traces.faults.setdefault(slide.id, _taken(namesake, slide))
-
-    by_digest = defaultdict(list)
-    for one in missing.values():
-        if one.slide_id not in traces.faults:
-            by_digest[one.source_digest].append(one)
-    for slide in read:
-        if slide.id not in traces.known_as and slide.id not in traces.faults:
-            content = traces.contents[slide.id]
-            alike = by_digest[content.source_digest]
-            alike.sort(key=lambda one: _name(one.slide_id) != _name(slide.id))
-            for one in alike:
-                if _is_same(slide, content, one) and _has_left(one, source, moved_from):
-                    traces.known_as[slide.id] = one.slide_id
-                    alike.remove(one)
-                    break
+    # An unreadable file may still be the slide whose name it has.
+    sought = [one for one in missing.values() if one.slide_id not in traces.faults]
+    strangers = [slide for slide in read if slide.id not in traces.known_as]
+    traces.known_as |= _renamed(strangers, traces.contents, sought, source, moved_from)
+    _refuse_taken_names(traces, sound, missing, moved_from)
+    if slides and slides[0].location != source:  # one file is no archive
+        traces.left_behind = _left_behind(traces, known, source, moved_from)
     return traces
+
+
+def _left_behind(
+    traces: Traces, known: Mapping[str, Identity], source: Location, moved_from: str | None
+) -> list[str]:
+    """Where slides have come to SOURCE under the same IDs, their archive has moved."""
+    come = (known[i] for i, known_as in traces.known_as.items() if i == known_as)
+    homes = {_home(one) for one in come if not one.is_from(source, None)}
+    seen = {*traces.known_as.values(), *traces.faults}
+    others = [one for one in known.values() if homes and one.slide_id not in seen and _home(one) in homes]
+    have_left = concurrently(lambda one: _has_left(one, source, moved_from), others)
+    return [one.slide_id for one, has_left in zip(others, have_left, strict=True) if has_left]
+
+
+def _renamed(
+    slides: Sequence[ListedSlide],
+    contents: Mapping[str, Content],
+    sought: Sequence[Identity],
+    source: Location,
+    moved_from: str | None,
+) -> dict[str, str]:
+    """Each sought slide goes to one file at most. Among copies, a file takes the one of its own name."""
+    known_as, by_digest = {}, defaultdict(list)
+    for one in sought:
+        by_digest[one.source_digest].append(one)
+    for slide in slides:
+        alike = by_digest[contents[slide.id].source_digest]
+        alike.sort(key=lambda one: _name(one.slide_id) != _name(slide.id))
+        for one in alike:
+            if _is_same(slide, contents[slide.id], one) and _has_left(one, source, moved_from):
+                known_as[slide.id] = one.slide_id
+                alike.remove(one)
+                break
+    return known_as
+
+
+def _refuse_taken_names(
+    traces: Traces, slides: Sequence[ListedSlide], missing: Mapping[str, Identity], moved_from: str | None
+) -> None:
+    """A name is free if its owner is renamed. A rename that is refused frees none, which may refuse more."""
+    claims = {
+        slide.id: _taken(owner, slide)
+        for slide in slides
+        if (owner := missing.get(slide.id)) and not _is_replaced_by(slide, owner, moved_from)
+    }
+    while refused := claims.keys() - traces.faults.keys() - set(traces.known_as.values()):
+        for slide_id in refused:
+            traces.faults[slide_id] = claims[slide_id]
+            traces.known_as.pop(slide_id, None)
 
 
 def _content(slide: ListedSlide, namesake: Identity | None) -> Content:
@@ -109,6 +148,11 @@ def _taken(owner: Identity, newcomer: ListedSlide) -> str:
         for url, endpoint in [(owner.source, owner.source_endpoint), (newcomer.url, newcomer.endpoint)]
     )
     return f"its ID belongs to {theirs}, not to {ours}; use another DEST, or --moved-from if it replaces that"
+
+
+def _home(known: Identity) -> tuple[str, str | None]:
+    """The SOURCE that it was listed under."""
+    return known.source.removesuffix(known.slide_id), known.source_endpoint
 
 
 def _name(slide_id: str) -> str:

@@ -26,13 +26,13 @@ def forget(
         raise SetupError("say whom to forget, with --patient ID or --slide GLOB")
     with editing(dest) as editor:
         erasure = forgetting.select(editor.index, patient or [], slide or [])
-        lines = [[row.slide_id, row.patient or "", row.status] for row in erasure.slides]
-        lines += [[slide_id, "", "unfinished"] for slide_id in erasure.unfinished]
-        show_table("To delete", ["slide", "patient", "status"], lines, text=3)
+        versions = ((row.slide_id, row.patient or "") for row in erasure.slides)
+        lines = [list(version) for version in dict.fromkeys(versions)]
+        show_table("To delete", ["slide", "patient"], lines, text=2)
         say("With them go their images, pictures, decisions, splits, tiles in every index, and features.")
         if sys.stdin.isatty() and not yes and not typer.confirm("Delete them for good?", err=True):
             raise StainopsError("nothing was deleted")
         forgetting.forget(editor.index, erasure)
-    say(f"{len(lines)} slides are forgotten. {forgetting.OUT_OF_REACH}")
+    say(f"{len({name for name, _ in lines})} slides are forgotten. {forgetting.OUT_OF_REACH}")
     for slide_id in erasure.relatives:
         complain(f"{slide_id} stays, but seems to show the same glass; forget it too if it does")

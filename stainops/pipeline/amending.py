@@ -3,15 +3,32 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
+from stainops.archive import keys
+from stainops.archive.content import Content, stored_checksum
 from stainops.archive.identity import Identity
 from stainops.archive.listing import ListedSlide
 from stainops.errors import StorageError
+from stainops.pipeline.backlog import Backlog
 from stainops.store.index import Index
-from stainops.store.moving import Move, move
+from stainops.store.moving import Move, abandon, move, prune
 from stainops.store.outputs import publish
 from stainops.store.records import Record, SourceFile
 from stainops.store.sources import keep_patches
 from stainops.store.tables import SlideRow
+
+
+def clear_away(index: Index, backlog: Backlog) -> None:
+    """End the failures that are over, and delete what was begun of slides that this run will not resume."""
+    dataset = index.dataset
+    renames = [(old, row.slide_id) for old, row in backlog.to_amend.items() if old != row.slide_id]
+    resumed = backlog.to_try.difference(*renames)  # under a name that changes hands, it was another slide's
+    begun = {*backlog.ended_failures, *index.pending, *(one.slide_id for one in dataset.under_way())}
+    given_up = {slide_id for slide_id in begun - resumed if not keys.fault_of(slide_id)}
+    for slide_id in backlog.ended_failures:
+        index.fail(slide_id, None)
+    dataset.root.each(lambda slide_id: abandon(dataset, slide_id), given_up)
+    prune(dataset, given_up)
+    index.reload(given_up - index.rows.keys())
 
 
 def amend(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[str, ListedSlide]) -> None:
@@ -19,15 +36,15 @@ def amend(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[str, Liste
     dataset = index.dataset
 
     def amended(slide_id: str) -> Record | None:
-        row, record = rows[slide_id], dataset.record(slide_id)
-        if record and (slide := listed.get(row.slide_id)):
-            record = record.replace(
-                Identity.part_of(row), source_files=tuple(map(SourceFile.of, slide.files))
-            )
-            with suppress(StorageError):  # it may lie in cold storage by now
-                record = record if record.is_thorough else record.replace(slide.content())
+        if not (record := dataset.record(slide_id)):
+            return None
+        row = rows[slide_id]
+        record = record.replace(Identity.part_of(row), row.description, mpp=row.mpp, outputs=row.outputs)
+        if slide := listed.get(row.slide_id):
             keep_patches(dataset, record.key, slide)
-        return record and record.replace(row.description, mpp=row.mpp, outputs=row.outputs)
+            files = tuple(map(SourceFile.of, slide.files))
+            record = record.replace(_thorough(Content.part_of(record), slide), source_files=files)
+        return record
 
     def is_moved(slide_id: str, record: Record) -> bool:
         return (record.slide_id, record.outputs) != (slide_id, index.rows[slide_id].outputs)
@@ -48,3 +65,14 @@ def amend(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[str, Liste
             index.put(slide_id, None)
     for record in records.values():
         index.put(record.slide_id, SlideRow.of(record))
+
+
+def _thorough(known: Content, slide: ListedSlide) -> Content:
+    """Format 1 kept only samples. Of an object in cold storage, the bucket still gives the checksum."""
+    if known.is_thorough:
+        return known
+    with suppress(StorageError):
+        return content if known.has_content_of(content := slide.content()) else known
+    with suppress(StorageError):
+        return known.replace(source_checksum=stored_checksum(slide.files))
+    return known

@@ -18,7 +18,7 @@ from stainops.storage import PARTIAL_SUFFIX, Entry, Location
 from stainops.store.dataset import Dataset
 from stainops.store.images import Chunks, transformed_chunks
 from stainops.store.layout import Block
-from stainops.store.moving import commit
+from stainops.store.moving import commit, finish_commit
 from stainops.store.outputs import writers_of
 from stainops.store.outputs.writer import Files, Writer, encode_chunks, write_files
 from stainops.store.records import Plan
@@ -60,6 +60,10 @@ def apply_block(work: Work, block: Block, *children: Chunks) -> Chunks:
 def finish_slide(work: Work, *children: Chunks) -> None:
     """Write the top block, which for a small slide is the only one, and mark the slide complete."""
     writers, top, record = work.writers(), work.plan.layout().top, work.plan.record
+    if work.plan.replaces:
+        work.dataset.fence()
+        if finish_commit(work.dataset, record):
+            return
     if (top.tier or children) and work.dataset.unstaged().record(record.slide_id) == record:
         work.dataset.fence()  # an earlier try died while it cleared up
         work.dataset.attempt(record.slide_id).delete_tree()

@@ -8,7 +8,7 @@ from itertools import chain
 from stainops.api import load_prior
 from stainops.engine import Failure
 from stainops.errors import SetupError
-from stainops.pipeline.discover import Job
+from stainops.pipeline.backlog import Job
 from stainops.pipeline.estimate import first_record, opened_in_time
 from stainops.pipeline.processing import engine_for
 from stainops.settings import Settings

@@ -1,6 +1,5 @@
 """What every writer does first, and how a command other than a run changes a dataset."""
 
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,13 +14,12 @@ from stainops.store.lease import Lease
 from stainops.store.migration import migrated
 from stainops.store.moving import finish_moves
 
-log = logging.getLogger(__name__)
-
 
 def recovered(dataset: Dataset) -> Index:
     """The index of a dataset whose lease is held: migrated, and with a killed writer's moves finished."""
     moved = finish_moves(dataset)
     index = migrated(dataset)
+    index.begin(moved)
     index.reload(moved)
     for row in index.notice_deletions():
         dataset.ledger(row.key).delete_tree()  # its pictures must not outlive it

@@ -8,7 +8,7 @@ from stainops.engine.watchdog import allow
 from stainops.errors import RejectedError
 from stainops.formats.slide import Slide
 from stainops.pipeline.accepting import OVERRULED
-from stainops.pipeline.discover import Job
+from stainops.pipeline.backlog import Job
 from stainops.store import previews
 from stainops.store.dataset import FORMAT_VERSION, Dataset
 from stainops.store.drawn import read_drawn

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from stainops.errors import SetupError, StainopsError, StorageError
 from stainops.pipeline.apply import Work, encode_block
-from stainops.pipeline.discover import Job, discover
+from stainops.pipeline.backlog import Job
+from stainops.pipeline.discover import discover
 from stainops.pipeline.estimate import first_record
 from stainops.pipeline.recipe import preflight, stand_in, with_outputs
 from stainops.settings import Settings

@@ -1,7 +1,8 @@
 """`stainops forget`: remove every trace of a patient or of slides from a dataset, for good."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from stainops.archive import keys
 from stainops.archive.labelling import gist
 from stainops.errors import SetupError
 from stainops.pipeline.accepting import fits
+from stainops.pipeline.amending import amend
 from stainops.pipeline.recipe import FORGOTTEN
 from stainops.storage import PARTIAL_SUFFIX, Location
 from stainops.store.dataset import Dataset
@@ -30,54 +32,60 @@ class Erasure:
     """What is to be forgotten."""
 
     slides: list[SlideRow]
+    """Every version of each, the table's first."""
     patients: list[str]
-    unfinished: list[str]
-    """The IDs of slides that a killed run left under way."""
     relatives: list[str]
     """The IDs of slides that stay, although they show the same glass as one that goes."""
 
 
 def select(index: Index, patients: Collection[str], globs: Collection[str]) -> Erasure:
     """The slides of these patients however spelt, those whose ID fits or once fitted a glob, and copies."""
-    rows = with_their_patients(index.dataset, index.sorted_rows())
-    gists = {gist(patient) for patient in patients}
+    root, rows = index.dataset.root, _all_rows(index)
+    named = []
+    for patient in patients:
+        if not (own := [row for row in rows if row.patient and gist(row.patient) == gist(patient)]):
+            raise SetupError(f"no slide of {root} is of the patient {patient!r}; nothing is deleted")
+        named += own
+    present = {row.slide_id for row in rows}
+    for glob in globs:  # a name that has changed hands means its present owner
+        names = ((row, {row.slide_id} | (set(row.former_ids) - present)) for row in rows)
+        if not (own := [row for row, its in names if any(fits(name, glob) for name in its)]):
+            raise SetupError(f"no slide of {root} fits {glob!r}; nothing is deleted")
+        named += own
 
-    def is_named(names: Collection[str]) -> bool:
-        return any(fits(name, glob) for name in names for glob in globs)
-
-    named = [
-        row
-        for row in rows
-        if (row.patient and gist(row.patient) in gists) or is_named([row.slide_id, *row.former_ids])
+    alike = defaultdict(list)
+    for row in named:
+        alike[row.source_digest].append(row)
+    copies = [
+        row for row in rows if row.source_digest and any(map(row.has_content_of, alike[row.source_digest]))
     ]
-    originals = {row.duplicate_of or row.slide_id for row in named}
-    slides = [row for row in rows if (row.duplicate_of or row.slide_id) in originals]
-    unfinished = sorted(slide_id for slide_id in index.pending if is_named([slide_id]))
+    ids = {row.slide_id for row in (*named, *copies)}
+    slides = [row for row in rows if row.slide_id in ids]
     glass = {row.same_glass_as for row in slides if row.same_glass_as}
-    relatives = [row.slide_id for row in rows if row.same_glass_as in glass and row not in slides]
+    relatives = [row.slide_id for row in rows if row.same_glass_as in glass and row.slide_id not in ids]
+    return Erasure(slides, list(patients), relatives)
 
-    known = {gist(row.patient) for row in slides if row.patient}
-    if unknown := [patient for patient in patients if gist(patient) not in known]:
-        raise SetupError(
-            f"no slide of {index.dataset.root} is of the patient {unknown[0]!r}; nothing is deleted"
-        )
-    names = [*unfinished, *(name for row in slides for name in (row.slide_id, *row.former_ids))]
-    if unmet := [glob for glob in globs if not any(fits(name, glob) for name in names)]:
-        raise SetupError(f"no slide of {index.dataset.root} fits {unmet[0]!r}; nothing is deleted")
-    return Erasure(slides, list(patients), unfinished, relatives)
+
+def _all_rows(index: Index) -> list[SlideRow]:
+    """The table's, and what it hides: replacements that failed, and slides that a killed run had begun."""
+    begun = (SlideRow.of(record).replace(status="failed") for record in index.dataset.under_way())
+    hidden = [*index.failures.values(), *begun]
+    return [*with_their_patients(index.dataset, index.sorted_rows()), *hidden]
 
 
 def forget(index: Index, erasure: Erasure) -> None:
     """Needs the lease. The records go last, so that after a kill the same command finds the slides again."""
     dataset, slides = index.dataset, erasure.slides
-    ids = {*erasure.unfinished, *(row.slide_id for row in slides)}
-    stay = [row for row in (*index.rows.values(), *index.failures.values()) if row.slide_id not in ids]
-    names = ids | ({name for row in slides for name in row.former_ids} - {row.slide_id for row in stay})
+    ids = {row.slide_id for row in slides}
+    stay = [row for row in _all_rows(index) if row.slide_id not in ids]
+    names = ids | {name for row in slides for name in row.former_ids}
     Forgotten.read(dataset.root).add(dataset.root, slides, erasure.patients)
     index.begin(ids)
 
     forget_slides(dataset, slides, erasure.patients)
     dataset.root.each(Location.delete, list(_by_products(dataset, names, stay)))
+    _drop_former_names(index, names - {row.slide_id for row in stay}, ids)
+    dataset.root.each(lambda row: _renew_plan(dataset, row), [row for row in stay if row.has_output])
     manifest = dataset.manifest
     if any(name in manifest.reference_origin for name in (*names, *(row.source for row in slides))):
         settings = manifest.settings.model_copy(update={"reference": FORGOTTEN})
@@ -95,12 +103,36 @@ def forget(index: Index, erasure: Erasure) -> None:
         index.put(slide_id, None)
 
 
+def _drop_former_names(index: Index, names: set[str], leaving: set[str]) -> None:
+    """A slide that stays may once have been filed under the name of one that goes."""
+
+    def without(rows: Mapping[str, SlideRow]) -> dict[str, SlideRow]:
+        return {
+            slide_id: row.replace(former_ids=tuple(name for name in row.former_ids if name not in names))
+            for slide_id, row in rows.items()
+            if slide_id not in leaving and names.intersection(row.former_ids)
+        }
+
+    amend(index, without(index.rows), {})
+    for slide_id, failure in without(index.failures).items():
+        index.fail(slide_id, failure)
+
+
+def _renew_plan(dataset: Dataset, row: SlideRow) -> None:
+    """A plan has its slide's name and patient as they were at first, and either may have been a mistake."""
+    plan = dataset.plan(row.key)
+    if plan and (plan.record.source, plan.record.description) != (row.source, row.description):
+        dataset.write_plan(dataset.finished(row.slide_id))
+
+
 def _by_products(dataset: Dataset, names: Collection[str], stay: Collection[SlideRow]) -> Iterator[Location]:
     """Their features, and all in the ledger that belongs to no slide that stays."""
     for entry in (features := dataset.root / "features").entries():
         if (entry.location.key_under(features) or "").partition("/")[2].removesuffix(".h5") in names:
             yield entry.location
-    claimed = {dataset.ledger(row.key).name for row in stay} | {row.outlines for row in stay}
+    claimed = {row.outlines for row in stay}
+    for row in stay:
+        claimed |= {dataset.ledger(row.key).name, dataset.attempt(row.slide_id).name}
     for folder in ("slides", "attempts", "outlines"):
         for entry in (place := dataset.root / f"ledger/{folder}").entries():
             if (entry.location.key_under(place) or "").split("/")[0].split(".")[0] not in claimed:

@@ -9,7 +9,7 @@ from dask.task_spec import Task, TaskRef
 
 from stainops.engine import Engine, Failure, open_engine
 from stainops.pipeline.apply import Work, apply_block, finish_slide
-from stainops.pipeline.discover import Job
+from stainops.pipeline.backlog import Job
 from stainops.pipeline.estimate import estimate
 from stainops.pipeline.progress import Progress
 from stainops.pipeline.restoring import restore_ledger

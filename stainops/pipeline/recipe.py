@@ -7,7 +7,7 @@ import numpy as np
 from stainops.api import load_prior, load_profile
 from stainops.archive.triage import Kind, triage
 from stainops.errors import SetupError, StainopsError
-from stainops.pipeline.discover import Archive, list_archive
+from stainops.pipeline.intake import Archive, list_archive
 from stainops.settings import Recipe, Settings
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.profile import StainProfile

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.filesize import decimal
 
 from stainops.errors import SetupError
-from stainops.pipeline.discover import Job
+from stainops.pipeline.backlog import Job
 from stainops.pipeline.forecast import sampled_cost
 from stainops.settings import Output
 from stainops.store.dataset import Dataset

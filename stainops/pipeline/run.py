@@ -7,22 +7,22 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any, Self
 
-from stainops.archive import keys
 from stainops.archive.labelling import cohort_notices
 from stainops.errors import SetupError, StorageError
 from stainops.pipeline import accepting, recipe
-from stainops.pipeline.amending import amend
-from stainops.pipeline.discover import Backlog, Job, discover, list_archive, memo_file
+from stainops.pipeline.amending import amend, clear_away
+from stainops.pipeline.backlog import Backlog, Job
+from stainops.pipeline.discover import discover
 from stainops.pipeline.editing import recovered
+from stainops.pipeline.intake import Archive, list_archive, memo_file
 from stainops.pipeline.progress import Progress, Watcher
 from stainops.pipeline.room import require_room
 from stainops.pipeline.summarize import Summary, summarize
 from stainops.settings import Settings
 from stainops.storage import Location
-from stainops.store.dataset import Dataset
+from stainops.store.dataset import Dataset, Manifest
 from stainops.store.index import Index
 from stainops.store.lease import Lease
-from stainops.store.moving import abandon, prune
 from stainops.store.records import Record
 from stainops.store.sources import keep_patches
 from stainops.store.tables import SlideRow
@@ -90,6 +90,7 @@ class Run(ExitStack):
         """Estimate and apply. They interleave, so that slides finish steadily."""
         backlog = self._backlog
         self._lease.check()
+        clear_away(self._index, backlog)
         amend(self._index, backlog.to_amend, backlog.listed)
         for slide_id, row in backlog.to_amend.items():
             if row.slide_id != slide_id:
@@ -114,19 +115,12 @@ class Run(ExitStack):
         source, dest = Location.parse(self._urls[0], "source"), Location.parse(self._urls[1], "dest")
         archive, manifest = recipe.preflight(source, dest, settings)
         if not (dest / "dataset.json").entry():
-            discover(archive, Index(Dataset(dest, manifest or recipe.stand_in(settings))), settings)
+            self._first_jobs(archive, dest)  # so that a faulty table leaves no DEST behind
         self._lease = self.enter_context(Lease(dest, wait=self._wait))
         if self._lease.has_waited:
             archive = list_archive(source, dest, settings)
-        # Another run may have made it meanwhile.
-        stored = recipe.binding(dest, settings, checked=manifest)
-        if not (manifest := stored or manifest):
-            from stainops.pipeline.cohort import cohort_manifest
-            from stainops.pipeline.processing import engine_for
-
-            self.enter_context(engine_for(settings))  # one cluster for the candidates and the run
-            jobs = discover(archive, Index(Dataset(dest, recipe.stand_in(settings))), settings).to_process
-            manifest = cohort_manifest(jobs, settings)
+        stored = recipe.binding(dest, settings, checked=manifest)  # another run may have made it meanwhile
+        manifest = stored or manifest or self._cohort_manifest(archive, dest)
 
         self._index = index = recovered(Dataset(dest, manifest, self._lease.number))
         backlog = discover(archive, index, settings)
@@ -137,25 +131,19 @@ class Run(ExitStack):
             index.dataset, index.changed = index.dataset.with_manifest(wanted), True
         if archive.memo:
             memo_file(dest).write(archive.memo)
-        self._clear_ended_failures(backlog, source)
         return backlog
 
-    def _clear_ended_failures(self, backlog: Backlog, source: Location) -> None:
-        """The bad file has been taken away, or put back as it was. So may one that a kill left unfinished."""
-        index, moved_from = self._index, self._settings.moved_from
-        again = {job.slide.id for job in backlog.to_process} | {row.slide_id for row in backlog.refused}
-        moved_from = moved_from and Location.parse(moved_from).url
-        ended = [
-            slide_id
-            for slide_id, row in index.failures.items()
-            if slide_id not in again and (slide_id == row.source or row.is_from(source, moved_from))
-        ]
-        begun = [slide_id for slide_id in (*ended, *index.pending - again) if not keys.fault_of(slide_id)]
-        for slide_id in ended:
-            index.fail(slide_id, None)
-        index.dataset.root.each(lambda slide_id: abandon(index.dataset, slide_id), begun)
-        prune(index.dataset, begun)
-        index.reload(set(begun) - index.rows.keys())
+    def _first_jobs(self, archive: Archive, dest: Location) -> list[Job]:
+        """What a dataset that has no reference yet would have to process."""
+        index = Index(Dataset(dest, recipe.stand_in(self._settings)))
+        return discover(archive, index, self._settings).to_process
+
+    def _cohort_manifest(self, archive: Archive, dest: Location) -> Manifest:
+        from stainops.pipeline.cohort import cohort_manifest
+        from stainops.pipeline.processing import engine_for
+
+        self.enter_context(engine_for(self._settings))  # one cluster for the candidates and the run
+        return cohort_manifest(self._first_jobs(archive, dest), self._settings)
 
     def _restore_ledgers(self) -> None:
         dataset, rows = self._index.dataset, self._index.rows

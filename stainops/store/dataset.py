@@ -149,6 +149,12 @@ class Dataset:
     def plan_under_way(self, slide_id: str) -> Plan | None:
         return _read_plan(self.attempt(slide_id) / "plan.json")
 
+    def under_way(self) -> list[Record]:
+        """The records to be of the slides that some run began and did not finish."""
+        files = (entry.location for entry in (self.root / "ledger/attempts").entries())
+        plans = self.root.each(_read_plan, [file for file in files if file.name == "plan.json"])
+        return [plan.record for plan in plans if plan]
+
     def write_plan_under_way(self, plan: Plan) -> None:
         (self.attempt(plan.record.slide_id) / "plan.json").write(plan.model_dump_json().encode())
 

@@ -44,12 +44,15 @@ class Forgotten(Frozen):
         """By its patient, by its address, or by its content under any name."""
         if not self.digests:
             return False
-        if (patient and self._has("patient", gist(patient))) or self._has("source", slide.url):
+        if self.has_patient(patient) or self._has("source", slide.url):
             return True
         try:
             return self._has("size", str(slide.size)) and self._has(*_content(slide.content()))
         except StorageError:  # its estimate will fail for the same reason
             return False
+
+    def has_patient(self, patient: str | None) -> bool:
+        return bool(self.digests and patient and self._has("patient", gist(patient)))
 
     def _has(self, kind: str, value: str) -> bool:
         return self._digest(kind, value) in self.digests

@@ -31,6 +31,8 @@ class Index:
         table = read_slides(dataset.root)
         self.rows: dict[str, SlideRow] = {}
         """The slides that have a record, as it describes them, whatever failure has come since."""
+        self.deleted: dict[str, SlideRow] = {}
+        """Those whose record has turned out to be gone. If one is redone, what was said of it stands."""
         for row in table or ():
             if row.has_output or row.status != "failed":
                 self.rows[row.slide_id] = self._as_recorded(row)
@@ -88,6 +90,8 @@ class Index:
         """Take these slides' rows from their records."""
         ids = list(slide_ids)
         for slide_id, record in zip(ids, self.dataset.root.each(self.dataset.record, ids), strict=True):
+            if not record and slide_id in self.rows:
+                self.deleted[slide_id] = self.rows[slide_id]
             self.put(slide_id, SlideRow.of(record) if record else None)
 
     def notice_deletions(self) -> list[SlideRow]:

@@ -4,12 +4,12 @@ The moves are written to a journal first. Each of the two phases can be done twi
 finishes what a journal still holds.
 """
 
-import uuid
+import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from stainops.archive.content import Frozen
+from stainops.archive.content import Frozen, digest
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.store.outputs import OUTPUTS
@@ -40,10 +40,18 @@ def commit(dataset: Dataset, plan: Plan) -> None:
         dataset.attempt(record.slide_id).delete_tree()
 
 
+def finish_commit(dataset: Dataset, record: Record) -> bool:
+    """Finish the commit of a task that died, and say whether it had begun one."""
+    file = _journal_file(dataset, [record])
+    if content := file.read_if_present():
+        _carry_out(dataset.unstaged(), file, _Journal.model_validate_json(content))
+    return bool(content)
+
+
 def move(dataset: Dataset, moves: Sequence[Move]) -> None:
     """All at once, so that slides can trade names."""
     if moves:
-        file, journal = dataset.root / f"{_JOURNALS}/{uuid.uuid4().hex}.json", _Journal(moves=list(moves))
+        file, journal = _journal_file(dataset, [one.record for one in moves]), _Journal(moves=list(moves))
         file.write(journal.model_dump_json().encode())
         _carry_out(dataset.unstaged(), file, journal)
 
@@ -89,11 +97,16 @@ def abandon(dataset: Dataset, slide_id: str) -> None:
         erase(dataset, slide_id)
 
 
+def _journal_file(dataset: Dataset, records: Sequence[Record]) -> Location:
+    """The same for every try, or the next writer would do again what a later try has finished."""
+    return dataset.root / f"{_JOURNALS}/{digest(' '.join(record.key for record in records))}.json"
+
+
 def _carry_out(dataset: Dataset, file: Location, journal: _Journal) -> None:
-    targets = {one.record.slide_id for one in journal.moves}
+    targets = {_folded(one.record.slide_id) for one in journal.moves}
     renamed = [one for one in journal.moves if one.origin not in (None, one.record.slide_id)]
     # A slide whose name another takes waits in its staging folder.
-    parked = {one.record.slide_id for one in renamed if one.origin in targets}
+    parked = {one.record.slide_id for one in renamed if _folded(one.origin or "") in targets}
     kept = {one.record.key for one in journal.moves}
 
     def leave(one: Move) -> None:
@@ -125,6 +138,11 @@ def _carry_out(dataset: Dataset, file: Location, journal: _Journal) -> None:
     file.each(arrive, journal.moves)
     file.delete()
     prune(dataset, (one.origin for one in renamed if one.origin))
+
+
+def _folded(slide_id: str) -> str:
+    """Names that agree in this are one name on macOS and Windows."""
+    return unicodedata.normalize("NFC", slide_id).casefold()
 
 
 def _carry(here: Dataset, slide_id: str, there: Dataset, name: str) -> None:
