@@ -20,7 +20,7 @@ from benchmarks import learners
 from stainops.pipeline.auditing import design_of
 from stainops.report import probes
 from stainops.store.dataset import Dataset
-from stainops.training.features.sample import Sample
+from stainops.training.features.tile_sample import TileSample
 from stainops.training.table import IndexReader
 
 INPUTS = {  # the dataset's --match, and the tiles' output
@@ -85,7 +85,7 @@ def main() -> None:
         build(options.patches, work / match, match)
     index, other = (pd.read_parquet(work / match / "tiles.parquet") for match in ("structures", "reinhard"))
     assert index["patch"].equals(other["patch"])
-    sample = Sample.draw(Dataset.open(work / "structures"), IndexReader(index), 2000, seed=0).tiles
+    sample = TileSample.draw(Dataset.open(work / "structures"), IndexReader(index), 2000, seed=0).tiles
     design, judged = design_of(sample), sample["row"].to_numpy()
     print(f"{len(judged)} of {len(index)} patches are judged, of {sample['patient'].nunique()} patients")
 

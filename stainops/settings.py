@@ -1,12 +1,13 @@
 """Every setting, declared once for the CLI, the flows and dataset.json."""
 
-import os
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from stainops.errors import SetupError
+from stainops.models import Options, Texts
 from stainops.stains.matches import Match as Match
+
+FINEST_MPP, COARSEST_MPP = 0.05, 64.0  # of any slide, image or tile
 
 Method = Literal[
     "sg-l1", "sg-log", "sar", "tv", "scan", "macenko", "vahadane", "nmf", "ica", "acd", "ruifrok"
@@ -24,33 +25,7 @@ def _as_outputs(value: Any) -> Any:
     return tuple(sorted(set(names)))
 
 
-def _as_several(value: Any) -> Any:
-    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in values]
-
-
-Several = Annotated[
-    tuple[str, ...], BeforeValidator(_as_several, json_schema_input_type=str | list[str] | None)
-]
 Outputs = Annotated[tuple[Output, ...], BeforeValidator(_as_outputs)]
-
-
-class Options(BaseModel):
-    """Values that a user gives. The command line makes an option of each field."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    @classmethod
-    def checked(cls, **values: Any) -> Self:
-        """Build from a user's values, with one plain line for any that is wrong."""
-        try:
-            return cls(**values)
-        except ValidationError as error:
-            faults = (
-                ": ".join([*map(str, fault["loc"][:1]), fault["msg"].removeprefix("Value error, ")])
-                for fault in error.errors()
-            )
-            raise SetupError("; ".join(faults)) from None
 
 
 class Fitting(Options):
@@ -84,7 +59,10 @@ class _Target(Fitting):
         None, description='A slide, an image, a profile JSON, or "cohort". Default: a built-in profile.'
     )
     mpp: float | None = Field(
-        None, ge=0.05, le=64, description="Output resolution in µm per pixel. Default: as scanned."
+        None,
+        ge=FINEST_MPP,
+        le=COARSEST_MPP,
+        description="Output resolution in µm per pixel. Default: as scanned.",
     )
 
 
@@ -120,7 +98,7 @@ class Settings(Computing, _Target):
         description="folder, tcga, or a regex with a centre group. Default: the first folder under SOURCE, "
         "but for GDC downloads and Camelyon17.",
     )
-    table: Several = Field((), description="A cohort or clinical table. May be repeated.")
+    table: Texts = Field((), description="A cohort or clinical table. May be repeated.")
     patches: str | None = Field(
         None,
         title="TABLE",
@@ -129,7 +107,7 @@ class Settings(Computing, _Target):
     small_slides: bool = Field(
         False, description="Each image of 512 px or less is a slide, not a patch. DEST remembers this."
     )
-    accept: Several = Field((), description="Overrule the rejection of slides whose ID fits this glob.")
+    accept: Texts = Field((), description="Overrule the rejection of slides whose ID fits this glob.")
     moved_from: str | None = Field(None, description="Where the archive at SOURCE used to be.")
 
     @model_validator(mode="after")

@@ -6,7 +6,7 @@ import re
 import unicodedata
 
 from stainops.errors import SetupError
-from stainops.formats.resolution import COARSEST, FINEST
+from stainops.settings import COARSEST_MPP, FINEST_MPP
 
 _MAGNIFICATIONS = (20, 40, 60)
 _SPLITS = {
@@ -76,10 +76,9 @@ def mpp(cell: object) -> float | None:
         return None
     advice = "give µm per pixel (about 0.25 at 40x and 0.5 at 20x)"
     match = _MPP.fullmatch(unicodedata.normalize("NFKC", value))  # which also makes µ a Greek mu
-    if not match or not FINEST <= (number := float(match[1].replace(",", "."))) <= COARSEST:
-        raise SetupError(
-            f"the mpp {value!r} is not a number from {FINEST:g} to {COARSEST:g}; {advice}, or empty the cell"
-        )
+    if not match or not FINEST_MPP <= (number := float(match[1].replace(",", "."))) <= COARSEST_MPP:
+        limits = f"from {FINEST_MPP:g} to {COARSEST_MPP:g}"
+        raise SetupError(f"the mpp {value!r} is not a number {limits}; {advice}, or empty the cell")
     if number in _MAGNIFICATIONS and not match[2]:
         raise SetupError(f"the mpp {value!r} looks like a magnification; {advice}, or write '{number:g} µm'")
     return number

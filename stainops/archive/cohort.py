@@ -23,7 +23,7 @@ FACTS = ("centre", "patient", "label", "mpp", "stain", "split")
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class CohortRow:
     """One line of the table. What it leaves empty is None, or is not among its other `columns`."""
 
     line: int
@@ -39,7 +39,7 @@ class Row:
 
 @dataclass(frozen=True)
 class CohortTable:
-    rows: tuple[Row, ...]
+    rows: tuple[CohortRow, ...]
     by_patient: bool = False
     """A clinical table has no slide column: a row holds for all of its patient's slides."""
     name: str = "the cohort table"
@@ -75,16 +75,16 @@ def cohort_table(sheet: Spreadsheet, lines: Sequence[Line], name: str) -> Cohort
         )
         for line in lines:
             line.others[sheet.known["split"]] = line.known.pop("split")
-    rows = tuple(row for row in map(cohort_row, lines) if row != Row(row.line, None))
+    rows = tuple(row for row in map(cohort_row, lines) if row != CohortRow(row.line, None))
     if not rows:
         notices.append(f"{name} has no rows beneath its header")
     return CohortTable(rows, "slide" not in sheet.known, name, tuple(notices))
 
 
-def cohort_row(line: Line) -> Row:
+def cohort_row(line: Line) -> CohortRow:
     given = line.known.get
     with on_line(line.number):
-        return Row(
+        return CohortRow(
             line.number,
             slide=cells.name(given("slide"), "slide"),
             centre=cells.name(given("centre"), "centre"),

@@ -3,31 +3,17 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Self, cast
-
-from pydantic import BaseModel, ConfigDict
+from typing import Self
 
 from stainops.errors import RejectedError, UnreadableError
 from stainops.formats.header_file import HeaderFile
 from stainops.formats.recognition import DICOM, TIFF, format_of
+from stainops.models import Frozen
 from stainops.slides.opening import open_slide
 from stainops.storage import Entry
 
 _SAMPLES, _SAMPLE_BYTES = 8, 4096
 _READ_BYTES = 16 << 20
-
-
-class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    def replace(self, *parts: "Frozen", **fields: Any) -> Self:
-        """A copy that takes the fields of `parts`, and then `fields`."""
-        return self.model_copy(update={name: value for part in parts for name, value in part} | fields)
-
-    @classmethod
-    def part_of(cls, whole: "Frozen") -> Self:
-        """These fields alone, of a model that has more."""
-        return cast(Self, cls.model_construct(**{name: getattr(whole, name) for name in cls.model_fields}))
 
 
 class Content(Frozen):

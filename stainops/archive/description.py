@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from stainops.archive.cohort import CohortTable
-from stainops.archive.content import Frozen
 from stainops.archive.joining import from_tables
 from stainops.archive.labelling import Facts, from_names
+from stainops.models import Frozen
 
 Decision = Literal["keep", "exclude"]
 _FIELDS = {fact: fact for fact in ("centre", "patient", "label", "stain", "split")} | {"mpp": "table_mpp"}

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stainops.archive.cohort import FACTS, CohortTable, Row
+from stainops.archive.cohort import FACTS, CohortRow, CohortTable
 from stainops.archive.labelling import Facts, gist, shortened
 from stainops.archive.matching import Fit, match_names
 from stainops.errors import SetupError, some
 
-RowsOf = dict[str, list[Row]]
+RowsOf = dict[str, list[CohortRow]]
 
 
 class _Said(NamedTuple):
@@ -48,10 +48,10 @@ def from_tables(
 def _by_slide(table: CohortTable, known: Mapping[str, str], notices: list[str]) -> RowsOf:
     matches = match_names({row.slide for row in table.rows if row.slide}, known)
     fitting = {name: list(dict.fromkeys(map(known.__getitem__, m.slide_ids))) for name, m in matches.items()}
-    claims: dict[str, list[tuple[_Standing, Row]]] = defaultdict(list)
+    claims: dict[str, list[tuple[_Standing, CohortRow]]] = defaultdict(list)
     unmatched, ambiguous = [], []
 
-    def cite(row: Row) -> str:
+    def cite(row: CohortRow) -> str:
         return f"line {row.line} of {table.name}: {row.slide!r}"
 
     for row in table.rows:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from stainops.archive import keys, series
+from stainops.archive import series
 from stainops.archive.content import Content, digest
 from stainops.archive.memo import Recogniser
 from stainops.archive.patch_list import PatchList
-from stainops.archive.triage import DICOM_SUFFIXES, Kind, is_hidden, split_suffix, triage
+from stainops.archive.slide_ids import fault_of, printable
+from stainops.archive.triage import DICOM_SUFFIXES, FileKind, is_hidden, split_suffix, triage
 from stainops.errors import MissingError, SetupError, StorageError
 from stainops.formats import multifile
 from stainops.formats.recognition import DICOM, OTHER_DICOM, SLIDE_SUFFIXES
@@ -131,10 +132,10 @@ def _prefixes_of(dest: Location, source: Location) -> tuple[str, ...]:
 def _slides_among(files: Mapping[str, Entry], recogniser: Recogniser) -> list[ListedSlide]:
     slides, unsure = [], {}
     for key, kind in triage(files):
-        if kind is Kind.UNSURE:
+        if kind is FileKind.UNSURE:
             unsure[key] = files[key]
         else:
-            slides.append(_listed([key], files, None if kind is Kind.SLIDE else kind.value))
+            slides.append(_listed([key], files, None if kind is FileKind.SLIDE else kind.value))
     return [*slides, *_by_content(unsure, recogniser)]
 
 
@@ -172,7 +173,7 @@ def _by_content(files: Mapping[str, Entry], recogniser: Recogniser) -> Iterator[
     recogniser.remember(levels[0] for levels in pyramids)
     lost = series.lost_bases(pyramids, instances, damaged, lambda key: files[key].size)
     for levels, base in zip(pyramids, lost, strict=True):
-        yield _listed(levels, files, base and _LOST_BASE.format(keys.printable(base)))
+        yield _listed(levels, files, base and _LOST_BASE.format(printable(base)))
     yield from (_listed([key], files, _NO_LEVELS) for key in series.without_levels(instances))
 
 
@@ -196,15 +197,13 @@ def _files_beside(file: Entry) -> dict[str, Entry]:
     folder = file.location.parent
     with suppress(StorageError):
         files = {entry.location.name: entry for entry in folder.entries(deep=False)}
-        return {name: files[name] for name, kind in triage(files) if kind is Kind.UNSURE}
+        return {name: files[name] for name, kind in triage(files) if kind is FileKind.UNSURE}
     return {}
 
 
 def _listed(members: Sequence[str], files: Mapping[str, Entry], fault: str | None = None) -> ListedSlide:
     key = members[0]
-    return ListedSlide(
-        keys.printable(key), tuple(map(files.__getitem__, members)), keys.fault_of(key) or fault
-    )
+    return ListedSlide(printable(key), tuple(map(files.__getitem__, members)), fault_of(key) or fault)
 
 
 def _has_slide_suffix(key: str) -> bool:

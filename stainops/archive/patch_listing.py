@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stainops.archive import keys
 from stainops.archive.content import Content
 from stainops.archive.listing import ListedSlide
 from stainops.archive.patch_list import PatchList, digest_of
+from stainops.archive.slide_ids import fault_of, printable
 from stainops.errors import SetupError, StorageError, some
 from stainops.formats.slide import Slide
 from stainops.storage import Location
@@ -28,7 +28,7 @@ class ListedPatches(ListedSlide):
 
     @property
     def location(self) -> Location:
-        return self.patches.root if keys.fault_of(self.id) else self.patches.root / self.id
+        return self.patches.root if fault_of(self.id) else self.patches.root / self.id
 
     @property
     def size(self) -> int:
@@ -78,7 +78,7 @@ def _files_in(source: Location, folders: pa.Array) -> pa.Table:
     def files(folder: str) -> pa.Table:
         paths, sizes, versions = [], [], []
         for entry in (source / folder if folder else source).entries(deep=False):
-            paths.append(keys.printable(f"{folder}/{entry.location.name}".lstrip("/")))
+            paths.append(printable(f"{folder}/{entry.location.name}".lstrip("/")))
             sizes.append(entry.size)
             versions.append(entry.version)
         typed = [unicodedata.normalize("NFC", path) for path in paths]  # macOS stores accents apart
@@ -89,7 +89,7 @@ def _files_in(source: Location, folders: pa.Array) -> pa.Table:
 
 def _listed(source: Location, rows: pa.Table, files: pa.Table) -> ListedPatches:
     name, files = rows["slide"][0].as_py(), files.drop_columns("typed")
-    fault = keys.fault_of(name)
+    fault = fault_of(name)
     if missing := rows["patch"].filter(files["patch"].is_null()).to_pylist():
         fault = (
             f"{len(missing):,} of its {len(rows):,} patches are not under {source} ({some(missing)}); "
@@ -98,7 +98,7 @@ def _listed(source: Location, rows: pa.Table, files: pa.Table) -> ListedPatches:
     facts = rows.drop_columns(["line", "slide", "patch"])
     patches = pa.table([*files.columns, *facts.columns], [*files.column_names, *facts.column_names])
     return ListedPatches(
-        keys.printable(name),
+        printable(name),
         (),
         fault,
         patches=PatchList.of(source, patches),

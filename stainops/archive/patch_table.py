@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from stainops.archive import cells
-from stainops.archive.cohort import HEADINGS, CohortTable, Row, cohort_row
+from stainops.archive.cohort import HEADINGS, CohortRow, CohortTable, cohort_row
 from stainops.archive.patch_list import OTHER
 from stainops.archive.spreadsheet import Line, Spreadsheet, on_line, open_spreadsheet
 from stainops.errors import SetupError
@@ -62,10 +62,10 @@ class _Slides:
     """What the rows of each slide agree on."""
 
     def __init__(self) -> None:
-        self._rows: dict[str | None, Row] = {}
+        self._rows: dict[str | None, CohortRow] = {}
         self._varying: set[str] = set()
 
-    def add(self, row: Row) -> Row:
+    def add(self, row: CohortRow) -> CohortRow:
         first = self._rows.setdefault(row.slide, row)
         facts = {fact: _agreed(fact, first, row) for fact in _OF_A_SLIDE if getattr(row, fact)}
         label = first.label if first.label == row.label else None
@@ -93,8 +93,8 @@ class _Slides:
         return CohortTable(rows, False, name, tuple(notices), frozenset(self._varying))
 
 
-def _require_one_split_a_patient(slides: Iterable[Row]) -> None:
-    firsts: dict[str, Row] = {}
+def _require_one_split_a_patient(slides: Iterable[CohortRow]) -> None:
+    firsts: dict[str, CohortRow] = {}
     for row in slides:
         if row.patient and row.split and (first := firsts.setdefault(row.patient, row)).split != row.split:
             raise SetupError(
@@ -103,7 +103,7 @@ def _require_one_split_a_patient(slides: Iterable[Row]) -> None:
             )
 
 
-def _agreed(fact: str, first: Row, row: Row) -> Any:
+def _agreed(fact: str, first: CohortRow, row: CohortRow) -> Any:
     earlier, value = getattr(first, fact), getattr(row, fact)
     if earlier not in (None, value):
         advice = "correct one or, if they are two slides, name them differently"
@@ -114,7 +114,7 @@ def _agreed(fact: str, first: Row, row: Row) -> Any:
     return value
 
 
-def _row(line: Line, sheet: Spreadsheet) -> Row:
+def _row(line: Line, sheet: Spreadsheet) -> CohortRow:
     if (split := cells.other(line.known.get("split"))) and not cells.names_a_split(split):
         line.others[sheet.known["split"]] = line.known.pop("split")
     if not (row := cohort_row(line)).slide:
@@ -132,7 +132,7 @@ def _path(line: Line, source: Location) -> str:
     return path
 
 
-def _columns(batch: list[tuple[str, Row]], headings: list[str]) -> pa.Table:
+def _columns(batch: list[tuple[str, CohortRow]], headings: list[str]) -> pa.Table:
     paths, rows = zip(*batch, strict=True)
     texts = {
         "slide": [row.slide for row in rows],

@@ -31,7 +31,7 @@ _SIDE_IMAGE = re.compile(r"(.+)[-_. ](label|macro|overview|preview|thumb|thumbna
 _VMS_TILE = re.compile(r"\(\d+,\d+\)$")
 
 
-class Kind(Enum):
+class FileKind(Enum):
     SLIDE = "a slide, by its suffix"
     UNSURE = "to be recognised by content"
     PACKED = "it is a compressed copy of a slide; unpack it"
@@ -47,7 +47,7 @@ def is_hidden(key: str) -> bool:
     return bool(_HIDDEN.search(key.lower()))
 
 
-def triage(keys: Collection[str]) -> Iterator[tuple[str, Kind]]:
+def triage(keys: Collection[str]) -> Iterator[tuple[str, FileKind]]:
     """The keys that are or may be slides. The rest are passed over."""
     archive = _Archive([key.lower() for key in keys])
     for key in keys:
@@ -77,19 +77,19 @@ class _Archive:
         if "" in datasets:  # SOURCE itself was once a DEST, and may hold slides besides
             self._closed.add("ledger/")
 
-    def kind_of(self, key: str) -> Kind | None:
+    def kind_of(self, key: str) -> FileKind | None:
         stem, suffix = split_suffix(key)
         folder = key[: key.rfind("/") + 1]
         if is_hidden(key) or _lies_in(self._closed, folder) or self._is_companion(stem, suffix, folder):
             return None
         if suffix in SLIDE_SUFFIXES:
-            return Kind.UNSURE if suffix in DICOM_SUFFIXES else Kind.SLIDE
+            return FileKind.UNSURE if suffix in DICOM_SUFFIXES else FileKind.SLIDE
         if key == folder + _MIRAX_INDEX and f"{folder[:-1]}.mrxs" not in self._slides:
-            return Kind.ORPHAN
+            return FileKind.ORPHAN
         if suffix in _OTHER_SUFFIXES:
             is_packed = suffix in _PACKED.split() and split_suffix(stem)[1] in SLIDE_SUFFIXES
-            return Kind.PACKED if is_packed and stem not in self._slides else None
-        return None if _lies_in(self._zarr, folder) else Kind.UNSURE
+            return FileKind.PACKED if is_packed and stem not in self._slides else None
+        return None if _lies_in(self._zarr, folder) else FileKind.UNSURE
 
     def _stems_of(self, *suffixes: str) -> set[str]:
         return {split_suffix(key)[0] for key in self._slides if key.endswith(suffixes)}

@@ -12,8 +12,6 @@ from typing import Annotated, NoReturn
 import typer
 
 from stainops.cli import (
-    exporting,
-    features,
     forgetting,
     inspecting,
     reviewing,
@@ -42,9 +40,9 @@ for command in (
     reviewing.review,
     reviewing.masks,
     training.tiles,
-    features.embed,
-    features.audit,
-    exporting.export,
+    training.embed,
+    training.audit,
+    training.export,
     stains.fit,
     stains.compare,
 ):

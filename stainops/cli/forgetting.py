@@ -25,7 +25,7 @@ def forget(
     if not (patient or slide):
         raise SetupError("say whom to forget, with --patient ID or --slide GLOB")
     with editing(dest) as editor:
-        erasure = forgetting.select(editor.index, patient or [], slide or [])
+        erasure = forgetting.plan_erasure(editor.index, patient or [], slide or [])
         versions = ((row.slide_id, row.patient or "") for row in erasure.slides)
         lines = [list(version) for version in dict.fromkeys(versions)]
         show_table("To delete", ["slide", "patient"], lines, text=2)

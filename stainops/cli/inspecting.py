@@ -60,14 +60,14 @@ def verify(
     from stainops.store.dataset import Dataset
 
     checked = damaged = repaired = 0
-    for finding in repairing.verify(Dataset.open(dest), only=slide, quick=quick, repair=repair):
+    for inspection in repairing.verify(Dataset.open(dest), only=slide, quick=quick, repair=repair):
         checked += 1
-        for damage in finding.damage:
+        for damage in inspection.damage:
             say(str(damage))
-        if finding.unrepaired:
-            say(f"{finding.slide_id} is not repaired: {finding.unrepaired}")
-        damaged += bool(finding.damage)
-        repaired += bool(repair and finding.damage and not finding.unrepaired)
+        if inspection.unrepaired:
+            say(f"{inspection.slide_id} is not repaired: {inspection.unrepaired}")
+        damaged += bool(inspection.damage)
+        repaired += bool(repair and inspection.damage and not inspection.unrepaired)
     if not checked and slide != "*":
         raise SetupError(f"no finished slide fits {slide!r}; see `stainops status`")
     say(f"{checked} slides checked, {damaged} damaged" + (f", {repaired} repaired" if repair else ""))
@@ -79,9 +79,7 @@ def report(dest: Dest) -> None:
     """Write DEST/report.html again."""
     from stainops.report.page import write_report
     from stainops.store.dataset import Dataset
-    from stainops.store.index import Index
+    from stainops.store.index import current_rows
 
     dataset = Dataset.open(dest)
-    index = Index(dataset)
-    index.notice_deletions()
-    say(str(write_report(dataset, index.sorted_rows())))
+    say(str(write_report(dataset, current_rows(dataset))))

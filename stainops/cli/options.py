@@ -9,7 +9,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from stainops.settings import Options
+from stainops.models import Options
 
 Command = Callable[..., None]
 

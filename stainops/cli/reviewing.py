@@ -26,10 +26,10 @@ def review(
     if file is None and masks is None:
         raise SetupError("give FILE, the decisions that the report saves, or --masks FOLDER")
     result = reviewing.review(dest, file, masks)
-    if result.amendments:
-        show_table("Changed", ["slide", "change", "now"], result.amendments, text=3)
-    advice = "; run `stainops tiles` for an index that obeys" if result.amendments else ""
-    say(f"{len(result.amendments)} changed, {result.unchanged} already so{advice}")
+    if result.revisions:
+        show_table("Changed", ["slide", "change", "now"], result.revisions, text=3)
+    advice = "; run `stainops tiles` for an index that obeys" if result.revisions else ""
+    say(f"{len(result.revisions)} changed, {result.unchanged} already so{advice}")
 
 
 def masks(

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import box
@@ -10,7 +10,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from stainops.pipeline.progress import Progress, Watcher
+from stainops.pipeline.progress import Counting, Progress, Watcher
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 _UNBOUNDED = 10_000  # columns: in a file or a pipe, no cell is folded
@@ -60,7 +60,7 @@ def watching() -> Iterator[Watcher]:
 
 
 @contextmanager
-def counting(what: str) -> Iterator[Callable[[int, int], None]]:
+def counting(what: str) -> Iterator[Counting]:
     """Show one count, and give the function to call with it and its total."""
     with _showing() as display:
         task = display.add_task(what, total=None)

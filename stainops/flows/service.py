@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 from stainops.errors import StainopsError
 from stainops.flows.credentials import refuse_credentials
 from stainops.flows.processes import local_server, prefect_command
-from stainops.settings import Options, Settings
+from stainops.models import Options
+from stainops.settings import Settings
 from stainops.storage import Location
 
 

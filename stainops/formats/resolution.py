@@ -2,10 +2,9 @@
 
 import math
 
+from stainops.settings import COARSEST_MPP, FINEST_MPP
+
 MICRONS_PER_INCH = 25_400
-FINEST = 0.05
-COARSEST = 64.0
-"""For a size that a scanner states, where a file may hold one coarse level alone."""
 COARSEST_FROM_DENSITY = 10.0
 """For a size worked out from dots per inch, which image editors fill in with that of a screen or printer."""
 
@@ -20,7 +19,7 @@ def plausible_mpp(x: float | str | None, y: float | str | None = None) -> float 
     except ValueError:
         return None
     is_square = math.isclose(width, height, rel_tol=_SQUARE)
-    return (width + height) / 2 if is_square and FINEST <= width <= COARSEST else None
+    return (width + height) / 2 if is_square and FINEST_MPP <= width <= COARSEST_MPP else None
 
 
 def mpp_from_density(x: float, y: float, unit: float = MICRONS_PER_INCH) -> float | None:

@@ -64,7 +64,7 @@ def finish_slide(work: Work, *children: Chunks) -> None:
         work.dataset.fence()
         if finish_commit(work.dataset, record):
             return
-    if (top.tier or children) and work.dataset.unstaged().record(record.slide_id) == record:
+    if (top.tier or children) and work.dataset.in_place().record(record.slide_id) == record:
         work.dataset.fence()  # an earlier try died while it cleared up
         work.dataset.attempt(record.slide_id).delete_tree()
         return
@@ -88,7 +88,8 @@ def encode_block(
     cells = layout.chunks(block, layout.levels_of(block).start)
     if block.tier:
         return encode_chunks(writers, block, zip(cells, children, strict=True))
-    colour_map, images = work.dataset.colour_map(work.plan.profile), {writer.pixels for writer in writers}
+    colour_map = work.dataset.manifest.colour_map(work.plan.profile)
+    images = {writer.pixels for writer in writers}
     slide = _opened(work.files, work.patches, work.plan.record.mosaic)
     chunks = transformed_chunks(slide, work.plan.record, colour_map, layout, cells, images)
     encoded = encode_chunks(writers, block, chunks)

@@ -1,7 +1,6 @@
 """`stainops audit`: encode a sample of tiles raw and normalised, and compare what the features show."""
 
 import os
-from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, get_args
 
@@ -11,26 +10,25 @@ import pandas as pd
 from stainops.engine import Failure
 from stainops.errors import UnreadableError
 from stainops.pipeline.encoding import started
+from stainops.pipeline.progress import Counting
 from stainops.report import probes
 from stainops.report.audit import Audit, Measure
 from stainops.report.page import write_report
 from stainops.stains.density import Floats
 from stainops.store.dataset import Dataset
+from stainops.store.index import current_rows
 from stainops.training.features.batches import Visit
 from stainops.training.features.encoders import Encoder, find_encoder, require_extra
-from stainops.training.features.options import AuditOptions, Colours
-from stainops.training.features.sample import Sample
-from stainops.training.stamps import current_rows
+from stainops.training.features.options import AuditOptions, EncoderInput
+from stainops.training.features.tile_sample import TileSample
 from stainops.training.table import IndexReader, index_file
-
-Progress = Callable[[int, int], None]
 
 
 def audit(
     dest: str | os.PathLike[str],
     encoder: str | os.PathLike[str],
     *,
-    progress: Progress | None = None,
+    progress: Counting | None = None,
     **values: Any,
 ) -> Audit:
     """Measure whether normalising helps an encoder on a dataset's own tiles, as `stainops audit` does.
@@ -44,7 +42,7 @@ def audit(
     options, dataset = AuditOptions.checked(encoder=encoder, **values), Dataset.open(dest)
     require_extra("torch", "sklearn")
     file = index_file(dataset.root, options.index)
-    sample = Sample.draw(dataset, IndexReader(file), options.sample, options.seed)
+    sample = TileSample.draw(dataset, IndexReader(file), options.sample, options.seed)
     pinned = find_encoder(options.encoder).pinned(None)
     features = _encoded(dataset, sample, pinned, options, progress or (lambda *_: None))
     result = Audit(
@@ -75,7 +73,8 @@ def compared(raw: Floats, normalized: Floats, design: probes.Design) -> dict[str
         before, after = jackknives
         if before is None or after is None:
             return None
-        return Measure.of(*map(design.interval, jackknives), design.interval(after - before, -1), better)
+        change = design.interval(after - before, -1)
+        return Measure.of(design.interval(before), design.interval(after), change, better)
 
     centres, classes = int(design.centre.max()) + 1, int(design.label.max()) + 1
     guesses = [probes.centre_guessed(features, design) for features in both]
@@ -95,10 +94,10 @@ def compared(raw: Floats, normalized: Floats, design: probes.Design) -> dict[str
 
 
 def _encoded(
-    dataset: Dataset, sample: Sample, encoder: Encoder, options: AuditOptions, progress: Progress
-) -> dict[Colours, Floats]:
+    dataset: Dataset, sample: TileSample, encoder: Encoder, options: AuditOptions, progress: Counting
+) -> dict[EncoderInput, Floats]:
     size, done = int(sample.tiles["size"].iloc[0]), 0
-    parts: dict[Colours, list[Floats]] = {pixels: [] for pixels in get_args(Colours)}
+    parts: dict[EncoderInput, list[Floats]] = {pixels: [] for pixels in get_args(EncoderInput)}
     visits = ((Visit(dataset, slide_id, key), positions) for slide_id, key, positions in sample.slides())
     batches = (
         batch

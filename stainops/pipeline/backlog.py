@@ -30,7 +30,7 @@ class Job:
 
 @dataclass
 class Backlog:
-    to_amend: dict[str, SlideRow] = field(default_factory=dict)
+    to_update: dict[str, SlideRow] = field(default_factory=dict)
     """By their ID in the dataset, the slides whose pixels stand while their rows become these."""
     to_process: list[Job] = field(default_factory=list)
     refused: list[SlideRow] = field(default_factory=list)

@@ -10,7 +10,7 @@ from stainops.archive.identity import Identity
 from stainops.archive.listing import ListedSlide
 from stainops.archive.tracing import trace
 from stainops.errors import some
-from stainops.pipeline.accepting import is_accepted, is_overruled
+from stainops.pipeline.accepting import accepted, is_overruled
 from stainops.pipeline.backlog import Backlog, Job
 from stainops.pipeline.intake import Archive
 from stainops.pipeline.precut import require_right_kind
@@ -86,7 +86,7 @@ class _Sorter:
         for i in (self._earlier.keys() & rows.keys()) - {slide.id for slide in self._archive.slides}:
             row = self._earlier[i].replace(self._descriptions[i], table_mpp=rows[i].table_mpp)
             if row != rows[i]:
-                self.backlog.to_amend[i] = row
+                self.backlog.to_update[i] = row
 
     def end_failures(self) -> None:
         for slide_id in self._index.failures.keys() - self.backlog.to_try:
@@ -117,37 +117,38 @@ class _Sorter:
         rows, settings = self._index.rows, self._settings
         outputs = settings.recipe(self._index.dataset.manifest.settings).outputs
         arrival, used_keys = 1 + max((row.arrival for row in rows.values()), default=0), _keys_by_name(rows)
+        to_accept = accepted(self.backlog.listed, settings.accept)
         for i, slide in self.backlog.listed.items():
             identity = _identity(slide, self._earlier.get(i), self._traces.contents.get(i))
             said = self._descriptions[i].replace(
                 patch_facts=slide.patches and slide.patches.digest_of_facts()
             )
-            accept = is_accepted(i, settings.accept) or said.decision == "keep"
+            accept = i in to_accept or said.decision == "keep"
             yield Job(slide, identity, said, outputs, arrival, accept, tuple(used_keys.get(i, ())))
 
     def _sort_known(self, job: Job, row: SlideRow) -> None:
         """For a slide whose content the dataset has, under this name or another."""
         backlog, settings = self.backlog, self._settings
-        amended = row.replace(job.identity, job.description, key=row.key)
-        is_rescaled = amended.table_mpp != row.table_mpp
+        updated = row.replace(job.identity, job.description, key=row.key)
+        is_rescaled = updated.table_mpp != row.table_mpp
         # For pixels that were not resampled, a corrected scale is only metadata.
-        if is_rescaled and row.has_output and amended.table_mpp and not settings.mpp:
-            amended, is_rescaled = amended.replace(mpp=amended.table_mpp), False
+        if is_rescaled and row.has_output and updated.table_mpp and not settings.mpp:
+            updated, is_rescaled = updated.replace(mpp=updated.table_mpp), False
 
-        if is_rescaled or amended.outlines != row.fitted_outlines or is_overruled(amended, accept=job.accept):
-            amended = amended.replace(table_mpp=row.table_mpp)  # until it is redone
+        if is_rescaled or updated.outlines != row.fitted_outlines or is_overruled(updated, accept=job.accept):
+            updated = updated.replace(table_mpp=row.table_mpp)  # until it is redone
             backlog.to_process.append(job)
         elif row.has_output:
             outputs = tuple(sorted({*job.outputs, *(() if settings.delete_outputs else row.outputs)}))
             if set(outputs) <= set(row.outputs):
-                amended = amended.replace(outputs=outputs)
+                updated = updated.replace(outputs=outputs)
             else:  # what is to go stays until what is to come is whole
                 identity = job.identity.replace(key=row.key)
                 backlog.to_process.append(
                     replace(job, identity=identity, outputs=outputs, present=row.outputs)
                 )
-        if amended != row or not row.is_thorough:
-            backlog.to_amend[row.slide_id] = amended
+        if updated != row or not row.is_thorough:
+            backlog.to_update[row.slide_id] = updated
 
 
 def _identity(slide: ListedSlide, earlier: Identity | None, content: Content | None) -> Identity:

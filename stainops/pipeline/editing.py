@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from stainops.archive.description import Description
-from stainops.pipeline.amending import amend
 from stainops.pipeline.summarize import write_summaries
+from stainops.pipeline.updating import update_records
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
 from stainops.store.lease import Lease
@@ -36,7 +36,7 @@ class Editor:
         for slide_id in descriptions.keys() & index.failures.keys():
             index.fail(slide_id, index.failures[slide_id].replace(descriptions[slide_id]))
         rows = {i: index.rows[i].replace(said) for i, said in descriptions.items() if i in index.rows}
-        amend(index, rows, {})
+        update_records(index, rows, {})
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from stainops.engine import Failure
 from stainops.errors import SetupError, StorageError, UnreadableError, some
 from stainops.pipeline.encoding import Encoders, started
+from stainops.pipeline.progress import Counting
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.store.lease import Lease
-from stainops.training.features.bags import Facts, Place, write_bag
+from stainops.training.features.bags import BagFacts, Coordinates, write_bag
 from stainops.training.features.batches import Batch, Visit
 from stainops.training.features.encoders import require_extra
 from stainops.training.features.options import EmbedOptions
@@ -25,8 +26,6 @@ from stainops.training.slide_tiles import Positions, indexed_slides
 from stainops.training.stamps import CurrentSlides
 
 log = logging.getLogger(__name__)
-
-Progress = Callable[[int, int], None]
 
 
 @dataclass
@@ -55,7 +54,7 @@ def embed(
     dest: str | os.PathLike[str],
     encoder: str | os.PathLike[str],
     *,
-    progress: Progress | None = None,
+    progress: Counting | None = None,
     **values: Any,
 ) -> Embedded:
     """Write an encoder's features of every indexed tile to DEST/features, as `stainops embed` does.
@@ -120,9 +119,9 @@ class _Update:
         self.result.removed = len(self._stale.keys() - map(self.features.file, self.due))
         self.features.save()
 
-    def make_bags(self, encoders: Encoders, batch_size: int, progress: Progress) -> None:
+    def make_bags(self, encoders: Encoders, batch_size: int, progress: Counting) -> None:
         origin, failures = self.features.origin, self.result.failures
-        under_way: dict[Visit, tuple[Positions, Facts]] = {}
+        under_way: dict[Visit, tuple[Positions, BagFacts]] = {}
         done, total = 0, sum(self.due.values())
 
         def batches() -> Iterator[Batch]:
@@ -156,13 +155,15 @@ class _Update:
         self,
         visit: Visit,
         positions: Positions,
-        facts: Facts,
+        facts: BagFacts,
         width: int,
         rows: Iterable[NDArray[np.float32]],
     ) -> None:
         self._lease.check()
         origin, file = self.features.origin, self.features.file(visit.slide_id)
-        write_bag(file, origin.layout, facts, Place(visit.record(), positions, origin.overlap), width, rows)
+        write_bag(
+            file, origin.layout, facts, Coordinates(visit.record(), positions, origin.overlap), width, rows
+        )
         try:
             visit.record()
         except SetupError:  # forgotten or replaced meanwhile: neither waits for our lease

@@ -1,7 +1,6 @@
 """Stage 2, in an actor: from a slide to a plan for writing it, or to its rejection."""
 
 from collections.abc import Mapping
-from importlib.metadata import version
 
 from stainops.archive.content import Content, digest
 from stainops.engine.watchdog import allow
@@ -14,7 +13,7 @@ from stainops.store.dataset import FORMAT_VERSION, Dataset
 from stainops.store.drawn import read_drawn
 from stainops.store.moving import Move, abandon, move
 from stainops.store.planning import plan_slide
-from stainops.store.records import Plan, Record, SourceFile
+from stainops.store.records import SOFTWARE, Plan, Record, SourceFile
 from stainops.store.sources import keep_patches
 
 # A slide without a pyramid is read whole, as is a file that needs a checksum. They get time in proportion.
@@ -50,7 +49,7 @@ def estimate(dataset: Dataset, job: Job, timeout: float) -> Plan | Record:
         move(dataset, [Move(record=record, origin=None)])
         return record
 
-    normalize = dataset.colour_map(plan.profile).normalize
+    normalize = dataset.manifest.colour_map(plan.profile).normalize
     pictures = previews.pictures(assessment, plan.record.width, normalize)
     _begin(dataset, plan := plan.replace(replaces=replaces))
     _write_pictures(dataset, record, pictures)
@@ -74,7 +73,7 @@ def first_record(job: Job, content: Content) -> Record:
         fitted_version=job.slide.version,
         fitted_outlines=description.outlines,
         source_files=tuple(map(SourceFile.of, job.slide.files)),
-        software=f"stainops {version('stainops')}",
+        software=SOFTWARE,
         format_version=FORMAT_VERSION,
     )
 

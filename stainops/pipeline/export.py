@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 
+from stainops.archive.slide_ids import fitting
 from stainops.errors import SetupError, StainopsError, StorageError
 from stainops.formats.slide import Box
 from stainops.pipeline.export_patches import export_patches
@@ -87,11 +87,11 @@ def _export_into(folder: Location, dataset: Dataset, slide_id: str, quality: int
 
 
 def _chosen(dataset: Dataset, patterns: Sequence[str]) -> list[str]:
-    finished = [row.slide_id for row in Index(dataset).sorted_rows() if row.has_output]
+    slide_ids = [row.slide_id for row in Index(dataset).sorted_rows() if row.has_output]
     chosen = []
     for pattern in patterns:
-        fitting = [pattern] if pattern in finished else [i for i in finished if fnmatchcase(i, pattern)]
-        chosen += fitting or [dataset.finished(pattern).record.slide_id]  # which says why there is none
+        # Where nothing fits, `finished` says why.
+        chosen += sorted(fitting(slide_ids, pattern)) or [dataset.finished(pattern).record.slide_id]
     return list(dict.fromkeys(chosen))
 
 

@@ -7,19 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from stainops.archive import keys
 from stainops.archive.labelling import gist
+from stainops.archive.slide_ids import fault_of, fitting
 from stainops.errors import SetupError
-from stainops.pipeline.accepting import fits
-from stainops.pipeline.amending import amend
 from stainops.pipeline.recipe import FORGOTTEN
+from stainops.pipeline.updating import update_records
 from stainops.storage import PARTIAL_SUFFIX, Location
 from stainops.store.dataset import Dataset
 from stainops.store.forgotten import Forgotten
 from stainops.store.index import Index
 from stainops.store.moving import erase
 from stainops.store.tables import SlideRow
-from stainops.training.forgetting import forget_slides, with_their_patients
+from stainops.training.purging import forget_slides, with_their_patients
 
 OUT_OF_REACH = (
     "This cannot reach SOURCE, your cohort tables and annotations, exports and other copies of DEST, a "
@@ -38,7 +37,7 @@ class Erasure:
     """The IDs of slides that stay, although they show the same glass as one that goes."""
 
 
-def select(index: Index, patients: Collection[str], globs: Collection[str]) -> Erasure:
+def plan_erasure(index: Index, patients: Collection[str], globs: Collection[str]) -> Erasure:
     """The slides of these patients however spelt, those whose ID fits or once fitted a glob, and copies."""
     root, rows = index.dataset.root, _all_rows(index)
     named = []
@@ -47,9 +46,11 @@ def select(index: Index, patients: Collection[str], globs: Collection[str]) -> E
             raise SetupError(f"no slide of {root} is of the patient {patient!r}; nothing is deleted")
         named += own
     present = {row.slide_id for row in rows}
-    for glob in globs:  # a name that has changed hands means its present owner
-        names = ((row, {row.slide_id} | (set(row.former_ids) - present)) for row in rows)
-        if not (own := [row for row, its in names if any(fits(name, glob) for name in its)]):
+    # A name that has changed hands means its present owner.
+    names = [(row, {row.slide_id} | (set(row.former_ids) - present)) for row in rows]
+    for glob in globs:
+        meant = fitting({name for _, its in names for name in its}, glob, or_name=True)
+        if not (own := [row for row, its in names if its & meant]):
             raise SetupError(f"no slide of {root} fits {glob!r}; nothing is deleted")
         named += own
 
@@ -88,10 +89,10 @@ def forget(index: Index, erasure: Erasure) -> None:
     dataset.root.each(lambda row: _renew_plan(dataset, row), [row for row in stay if row.has_output])
     manifest = dataset.manifest
     if any(name in manifest.reference_origin for name in (*names, *(row.source for row in slides))):
-        settings = manifest.settings.model_copy(update={"reference": FORGOTTEN})
+        settings = manifest.settings.replace(reference=FORGOTTEN)
         index.dataset = dataset.with_manifest(manifest.replace(settings=settings, reference_origin=FORGOTTEN))
 
-    storable = [slide_id for slide_id in ids if not keys.fault_of(slide_id)]
+    storable = [slide_id for slide_id in ids if not fault_of(slide_id)]
     dataset.root.each(lambda slide_id: erase(dataset, slide_id), storable)
     if dataset.root.is_local:
         _sweep(Path(dataset.root.path))
@@ -113,7 +114,7 @@ def _drop_former_names(index: Index, names: set[str], leaving: set[str]) -> None
             if slide_id not in leaving and names.intersection(row.former_ids)
         }
 
-    amend(index, without(index.rows), {})
+    update_records(index, without(index.rows), {})
     for slide_id, failure in without(index.failures).items():
         index.fail(slide_id, failure)
 

@@ -9,8 +9,8 @@ from typing import Self
 import shapely
 
 from stainops.archive.annotations import IGNORE, read_annotations
+from stainops.archive.slide_ids import fitting
 from stainops.errors import DamagedError, SetupError, StainopsError
-from stainops.pipeline.accepting import fits
 from stainops.slides.outlines import Outlines
 from stainops.storage import Entry, Location
 from stainops.store.dataset import Dataset
@@ -80,13 +80,13 @@ def write_masks(dataset: Dataset, folder: Location, only: str) -> Iterator[tuple
     """Write a file for each slide that fits the glob. Yields its place, and why it is not written, if so."""
     if folder.resolved == dataset.root.resolved or folder.resolved.key_under(dataset.root.resolved):
         raise SetupError(f"{folder} lies in the dataset, which is for stainops alone; choose another folder")
-    rows = [row for row in Index(dataset).sorted_rows() if row.has_output and fits(row.slide_id, only)]
-    if not rows:
+    finished = [row.slide_id for row in Index(dataset).sorted_rows() if row.has_output]
+    if not (chosen := fitting(finished, only, or_name=True)):
         raise SetupError(f"no slide that is done fits {only!r}; see `stainops status`")
-    for row in rows:
-        file = folder / f"{row.slide_id}.geojson"
+    for slide_id in sorted(chosen):
+        file = folder / f"{slide_id}.geojson"
         try:
-            is_written = file.create(Masks.of(dataset, row.slide_id).geojson())
+            is_written = file.create(Masks.of(dataset, slide_id).geojson())
             yield file, None if is_written else "another file is there, and may hold your edits"
         except StainopsError as error:
             yield file, str(error)

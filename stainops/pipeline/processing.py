@@ -45,7 +45,7 @@ def process(dataset: Dataset, jobs: Sequence[Job], settings: Settings, progress:
             progress.estimated += 1
         if not isinstance(plan, Plan):
             return plan
-        target = dataset.staging(job.slide.id) if plan.replaces else dataset
+        target = dataset.aside(job.slide.id) if plan.replaces else dataset
         graph = slide_graph(Work(target, job.slide.files, plan, job.slide.patches))
         with progress.writing(len(graph)) as on_block:
             engine.compute(graph, _key(plan.layout().top), on_block)

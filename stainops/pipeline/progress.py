@@ -31,3 +31,5 @@ class Progress:
 
 
 Watcher = Callable[[Progress], None]
+Counting = Callable[[int, int], None]
+"""Is told how many are done, and of how many."""

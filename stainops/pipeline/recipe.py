@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from stainops.api import load_prior, load_profile
-from stainops.archive.triage import Kind, triage
+from stainops.archive.triage import FileKind, triage
 from stainops.errors import SetupError, StainopsError
 from stainops.pipeline.intake import Archive, list_archive
 from stainops.settings import Recipe, Settings
@@ -54,7 +54,7 @@ def with_outputs(manifest: Manifest, settings: Settings) -> Manifest:
     """The manifest, with the outputs that this run asks for, and with its word on small slides."""
     outputs = settings.recipe(manifest.settings).outputs
     return manifest.replace(
-        settings=manifest.settings.model_copy(update={"outputs": outputs}),
+        settings=manifest.settings.replace(outputs=outputs),
         small_slides=manifest.small_slides or settings.small_slides,
     )
 
@@ -92,7 +92,7 @@ def _check_vacant(dest: Location, source: Location) -> None:
             raise SetupError(f"{dest} has a {entry.location.name} but no dataset.json; give an empty DEST")
     if dest.resolved.key_under(source.resolved):  # DEST is left out of the listing
         keys = [entry.location.key_under(dest) or "" for entry in dest.entries()]
-        if slides := [key for key, kind in triage(keys) if kind is Kind.SLIDE]:
+        if slides := [key for key, kind in triage(keys) if kind is FileKind.SLIDE]:
             raise SetupError(f"DEST {dest} holds slides of SOURCE, such as {slides[0]}; give an empty DEST")
 
 
@@ -105,7 +105,7 @@ def _new_manifest(settings: Settings) -> Manifest | None:
         reference, origin = built_in(recipe.method), "built-in"
     else:
         reference, origin = _load("reference", recipe.reference, recipe, prior), _origin(recipe.reference)
-    recipe = recipe.model_copy(update={"match": ColourMap(reference, reference, settings.match).match})
+    recipe = recipe.replace(match=ColourMap(reference, reference, settings.match).match)
     return Manifest(settings=recipe, reference=reference, reference_origin=origin, prior=prior)
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 
+from stainops.archive.slide_ids import fitting
 from stainops.errors import StainopsError
 from stainops.pipeline.apply import Work, encode_block, stored_chunks
 from stainops.pipeline.restoring import restore_ledger
@@ -20,7 +20,7 @@ from stainops.store.verification import find_damage
 
 
 @dataclass(frozen=True)
-class Finding:
+class Inspection:
     slide_id: str
     damage: list[Damage]
     unrepaired: str | None = None
@@ -29,28 +29,28 @@ class Finding:
 
 def verify(
     dataset: Dataset, *, only: str = "*", quick: bool = False, repair: bool = False
-) -> Iterator[Finding]:
-    """A finding for each slide that has output and whose ID fits the glob `only`."""
+) -> Iterator[Inspection]:
+    """An inspection of each slide that has output and whose ID fits the glob `only`."""
     with Lease(dataset.root) if repair else nullcontext() as lease:
         if lease:
             finish_moves(dataset := replace(dataset, lease=lease.number))
         index = Index(dataset)
-        for row in index.sorted_rows():
-            if row.has_output and (row.slide_id == only or fnmatchcase(row.slide_id, only)):
-                finding = Finding(row.slide_id, find_damage(dataset, row.slide_id, quick=quick))
-                if lease and finding.damage:
-                    lease.check()
-                    finding = _repaired(index, finding, quick)
-                yield finding
+        finished = [row.slide_id for row in index.sorted_rows() if row.has_output]
+        for slide_id in sorted(fitting(finished, only)):
+            inspection = Inspection(slide_id, find_damage(dataset, slide_id, quick=quick))
+            if lease and inspection.damage:
+                lease.check()
+                inspection = _repaired(index, inspection, quick)
+            yield inspection
 
 
-def _repaired(index: Index, finding: Finding, quick: bool) -> Finding:
-    dataset, slide_id, damage = index.dataset, finding.slide_id, finding.damage
+def _repaired(index: Index, inspection: Inspection, quick: bool) -> Inspection:
+    dataset, slide_id, damage = index.dataset, inspection.slide_id, inspection.damage
     try:
         if (record := dataset.record(slide_id)) is None:
             index.begin([slide_id])
             dataset.record_file(slide_id).delete()
-            return replace(finding, unrepaired="it is now marked unfinished; `stainops run` will redo it")
+            return replace(inspection, unrepaired="it is now marked unfinished; `stainops run` will redo it")
         if any(item.file.key_under(dataset.ledger(record.key)) for item in damage):
             restore_ledger(dataset, slide_id)
             # Without the plan, the outputs could not be checked.
@@ -63,8 +63,8 @@ def _repaired(index: Index, finding: Finding, quick: bool) -> Finding:
             if own := [item for item in damage if writer.owns(item.file)]:
                 _mend(dataset, plan, writer, own)
     except StainopsError as error:
-        return Finding(slide_id, damage, str(error))
-    return Finding(slide_id, damage)
+        return Inspection(slide_id, damage, str(error))
+    return Inspection(slide_id, damage)
 
 
 def _mend(dataset: Dataset, plan: Plan, writer: Writer, damage: Sequence[Damage]) -> None:

@@ -35,7 +35,9 @@ def restore_ledger(dataset: Dataset, slide_id: str) -> None:
     slide = open_source(dataset, record)
     assessment = plan_slide(slide, record, dataset.manifest, accept=True, outlines=outlines).assessment
     plan = Plan.of(record, chunks_to_write(record, assessment.survey))
-    pictures = previews.pictures(assessment, record.width, dataset.colour_map(plan.profile).normalize)
+    pictures = previews.pictures(
+        assessment, record.width, dataset.manifest.colour_map(plan.profile).normalize
+    )
     dataset.fence()
     ledger.each(lambda name: (ledger / name).write(pictures[name]), pictures)
     if not has_plan:

@@ -22,7 +22,7 @@ from stainops.store.tables import SlideRow
 _DECISIONS = {"keep": "kept", "exclude": "excluded", None: "decision withdrawn"}
 
 
-class Amendment(NamedTuple):
+class Revision(NamedTuple):
     slide_id: str
     change: str
     outcome: str
@@ -30,7 +30,7 @@ class Amendment(NamedTuple):
 
 @dataclass(frozen=True)
 class Review:
-    amendments: list[Amendment]
+    revisions: list[Revision]
     unchanged: int
     """The slides that were named, and were so already."""
 
@@ -53,11 +53,11 @@ def review(dest: str, table: str | None = None, masks: str | None = None) -> Rev
         after = editor.index.sorted_rows()
         for name in {row.outlines for row in before if row.outlines} - {row.outlines for row in after}:
             drawn_file(dataset, name).delete()
-    amendments = dataset.root.each(
-        lambda row: Amendment(row.slide_id, _change(rows[row.slide_id], row), _outcome(dataset, row)),
+    revisions = dataset.root.each(
+        lambda row: Revision(row.slide_id, _change(rows[row.slide_id], row), _outcome(dataset, row)),
         [row for row in after if row.slide_id in changed],
     )
-    return Review(amendments, len(said) - len(changed))
+    return Review(revisions, len(said) - len(changed))
 
 
 def _drawings(

@@ -10,7 +10,6 @@ from typing import Any, Self
 from stainops.archive.labelling import cohort_notices
 from stainops.errors import SetupError, StorageError
 from stainops.pipeline import accepting, recipe
-from stainops.pipeline.amending import amend, clear_away
 from stainops.pipeline.backlog import Backlog, Job
 from stainops.pipeline.discover import discover
 from stainops.pipeline.editing import recovered
@@ -18,6 +17,7 @@ from stainops.pipeline.intake import Archive, list_archive, memo_file
 from stainops.pipeline.progress import Progress, Watcher
 from stainops.pipeline.room import require_room
 from stainops.pipeline.summarize import Summary, summarize
+from stainops.pipeline.updating import clear_away, update_records
 from stainops.settings import Settings
 from stainops.storage import Location
 from stainops.store.dataset import Dataset, Manifest
@@ -91,8 +91,8 @@ class Run(ExitStack):
         backlog = self._backlog
         self._lease.check()
         clear_away(self._index, backlog)
-        amend(self._index, backlog.to_amend, backlog.listed)
-        for slide_id, row in backlog.to_amend.items():
+        update_records(self._index, backlog.to_update, backlog.listed)
+        for slide_id, row in backlog.to_update.items():
             if row.slide_id != slide_id:
                 log.info("%s is now %s", slide_id, row.slide_id)
         self._restore_ledgers()
@@ -139,7 +139,7 @@ class Run(ExitStack):
         return discover(archive, index, self._settings).to_process
 
     def _cohort_manifest(self, archive: Archive, dest: Location) -> Manifest:
-        from stainops.pipeline.cohort import cohort_manifest
+        from stainops.pipeline.cohort_reference import cohort_manifest
         from stainops.pipeline.processing import engine_for
 
         self.enter_context(engine_for(self._settings))  # one cluster for the candidates and the run

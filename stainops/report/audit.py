@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import ValidationError, computed_field
 
-from stainops.archive.content import Frozen
+from stainops.models import Frozen
 from stainops.report.prediction import Score
 from stainops.storage import Location
 

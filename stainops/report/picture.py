@@ -72,7 +72,7 @@ def _sharp_fields(dataset: Dataset, slide_id: str, width: int, height: int) -> C
     if stored := stored_images(dataset.folder(slide_id), plan).get("normalized"):
         after = np.moveaxis(stored.read(0, box), 0, -1)
     else:
-        after = dataset.colour_map(plan.profile).normalize(before)
+        after = dataset.manifest.colour_map(plan.profile).normalize(before)
     return Change(Image.fromarray(before), Image.fromarray(after))
 
 

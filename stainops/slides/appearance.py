@@ -3,8 +3,8 @@
 from typing import Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
 
+from stainops.models import Frozen
 from stainops.slides.fitting import STATISTICS_PIXELS
 from stainops.slides.sampling import FULL_SHARE
 from stainops.stains.colour_map import ColourMap
@@ -13,10 +13,8 @@ from stainops.stains.metrics import lab_moments, nmi
 from stainops.stains.sample import Sample
 
 
-class Appearance(BaseModel):
+class Appearance(Frozen):
     """Statistics of tissue pixels."""
-
-    model_config = ConfigDict(frozen=True)
 
     nmi: float
     lab_mean: tuple[float, float, float]

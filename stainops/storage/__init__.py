@@ -3,6 +3,6 @@
 from stainops.storage.atomic import PARTIAL_SUFFIX
 from stainops.storage.batching import concurrently
 from stainops.storage.location import Entry, Location
-from stainops.storage.staging import staged
+from stainops.storage.transfers import move_file, move_tree, written_locally
 
-__all__ = ["PARTIAL_SUFFIX", "Entry", "Location", "concurrently", "staged"]
+__all__ = ["PARTIAL_SUFFIX", "Entry", "Location", "concurrently", "move_file", "move_tree", "written_locally"]

@@ -65,10 +65,10 @@ class Location:
     @property
     def endpoint(self) -> str | None:
         """Which store this is, where the URL does not say: "host:port", or Azure's account. Never a login."""
-        return request("reach", self.url, lambda: self._backend.endpoint)
+        return request("reach", self.url, lambda: self.backend.endpoint)
 
     @property
-    def _backend(self) -> Backend:
+    def backend(self) -> Backend:
         if self.is_local:
             return local.Disk()
         if self.protocol == "s3":
@@ -92,11 +92,11 @@ class Location:
 
     def shares_store_with(self, other: "Location") -> bool:
         return self.protocol == other.protocol and (
-            self._backend == other._backend or self.endpoint == other.endpoint
+            self.backend == other.backend or self.endpoint == other.endpoint
         )
 
     def read(self) -> bytes:
-        return request("read", self.url, lambda: self._backend.read(self.path))
+        return request("read", self.url, lambda: self.backend.read(self.path))
 
     def read_if_present(self) -> bytes | None:
         with suppress(MissingError):
@@ -107,11 +107,11 @@ class Location:
         """Bytes [start, stop); fewer if the file ends first."""
         if stop <= start:
             return b""
-        return request("read", self.url, lambda: self._backend.read(self.path, start, stop))
+        return request("read", self.url, lambda: self.backend.read(self.path, start, stop))
 
     def read_tail(self, size: int) -> bytes:
         """The last `size` bytes; fewer if the file is shorter."""
-        return request("read", self.url, lambda: self._backend.read(self.path, -size)) if size else b""
+        return request("read", self.url, lambda: self.backend.read(self.path, -size)) if size else b""
 
     def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
         """Many (start, stop) ranges, in the order given, with neighbours merged into one request."""
@@ -125,12 +125,12 @@ class Location:
 
     def write(self, *parts: Buffer) -> None:
         """Replace the content: atomically, in one request, and so that it outlasts a power cut."""
-        request("write", self.url, lambda: self._backend.write(self.path, parts, exclusive=False))
+        request("write", self.url, lambda: self.backend.write(self.path, parts, exclusive=False))
 
     def write_stream(self, chunks: Iterable[Buffer]) -> None:
         """As `write`, for content that need not fit in memory. If `chunks` raises, nothing has changed."""
         try:
-            self._backend.write_stream(self.path, chunks)
+            self.backend.write_stream(self.path, chunks)
         except OSError as error:
             raise storage_error("write", self.url, error) from None
 
@@ -139,7 +139,7 @@ class Location:
 
         def attempt() -> bool:
             try:
-                self._backend.write(self.path, [content], exclusive=True)
+                self.backend.write(self.path, [content], exclusive=True)
             except FileExistsError:
                 if not self.entry():  # a file stands where a folder above should be
                     raise
@@ -149,39 +149,9 @@ class Location:
         # A write whose answer was lost is tried again, and then meets itself.
         return request("write", self.url, attempt) or self.read_if_present() == content
 
-    def move_to(self, target: "Location") -> None:
-        """Move a file within its store, replacing `target`. A move that is done may be asked for again."""
-        if self._stays(target):
-            return
-        if entry := self.entry():
-            entry.move_to(target)
-        elif not target.entry():
-            raise MissingError(f"cannot move {self}: it does not exist")
-
-    def move_tree_to(self, target: "Location") -> None:
-        """Move every file under this folder to the same key under `target`, whose other files stay.
-
-        If this is cut short, each file is whole in one place or both, and a second call finishes the move.
-        """
-        if self._stays(target):
-            return
-        if target.key_under(self) or self.key_under(target):
-            raise StorageError(f"cannot move {self} to {target}: one is inside the other")
-        with suppress(MissingError):
-            if self.is_local and request("move", self.url, lambda: local.rename(self.path, target.path)):
-                return
-        self.each(lambda entry: entry.move_to(target / str(entry.location.key_under(self))), self.entries())
-        if self.is_local:
-            self.delete_tree()
-
-    def _stays(self, target: "Location") -> bool:
-        if not self.shares_store_with(target):
-            raise StorageError(f"cannot move {self} to {target}, which is in another store")
-        return self.resolved == target.resolved
-
     def delete(self) -> None:
         with suppress(MissingError):
-            request("delete", self.url, lambda: self._backend.delete(self.path))
+            request("delete", self.url, lambda: self.backend.delete(self.path))
 
     def delete_tree(self) -> None:
         if self.is_local:
@@ -197,7 +167,7 @@ class Location:
     def entry(self) -> "Entry | None":
         """The file that is here, or None if there is a folder or nothing."""
         with suppress(MissingError):
-            stat = request("read", self.url, lambda: self._backend.stat(self.path))
+            stat = request("read", self.url, lambda: self.backend.stat(self.path))
             return self._entry(stat) if stat else None
         return None
 
@@ -206,7 +176,7 @@ class Location:
 
         A local subfolder that cannot be listed raises, unless `on_error` takes it.
         """
-        files = self._backend.files
+        files = self.backend.files
         found = request("list", self.url, lambda: list(files(self.path, deep=deep, on_error=on_error)))
         yield from map(self._entry, found)
 
@@ -230,10 +200,4 @@ class Entry:
         GCS and Azure, costs a request on S3, and reads a local file through.
         """
         file = self.location
-        return self.listed_checksum or request("read", file.url, lambda: file._backend.checksum(file.path))
-
-    def move_to(self, target: Location) -> None:
-        file = self.location
-        if not (file.is_local and request("move", file.url, lambda: local.rename(file.path, target.path))):
-            request("move", file.url, lambda: file._backend.copy(file.path, target.path, self.size))
-            file.delete()
+        return self.listed_checksum or request("read", file.url, lambda: file.backend.checksum(file.path))

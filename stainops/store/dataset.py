@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
-from stainops.archive.content import Frozen
 from stainops.errors import DamagedError, SetupError, StorageError
+from stainops.models import Frozen
 from stainops.settings import Recipe, ignored_by
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.profile import StainProfile
@@ -56,6 +56,9 @@ class Manifest(Frozen):
                 raise SetupError(f"{root} has an unknown {setting}, so it {newer}") from None
             raise SetupError(f"{root}/dataset.json is damaged, or was not written by stainops") from None
 
+    def colour_map(self, profile: StainProfile) -> ColourMap:
+        return ColourMap(profile, self.reference, self.settings.match)
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -65,7 +68,7 @@ class Dataset:
     manifest: Manifest
     lease: int | None = None
     """The number of the lease under which a run writes."""
-    staged: Location | None = None
+    detour: Location | None = None
     """Where images lie instead of under `root`, while a replacement is written."""
 
     @classmethod
@@ -85,17 +88,17 @@ class Dataset:
         return replace(self, manifest=manifest)
 
     def folder(self, slide_id: str) -> Location:
-        return self.staged / "slide.zarr" if self.staged else self.root / f"slides/{slide_id}.zarr"
+        return self.detour / "slide.zarr" if self.detour else self.root / f"slides/{slide_id}.zarr"
 
     def tiff(self, slide_id: str) -> Location:
-        return self.staged / "slide.tif" if self.staged else self.root / f"tiff/{slide_id}.tif"
+        return self.detour / "slide.tif" if self.detour else self.root / f"tiff/{slide_id}.tif"
 
-    def staging(self, slide_id: str) -> Self:
+    def aside(self, slide_id: str) -> Self:
         """This dataset, for writing a slide's images while its earlier ones stay."""
-        return replace(self, staged=self.attempt(slide_id) / "staged")
+        return replace(self, detour=self.attempt(slide_id) / "aside")
 
-    def unstaged(self) -> Self:
-        return replace(self, staged=None)
+    def in_place(self) -> Self:
+        return replace(self, detour=None)
 
     def ledger(self, key: str) -> Location:
         """A slide's bookkeeping, kept outside its folder, where zarr would take it for a member."""
@@ -118,9 +121,6 @@ class Dataset:
     def receipts(self, slide_id: str) -> Location:
         """An object for each finished block."""
         return self.attempt(slide_id) / "receipts"
-
-    def colour_map(self, profile: StainProfile) -> ColourMap:
-        return ColourMap(profile, self.manifest.reference, self.manifest.settings.match)
 
     def record_file(self, slide_id: str) -> Location:
         return self.folder(slide_id) / "zarr.json"
@@ -150,7 +150,7 @@ class Dataset:
         return _read_plan(self.attempt(slide_id) / "plan.json")
 
     def under_way(self) -> list[Record]:
-        """The records to be of the slides that some run began and did not finish."""
+        """The planned records of the slides that some run began and did not finish."""
         files = (entry.location for entry in (self.root / "ledger/attempts").entries())
         plans = self.root.each(_read_plan, [file for file in files if file.name == "plan.json"])
         return [plan.record for plan in plans if plan]

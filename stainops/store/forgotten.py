@@ -7,11 +7,12 @@ from typing import Self
 
 from pydantic import ValidationError
 
-from stainops.archive.content import Content, Frozen
+from stainops.archive.content import Content
 from stainops.archive.identity import Identity
 from stainops.archive.labelling import gist
 from stainops.archive.listing import ListedSlide
 from stainops.errors import SetupError, StorageError
+from stainops.models import Frozen
 from stainops.storage import Location
 
 _FILE = "forgotten.json"  # outside the ledger, which can be lost and rebuilt

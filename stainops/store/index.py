@@ -60,11 +60,6 @@ class Index:
             )
         return [rows[slide_id] for slide_id in sorted(rows)]
 
-    def recorded_rows(self) -> dict[str, SlideRow]:
-        """`rows`, with the reasons why any is held."""
-        self._hold()
-        return self.rows
-
     @property
     def pending(self) -> set[str]:
         """The slides that a run has taken on and has not finished."""
@@ -153,6 +148,13 @@ class Index:
         slides = self.dataset.root / "slides"
         keys = (entry.location.key_under(slides) or "" for entry in slides.entries())
         return {key.removesuffix(".zarr/zarr.json") for key in keys if key.endswith(".zarr/zarr.json")}
+
+
+def current_rows(dataset: Dataset) -> list[SlideRow]:
+    """The table's rows, less the slides that were deleted by hand."""
+    index = Index(dataset)
+    index.notice_deletions()
+    return index.sorted_rows()
 
 
 def _objects(row: SlideRow) -> float:

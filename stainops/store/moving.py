@@ -9,8 +9,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from stainops.archive.content import Frozen, digest
-from stainops.storage import Location
+from stainops.archive.content import digest
+from stainops.models import Frozen
+from stainops.storage import Location, move_file, move_tree
 from stainops.store.dataset import Dataset
 from stainops.store.outputs import OUTPUTS
 from stainops.store.records import Plan, Record
@@ -22,7 +23,7 @@ class Move(Frozen):
     record: Record
     """As it is to be. The outputs that it does not list are deleted."""
     origin: str | None
-    """The ID under which the outputs lie, or None if they are staged."""
+    """The ID under which the outputs lie, or None if they were written aside."""
 
 
 class _Journal(Frozen):
@@ -44,7 +45,7 @@ def finish_commit(dataset: Dataset, record: Record) -> bool:
     """Finish the commit of a task that died, and say whether it had begun one."""
     file = _journal_file(dataset, [record])
     if content := file.read_if_present():
-        _carry_out(dataset.unstaged(), file, _Journal.model_validate_json(content))
+        _carry_out(dataset.in_place(), file, _Journal.model_validate_json(content))
     return bool(content)
 
 
@@ -53,7 +54,7 @@ def move(dataset: Dataset, moves: Sequence[Move]) -> None:
     if moves:
         file, journal = _journal_file(dataset, [one.record for one in moves]), _Journal(moves=list(moves))
         file.write(journal.model_dump_json().encode())
-        _carry_out(dataset.unstaged(), file, journal)
+        _carry_out(dataset.in_place(), file, journal)
 
 
 def finish_moves(dataset: Dataset) -> set[str]:
@@ -105,7 +106,7 @@ def _journal_file(dataset: Dataset, records: Sequence[Record]) -> Location:
 def _carry_out(dataset: Dataset, file: Location, journal: _Journal) -> None:
     targets = {_folded(one.record.slide_id) for one in journal.moves}
     renamed = [one for one in journal.moves if one.origin not in (None, one.record.slide_id)]
-    # A slide whose name another takes waits in its staging folder.
+    # A slide whose name another takes waits aside.
     parked = {one.record.slide_id for one in renamed if _folded(one.origin or "") in targets}
     kept = {one.record.key for one in journal.moves}
 
@@ -113,7 +114,7 @@ def _carry_out(dataset: Dataset, file: Location, journal: _Journal) -> None:
         assert one.origin
         dataset.record_file(one.origin).delete()
         if (name := one.record.slide_id) in parked:
-            _carry(dataset, one.origin, dataset.staging(name), name)
+            _carry(dataset, one.origin, dataset.aside(name), name)
 
     def clear(one: Move) -> None:
         if one.origin != (name := one.record.slide_id):
@@ -124,7 +125,7 @@ def _carry_out(dataset: Dataset, file: Location, journal: _Journal) -> None:
     def arrive(one: Move) -> None:
         name = one.record.slide_id
         if one.origin is None or name in parked:
-            _carry(dataset.staging(name), name, dataset, name)
+            _carry(dataset.aside(name), name, dataset, name)
         elif one.origin != name:
             _carry(dataset, one.origin, dataset, name)
         dataset.write_record(one.record)
@@ -147,7 +148,7 @@ def _folded(slide_id: str) -> str:
 
 def _carry(here: Dataset, slide_id: str, there: Dataset, name: str) -> None:
     for old, new in zip(_places(here, slide_id), _places(there, name), strict=True):
-        old.move_to(new) if old.entry() else old.move_tree_to(new)
+        (move_file if old.entry() else move_tree)(old, new)
     here.folder(slide_id).delete_tree()
 
 

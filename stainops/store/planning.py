@@ -13,7 +13,6 @@ from stainops.slides.fitting import Assessment, assess
 from stainops.slides.outlines import Outlines
 from stainops.slides.stain_names import is_he
 from stainops.slides.survey import Survey
-from stainops.stains.colour_map import ColourMap
 from stainops.stains.density import Mask
 from stainops.store.dataset import Manifest
 from stainops.store.layout import chunk_grid, chunks_touching
@@ -42,7 +41,7 @@ def plan_slide(
     assessment = assess(
         slide, recipe, manifest.prior, accept=accept, known_he=is_he(record.stain), outlines=outlines
     )
-    colour_map, survey = ColourMap(assessment.profile, manifest.reference, recipe.match), assessment.survey
+    colour_map, survey = manifest.colour_map(assessment.profile), assessment.survey
     before, after = before_and_after(assessment.patches.native, colour_map)
     record = record.replace(
         status="done",

@@ -4,22 +4,25 @@ import base64
 import math
 import zlib
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import field_validator, model_validator
 
-from stainops.archive.content import Frozen
 from stainops.archive.description import Description
 from stainops.archive.identity import Identity
 from stainops.errors import UnreadableError
 from stainops.formats.mosaic import Mosaic
+from stainops.models import Frozen
 from stainops.settings import Output
 from stainops.slides.appearance import Appearance
 from stainops.stains.density import Mask
 from stainops.stains.profile import StainProfile
 from stainops.storage import Entry, Location
 from stainops.store.layout import FlatLayout, Layout, chunk_grid, level_count
+
+SOFTWARE = f"stainops {version('stainops')}"
 
 Status = Literal["done", "rejected", "failed"]
 

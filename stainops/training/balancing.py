@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-T = TypeVar("Part")
+T = TypeVar("T")
 _Sorted = tuple[str, ...]
 
 _FEWEST = 3  # patients, for a label to be balanced by itself

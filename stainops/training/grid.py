@@ -15,7 +15,7 @@ from stainops.stains.density import Floats
 from stainops.store.layout import Layout
 from stainops.training.options import Tiling
 
-MAX_ENLARGEMENT = 4
+MAX_TILE_ENLARGEMENT = 4
 MAX_POSITIONS = 10_000_000
 
 _USUAL_RANGE = 2.5  # times the median scale: beyond it a slide is an outlier, and drags no others along
@@ -72,8 +72,8 @@ def _scale(stored: float | None, wanted: float | None) -> float:
         return 1
     if stored is None:
         raise UnreadableError("its resolution is unknown; give its mpp")
-    if stored > MAX_ENLARGEMENT * wanted:
-        raise UnreadableError(f"its {stored:.3g} µm are over {MAX_ENLARGEMENT} times coarser than --mpp")
+    if stored > MAX_TILE_ENLARGEMENT * wanted:
+        raise UnreadableError(f"its {stored:.3g} µm are over {MAX_TILE_ENLARGEMENT} times coarser than --mpp")
     nearest = 2.0 ** round(math.log2(wanted / stored))
     return nearest if abs(stored * nearest / wanted - 1) <= NEAR_ENOUGH else wanted / stored
 

@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
-from importlib.metadata import version
 from typing import Any
 
 import pyarrow as pa
 
 from stainops.errors import DamagedError, MissingError, RejectedError, SetupError, UnreadableError, some
-from stainops.storage import Location, staged
+from stainops.storage import Location, written_locally
 from stainops.store.dataset import Dataset
+from stainops.store.index import current_rows
 from stainops.store.lease import Lease
-from stainops.store.records import Record
+from stainops.store.records import SOFTWARE, Record
 from stainops.store.tables import SlideRow
 from stainops.training import table
 from stainops.training.drawings import Drawings
@@ -27,7 +27,6 @@ from stainops.training.reading import SlidePixels, needs_source
 from stainops.training.roster import Roster
 from stainops.training.slide_cutter import SlideCutter
 from stainops.training.splits import held_out
-from stainops.training.stamps import current_rows
 
 _SLIDES_AT_ONCE = 4
 _FAULTS_OF_A_SLIDE = (DamagedError, MissingError, RejectedError, SetupError, UnreadableError)
@@ -59,7 +58,7 @@ def write_tiles(
     options, dataset = TileOptions.checked(**values), Dataset.open(dest)
     result = Indexed(table.index_file(dataset.root, options.name))
     # A lease of its own, so that a run that takes all night does not hold up the index.
-    with Lease(dataset.root / table.LEDGER) as lease, staged(result.file) as path:
+    with Lease(dataset.root / table.LEDGER) as lease, written_locally(result.file) as path:
         if options.name and result.file.entry():
             raise SetupError(
                 f"the index {options.name!r} is frozen; choose another name, or delete {result.file}"
@@ -71,11 +70,12 @@ def write_tiles(
         kind = PatchCutter if usable[0].patch_facts else SlideCutter
         cutter = kind(dataset, usable, options, result.notices)
         slides, target = enrol(rows, cutter.examples, drawings.classes, roster, options, result.notices)
-        lasting = {"splits": roster.splits.proportions, "patient_from": roster.patient_from}
         provenance = table.Provenance(
-            options=cutter.options.model_copy(update=lasting),
+            options=cutter.options.replace(
+                splits=roster.splits.proportions, patient_from=roster.patient_from
+            ),
             seed=roster.splits.seed,
-            software=f"stainops {version('stainops')}",
+            software=SOFTWARE,
             made=datetime.now(UTC).isoformat(),
         )
         cuts = _cuts(dataset, slides, partial(cutter.cut, target=target), progress)

@@ -1,17 +1,15 @@
 """What decides a tile index."""
 
 import math
-import os
 import re
-from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from stainops.settings import Options
+from stainops.models import Options, Text, Texts
+from stainops.settings import COARSEST_MPP, FINEST_MPP
 
 MIN_SIZE = 8
-FINEST_MPP, COARSEST_MPP = 0.05, 64
 
 Proportions = tuple[float, float, float]
 
@@ -34,23 +32,10 @@ def _as_renames(value: Any) -> Any:
     return {old.strip(): new.strip() for old, _, new in (text.partition("=") for text in value)}
 
 
-def _as_texts(value: Any) -> Any:
-    """One text or path, several or none."""
-    several = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    return () if value is None else [path_as_text(each) for each in several]
-
-
-def path_as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
 def checked_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w.-]{0,59}", name):
         raise ValueError("give up to 60 letters, digits, dots, dashes and underscores, such as paper-v1")
     return name
-
-
-Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
 
 
 class Limits(Options):
@@ -99,7 +84,7 @@ class TileOptions(Tiling):
     target_kind: Literal["class", "number"] | None = Field(
         None, description="What that column holds. Default: a number if it has fractions or over 10 values."
     )
-    annotations: Annotated[str | None, BeforeValidator(path_as_text)] = Field(
+    annotations: Text | None = Field(
         None, description="A folder of QuPath GeoJSON or ASAP XML files, named after their slides."
     )
     background: str | None = Field(None, min_length=1, description="The label of what no polygon covers.")

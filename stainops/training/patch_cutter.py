@@ -4,6 +4,7 @@ import io
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from stainops.archive.patch_list import OTHER
 from stainops.errors import DamagedError, MissingError, SetupError, some
+from stainops.settings import COARSEST_MPP, FINEST_MPP
 from stainops.slides.masks import tissue_mask
 from stainops.slides.verdict import sharpness
 from stainops.storage import Location
@@ -20,7 +22,7 @@ from stainops.store.tables import SlideRow
 from stainops.training.cutting import score
 from stainops.training.focus import focus_file
 from stainops.training.grid import common_scale
-from stainops.training.options import COARSEST_MPP, FINEST_MPP, MIN_SIZE, TileOptions
+from stainops.training.options import MIN_SIZE, TileOptions
 from stainops.training.patch_labels import PatchLabels
 from stainops.training.reading import SlidePixels
 from stainops.training.table import SCHEMA, schema_with, within
@@ -44,11 +46,8 @@ class PatchCutter:
                 f"--{refused[0].replace('_', '-')} needs whole slides, and this is a dataset of patches; "
                 "leave it out. --size resizes patches, and --min-tissue and --min-sharpness choose among them"
             )
-        self._dataset = dataset
-        self.options = options.model_copy(
-            update=_geometry(rows, given.get("size"), notices)
-            | {"min_tissue": given.get("min_tissue", 0), "max_pen": 1}
-        )
+        self._dataset, geometry = dataset, _geometry(rows, given.get("size"), notices)
+        self.options = options.replace(**geometry, min_tissue=given.get("min_tissue", 0), max_pen=1)
         self._rows = {row.slide_id: row for row in rows}
         headings: dict[str, None] = {}
         self.examples: list[SlideRow] = []
@@ -85,7 +84,7 @@ class PatchCutter:
         return patches.facts()
 
 
-def _geometry(rows: Sequence[SlideRow], size: int | None, notices: list[str]) -> dict[str, object]:
+def _geometry(rows: Sequence[SlideRow], size: int | None, notices: list[str]) -> dict[str, Any]:
     """The side of a tile, and the scale at which a `Preprocessor` is to cut a new slide."""
     sizes = {row.slide_id: row.patch_size for row in rows if row.patch_size}
     sides = Counter(map(min, sizes.values()))

@@ -4,22 +4,20 @@ import logging
 import math
 import os
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Self
 
 from pydantic import ValidationError
 
 from stainops.api import slide_files
-from stainops.archive.content import Frozen
 from stainops.archive.labelling import UNKNOWN_CENTRE
 from stainops.errors import RejectedError, SetupError, UnreadableError
+from stainops.models import Frozen
 from stainops.slides.opening import open_slide
 from stainops.slides.stain_doubt import stain_doubts
-from stainops.stains.colour_map import ColourMap
 from stainops.storage import Entry, Location
 from stainops.store.dataset import FORMAT_VERSION, Dataset, Manifest
 from stainops.store.planning import plan_slide
-from stainops.store.records import Record, SourceFile
+from stainops.store.records import SOFTWARE, Record, SourceFile
 from stainops.store.shares import decoded_shares, encoded_shares
 from stainops.training.augmentation import StainJitter
 from stainops.training.cutting import cut
@@ -34,7 +32,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MAX_BYTES = 1 << 20
-_SOFTWARE = f"stainops {version('stainops')}"
 
 
 class Preprocessor(Frozen):
@@ -47,7 +44,7 @@ class Preprocessor(Frozen):
 
     dataset: Manifest
     tiling: Tiling
-    software: str = _SOFTWARE
+    software: str = SOFTWARE
 
     @classmethod
     def from_dataset(cls, dest: str | os.PathLike[str], name: str | None = None) -> Self:
@@ -59,10 +56,9 @@ class Preprocessor(Frozen):
                 f"{index.name} does not record its options; run `stainops tiles` again: the splits stay"
             )
         # The file leaves the hospital, so it names no slide and no path.
-        unnamed = (
-            {"reference": None, "prior": "given.json"} if dataset.manifest.prior else {"reference": None}
-        )
-        recipe = dataset.manifest.settings.model_copy(update=unnamed)
+        recipe = dataset.manifest.settings.replace(reference=None)
+        if dataset.manifest.prior:
+            recipe = recipe.replace(prior="given.json")
         return cls(
             dataset=dataset.manifest.replace(settings=recipe, reference_origin="the dataset"),
             tiling=Tiling(**index.provenance.options.model_dump(include=set(Tiling.model_fields))),
@@ -80,7 +76,7 @@ class Preprocessor(Frozen):
             loaded = cls.model_validate_json(file.read() if entry.size <= _MAX_BYTES else b"")
         except ValidationError:
             raise SetupError(f"{file} is not a preprocessor, or is one of a newer stainops") from None
-        if loaded.software != _SOFTWARE:
+        if loaded.software != SOFTWARE:
             log.warning(
                 "%s was saved by %s, whose tiles may differ from this release's", file, loaded.software
             )
@@ -105,14 +101,12 @@ class Preprocessor(Frozen):
         if mpp is not None and not 0 < mpp < math.inf:
             raise SetupError(f"mpp must be a positive number of µm per pixel, not {mpp}")
         files = slide_files(location := Location.parse(url))
-        tiling = self.tiling.model_copy(update={} if self.tiling.min_sharpness else {"focus_samples": 0})
+        tiling = self.tiling if self.tiling.min_sharpness else self.tiling.replace(focus_samples=0)
         try:
             plan, assessment = plan_slide(
                 open_slide(files, mpp), _unfitted(location, files), self.dataset, accept=accept
             )
-            slide = SourcePixels(
-                plan, ColourMap(plan.profile, self.dataset.reference, self.dataset.settings.match)
-            )
+            slide = SourcePixels(plan, self.dataset.colour_map(plan.profile))
             # The masks are rounded as they are stored, which can decide whether a tile is in.
             masks = decoded_shares(encoded_shares(assessment.survey, plan.record.width))
             tiles, span = cut(slide, masks, tiling)
@@ -141,6 +135,6 @@ def _unfitted(location: Location, files: Sequence[Entry]) -> Record:
         source_version=files[0].version,
         fitted_version=files[0].version,
         source_files=tuple(map(SourceFile.of, files)),
-        software=_SOFTWARE,
+        software=SOFTWARE,
         format_version=FORMAT_VERSION,
     )

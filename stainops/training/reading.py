@@ -121,7 +121,7 @@ class SlidePixels(SourcePixels):
         plan = dataset.finished(slide_id)
         if key not in (None, plan.record.key):
             raise outdated(slide_id, "has been replaced")
-        super().__init__(plan, dataset.colour_map(plan.profile))
+        super().__init__(plan, dataset.manifest.colour_map(plan.profile))
         self._stored = stored_images(dataset.folder(slide_id), plan)
 
     def read(self, image: Readable, level: int, box: Box) -> Planes:

@@ -57,7 +57,7 @@ class Roster(BaseModel):
             ]
             for provenance, slides in sorted(found, key=lambda pair: pair[0].made if pair[0] else ""):
                 if provenance:
-                    roster.adopt(provenance.options.model_copy(update={"reshuffle": None}))
+                    roster.adopt(provenance.options.replace(reshuffle=None))
                     roster.splits.seed = provenance.seed
                 elif _has_a_held_out_centre(slides):
                     raise SetupError("its index holds out a centre, which hides them")

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from pydantic import Field, field_validator, model_validator
 
 from stainops.errors import SetupError, some
-from stainops.training.options import Limits, Texts
+from stainops.models import Texts
+from stainops.training.options import Limits
 from stainops.training.splits import held_out, tested_on
 from stainops.training.stamps import STAMPED, CurrentSlides
 from stainops.training.table import SCORES, IndexReader, within

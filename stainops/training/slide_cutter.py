@@ -27,7 +27,7 @@ class SlideCutter:
     ) -> None:
         """`rows` are the usable slides."""
         self._dataset, self._asked = dataset, options
-        self.options = options.model_copy(update={"mpp": options.mpp or _scale(rows, notices)})
+        self.options = options.replace(mpp=options.mpp or _scale(rows, notices))
         """As they apply."""
 
     def cut(self, slide: SlidePixels, target: Target) -> tuple[pa.Table, int]:

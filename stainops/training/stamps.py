@@ -6,16 +6,10 @@ from typing import Any
 
 from stainops.errors import SetupError
 from stainops.store.dataset import Dataset
-from stainops.store.index import Index
+from stainops.store.index import current_rows
 from stainops.store.tables import SlideRow
 
 STAMPED = ("slide_id", "key", "centre", "target", "stamp")  # the columns of an index that vouch for a slide
-
-
-def current_rows(dataset: Dataset) -> list[SlideRow]:
-    index = Index(dataset)
-    index.notice_deletions()
-    return index.sorted_rows()
 
 
 def stamp(slide: SlideRow, target: str | None = None) -> str:

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pydantic import BaseModel
 
 from stainops.errors import SetupError
+from stainops.models import Frozen
 from stainops.storage import Location
 from stainops.storage.parquet import open_parquet
 from stainops.training.options import Limits, TileOptions, checked_name
@@ -53,7 +53,7 @@ _PROVENANCE = b"stainops"
 _BATCH_ROWS = 1 << 17
 
 
-class Provenance(BaseModel):
+class Provenance(Frozen):
     """How an index was made: JSON in its file's metadata, under "stainops"."""
 
     options: TileOptions

@@ -1,6 +1,6 @@
 import pytest
 
-from stainops.archive.cohort import CohortTable, Row, read_table, read_tables
+from stainops.archive.cohort import CohortRow, CohortTable, read_table, read_tables
 from stainops.archive.joining import from_tables
 from stainops.errors import SetupError
 from stainops.storage import Location
@@ -13,7 +13,7 @@ def from_table(table, slide_ids):
 
 
 def table(*rows):
-    return CohortTable(tuple(Row(line, *row) for line, row in enumerate(rows, 2)))
+    return CohortTable(tuple(CohortRow(line, *row) for line, row in enumerate(rows, 2)))
 
 
 def centres(slide_ids, *rows):

@@ -17,7 +17,7 @@ from stainops.pipeline.auditing import compared
 from stainops.report import probes
 from stainops.report.audit import Audit
 from stainops.store.dataset import Dataset
-from stainops.training.features.sample import Sample
+from stainops.training.features.tile_sample import TileSample
 from stainops.training.table import IndexReader
 
 PATIENT = np.arange(36).repeat(8)
@@ -113,7 +113,7 @@ def test_where_each_centre_has_a_label_of_its_own_only_the_centre_is_judged():
 def test_the_sample_is_balanced_and_spread_over_patients(cohort, seed, most):
     index = pd.read_parquet(cohort / "dest/tiles.parquet").sample(frac=0.9, random_state=seed).sort_index()
     index["label"] = np.random.default_rng(seed).choice(["a", "b"], len(index), p=[0.6, 0.4])
-    tiles = Sample.draw(Dataset.open(cohort / "dest"), IndexReader(index), most, seed).tiles
+    tiles = TileSample.draw(Dataset.open(cohort / "dest"), IndexReader(index), most, seed).tiles
     rows = index.iloc[tiles["row"]]
     assert tiles["row"].is_unique
     assert (
@@ -149,4 +149,4 @@ def test_without_labels_only_the_centre_is_guessed(dest, encoders):
 def test_one_centre_cannot_be_audited(cohort):
     index = pd.read_parquet(cohort / "dest/tiles.parquet").query("slide_id < 'centre-b/slide4'")
     with pytest.raises(SetupError, match="two centres with 2 patients each, and the index has 1"):
-        Sample.draw(Dataset.open(cohort / "dest"), IndexReader(index), 100, 0)
+        TileSample.draw(Dataset.open(cohort / "dest"), IndexReader(index), 100, 0)

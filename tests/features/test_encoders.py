@@ -13,7 +13,7 @@ import pytest
 import stainops
 from stainops import TileDataset, write_tiles
 from stainops.errors import SetupError
-from stainops.training.features.encoders import Folder, Function, Hub, find_encoder
+from stainops.training.features.encoders import Factory, Folder, Hub, find_encoder
 from tests.support.commands import stainops as command
 
 MEAN, SD = [0.7, 0.5, 0.6], [0.2, 0.3, 0.1]
@@ -103,8 +103,8 @@ def test_what_a_name_means(torch, tmp_path, monkeypatch):
     assert find_encoder("owner/mine") == Folder(str(tmp_path / "owner/mine"))
     assert find_encoder("hf-hub:owner/model@v2") == Hub("owner/model", "v2")
     assert find_encoder("resnet18.a1_in1k") == Hub("timm/resnet18.a1_in1k")
-    assert find_encoder("lab.models:uni") == Function("lab.models:uni", str(tmp_path))
-    assert find_encoder("owner/models.py:uni") == Function("models:uni", str(tmp_path / "owner"))
+    assert find_encoder("lab.models:uni") == Factory("lab.models:uni", str(tmp_path))
+    assert find_encoder("owner/models.py:uni") == Factory("models:uni", str(tmp_path / "owner"))
 
 
 @pytest.mark.parametrize(

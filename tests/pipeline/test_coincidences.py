@@ -9,7 +9,7 @@ import stainops
 from stainops.errors import StorageError
 from stainops.pipeline import apply, processing
 from stainops.pipeline.editing import editing
-from stainops.pipeline.forgetting import forget, select
+from stainops.pipeline.forgetting import forget, plan_erasure
 from stainops.pipeline.repair import verify
 from stainops.pipeline.review import review
 from stainops.store import moving
@@ -42,7 +42,7 @@ class Scene:
 
     def forget(self, patients=(), globs=()):
         with editing(self.dest) as editor:
-            forget(editor.index, select(editor.index, patients, globs))
+            forget(editor.index, plan_erasure(editor.index, patients, globs))
 
     def patients(self):
         return {slide_id: row["patient"] for slide_id, row in table(self.dest).items()}

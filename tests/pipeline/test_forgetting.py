@@ -98,3 +98,12 @@ def test_a_mistyped_id_or_a_no_deletes_nothing(archive, tmp_path):
 
     forget(tmp_path, "--slide", "stays*")
     assert set(pd.read_parquet(tmp_path / "tiles.parquet").slide_id) == {SLIDE}
+
+
+def test_a_name_with_brackets_forgets_no_other_slide(tmp_path):
+    (tmp_path / "in").mkdir()
+    put_slide(tmp_path / "in/s1.tiff")
+    (tmp_path / "in/s[1].tiff").touch()
+    run_here(tmp_path / "in", tmp_path / "out", outputs="none")
+    forget(tmp_path / "out", "--slide", "s[1].tiff")
+    assert pd.read_parquet(tmp_path / "out/slides.parquet").slide_id.tolist() == ["s1.tiff"]

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stainops.errors import StorageError
-from stainops.storage import Location, atomic
+from stainops.storage import Location, atomic, move_tree
 
 
 @given(st.lists(st.sampled_from([0, 1, 4095, 4096, 4097, 2**22 - 1, 2**22, 2**23 + 5]), max_size=4))
@@ -67,7 +67,7 @@ def test_a_tree_moves_to_another_volume(tmp_path, monkeypatch):
     root = Location.parse(tmp_path)
     (root / "a/from/b/c").write(b"x")
     monkeypatch.setattr(Path, "replace", rename)
-    (root / "a/from").move_tree_to(root / "to")
+    move_tree(root / "a/from", root / "to")
     assert [(entry.location.key_under(root), entry.location.read()) for entry in root.entries()] == [
         ("to/b/c", b"x")
     ]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from stainops.errors import DamagedError, MissingError, SetupError, StorageError
-from stainops.storage import Location, staged
+from stainops.storage import Location, move_file, move_tree, written_locally
 
 PART = 5 << 20  # the smallest that S3 takes
 
@@ -109,7 +109,7 @@ def test_a_stream_that_fails_changes_nothing(root, small_parts, request):
 
 
 def test_a_staged_file_appears_only_at_the_end(root):
-    with staged(root / "a/file") as path:
+    with written_locally(root / "a/file") as path:
         path.write_bytes(b"content")
         assert (root / "a/file").entry() is None
     assert files_in(root) == {"a/file": b"content"}
@@ -120,11 +120,11 @@ def test_a_move_replaces_its_target_and_can_be_repeated(root, small_parts, size)
     (root / "a é+%20.svs").write(content := np.random.default_rng(0).bytes(size))
     (root / "b/c").write(b"old")
     for _ in range(2):
-        (root / "a é+%20.svs").move_to(root / "b/c")
-    (root / "b/c").move_to(root / "b/c")
+        move_file(root / "a é+%20.svs", root / "b/c")
+    move_file(root / "b/c", root / "b/c")
     assert files_in(root) == {"b/c": content}
     with pytest.raises(MissingError):
-        (root / "nothing").move_to(root / "nowhere")
+        move_file(root / "nothing", root / "nowhere")
 
 
 @pytest.mark.parametrize("moved", [[], ["1"], ["1", "c/2"]])
@@ -132,9 +132,9 @@ def test_a_tree_that_is_partly_moved_can_be_moved_again(root, moved):
     for key in ["a/1", "a/c/2", "ab/3"]:
         (root / key).write(key.encode())
     for key in moved:
-        (root / "a" / key).move_to(root / "x/y" / key)
+        move_file(root / "a" / key, root / "x/y" / key)
     for _ in range(2):
-        (root / "a").move_tree_to(root / "x/y")
+        move_tree(root / "a", root / "x/y")
     assert files_in(root) == {"x/y/1": b"a/1", "x/y/c/2": b"a/c/2", "ab/3": b"ab/3"}
 
 

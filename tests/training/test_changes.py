@@ -17,7 +17,7 @@ from stainops.errors import SetupError
 from stainops.pipeline.editing import editing
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
-from stainops.training.forgetting import forget_slides, with_their_patients
+from stainops.training.purging import forget_slides, with_their_patients
 from tests.support.archives import put_slide
 from tests.support.datasets import run_here
 from tests.training.cohort import index

@@ -35,7 +35,7 @@ OUTPUTS: dict[Output, Declaration] = {
 }
 
 
-def publish(dataset: Dataset, plan: Plan) -> None:
+def redescribe(dataset: Dataset, plan: Plan) -> None:
     """Write a finished slide's changed record, after what its outputs repeat of it."""
     for writer in writers_of(dataset, plan, plan.record.outputs):
         writer.redescribe()

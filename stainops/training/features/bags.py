@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stainops.errors import UnreadableError
 from stainops.formats.header_file import HeaderFile
-from stainops.storage import Entry, Location, staged
+from stainops.storage import Entry, Location, written_locally
 from stainops.store.records import Record
 from stainops.training.features.options import BagLayout
 from stainops.training.slide_tiles import Positions
@@ -24,7 +24,7 @@ _COPIED_AT_ONCE = 1024  # rows
 
 
 @dataclass(frozen=True)
-class Facts:
+class BagFacts:
     """What a bag says of itself, in attributes of its file."""
 
     extractor: str
@@ -41,7 +41,7 @@ class Bag:
     """A whole bag in storage."""
 
     file: Location
-    facts: Facts
+    facts: BagFacts
     count: int
     width: int
     offset: int
@@ -56,7 +56,10 @@ class Bag:
         header.at(0, _HEAD)  # now, as h5py lets only one thread read at a time
         try:
             with h5py.File(header) as file:
-                features, facts = file[_FEATURES[layout]], Facts(*(file.attrs[f.name] for f in fields(Facts)))
+                features, facts = (
+                    file[_FEATURES[layout]],
+                    BagFacts(*(file.attrs[f.name] for f in fields(BagFacts))),
+                )
                 count, width = features.shape
                 return cls(entry.location, facts, count, width, features.id.get_offset())
         except (OSError, KeyError, ValueError):
@@ -70,7 +73,7 @@ class Bag:
 
 
 @dataclass(frozen=True)
-class Place:
+class Coordinates:
     """Where a slide's tiles lie, in each reader's terms."""
 
     record: Record
@@ -108,8 +111,8 @@ class Place:
 def write_bag(
     target: Location,
     layout: BagLayout,
-    facts: Facts,
-    place: Place,
+    facts: BagFacts,
+    place: Coordinates,
     width: int,
     rows: Iterable[NDArray[np.float32]],
 ) -> None:
@@ -117,7 +120,7 @@ def write_bag(
     import h5py
 
     coords, attributes = place.for_trident() if layout == "trident" else place.for_stamp()
-    with staged(target) as path, h5py.File(path, "w", locking=False) as file:
+    with written_locally(target) as path, h5py.File(path, "w", locking=False) as file:
         features = file.create_dataset(_FEATURES[layout], (len(coords), width), "<f4")
         corners = file.create_dataset("coords", coords.shape, coords.dtype)
         file.attrs.update(asdict(facts))

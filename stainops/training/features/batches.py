@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stainops.store.dataset import Dataset
 from stainops.store.records import Record
-from stainops.training.features.options import Colours
+from stainops.training.features.options import EncoderInput
 from stainops.training.reading import SlidePixels
 from stainops.training.slide_tiles import Positions, SlideTiles
 from stainops.training.stamps import outdated
@@ -32,7 +32,7 @@ class Visit:
             raise outdated(self.slide_id, "has been replaced or removed")
         return record
 
-    def batches(self, positions: Positions, pixels: Colours, length: int) -> Iterator["Batch"]:
+    def batches(self, positions: Positions, pixels: EncoderInput, length: int) -> Iterator["Batch"]:
         for start in range(0, len(positions.xy), length):
             yield Batch(self, replace(positions, xy=positions.xy[start : start + length]), pixels)
 
@@ -41,7 +41,7 @@ class Visit:
 class Batch:
     visit: Visit
     positions: Positions
-    pixels: Colours
+    pixels: EncoderInput
 
 
 def read_batch(batch: Batch) -> NDArray[np.uint8]:

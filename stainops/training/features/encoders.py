@@ -124,7 +124,7 @@ class Folder:
 
 
 @dataclass(frozen=True)
-class Function:
+class Factory:
     """module:function, which returns a model. Its revision is a digest of the code and the weights."""
 
     name: str
@@ -161,7 +161,7 @@ class Function:
         return model, digest.hexdigest()[:40]
 
 
-Encoder = Hub | Folder | Function
+Encoder = Hub | Folder | Factory
 
 
 def find_encoder(text: str) -> Encoder:
@@ -173,7 +173,7 @@ def find_encoder(text: str) -> Encoder:
     if match := _FUNCTION.fullmatch(name):
         file = Path(match[1]).expanduser().resolve()
         module, search = (file.stem, file.parent) if file.suffix == ".py" else (match[1], Path.cwd())
-        return Function(f"{module}:{match[2]}", str(search))
+        return Factory(f"{module}:{match[2]}", str(search))
     if path.exists() or "://" in name or name.startswith(("/", ".", "~")):
         raise SetupError(f"{text} is not a local folder; an encoder's holds its config.json and its weights")
     name, _, revision = name.partition("@")

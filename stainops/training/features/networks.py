@@ -13,7 +13,7 @@ from stainops.errors import SetupError, some
 from stainops.training.features.encoders import (
     Encoded,
     Encoder,
-    Function,
+    Factory,
     explained,
     require_extra,
     settings_in,
@@ -95,7 +95,7 @@ class Network:
 
 
 def _load(encoder: Encoder, trust_remote_code: bool) -> _Model:
-    if isinstance(encoder, Function):
+    if isinstance(encoder, Factory):
         module = encoder.model()
         return _of_timm(module) if hasattr(module, "pretrained_cfg") else _Model(module)
     folder = encoder.folder()

@@ -2,14 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, Field
 
-from stainops.settings import Computing, Options
-from stainops.training.options import checked_name, path_as_text
+from stainops.models import Options, Text
+from stainops.settings import Computing
+from stainops.training.options import checked_name
 
 Name = Annotated[str, AfterValidator(checked_name)]
 BagLayout = Literal["trident", "stamp"]
-Colours = Literal["normalized", "raw"]
+EncoderInput = Literal["normalized", "raw"]
 
 _BATCH_PIXELS = 2**21
 _LARGEST_BATCH = 64
@@ -18,7 +19,7 @@ _LARGEST_BATCH = 64
 class Encoding(Options):
     """Which encoder sees which tiles."""
 
-    encoder: Annotated[str, BeforeValidator(path_as_text)] = Field(
+    encoder: Text = Field(
         min_length=1,
         title="NAME",
         description="A Hugging Face or timm name, perhaps with @REVISION; a folder; or module:function.",
@@ -40,7 +41,9 @@ class FeatureOptions(Encoding):
     name: Name | None = Field(
         None, title="NAME", description="Write to DEST/features/NAME. Default: after the encoder."
     )
-    pixels: Colours = Field("normalized", description="What the encoder sees. raw is read from the sources.")
+    pixels: EncoderInput = Field(
+        "normalized", description="What the encoder sees. raw is read from the sources."
+    )
     layout: BagLayout = Field("trident", description="Whose h5 files to write. CLAM reads TRIDENT's.")
 
 

@@ -3,18 +3,18 @@
 import hashlib
 import re
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any, Self
 
 from pydantic import ValidationError
 
-from stainops.archive.content import Frozen
 from stainops.errors import SetupError
+from stainops.models import Frozen
 from stainops.storage import PARTIAL_SUFFIX, Location
+from stainops.store.records import SOFTWARE
 from stainops.store.tables import SlideRow
-from stainops.training.features.bags import Bag, Facts
+from stainops.training.features.bags import Bag, BagFacts
 from stainops.training.features.encoders import Encoder, Hub, find_encoder
-from stainops.training.features.options import BagLayout, Colours, FeatureOptions
+from stainops.training.features.options import BagLayout, EncoderInput, FeatureOptions
 from stainops.training.options import Tiling
 from stainops.training.slide_tiles import Positions
 from stainops.training.table import IndexReader, index_file
@@ -23,12 +23,12 @@ _FILE = "features.json"
 _USUAL = ("normalized", "trident")
 
 
-class Origin(Frozen):
+class FeatureRecipe(Frozen):
     """features.json. It names no slide or patient, so `stainops forget` has only bags to delete."""
 
     encoder: str
     revision: str
-    pixels: Colours
+    pixels: EncoderInput
     layout: BagLayout
     index: str
     """Its path in DEST."""
@@ -53,8 +53,8 @@ class Origin(Frozen):
         parts = self.revision, self.pixels, self.overlap, positions.digest(slide.key), slide.mpp, colours
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
-    def facts(self, slide: SlideRow, positions: Positions, side: int) -> Facts:
-        return Facts(
+    def facts(self, slide: SlideRow, positions: Positions, side: int) -> BagFacts:
+        return BagFacts(
             self.encoder, self.revision, self.pixels, self.index, side, self.digest(slide, positions)
         )
 
@@ -62,7 +62,7 @@ class Origin(Frozen):
 @dataclass(frozen=True)
 class FeatureSet:
     folder: Location
-    origin: Origin
+    origin: FeatureRecipe
     encoder: Encoder
     index: IndexReader
 
@@ -70,13 +70,13 @@ class FeatureSet:
     def open(cls, root: Location, name: str, options: FeatureOptions) -> Self:
         """Raises rather than mix two kinds of features in one folder. Nothing is written."""
         folder = root / f"features/{name}"
-        earlier = Origin.read(folder / _FILE)
+        earlier = FeatureRecipe.read(folder / _FILE)
         file = _index_for(root, options, earlier)
         index, encoder = IndexReader(file), find_encoder(options.encoder)
         is_same = earlier and isinstance(encoder, Hub) and earlier.encoder == encoder.name
         encoder = encoder.pinned(earlier.revision if earlier and is_same else None)
         made = index.provenance
-        origin = Origin(
+        origin = FeatureRecipe(
             encoder=encoder.name,
             revision=str(encoder.revision),
             pixels=options.pixels,
@@ -84,14 +84,14 @@ class FeatureSet:
             index=str(file.key_under(root)),
             index_made=made.made if made else None,
             tiling=made.options.model_dump(include=set(Tiling.model_fields)) if made else {},
-            software=f"stainops {version('stainops')}",
+            software=SOFTWARE,
         )
         if earlier and (difference := _difference(earlier, origin)):
             raise SetupError(f"{folder} was made with {difference}; give another --name, or delete it")
         return cls(folder, origin, encoder, index)
 
     def save(self) -> None:
-        if Origin.read(self.folder / _FILE) != self.origin:
+        if FeatureRecipe.read(self.folder / _FILE) != self.origin:
             (self.folder / _FILE).write(self.origin.model_dump_json(indent=2).encode())
 
     def file(self, slide_id: str) -> Location:
@@ -123,7 +123,7 @@ def name_of_set(options: FeatureOptions) -> str:
     return options.name or "-".join([short or "encoder", *map(str, unusual)])
 
 
-def _index_for(root: Location, options: FeatureOptions, earlier: Origin | None) -> Location:
+def _index_for(root: Location, options: FeatureOptions, earlier: FeatureRecipe | None) -> Location:
     """Unless told, a set keeps to its index. A new one that is named after a frozen index takes that."""
     if options.index:
         return index_file(root, options.index)
@@ -132,7 +132,7 @@ def _index_for(root: Location, options: FeatureOptions, earlier: Origin | None) 
     return namesake if (namesake := index_file(root, options.name)).entry() else index_file(root)
 
 
-def _difference(earlier: Origin, now: Origin) -> str | None:
+def _difference(earlier: FeatureRecipe, now: FeatureRecipe) -> str | None:
     if earlier.revision != now.revision:  # the same weights may have moved to another folder
         return f"{earlier.encoder} at revision {earlier.revision}, not {now.encoder} at {now.revision}"
     for field in ("pixels", "layout", "index"):

@@ -1,6 +1,8 @@
-"""Which paths under SOURCE can serve as a slide's ID, and so as the name of its output."""
+"""Slide IDs: which paths under SOURCE can serve as one, and which of them a user's glob means."""
 
 import re
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 
 OUTPUT_SUFFIX = ".zarr"
 MAX_NAME_BYTES = 255  # of one file or folder, on common file systems
@@ -21,19 +23,19 @@ _FAULTS = [
 ]
 
 
-def printable(key: str) -> str:
-    """A key with what cannot be shown or stored written as escapes. Different keys stay different."""
+def printable(path: str) -> str:
+    """A path with what cannot be shown or stored written as escapes. Different paths stay different."""
     return _UNPRINTABLE.sub(
-        lambda match: "".join(f"\\x{byte:02x}" for byte in match[0].encode(errors="surrogateescape")), key
+        lambda match: "".join(f"\\x{byte:02x}" for byte in match[0].encode(errors="surrogateescape")), path
     )
 
 
-def fault_of(key: str) -> str | None:
-    """Why no output can safely be named after this key, if so."""
+def fault_of(path: str) -> str | None:
+    """Why no output can safely be named after this path, if so."""
     for pattern, fault in _FAULTS:
-        if pattern.search(key):
+        if pattern.search(path):
             return f"{fault}; rename it"
-    encoded = key.encode()
+    encoded = path.encode()
     if len(encoded) > MAX_ID_BYTES:
         return f"its path is longer than {MAX_ID_BYTES} bytes; shorten it"
     if max(map(len, (encoded + OUTPUT_SUFFIX.encode()).split(b"/"))) > MAX_NAME_BYTES:
@@ -41,3 +43,13 @@ def fault_of(key: str) -> str | None:
             f"a name in its path is too long (over {MAX_NAME_BYTES} bytes with {OUTPUT_SUFFIX}); shorten it"
         )
     return None
+
+
+def fitting(slide_ids: Collection[str], glob: str, *, or_name: bool = False) -> set[str]:
+    """The IDs that fit a glob or, if `or_name`, whose file names do.
+
+    Text that spells out an ID or a name is no glob: "a[1].svs" must not also mean "a1.svs".
+    """
+    names = {i: (i, i.rpartition("/")[2]) if or_name else (i,) for i in slide_ids}
+    spelt_out = {i for i in slide_ids if glob in names[i]}
+    return spelt_out or {i for i in slide_ids if any(fnmatchcase(name, glob) for name in names[i])}

@@ -7,14 +7,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stainops.archive.labelling import gist
-from stainops.storage import Location, staged
+from stainops.storage import Location, written_locally
 from stainops.store.dataset import Dataset
+from stainops.store.index import current_rows
 from stainops.store.lease import Lease
 from stainops.store.tables import SlideRow
 from stainops.training import table
 from stainops.training.focus import focus_file
 from stainops.training.roster import Roster
-from stainops.training.stamps import current_rows
 
 
 def with_their_patients(dataset: Dataset, rows: Sequence[SlideRow]) -> list[SlideRow]:
@@ -77,7 +77,7 @@ def _purge(
 
     provenance = index.provenance and _without(index.provenance, names, people)
     if lost or corrected or provenance != index.provenance:
-        with staged(file) as path:
+        with written_locally(file) as path:
             table.write_index(path, map(purged, index.batches(index.schema.names)), provenance, index.schema)
     return lost
 
@@ -90,8 +90,8 @@ def _without(provenance: table.Provenance, names: set[str], people: set[str]) ->
         return "(forgotten)" if any(trace in gist(path) for trace in traces) else path
 
     options = provenance.options
-    paths = {
-        "table": tuple(map(hidden, options.table)),
-        "annotations": options.annotations and hidden(options.annotations),
-    }
-    return provenance.model_copy(update={"options": options.model_copy(update=paths)})
+    tables, annotations = (
+        tuple(map(hidden, options.table)),
+        options.annotations and hidden(options.annotations),
+    )
+    return provenance.replace(options=options.replace(table=tables, annotations=annotations))

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stainops.archive import keys
+from stainops.archive.slide_ids import fault_of, fitting, printable
 from tests.support.listings import TIFF, Archive
 
 
@@ -40,7 +40,14 @@ def test_names_that_no_output_can_take_fail_by_name(local, name, fault):
 
 @given(st.lists(st.sampled_from(["/", ".", "..", "a", "\\", "\\x0a", "\n", ".zarr", "\udce9"])).map("".join))
 def test_a_key_without_a_fault_stays_inside_dest(key):
-    assert keys.printable(key).isprintable()
-    if keys.fault_of(key) is None:
-        assert keys.printable(key) == key
+    assert printable(key).isprintable()
+    if fault_of(key) is None:
+        assert printable(key) == key
         assert os.path.normpath(f"/dest/{key}.zarr") == f"/dest/{key}.zarr"
+
+
+def test_a_name_that_is_spelt_out_is_no_glob():
+    ids = ["a/s[1].svs", "a/s1.svs", "b/s2.svs"]
+    assert fitting(ids, "a/s[1].svs") == fitting(ids, "s[1].svs", or_name=True) == {"a/s[1].svs"}
+    assert fitting(ids, "*/s[12].svs") == fitting(ids, "s[12].svs", or_name=True) == {"a/s1.svs", "b/s2.svs"}
+    assert fitting(ids, "s[12].svs") == set()

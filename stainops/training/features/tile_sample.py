@@ -15,11 +15,11 @@ from stainops.training.slide_tiles import Positions
 from stainops.training.stamps import CurrentSlides
 from stainops.training.table import IndexReader
 
-MIN_PATIENTS = 2  # in a centre: one to learn it from, and one to guess
+MIN_CENTRE_PATIENTS = 2  # in a centre: one to learn it from, and one to guess
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class TileSample:
     tiles: pd.DataFrame
     """slide_id, key, patient, centre, label, x, y, span, size and the `row` in the index, in its order."""
     notices: list[str]
@@ -77,10 +77,10 @@ def _labelled(groups: pd.DataFrame, notices: list[str]) -> pd.DataFrame:
 
 def _of_centres_to_judge(groups: pd.DataFrame, notices: list[str]) -> pd.DataFrame:
     patients = groups.groupby("centre")["patient"].nunique()
-    small = patients.index[patients < MIN_PATIENTS].tolist()
+    small = patients.index[patients < MIN_CENTRE_PATIENTS].tolist()
     if len(patients) - len(small) < 2:
         raise SetupError(
-            f"an audit needs two centres with {MIN_PATIENTS} patients each, and the index has "
+            f"an audit needs two centres with {MIN_CENTRE_PATIENTS} patients each, and the index has "
             f"{len(patients) - len(small)}; name the centres with --table or --centre-from in `stainops run`"
         )
     if small:

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from stainops.archive import keys
 from stainops.archive.content import Content, stored_checksum
 from stainops.archive.identity import Identity
 from stainops.archive.listing import ListedSlide
+from stainops.archive.slide_ids import fault_of
 from stainops.errors import StorageError
 from stainops.pipeline.backlog import Backlog
 from stainops.store.index import Index
 from stainops.store.moving import Move, abandon, move, prune
-from stainops.store.outputs import publish
+from stainops.store.outputs import redescribe
 from stainops.store.records import Record, SourceFile
 from stainops.store.sources import keep_patches
 from stainops.store.tables import SlideRow
@@ -20,10 +20,10 @@ from stainops.store.tables import SlideRow
 def clear_away(index: Index, backlog: Backlog) -> None:
     """End the failures that are over, and delete what was begun of slides that this run will not resume."""
     dataset = index.dataset
-    renames = [(old, row.slide_id) for old, row in backlog.to_amend.items() if old != row.slide_id]
+    renames = [(old, row.slide_id) for old, row in backlog.to_update.items() if old != row.slide_id]
     resumed = backlog.to_try.difference(*renames)  # under a name that changes hands, it was another slide's
     begun = {*backlog.ended_failures, *index.pending, *(one.slide_id for one in dataset.under_way())}
-    given_up = {slide_id for slide_id in begun - resumed if not keys.fault_of(slide_id)}
+    given_up = {slide_id for slide_id in begun - resumed if not fault_of(slide_id)}
     for slide_id in backlog.ended_failures:
         index.fail(slide_id, None)
     dataset.root.each(lambda slide_id: abandon(dataset, slide_id), given_up)
@@ -31,11 +31,11 @@ def clear_away(index: Index, backlog: Backlog) -> None:
     index.reload(given_up - index.rows.keys())
 
 
-def amend(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[str, ListedSlide]) -> None:
+def update_records(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[str, ListedSlide]) -> None:
     """Make each slide of the dataset, by its ID there, what its new row says."""
     dataset = index.dataset
 
-    def amended(slide_id: str) -> Record | None:
+    def updated(slide_id: str) -> Record | None:
         if not (record := dataset.record(slide_id)):
             return None
         row = rows[slide_id]
@@ -51,12 +51,12 @@ def amend(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[str, Liste
 
     def write(slide_id: str) -> None:
         if (record := records[slide_id]).mpp != index.rows[slide_id].mpp:
-            publish(dataset, dataset.finished(record.slide_id).replace(record=record))
+            redescribe(dataset, dataset.finished(record.slide_id).replace(record=record))
         elif not is_moved(slide_id, record):
             dataset.write_record(record)
 
     index.begin([*rows, *(row.slide_id for row in rows.values())])
-    found = zip(rows, dataset.root.each(amended, rows), strict=True)
+    found = zip(rows, dataset.root.each(updated, rows), strict=True)
     records = {slide_id: record for slide_id, record in found if record}
     move(dataset, [Move(record=record, origin=i) for i, record in records.items() if is_moved(i, record)])
     dataset.root.each(write, records)
