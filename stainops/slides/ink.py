@@ -54,7 +54,7 @@ def ink(hue: Hue, even: Mask, tissue: Hue, marks: Mask) -> Mask:
     bluer = hue.tilt > (max(_typical(tissue.tilt / tissue.total), 0) + 0.06) * hue.total
     pure_red = film & (hue.tilt < -0.32 * hue.total)
     # Fresh blood can be as red, but it pools within the section. Ink makes a stroke, or reaches the glass.
-    pure_red &= long(pure_red, STROKE, slender=4) | at_border(pure_red | marks | (hue.total < FILM / 2))
+    pure_red &= long(film, STROKE, slender=4) | at_border(pure_red | marks | (hue.total < FILM / 2))
     inky = erode(film & (hue.foreign | pure_red) & ~hue.brown, 1) & even
     inky |= holding(erode(film & bluer, 1), even, share=0.6)  # Crowded nuclei are bluer too, but grainy.
     # A thin stroke has no even middle, but nothing else is so green or so blue.
