@@ -77,9 +77,8 @@ def cost() -> None:
     concentrations, normalized = np.empty((2, *crop.shape[:2]), np.float16), np.moveaxis(crop, -1, 0).copy()
     for match in get_args(Match):
         fill = partial(ColourMap(profile, profile, match).fill, crop, 0, concentrations, normalized)
-        print(
-            f"| Both outputs by `{match}`, per gigapixel | {_cpu_seconds(fill) / crop[..., 0].size * 1e9:.1f} |"
-        )
+        seconds = _cpu_seconds(fill) / crop[..., 0].size * 1e9
+        print(f"| Both outputs by `{match}`, per gigapixel | {seconds:.1f} |")
     print(f"| Default fit, {len(crop):,} px image | {_cpu_seconds(partial(stainops.fit, crop)):.2f} |")
     with tempfile.TemporaryDirectory() as folder:
         for side in SLIDE_SIDES:

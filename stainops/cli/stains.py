@@ -6,7 +6,7 @@ import typer
 
 from stainops.cli.options import Source, with_settings
 from stainops.cli.terminal import complain, say, show_table
-from stainops.settings import Fitting, Settings
+from stainops.settings import Fitting, Match, Settings
 
 
 @with_settings(Fitting)
@@ -29,6 +29,9 @@ def compare(
     reference: Annotated[
         str | None, typer.Option(help="A slide, an image or a profile JSON. Default: built-in profiles.")
     ] = None,
+    match: Annotated[
+        Match | None, typer.Option(help="The match of the methods' rows. They differ most with p99.")
+    ] = None,
     centre_from: Annotated[
         str | None, typer.Option(help=Settings.model_fields["centre_from"].description)
     ] = None,
@@ -41,7 +44,8 @@ def compare(
     archive, target = Location.parse(source), Location.parse(sheet, "dest")
     contact_sheet.check_place(target, archive)
     candidates = comparison.in_sampling_order(archive, centre_from, seed)
-    trials = comparison.try_slides(candidates, slides, comparison.references(reference), seed, complain)
+    references = comparison.references(reference, match)
+    trials = comparison.try_slides(candidates, slides, references, seed, complain, match)
     title = f"Methods on {len(trials)} of {len(candidates):,} slides"
     show_table(title, ("method", *comparison.LOOK), comparison.table(trials, comparison.LOOK))
     say(comparison.LEGEND)

@@ -14,8 +14,9 @@ from stainops.archive.labelling import from_names
 from stainops.archive.listing import ListedSlide, list_slides
 from stainops.errors import SetupError, StainopsError, UnreadableError
 from stainops.report.trial import MethodResult, try_slide
-from stainops.settings import Fitting, Method
+from stainops.settings import Fitting, Match, Method
 from stainops.slides.opening import open_slide
+from stainops.stains.colour_map import ColourMap
 from stainops.stains.metrics import spread
 from stainops.stains.profile import StainProfile
 from stainops.stains.references import built_in
@@ -26,7 +27,7 @@ LOOK = ("contrast", "NMI CV", "spread", "nuclei", "drift", "speckle", "structure
 FIT = ("residual", "flagged", "CPU s")
 LEGEND = (
     "Lower NMI CV, spread and nuclei: slides look more alike. Lower drift and speckle, higher contrast and "
-    "structure: less biology is lost. The rows p99 and reinhard are sg-l1 with that --match."
+    "structure: less biology is lost. A row that is named for a match is sg-l1 with that match."
 )
 TRIES_PER_SLIDE = 4  # an archive of unsuitable slides is not read to its end
 
@@ -48,10 +49,12 @@ def in_sampling_order(source: Location, centre_from: str | None, seed: int) -> l
     return [slide for turn in zip_longest(*centres.values()) for slide in turn if slide]
 
 
-def references(url: str | None) -> dict[Method, StainProfile]:
+def references(url: str | None, match: Match | None = None) -> dict[Method, StainProfile]:
     """Each method's reference: its built-in one, or its own fit of `url`."""
     try:
-        return {name: load_profile(url, Fitting(method=name)) if url else built_in(name) for name in METHODS}
+        found = {name: load_profile(url, Fitting(method=name)) if url else built_in(name) for name in METHODS}
+        ColourMap(found[METHODS[0]], found[METHODS[0]], match)  # refused once, and not for each slide
+        return found
     except StainopsError as error:
         raise SetupError(f"cannot use {url} as the reference: {error}") from None
 
@@ -62,6 +65,7 @@ def try_slides(
     references: Mapping[Method, StainProfile],
     seed: int,
     tell: Callable[[str], None],
+    match: Match | None = None,
 ) -> list[Trial]:
     """The first `count` slides that can be fitted, sorted by ID. `tell` hears what becomes of each."""
     trials = []
@@ -69,7 +73,7 @@ def try_slides(
         try:
             if slide.fault:
                 raise UnreadableError(slide.fault)
-            trials.append(Trial(slide.id, try_slide(open_slide(slide.files), references, seed)))
+            trials.append(Trial(slide.id, try_slide(open_slide(slide.files), references, seed, match)))
         except StainopsError as error:
             tell(f"Left out {slide.id}: {error}")
             continue

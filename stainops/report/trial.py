@@ -3,8 +3,11 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import get_args
 
 import numpy as np
+from scipy import ndimage
+from skimage.filters import threshold_otsu
 
 from stainops.errors import RejectedError
 from stainops.formats.slide import Slide
@@ -17,12 +20,12 @@ from stainops.stains.density import RGB, Floats, Mask, optical_density
 from stainops.stains.metrics import colour_distance, grey_correlation, lab, nmi, speckle
 from stainops.stains.profile import StainProfile
 from stainops.stains.sample import Sample
-from stainops.stains.structures import nuclear_threshold
 from stainops.stains.vectors import RUIFROK
 
 NONE = "none"
 SCORED_PIXELS = 20_000
 EXAMPLE_SIDE = 224
+NUCLEUS_SIGMA = 2
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,13 @@ class ScoredPixels:
     @classmethod
     def of(cls, sample: Sample) -> "ScoredPixels":
         pixels = sample.colours(SCORED_PIXELS)
-        red = optical_density(pixels, sample.white)[:, 0]
+        # Blurred, so that a nucleus counts as a whole and not by its darkest specks.
+        blurred = ndimage.gaussian_filter(sample.rgb, NUCLEUS_SIGMA, axes=(1, 2))
+        red = replace(sample, rgb=blurred).densities(SCORED_PIXELS)[:, 0]
         colours = sample.rgb[:, ::8, ::8].mean(axis=(1, 2))
         typical = np.linalg.norm(colours - np.median(colours, axis=0), axis=1).argmin()
         window = np.s_[typical, :EXAMPLE_SIDE, :EXAMPLE_SIDE]
-        return cls(pixels, red >= nuclear_threshold(red), sample.rgb[window].copy(), sample.tissue[window])
+        return cls(pixels, red >= threshold_otsu(red), sample.rgb[window].copy(), sample.tissue[window])
 
     def scored(self, pixels: RGB, example: RGB) -> MethodResult:
         """Given what has become of its pixels and of its example."""
@@ -80,33 +85,36 @@ class ScoredPixels:
         return colour_map.normalize(self.pixels[None])[0]
 
 
-def try_slide(slide: Slide, references: Mapping[Method, StainProfile], seed: int) -> dict[str, MethodResult]:
-    """By name: the slide as scanned, each method with the default match, and the default with the others."""
+def try_slide(
+    slide: Slide, references: Mapping[Method, StainProfile], seed: int, match: Match | None
+) -> dict[str, MethodResult]:
+    """By name: the slide as scanned, each method with `match`, and the default with each other match."""
     assessment = assess(slide, Fitting(seed=seed))
     if ONE_STAIN in assessment.flags:
         raise RejectedError("it shows one stain only, so no method has two to tell apart")
-    probe, parts = (
-        ScoredPixels.of(full_patches(assessment.patches.native)),
-        _poorest_and_richest(assessment.patches),
-    )
+    probe = ScoredPixels.of(full_patches(assessment.patches.native))
+    parts = _poorest_and_richest(assessment.patches)
     results = {NONE: probe.scored(probe.pixels, probe.example)}
-    for name, (method, match) in _variants(references).items():
+    for name, (method, its_match) in _variants(references, match).items():
         results[name] = _try(
-            Fitting(method=method), match, references[method], assessment.patches, parts, probe
+            Fitting(method=method), its_match, references[method], assessment.patches, parts, probe
         )
     return results
 
 
-def _variants(references: Mapping[Method, StainProfile]) -> dict[str, tuple[Method, Match | None]]:
+def _variants(
+    references: Mapping[Method, StainProfile], match: Match | None
+) -> dict[str, tuple[Method, Match]]:
     default = Fitting().method
-    matches: list[Match] = ["p99"] if references[default].lab is None else ["p99", "reinhard"]
-    variants: dict[str, tuple[Method, Match | None]] = {method: (method, None) for method in references}
-    return variants | {match: (default, match) for match in matches}
+    reference = references[default]
+    chosen = ColourMap(reference, reference, match).match
+    others = [] if reference.lab is None else [other for other in get_args(Match) if other != chosen]
+    return {method: (method, chosen) for method in references} | {other: (default, other) for other in others}
 
 
 def _try(
     fitting: Fitting,
-    match: Match | None,
+    match: Match,
     reference: StainProfile,
     patches: Patches,
     parts: Sequence[Patches],

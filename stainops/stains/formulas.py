@@ -18,7 +18,7 @@ Pixel = tuple[Value, Value, Value]
 Triple = tuple[np.float32, np.float32, np.float32]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-FAST: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "nnan", "nsz"}}
+FAST: Any = {"error_model": "numpy", "fastmath": {"contract", "nnan", "nsz"}}
 ZERO, ONE, HUGE = np.array([0, 1, 1e30], np.float32)
 
 

@@ -100,7 +100,7 @@ def _recolour(self: Matcher, density: Pixel) -> Pixel:
     return self.recolour(density)
 
 
-@overload(_recolour, jit_options={"forceinline": True, **FAST}, strict=False)
+@overload(_recolour, jit_options=FAST | {"forceinline": True}, strict=False)
 def _recolour_number(self, density):  # type: ignore[no-untyped-def]
     """Numba knows no methods, so it is given the one of the matcher's class."""
     return self.instance_class.recolour

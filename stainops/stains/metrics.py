@@ -83,7 +83,8 @@ def colour_distance(first: Floats, second: Floats) -> float:
 
 def spread(colours: ArrayLike) -> float:
     """The mean ΔE from (n, 3) CIELAB colours to their mean."""
-    return colour_distance(np.asarray(colours), np.mean(colours, axis=0))
+    points = np.asarray(colours, float)
+    return colour_distance(points, points.mean(axis=0))
 
 
 def speckle(image: RGB, tissue: Mask) -> float:

@@ -42,7 +42,7 @@ def estimate(sample: Sample) -> Matrix | None:
         # The fringe of a pigment is as dark as nuclei, and not yet out of the gamut.
         foreign = foreignness(gamut, tuple(np.moveaxis(blurred, -1, 0)))
         stained = _enough(ndimage.maximum_filter(foreign, FRINGE, axes=(1, 2)).ravel()[chosen] < 0.5)
-        threshold = nuclear_threshold(red[stained])
+        threshold = _nuclear_threshold(red[stained])
         nuclear = stained & (red >= threshold)
         nuclei = _bluer_hue(densities[nuclear]) * max(np.median(totals[nuclear]), 0.01)
         return np.column_stack([nuclei, _stroma(densities[stained & (red <= threshold)], nuclei)])
@@ -84,7 +84,7 @@ def _smoothed(patches: Floats, sigma: float) -> Floats:
     return ndimage.gaussian_filter(patches, sigma, axes=(1, 2), truncate=2.5)
 
 
-def nuclear_threshold(red: Floats) -> float:
+def _nuclear_threshold(red: Floats) -> float:
     """Eosin hardly absorbs red. The threshold settles between the medians of the two sides of itself."""
     red, count = np.sort(red), len(red)
     split, highest = int(0.8 * count), int((1 - MIN_NUCLEI) * (count - 1))

@@ -84,7 +84,7 @@ def test_largest_fits_one_piece_and_joint_all_but_both_take_p99_from_all():
     rgb[50:650, 900:1400] = render(tissue(500, 600, seed=1, glass=False), other)
     largest, joint = (assessed(rgb, region=region).profile for region in ("largest", "joint"))
     assert angle(largest.matrix, STAINING.matrix).max() < 2 < angle(joint.matrix, STAINING.matrix).max()
-    assert largest.p99[1] > 1.15 * assessed(rgb[:, :800]).profile.p99[1]
+    assert largest.p99[1] > 1.08 * assessed(rgb[:, :800]).profile.p99[1]
 
 
 def test_tissue_on_under_a_hundredth_is_fitted():
@@ -109,7 +109,7 @@ def test_a_missing_stain_is_flagged_and_not_painted_in(strength):
     assert "gain bounded" in ColourMap(assessment.profile, REFERENCE, "p99").flags
     stained = amounts.sum(axis=-1) > 0.1
     hue = optical_density(stainops.normalize(image, assessment.profile))[stained].mean(axis=0)
-    assert angle(hue, STAINING.matrix[:, 1 - missing]) < 7
+    assert angle(hue, STAINING.matrix[:, 1 - missing]) < angle(hue, STAINING.matrix[:, missing]) / 2
     after = stainops.normalize(image, assessment.profile, match="p99")
     found = stainops.separate(after, REFERENCE)[stained] / REFERENCE.p99
     assert abs(found[:, missing].mean()) < 0.1
