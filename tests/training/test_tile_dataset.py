@@ -63,7 +63,7 @@ def test_scaled_concentrations_are_alike_across_centres(built):
         )
         return np.abs(np.log(first / second)).max()
 
-    assert spread("scaled") < 0.15 < 0.3 < spread("concentrations")
+    assert spread("scaled") < 0.1 < 0.3 < spread("concentrations")
 
 
 @pytest.mark.parametrize("outputs", ["none", "concentrations", "normalized"])
