@@ -1,6 +1,7 @@
 """`stainops forget`: remove every trace of a patient or of slides from a dataset, for good."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -87,8 +88,8 @@ def forget(index: Index, erasure: Erasure) -> None:
     dataset.root.each(Location.delete, list(_by_products(dataset, names, stay)))
     _drop_former_names(index, names - {row.slide_id for row in stay}, ids)
     dataset.root.each(lambda row: _renew_plan(dataset, row), [row for row in stay if row.has_output])
-    manifest = dataset.manifest
-    if any(name in manifest.reference_origin for name in (*names, *(row.source for row in slides))):
+    manifest, sources = dataset.manifest, [row.source for row in slides]
+    if any(_mentions(manifest.reference_origin, name) for name in (*names, *sources)):
         settings = manifest.settings.replace(reference=FORGOTTEN)
         index.dataset = dataset.with_manifest(manifest.replace(settings=settings, reference_origin=FORGOTTEN))
 
@@ -96,12 +97,16 @@ def forget(index: Index, erasure: Erasure) -> None:
     dataset.root.each(lambda slide_id: erase(dataset, slide_id), storable)
     if dataset.root.is_local:
         _sweep(Path(dataset.root.path))
-    sources = [row.source for row in slides]
     for slide_id, failure in list(index.failures.items()):
         if slide_id in ids or any(source in (failure.reason or "") for source in sources):
             index.fail(slide_id, None)
     for slide_id in ids:
         index.put(slide_id, None)
+
+
+def _mentions(text: str, name: str) -> bool:
+    """As a whole: "11.svs" does not mention "1.svs"."""
+    return name in text and bool(re.search(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", text))
 
 
 def _drop_former_names(index: Index, names: set[str], leaving: set[str]) -> None:

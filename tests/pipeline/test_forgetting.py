@@ -100,10 +100,13 @@ def test_a_mistyped_id_or_a_no_deletes_nothing(archive, tmp_path):
     assert set(pd.read_parquet(tmp_path / "tiles.parquet").slide_id) == {SLIDE}
 
 
-def test_a_name_with_brackets_forgets_no_other_slide(tmp_path):
-    (tmp_path / "in").mkdir()
-    put_slide(tmp_path / "in/s1.tiff")
-    (tmp_path / "in/s[1].tiff").touch()
-    run_here(tmp_path / "in", tmp_path / "out", outputs="none")
-    forget(tmp_path / "out", "--slide", "s[1].tiff")
-    assert pd.read_parquet(tmp_path / "out/slides.parquet").slide_id.tolist() == ["s1.tiff"]
+@pytest.mark.parametrize("name", ["s[1].tiff", "1.tiff"])
+def test_a_slide_and_a_reference_with_a_similar_name_stay(tmp_path, name):
+    source, dest = tmp_path / "in", tmp_path / "out"
+    put_slide(source / "s1.tiff")
+    (source / name).touch()
+    run_here(source, dest, outputs="none", reference=str(source / "s1.tiff"))
+    manifest = (dest / "dataset.json").read_text()
+    forget(dest, "--slide", name)
+    assert pd.read_parquet(dest / "slides.parquet").slide_id.tolist() == ["s1.tiff"]
+    assert (dest / "dataset.json").read_text() == manifest

@@ -53,7 +53,7 @@ def served(dest, **options):
     return [(tiles.tile(n).slide_id, tiles.tile(n).label, tiles[n][0].tobytes()) for n in range(len(tiles))]
 
 
-def amend(dest, slide_id, **fields):
+def redescribe(dest, slide_id, **fields):
     with editing(dest) as editor:
         editor.describe({slide_id: editor.index.rows[slide_id].description.replace(**fields)})
 
@@ -95,7 +95,7 @@ def test_a_corrected_column_outdates_only_an_index_whose_target_it_is(run):
 def test_an_excluded_slide_is_served_by_no_index_and_no_saved_dataset(run):
     saved = pickle.dumps(TileDataset(dest := run()))
     rest = [tile for tile in served(dest) if tile[0] != FIRST]
-    amend(dest, FIRST, decision="exclude")
+    redescribe(dest, FIRST, decision="exclude")
     assert served(dest) == served(dest, name="v1") == served(dest, tiles=index(dest)) == rest
     with pytest.raises(SetupError, match="excluded"):
         pickle.loads(saved)[0]
@@ -111,7 +111,7 @@ def test_a_copy_is_not_indexed(run, source):
 
 def test_format_1_keeps_its_index_when_moved_and_its_splits_when_indexed_again(format_1):
     before, splits = served(format_1), index(format_1).groupby("patient").split.first()
-    amend(format_1, "a/small.tiff", split="train")
+    redescribe(format_1, "a/small.tiff", split="train")
     (source := format_1.with_name("in")).joinpath("b/empty.svs").unlink()
     (source / "a").rename(source / "leeds")
     run_here(source, format_1, moved_from="s3://format-1/in")
@@ -159,7 +159,7 @@ def test_forgetting_leaves_no_trace_and_moves_nobody_else(run, source, tmp_path,
 
 
 def test_a_slide_once_filed_under_a_forgotten_patient_stays_in_a_frozen_index(run):
-    amend(dest := run(), FIRST, patient="p3")
+    redescribe(dest := run(), FIRST, patient="p3")
     forget_slides(Dataset.open(dest), [], ["p1"])
     assert "p1" not in traces(dest)
     assert set(pd.read_parquet(dest / "tiles/v1.parquet").patient) == {"p2", "p3"}
