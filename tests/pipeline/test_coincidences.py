@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 import stainops
+from stainops.archive.listing import ListedSlide
 from stainops.errors import StorageError
 from stainops.pipeline import apply, processing
 from stainops.pipeline.editing import editing
@@ -14,7 +15,7 @@ from stainops.pipeline.repair import verify
 from stainops.pipeline.review import review
 from stainops.store import moving
 from stainops.store.dataset import Dataset
-from tests.support.archives import contents, put_long_slide, put_slide, table
+from tests.support.archives import contents, put_long_slide, put_slide, stamps, table
 from tests.support.datasets import run_here
 
 A, B, C = (f"leeds/{name}.tiff" for name in ("first", "second", "third"))
@@ -56,12 +57,12 @@ class Scene:
 
 
 @contextmanager
-def failing(module, name, error):
+def failing(owner, name, error):
     def fail(*_):
         raise error
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module, name, fail)
+        patch.setattr(owner, name, fail)
         yield
 
 
@@ -161,6 +162,17 @@ def test_a_slide_that_is_redone_keeps_its_facts_and_its_decision(scene):
     shutil.rmtree(scene.dest / f"slides/{A}.zarr")
     [row] = scene.run().ended
     assert (row.patient, row.held) == ("p1", "excluded in review: torn")
+
+
+def test_a_slide_of_format_1_in_cold_storage_is_asked_about_only_once(scene):
+    dataset = Dataset.open(scene.dest)
+    dataset.write_record(dataset.record(A).replace(source_tiles=None, source_checksum=None))
+    (scene.dest / "slides.parquet").unlink()
+    with failing(ListedSlide, "content", StorageError("it is archived")):
+        scene.run()
+        before = stamps(scene.dest / "slides")
+        scene.run()
+    assert stamps(scene.dest / "slides") == before
 
 
 def test_a_patient_is_forgotten_whose_slide_a_kill_left_unfinished(scene):
