@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from stainops.archive.slide_ids import fitting
-from stainops.errors import StainopsError
+from stainops.errors import DamagedError, StainopsError
 from stainops.pipeline.apply import Work, encode_block, stored_chunks
 from stainops.pipeline.restoring import restore_ledger
 from stainops.store.dataset import Dataset
@@ -15,8 +15,8 @@ from stainops.store.moving import finish_moves
 from stainops.store.outputs import writers_of
 from stainops.store.outputs.writer import Damage, Writer, write_files
 from stainops.store.records import Plan
-from stainops.store.sources import patches_of
-from stainops.store.verification import find_damage
+from stainops.store.shares import MASKS
+from stainops.store.sources import patches_file, patches_of
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,31 @@ def verify(
         index = Index(dataset)
         finished = [row.slide_id for row in index.sorted_rows() if row.has_output]
         for slide_id in sorted(fitting(finished, only)):
-            inspection = Inspection(slide_id, find_damage(dataset, slide_id, quick=quick))
+            inspection = Inspection(slide_id, _find_damage(dataset, slide_id, quick=quick))
             if lease and inspection.damage:
                 lease.check()
                 inspection = _repaired(index, inspection, quick)
             yield inspection
+
+
+def _find_damage(dataset: Dataset, slide_id: str, *, quick: bool) -> list[Damage]:
+    """Read every byte of a slide's outputs; if `quick`, only see that their files exist."""
+    if (record := dataset.record(slide_id)) is None:
+        return [Damage(dataset.record_file(slide_id), "the record is missing or damaged")]
+    masks = dataset.ledger(record.key) / MASKS
+    found = [] if masks.entry() else [Damage(masks, f"the masks of {slide_id} are missing")]
+    try:
+        patches_of(dataset, record)
+    except DamagedError as error:
+        found.append(Damage(patches_file(dataset, record.key), str(error)))
+    if (plan := dataset.plan(record.key)) is None:
+        return [
+            Damage(dataset.plan_file(record.key), f"the plan of {slide_id} is missing or damaged"),
+            *found,
+        ]
+    for writer in writers_of(dataset, Plan(record=record, kept=plan.kept), record.outputs):
+        found += writer.find_damage(quick=quick)
+    return found
 
 
 def _repaired(index: Index, inspection: Inspection, quick: bool) -> Inspection:
@@ -55,7 +75,7 @@ def _repaired(index: Index, inspection: Inspection, quick: bool) -> Inspection:
             restore_ledger(dataset, slide_id)
             # Without the plan, the outputs could not be checked.
             damage = damage + [
-                item for item in find_damage(dataset, slide_id, quick=quick) if item not in damage
+                item for item in _find_damage(dataset, slide_id, quick=quick) if item not in damage
             ]
         patches_of(dataset, record)  # which only a run can list again
         plan = dataset.finished(slide_id)

@@ -15,7 +15,6 @@ from stainops.archive.listing import ListedSlide, list_slides
 from stainops.errors import SetupError, StainopsError, UnreadableError
 from stainops.report.trial import MethodResult, try_slide
 from stainops.settings import Fitting, Match, Method
-from stainops.slides.opening import open_slide
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.metrics import spread
 from stainops.stains.profile import StainProfile
@@ -73,7 +72,7 @@ def try_slides(
         try:
             if slide.fault:
                 raise UnreadableError(slide.fault)
-            trials.append(Trial(slide.id, try_slide(open_slide(slide.files), references, seed, match)))
+            trials.append(Trial(slide.id, try_slide(slide.open(), references, seed, match)))
         except StainopsError as error:
             tell(f"Left out {slide.id}: {error}")
             continue

@@ -17,7 +17,7 @@ from stainops.slides.survey import Survey, survey
 from stainops.slides.verdict import Amounts, OtherStainError, SurveyedError, judge_sample, judge_survey
 from stainops.stains import lone, structures
 from stainops.stains.density import optical_density
-from stainops.stains.methods import Estimator, estimators
+from stainops.stains.methods import StainEstimator, estimators
 from stainops.stains.metrics import lab_moments, residual_share
 from stainops.stains.profile import MIN_WHITE, StainProfile
 from stainops.stains.sample import Estimate, Matrix, Sample
@@ -30,7 +30,7 @@ MIN_P99 = 0.01  # an absent stain's P99 can be zero or less
 POOR_FIT_RESIDUAL = 0.12
 ONE_STAIN, COARSE, FALLBACK = "one stain", "low resolution", ("fallback",)
 
-Attempt = tuple[Estimator, tuple[str, ...]]  # and the flags that its result earns
+Attempt = tuple[StainEstimator, tuple[str, ...]]  # and the flags that its result earns
 
 
 @dataclass(frozen=True)

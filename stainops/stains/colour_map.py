@@ -12,7 +12,7 @@ from stainops.errors import SetupError
 from stainops.stains.density import RGB
 from stainops.stains.formulas import Pixel, Value
 from stainops.stains.gamut import Gamut, foreignness
-from stainops.stains.jitter import restained
+from stainops.stains.jitter import jittered_rgb
 from stainops.stains.kernel import Kernel
 from stainops.stains.matches import Match, Matcher
 from stainops.stains.matches.p99 import P99, bounded
@@ -23,7 +23,7 @@ from stainops.stains.sample import Matrix
 
 __all__ = ["ColourMap", "Match"]
 
-Planes = Any  # (..., c, y, x): a NumPy array, or a torch tensor on any device
+AnyPlanes = Any  # (..., c, y, x): a NumPy array, or a torch tensor on any device
 Jitter = NDArray[np.float64]
 """(2, 2), or (n, 2, 2) for n images: a linear map of haematoxylin and eosin, at the reference's strengths."""
 
@@ -37,7 +37,7 @@ class ColourMap:
     With no `match`, it is structures, unless a profile holds only P99.
 
     `fill`, `separate` and `normalize` are compiled, and take (y, x, 3) NumPy pixels. The other methods take
-    and give `Planes`, in the library and on the device of their input.
+    and give `AnyPlanes`, in the library and on the device of their input.
     """
 
     def __init__(self, profile: StainProfile, reference: StainProfile, match: Match | None = None) -> None:
@@ -70,41 +70,36 @@ class ColourMap:
         self.fill(rgb, 0, np.empty((0, *rgb.shape[:2]), np.float16), planes)
         return np.stack(list(planes), axis=-1)
 
-    def separate_planes(self, raw: Planes) -> Planes:
-        """`separate`, for uint8 planes."""
-        stains = _mixed(self._kernel.unmix[: self.channels], self._densities(raw))
-        return _stacked([*(stain.clip(self._profile.floor) for stain in stains[:2]), *stains[2:]])
-
-    def normalize_planes(self, raw: Planes) -> Planes:
+    def normalize_planes(self, raw: AnyPlanes) -> AnyPlanes:
         """`normalize`, for uint8 planes, to within a level."""
         return _seen_through(self._matcher.recolour(self._densities(raw)), WHITE.tolist())
 
-    def paint(self, concentrations: Planes) -> Planes:
+    def paint(self, concentrations: AnyPlanes) -> AnyPlanes:
         """Normalised RGB from stored concentrations. Without a residual, all of it is taken for H&E."""
         red, green, blue = _mixed(self._profile.matrix, _channels(concentrations))
         recolour = self._matcher.recolour if self.channels == 3 else self._matcher.repaint
         return _seen_through(recolour((red, green, blue)), WHITE.tolist())
 
-    def scale(self, concentrations: Planes) -> Planes:
+    def scale(self, concentrations: AnyPlanes) -> AnyPlanes:
         """Float32 concentrations, with the two stains at the reference's strengths."""
         return _remapped(np.diag(self._gain), concentrations)
 
-    def jitter_concentrations(self, concentrations: Planes, jitter: Jitter) -> Planes:
+    def jitter_concentrations(self, concentrations: AnyPlanes, jitter: Jitter) -> AnyPlanes:
         """Float32 concentrations, still at the slide's own strengths. A residual is left alone."""
         return _remapped(self._at_own_strengths(jitter), concentrations)
 
-    def jitter_normalized(self, normalized: Planes, jitter: Jitter) -> Planes:
+    def jitter_normalized(self, normalized: AnyPlanes, jitter: Jitter) -> AnyPlanes:
         """Normalised RGB, had its stains been `jitter` times what they are."""
-        return _restained(normalized, WHITE, self._reference, jitter)
+        return _jittered(normalized, WHITE, self._reference, jitter)
 
-    def jitter_raw(self, raw: Planes, jitter: Jitter) -> Planes:
+    def jitter_raw(self, raw: AnyPlanes, jitter: Jitter) -> AnyPlanes:
         """RGB as scanned, had its stains been `jitter` times what they are."""
-        return _restained(raw, self._profile.white, self._profile, self._at_own_strengths(jitter))
+        return _jittered(raw, self._profile.white, self._profile, self._at_own_strengths(jitter))
 
     def _at_own_strengths(self, jitter: Jitter) -> Jitter:
         return jitter * self._gain / self._gain[:, None]
 
-    def _densities(self, raw: Planes) -> Pixel:
+    def _densities(self, raw: AnyPlanes) -> Pixel:
         red, green, blue = _densities(raw, self._profile.white)
         if not self._profile.padded:
             return red, green, blue
@@ -112,28 +107,28 @@ class ColourMap:
         return red * scanned, green * scanned, blue * scanned
 
 
-def _restained(rgb: Planes, white: Matrix, profile: StainProfile, jitter: Jitter) -> Planes:
+def _jittered(rgb: AnyPlanes, white: Matrix, profile: StainProfile, jitter: Jitter) -> AnyPlanes:
     """Only the change is painted on, and only on what the two stains can have coloured."""
     stains, gamut = profile.matrix[:, :2], Gamut.around(profile.structures)
     change = stains @ (jitter - np.eye(2)) @ np.linalg.pinv(stains)
     if isinstance(rgb, np.ndarray) and rgb.ndim == 3:
-        return restained(rgb, white, gamut, change)
+        return jittered_rgb(rgb, white, gamut, change)
     density = _densities(rgb, white)
     stained = 1 - foreignness(gamut, density)
     return _seen_through([added * stained for added in _mixed(change, density)], _channels(rgb))
 
 
-def _remapped(matrix: Matrix, concentrations: Planes) -> Planes:
+def _remapped(matrix: Matrix, concentrations: AnyPlanes) -> AnyPlanes:
     channels = _channels(concentrations)
     return _stacked([*_mixed(matrix, channels[:2]), *channels[2:]])
 
 
-def _channels(planes: Planes) -> Sequence[Value]:
+def _channels(planes: AnyPlanes) -> Sequence[Value]:
     xp = array_namespace(planes)
     return xp.unstack(xp.astype(planes, xp.float32, copy=False), axis=-3)
 
 
-def _stacked(channels: Sequence[Value]) -> Planes:
+def _stacked(channels: Sequence[Value]) -> AnyPlanes:
     return array_namespace(*channels).stack(channels, axis=-3)
 
 
@@ -144,13 +139,13 @@ def _mixed(matrix: NDArray[np.floating], channels: Sequence[Value]) -> list[Valu
     return [sum(weight * channel for weight, channel in zip(row, channels, strict=True)) for row in rows]
 
 
-def _densities(rgb: Planes, white: Matrix) -> Pixel:
+def _densities(rgb: AnyPlanes, white: Matrix) -> Pixel:
     xp = array_namespace(rgb)
     pairs = zip(white.tolist(), _channels(rgb), strict=True)
     return tuple(xp.log10(glass / channel.clip(1, glass)) for glass, channel in pairs)
 
 
-def _seen_through(densities: Sequence[Value], light: Sequence[Value]) -> Planes:
+def _seen_through(densities: Sequence[Value], light: Sequence[Value]) -> AnyPlanes:
     xp = array_namespace(*densities)
     passed = [xp.exp(-math.log(10) * over) * under for over, under in zip(densities, light, strict=True)]
     return xp.astype((_stacked(passed) + 0.5).clip(0, 255), xp.uint8)

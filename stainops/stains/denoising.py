@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stainops.stains.sample import Matrix, Sample
 from stainops.stains.sg import MIN_NOISE, SOLVE_STEPS, SOLVE_TOLERANCE
-from stainops.stains.stencils import SPECTRA, STEPS, Pairs, dot
+from stainops.stains.stencils import SPECTRA, STEPS, Pairs, inner
 from stainops.stains.vectors import with_residual
 
 ITERATIONS = 10
@@ -20,7 +20,7 @@ def denoise(sample: Sample, matrix: Matrix, p: float = 1) -> NDArray[np.float32]
     """(patch, y, x, 2) concentrations. `p` is the penalty's exponent, and 0 for log."""
     densities = sample.density.reshape(-1, 3).T * sample.tissue.ravel()
     *amounts, residual = (np.linalg.inv(with_residual(matrix)) @ densities).astype(np.float32)
-    noise = max(dot(residual, residual) / np.count_nonzero(sample.tissue), MIN_NOISE)  # 1 / β
+    noise = max(inner(residual, residual) / np.count_nonzero(sample.tissue), MIN_NOISE)  # 1 / β
     targets = (matrix.T @ densities).astype(np.float32)
     overlap = np.float32(matrix[:, 0] @ matrix[:, 1])
     pairs = Pairs.within(sample.tissue)

@@ -11,7 +11,7 @@ from stainops.stains.sample import Matrix
 _DENSITY_OF_LEVEL = np.log10(255 / np.arange(256).clip(0.25)).astype(np.float32)  # black stays black
 
 
-def restained(planes: RGB, white: Matrix, gamut: Gamut, change: Matrix) -> RGB:
+def jittered_rgb(planes: RGB, white: Matrix, gamut: Gamut, change: Matrix) -> RGB:
     """(3, y, x) pixels, each darkened by `change` times its densities, as far as it lies within `gamut`."""
     planes = np.require(planes, np.uint8, ["C", "W"])
     result, table = np.empty_like(planes), density_table(white).astype(np.float32)

@@ -6,13 +6,13 @@ from functools import partial
 from stainops.stains import acd, ica, macenko, nmf, ruifrok, sar, scan, sg, tv, vahadane
 from stainops.stains.sample import Estimate, Matrix, Sample
 
-Estimator = Callable[[Sample], Estimate]
+StainEstimator = Callable[[Sample], Estimate]
 
 
-def estimators(prior: Matrix | None = None, p: float = 1) -> dict[str, Estimator]:
+def estimators(prior: Matrix | None = None, p: float = 1) -> dict[str, StainEstimator]:
     """Every method by name. The Bayesian ones start from `prior`, or else from SCAN's of the same sample."""
 
-    def bayesian(estimate: Callable[[Sample, Matrix], Estimate]) -> Estimator:
+    def bayesian(estimate: Callable[[Sample, Matrix], Estimate]) -> StainEstimator:
         return lambda sample: estimate(sample, scan.estimate(sample).matrix if prior is None else prior)
 
     return {

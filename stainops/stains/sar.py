@@ -8,7 +8,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 from stainops.stains import sg
 from stainops.stains.density import Floats
 from stainops.stains.sample import Estimate, Matrix, Sample
-from stainops.stains.stencils import SPECTRA, Flat, dot
+from stainops.stains.stencils import SPECTRA, Flat, inner
 
 SPECTRUM = SPECTRA[:2].sum(axis=0) ** 2  # of the Laplacian
 
@@ -16,7 +16,7 @@ SPECTRUM = SPECTRA[:2].sum(axis=0) ** 2  # of the Laplacian
 class Posterior(sg.Posterior):
     def smooth(self, stain: int, target: Flat, precision: float) -> Floats:
         image, laplacian = self.concentrations[stain], self.pairs.laplacian
-        roughness = dot(curvature := laplacian(image), curvature) / self.count
+        roughness = inner(curvature := laplacian(image), curvature) / self.count
         smoothness = 1 / max(roughness + SPECTRUM.mean() * self.pixel_variance[stain], sg.MIN_NOISE)  # α
         weight = self.real(smoothness / precision)
         system = LinearOperator(

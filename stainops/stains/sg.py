@@ -10,7 +10,7 @@ import numpy as np
 
 from stainops.stains.density import Floats
 from stainops.stains.sample import Estimate, Matrix, Sample
-from stainops.stains.stencils import SPECTRA, STEPS, Flat, Pairs, dot
+from stainops.stains.stencils import SPECTRA, STEPS, Flat, Pairs, inner
 from stainops.stains.vectors import angle
 
 LOG = 0.0
@@ -41,7 +41,7 @@ class Posterior:
         self.real = np.float32 if p == 1 else np.float64
         self.density: Flat = np.array(sample.density.reshape(-1, 3).T, self.real, order="C")  # Y
         self.density *= sample.tissue.ravel()
-        self.energy = sum(dot(channel, channel) for channel in self.density)
+        self.energy = sum(inner(channel, channel) for channel in self.density)
         self.matrix = prior.copy()  # M
         self.concentrations: Flat = np.linalg.pinv(prior).astype(self.real) @ self.density  # C
         self.vector_variance = np.full(2, variance, float)  # σ
@@ -59,8 +59,8 @@ class Posterior:
     def iterate(self) -> bool:
         """Update everything once, and say whether it has all settled."""
         matrix, concentrations = self.matrix.copy(), self.concentrations.copy()
-        gram = np.array([[dot(a, b) for b in concentrations] for a in concentrations])
-        pull = np.array([[dot(channel, stain) for stain in concentrations] for channel in self.density])
+        gram = np.array([[inner(a, b) for b in concentrations] for a in concentrations])
+        pull = np.array([[inner(channel, stain) for stain in concentrations] for channel in self.density])
         moments = gram + np.diag(self.count * self.pixel_variance)
         misfit = self.energy - 2 * np.sum(matrix * pull) + np.sum(matrix.T @ matrix * moments)
         misfit += 3 * self.vector_variance @ moments.diagonal()
@@ -69,7 +69,7 @@ class Posterior:
         for stain in range(2):
             self._update_concentration(stain)
         concentrations -= self.concentrations
-        change = np.array([dot(row, row) for row in concentrations])
+        change = np.array([inner(row, row) for row in concentrations])
         still = np.all(change <= SETTLED_CHANGE * gram.diagonal())
         return bool(still and angle(matrix, self.matrix).max() < SETTLED_DEGREES)
 

@@ -97,7 +97,7 @@ def _multiply(image: Flat, weights: Flat, offsets: NDArray[np.intp], out: Flat) 
 
 
 @compiler(fastmath=True)
-def dot(first: Flat, second: Flat) -> float:
+def inner(first: Flat, second: Flat) -> float:
     """Summed in double precision, and on one thread whatever BLAS is installed."""
     total = 0.0
     for i in range(len(first)):
@@ -113,12 +113,12 @@ def _conjugate_gradients(
     _multiply(image, weights, offsets, product)
     for i in range(len(image)):
         error[i] = direction[i] = target[i] - product[i]
-    size, enough = dot(error, error), tolerance**2 * dot(target, target)
+    size, enough = inner(error, error), tolerance**2 * inner(target, target)
     for _ in range(max_steps):
         if size <= enough:
             break
         _multiply(direction, weights, offsets, product)
-        step = image.dtype.type(size / dot(direction, product))
+        step = image.dtype.type(size / inner(direction, product))
         size, before = 0.0, size
         for i in range(len(image)):
             error[i] -= step * product[i]
