@@ -149,7 +149,11 @@ def _gives_stored(name: str, recipe: Recipe, manifest: Manifest) -> bool:
         return True
     profile = _load(name, url, recipe, manifest.prior)
     parts = [(getattr(profile, part), getattr(stored, part)) for part in ("matrix", "p99", "structures")]
-    return all(then is None or (now is not None and np.allclose(now, then, atol=1e-4)) for now, then in parts)
+    # Format 1 fitted an image a little otherwise, and kept no structures.
+    limit = 0.15 if stored.structures is None and not url.lower().endswith(".json") else 1e-4
+    return all(
+        then is None or (now is not None and np.allclose(now, then, atol=limit)) for now, then in parts
+    )
 
 
 def _origin(url: str) -> str:
