@@ -18,6 +18,8 @@ class Identity(Content):
     source_endpoint: str | None = None
     source_version: str
     """Size and ETag or modification time: while it stands, the content is not looked at."""
+    source_placement: str | None = None
+    """A digest of its files' names and, on a disk, of their ctimes. It must stand too."""
 
     @model_validator(mode="before")
     @classmethod

@@ -64,6 +64,12 @@ class ListedSlide:
             return self.files[0].version
         return digest(" ".join(sorted(file.version for file in self.files)))
 
+    @property
+    def placement(self) -> str | None:
+        """Changes when a file is renamed, or another of the same version is put in its place."""
+        places = sorted(f"{file.location.name} {file.ctime}" for file in self.files)
+        return None if self.patches else digest(" ".join(places))
+
     def content(self) -> Content:
         return Content.of_files(self.files)
 

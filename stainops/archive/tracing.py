@@ -115,7 +115,9 @@ def _content(slide: ListedSlide, namesake: Identity | None) -> Content:
 
 
 def _is_untouched(slide: ListedSlide, known: Identity | None) -> bool:
-    return known is not None and _is_at(slide, known) and known.source_version == slide.version
+    if known is None or not _is_at(slide, known):
+        return False
+    return known.source_version == slide.version and known.source_placement in (None, slide.placement)
 
 
 def _is_at(slide: ListedSlide, known: Identity) -> bool:

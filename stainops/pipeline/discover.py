@@ -162,6 +162,7 @@ def _identity(slide: ListedSlide, earlier: Identity | None, content: Content | N
         source=slide.url,
         source_endpoint=slide.endpoint,
         source_version=slide.version,
+        source_placement=slide.placement,
         **dict(content or (Content.part_of(earlier) if earlier and is_untouched else Content())),
     )
 

@@ -15,6 +15,7 @@ class Stat(NamedTuple):
     size: int
     version: str
     checksum: str | None = None  # if it comes at no cost
+    ctime: int = 0
 
 
 class Backend(ABC):

@@ -72,7 +72,7 @@ def free_bytes(path: str) -> int | None:
 
 
 def _stat(path: str, stat: os.stat_result) -> Stat:
-    return Stat(path, stat.st_size, f"{stat.st_size}-{stat.st_mtime_ns}")
+    return Stat(path, stat.st_size, f"{stat.st_size}-{stat.st_mtime_ns}", ctime=stat.st_ctime_ns)
 
 
 def _walk(

@@ -181,7 +181,7 @@ class Location:
         yield from map(self._entry, found)
 
     def _entry(self, stat: Stat) -> "Entry":
-        return Entry(replace(self, path=stat.path), stat.size, stat.version, stat.checksum)
+        return Entry(replace(self, path=stat.path), stat.size, stat.version, stat.checksum, stat.ctime)
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,6 +192,8 @@ class Entry:
     size: int
     version: str
     listed_checksum: str | None = field(default=None, compare=False)
+    ctime: int = 0
+    """Of a local file. A copy or a rename can preserve the version, but not this."""
 
     def checksum(self) -> str | None:
         """Of the whole content, as "kind:value", or None if the store keeps none.

@@ -59,12 +59,14 @@ def test_a_touched_slide_is_left_alone(places):
     assert table(dest)[NAMES[0]]["source_version"].endswith("-1000000000")
 
 
-def test_one_changed_byte_is_noticed(tmp_path):
+def test_one_changed_byte_is_noticed_though_size_and_time_are_preserved(tmp_path):
     tifffile.imwrite(path := tmp_path / "a.tiff", field(), tile=(256, 256))
     run_here(path, tmp_path / "out", outputs="none")
     content = bytearray(path.read_bytes())
     content[len(content) // 16] ^= 1  # between two of the samples
+    before = path.stat()
     path.write_bytes(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert [row.status for row in run_here(path, tmp_path / "out").ended] == ["done"]
 
 
