@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-import dask
 from dask.callbacks import Callback, normalize_callback
+from dask.local import get_sync
 
 from stainops.engine.base import Engine, Graph, R, T
 
@@ -17,7 +17,7 @@ class InlineEngine(Engine):
 
     def compute(self, graph: Graph, key: str, on_task: Callable[[], None] = lambda: None) -> Any:
         hooks = Callback(pretask=lambda *_: self._require_open(), posttask=lambda *_: on_task())
-        return dask.get(graph, key, callbacks=[normalize_callback(hooks)])
+        return get_sync(graph, key, callbacks=[normalize_callback(hooks)])
 
     def _load(self, function: Callable[[T], Any], item: T) -> Any:
         return function(item)

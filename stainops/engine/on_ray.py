@@ -58,7 +58,7 @@ class RayEngine(Engine):
 
     def actors(self, factory: Callable[..., Callable[[T], R]], *arguments: Any) -> Callable[[T], R]:
         # Under the factory's name, which `ps` and Ray's dashboard show.
-        kind = ray.remote(type(getattr(factory, "__name__", "Actor"), (_Actor,), {}))
+        kind: Any = ray.remote(type(getattr(factory, "__name__", "Actor"), (_Actor,), {}))
         needs = {"num_gpus": 1, "num_cpus": 0} if self._on_gpus else {"num_cpus": _ACTOR_SHARE}
         start = kind.options(scheduling_strategy="SPREAD", **needs).remote
         idle: list[Any] = []
@@ -118,7 +118,7 @@ class RayEngine(Engine):
             end.set_result(None)
 
         tasks = {k: Task(k, watched, self._timeout, t.func, *t.args, **t.kwargs) for k, t in graph.items()}
-        hooks = RayCallback(before, after, None, None, None, None)
+        hooks = RayCallback(before, after, None, None, None, None)  # type: ignore[call-arg]
         options = {"ray_callbacks": [hooks], "ray_remote_args": self._task_options, "ray_persist": True}
         try:
             with ThreadPool(1) as submitter:
@@ -137,7 +137,8 @@ class RayEngine(Engine):
 
     def _load(self, function: Callable[[T], Any], item: T) -> Any:
         with self._inside(self._cpu_gate, queues=True):
-            done, value = _load.options(**self._task_options).remote(self._timeout, function, item)
+            task: Any = _load.options(**self._task_options)
+            done, value = task.remote(self._timeout, function, item)
             try:
                 self._result(done.future())
             except Exception:
@@ -171,7 +172,7 @@ class RayEngine(Engine):
 
     def _result(self, future: Future[R]) -> R:
         """Wait outside Ray, which must have no thread in it when it shuts down."""
-        wait([future, self._closed], return_when=FIRST_COMPLETED)  # type: ignore[misc]
+        wait([future, self._closed], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
         self._require_open()
         try:
             return future.result()
