@@ -7,10 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import zarr
+from PIL import Image
 
 import stainops
 from stainops.pipeline.repair import verify
+from stainops.stains.metrics import psnr
 from stainops.storage import Location
 from stainops.store.dataset import FORMAT_VERSION, Dataset
 from tests.support.archives import contents, put_slide, table
@@ -26,7 +29,7 @@ def unpacked(version, folder):
     return folder / name
 
 
-@pytest.fixture(params=[1])
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
 def frozen(request, tmp_path):
     return unpacked(request.param, tmp_path)
 
@@ -48,6 +51,23 @@ def test_every_pixel_and_tile_is_read(frozen):
         at = tiles.tile(number)
         stored = plain[at.slide_id]["normalized/0"][:, at.y : at.y + 64, at.x : at.x + 64]
         np.testing.assert_array_equal(image, stored)
+
+
+def test_what_format_2_added_is_read(tmp_path):
+    folder = unpacked(2, tmp_path)
+    assert table(folder / "out")["a/small.tiff"]["age"] == "61"
+    assert len(stainops.TileDataset(folder / "out", name="frozen")) == len(
+        stainops.TileDataset(folder / "out")
+    )
+    exact = stainops.open_slide(folder / "out", "a/small.tiff").normalized[0][:].transpose(1, 2, 0)
+    assert psnr(tifffile.imread(folder / "out/tiff/a/small.tiff.tif"), exact) > 28
+
+    assert not any(finding.damage for finding in verify(Dataset.open(folder / "patches-out")))
+    patches = stainops.TileDataset(folder / "patches-out")
+    assert [label for _, label in patches] == [0, 1] * 3
+    for number, (image, _) in enumerate(patches):
+        source = np.asarray(Image.open(folder / f"patches/{number}.png"))
+        assert np.corrcoef(image[1].ravel(), source[..., 1].ravel())[0, 1] > 0.9
 
 
 def test_a_run_adds_to_it_and_redoes_nothing(frozen, s3, bucket):
