@@ -1,6 +1,6 @@
 """Whether normalising helps a model at a centre that it has never seen, on real patches.
 
-    python -m benchmarks.evidence PATCHES WORK [frozen] [handmade] [cnn]
+    python -m benchmarks.evidence PATCHES WORK [frozen] [handmade] [cnn] [audits]
 
 PATCHES is a folder with a patches.csv of patch, slide, patient, centre and label. WORK keeps the datasets and
 each result, so a second call goes on where the first stopped. Nothing here is tuned: each learner has one
@@ -9,6 +9,7 @@ setting, which was fixed before any result was seen.
 
 import argparse
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,8 +18,9 @@ import pandas as pd
 
 import stainops
 from benchmarks import learners
-from stainops.pipeline.auditing import design_of
+from stainops.pipeline.auditing import compared, design_of
 from stainops.report import probes
+from stainops.report.audit import Measure
 from stainops.store.dataset import Dataset
 from stainops.training.features.tile_sample import TileSample
 from stainops.training.table import IndexReader
@@ -30,6 +32,12 @@ INPUTS = {  # the dataset's --match, and the tiles' output
     "Normalised": ("structures", "normalized"),
     "Concentrations": ("structures", "scaled"),
 }
+LEARNERS = {  # what describes a patch, what learns from that, and the jittered copies that it gets
+    "frozen": (learners.frozen_features, learners.linear_probe, 2),
+    "handmade": (learners.handmade_features, learners.forest, 2),
+    "cnn": (learners.shrunk, learners.cnn, 8),
+}
+SHUFFLES = 20
 
 
 def kept(file: Path, compute: Callable[[], np.ndarray]) -> np.ndarray:
@@ -51,33 +59,47 @@ def images(work: Path, name: str, draw: int | None = None) -> np.ndarray:
     return np.stack([tiles[number][0] for number in range(len(tiles))])
 
 
-def left_out_scores(work: Path, learner: str, name: str, everyone: probes.Design, judged: np.ndarray):
+def described(work: Path, learner: str, name: str, rows: np.ndarray, draw: int | None = None) -> np.ndarray:
+    file = work / f"{learner}-{'-'.join(INPUTS[name])}-{draw}.npy"
+    return kept(file, lambda: LEARNERS[learner][0](images(work, name, draw)[rows]))
+
+
+def left_out_scores(
+    work: Path, learner: str, name: str, everyone: probes.Design, judged: np.ndarray
+) -> np.ndarray:
     """(judged patches, labels), each from a model that was trained at the other centres."""
-    draws = range(8 if learner == "cnn" else 2) if "augmented" in name else []
-    label, centre = everyone.label, everyone.centre
-    if learner == "cnn":
-        rows, describe, predict = np.arange(len(label)), learners.shrunk, learners.cnn
-    elif learner == "frozen":
-        rows, describe, predict = judged, learners.frozen_features, learners.linear_probe
-    else:
-        rows, describe, predict = judged, learners.handmade_features, learners.forest
-
-    def described(draw: int | None) -> np.ndarray:
-        file = work / f"{learner}-{'-'.join(INPUTS[name])}-{draw}.npy"
-        return kept(file, lambda: describe(images(work, name, draw)[rows]))
-
-    copies, scores = np.stack([described(draw) for draw in (None, *draws)]), np.zeros((len(label), 2))
+    label, centre, (_, predict, jittered) = everyone.label, everyone.centre, LEARNERS[learner]
+    rows = np.arange(len(label)) if learner == "cnn" else judged  # it starts from nothing, and needs them all
+    draws = [None, *range(jittered if "augmented" in name else 0)]
+    copies = np.stack([described(work, learner, name, rows, draw) for draw in draws])
+    scores = np.zeros((len(label), 2))
     for own in np.unique(centre):
         held = centre[rows] == own
         scores[rows[held]] = predict(copies[:, ~held], label[rows[~held]], copies[0, held])
     return scores[judged]
 
 
+def audits(work: Path, design: probes.Design, judged: np.ndarray) -> None:
+    """What `stainops audit` would say of each input, and of the default when the centres are shuffled."""
+    features = {name: described(work, "frozen", name, judged) for name in INPUTS}
+    for name in ("Reinhard", "Normalised", "Concentrations"):
+        found = compared(features["Raw"], features[name], design)
+        for measure in ("centre_guessed", "robustness"):
+            print(f"{name:<15} {measure:<15}", *found[measure].in_words(), flush=True)
+    centre_of = design.centre[np.unique(design.patient, return_index=True)[1]]
+    rng, alarms = np.random.default_rng(0), 0
+    for _ in range(SHUFFLES):
+        shuffled = replace(design, centre=rng.permutation(centre_of)[design.patient])
+        found = compared(features["Raw"], features["Normalised"], shuffled).values()
+        alarms += any(isinstance(one, Measure) and one.effect != "no difference" for one in found)
+    print(f"With the centres shuffled among patients, {alarms} of {SHUFFLES} audits find a difference")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("patches", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("learners", nargs="*", default=["frozen", "handmade", "cnn"])
+    parser.add_argument("parts", nargs="*", default=[*LEARNERS, "audits"])
     options = parser.parse_args()
     work = options.work
 
@@ -89,7 +111,9 @@ def main() -> None:
     design, judged = design_of(sample), sample["row"].to_numpy()
     print(f"{len(judged)} of {len(index)} patches are judged, of {sample['patient'].nunique()} patients")
 
-    for learner in options.learners:
+    if "audits" in options.parts:
+        audits(work, design, judged)
+    for learner in filter(options.parts.__contains__, LEARNERS):
         aucs = {}
         for name in INPUTS:
             compute = partial(left_out_scores, work, learner, name, design_of(index), judged)
