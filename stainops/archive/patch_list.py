@@ -107,7 +107,8 @@ def _read(file: Entry) -> tuple[RGB, float | None]:
         content = place.read()
     except MissingError:
         raise UnreadableError(f"the patch {place} is gone; run again") from None
-    if len(content) != file.size or (place.is_local and place.entry() != file):
+    now = place.entry() if place.is_local else file
+    if len(content) != file.size or not now or now.version != file.version:
         raise UnreadableError(f"the patch {place} has changed since it was listed; run again")
     try:
         image = open_slide([Entry(_Fetched(place.protocol, place.path, content=content), file.size, "")])
