@@ -192,7 +192,7 @@ class Entry:
     size: int
     version: str
     listed_checksum: str | None = field(default=None, compare=False)
-    ctime: int = 0
+    ctime: int = field(default=0, compare=False)
     """Of a local file. A copy or a rename can preserve the version, but not this."""
 
     def checksum(self) -> str | None:
