@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stainops.archive.labelling import gist
 from stainops.archive.slide_ids import fault_of, fitting
-from stainops.errors import SetupError
+from stainops.errors import SetupError, some
 from stainops.pipeline.recipe import FORGOTTEN
 from stainops.pipeline.updating import update_records
 from stainops.storage import PARTIAL_SUFFIX, Location
@@ -45,6 +45,12 @@ def plan_erasure(index: Index, patients: Collection[str], globs: Collection[str]
     for patient in patients:
         if not (own := [row for row in rows if row.patient and gist(row.patient) == gist(patient)]):
             raise SetupError(f"no slide of {root} is of the patient {patient!r}; nothing is deleted")
+        spellings = sorted({row.patient for row in own if row.patient})
+        if len(spellings) > 1 and not set(spellings) <= set(patients):
+            raise SetupError(
+                f"the patients {some(spellings)} look alike. If they are one, give --patient for each; if "
+                "not, name the slides with --slide. Nothing is deleted"
+            )
         named += own
     present = {row.slide_id for row in rows}
     # A name that has changed hands means its present owner.

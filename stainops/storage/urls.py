@@ -27,6 +27,6 @@ def split_url(text: str) -> tuple[str, str]:
     try:
         fsspec.get_filesystem_class("az" if protocol in azure.PROTOCOLS else protocol)
     except (ValueError, ImportError) as error:
-        cure = f"pip install 'stainops[{_EXTRAS[protocol]}]'" if protocol in _EXTRAS else error
+        cure = f"install the extra `stainops[{_EXTRAS[protocol]}]`" if protocol in _EXTRAS else error
         raise SetupError(f"cannot use {protocol}:// URLs: {cure}") from None
     return protocol, rest.rstrip("/")

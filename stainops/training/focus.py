@@ -1,7 +1,6 @@
 """A map of a slide's focus, measured once at a bounded number of places and kept for every later index."""
 
 import hashlib
-import io
 import math
 from contextlib import suppress
 
@@ -69,9 +68,9 @@ def _focus_map(slide: SourcePixels, level: int, cells: list[Cell], kept: Locatio
     if not cells:
         return focus
     key = hashlib.sha256(repr((slide.record.fitted_version, level, cells)).encode()).digest()
-    with suppress(MissingError, ValueError, EOFError):
+    with suppress(MissingError, ValueError):
         if kept and (content := kept.read()).startswith(key):
-            focus[tuple(np.transpose(cells))] = np.load(io.BytesIO(content.removeprefix(key)))
+            focus[tuple(np.transpose(cells))] = np.frombuffer(content[-4 * len(cells) :], "<f4")
             return focus
 
     def measure(cell: Cell) -> float:
@@ -81,6 +80,5 @@ def _focus_map(slide: SourcePixels, level: int, cells: list[Cell], kept: Locatio
     measured = np.array(slide.each("normalized", measure, cells), np.float32)
     focus[tuple(np.transpose(cells))] = measured
     if kept:
-        np.save(buffer := io.BytesIO(), measured)
-        kept.write(key, buffer.getvalue())
+        kept.write(key, measured.astype("<f4").tobytes())  # np.load is not safe in threads on Python 3.11
     return focus

@@ -1,6 +1,5 @@
 """The tiles of a dataset of patches: one for each patch, with what the table of patches says of it."""
 
-import io
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -118,14 +117,16 @@ def _others(facts: pa.Table) -> dict[str, pa.ChunkedArray]:
 
 def _scores(slide: SlidePixels, kept: Location, with_focus: bool) -> NDArray[np.float32]:
     """Each patch's share of tissue and, if asked, its sharpness. They are measured once, and kept."""
-    with suppress(MissingError, ValueError, EOFError):
-        if len(scores := np.load(io.BytesIO(kept.read()))) > with_focus:
+    assert slide.record.mosaic
+    with suppress(MissingError, ValueError):
+        scores = np.frombuffer(kept.read(), "<f4").reshape(-1, slide.record.mosaic.count)
+        if len(scores) > with_focus:
             return scores[: 1 + with_focus]
     measured = []
     for band in slide.bands_of_patches("normalized"):
         tissue = tissue_mask(rgb := np.moveaxis(band, 1, -1), 255)
         focus = [list(map(sharpness, rgb, tissue))] if with_focus else []
         measured.append([tissue.mean(axis=(1, 2)), *focus])
-    np.save(buffer := io.BytesIO(), scores := np.concatenate(measured, axis=1, dtype=np.float32))
-    kept.write(buffer.getvalue())
+    scores = np.concatenate(measured, axis=1, dtype="<f4")
+    kept.write(scores.tobytes())
     return scores

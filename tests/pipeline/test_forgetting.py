@@ -110,3 +110,12 @@ def test_a_slide_and_a_reference_with_a_similar_name_stay(tmp_path, name):
     forget(dest, "--slide", name)
     assert pd.read_parquet(dest / "slides.parquet").slide_id.tolist() == ["s1.tiff"]
     assert (dest / "dataset.json").read_text() == manifest
+
+
+def test_a_look_alike_patient_is_not_deleted_unasked(archive, tmp_path):
+    (tmp_path / "cohort.csv").write_text("slide,patient\nS24-0815,007\nstays,7\n")
+    run_here(archive, tmp_path / "out", table=str(tmp_path / "cohort.csv"), outputs="none")
+    with pytest.raises(SetupError, match="'007', '7' look alike"):
+        forget(tmp_path / "out", "--patient", "007")
+    forget(tmp_path / "out", "--patient", "007", "--patient", "7")
+    assert list(table(tmp_path / "out")) == ["broken-0815.svs"]
