@@ -19,7 +19,7 @@ from tests.support.datasets import build_dataset
 
 ENCODER = "facebook/dinov2-small"
 CPUS = len(os.sched_getaffinity(0))
-SIZE, BATCH, BATCHES = 224, 8, 10  # batches that are timed, for each CPU
+SIZE, BATCH, BATCHES = 224, 8, 8  # batches that are timed, for each CPU
 WIDE = """
 import torch
 
