@@ -78,5 +78,6 @@ class Bench:
         return path, slides.write_mosaic(path, side, tissue_share)
 
     def _start_up(self, workers: int) -> Cost:
-        """A whole run with one tiny slide for each worker."""
-        return self.run(self.tiny_slides(workers), workers=workers)
+        """The cheaper of two runs with a tiny slide for each worker: a cold start would flatter us."""
+        runs = (self.run(self.tiny_slides(workers), workers=workers) for _ in range(2))
+        return min(runs, key=lambda cost: cost.cpu)

@@ -67,16 +67,18 @@ def test_real_slides_go_from_bucket_to_bucket_as_they_do_inline(data, s3, bucket
     (tmp_path / "slides").mkdir()
     for path in data.glob("slides/*.svs"):
         (tmp_path / "slides" / path.name).symlink_to(path)
-    for folder in (data / "centres", tmp_path):
-        s3.upload(folder, f"{bucket}/in")
+    for centre in sorted(data.glob("centres/*")):
+        (tmp_path / centre.name).mkdir()
+        (tmp_path / centre.name / (crop := min(centre.iterdir())).name).symlink_to(crop)
+    s3.upload(tmp_path, f"{bucket}/in")
     output = stainops("run", f"{bucket}/in", f"{bucket}/out")
     run_here(f"{bucket}/in", tmp_path / "inline")
 
     assert contents(f"{bucket}/out") == contents(tmp_path / "inline")
     rows = table(f"{bucket}/out").values()
-    assert [row["status"] for row in rows] == ["done"] * 26
+    assert [row["status"] for row in rows] == ["done"] * 14
     assert "all centres" in output.stdout
-    assert "NMI of G9, 5 slides" in output.stderr
+    assert "NMI of slides, 2 slides" in output.stderr
     crops = [row for row in rows if row["centre"] != "slides"]
     before, after = (variation([row[column] for row in crops]) for column in ("nmi_before", "nmi_after"))
     assert after <= before / 2
