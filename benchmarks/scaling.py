@@ -81,7 +81,8 @@ def idle(bench: Bench) -> None:
         [row] = index.sorted_rows()
         for slide in list_slides(source, exclude=None, memo={}):
             place = {"slide_id": slide.id, "source": slide.url, "source_version": slide.version}
-            index.put(slide.id, row.replace(**place, source_digest=slide.id, glass=None))  # so none is a copy
+            unique = {"source_placement": slide.placement, "source_digest": slide.id, "glass": None}
+            index.put(slide.id, row.replace(**place, **unique))
         index.save()
         index.end()
         proxy.requests.clear()

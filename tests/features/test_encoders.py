@@ -128,7 +128,7 @@ def test_an_encoder_that_cannot_work_is_explained(dest, encoders, encoder, messa
 @pytest.mark.parametrize("function", [stainops.embed, stainops.audit])
 def test_without_torch_the_extra_is_named(dest, monkeypatch, function):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(SetupError, match=r"needs torch: pip install 'stainops\[embed\]'"):
+    with pytest.raises(SetupError, match=r"needs torch; install the extra .stainops\[embed\]"):
         function(dest, "facebook/dinov2-small")
 
 

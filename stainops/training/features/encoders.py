@@ -36,7 +36,7 @@ class Encoded(NamedTuple):
 
 def require_extra(*modules: str) -> None:
     if missing := [module for module in modules if not find_spec(module)]:
-        raise SetupError(f"this needs {' and '.join(missing)}: pip install 'stainops[embed]'")
+        raise SetupError(f"this needs {' and '.join(missing)}; install the extra `stainops[embed]`")
 
 
 @contextmanager
