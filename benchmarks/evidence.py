@@ -18,12 +18,11 @@ import pandas as pd
 
 import stainops
 from benchmarks import learners
-from stainops.pipeline.auditing import compared, design_of
+from stainops.features.audit import TileSample, compared, design_of
 from stainops.report import probes
 from stainops.report.audit import Measure
 from stainops.store.dataset import Dataset
-from stainops.training.features.tile_sample import TileSample
-from stainops.training.table import IndexReader
+from stainops.tiles.index import IndexReader
 
 INPUTS = {  # the dataset's --match, and the tiles' output
     "Raw": ("structures", "raw"),

@@ -13,9 +13,9 @@ from skimage.morphology import disk, reconstruction
 from sklearn.ensemble import RandomForestClassifier
 from torch import nn
 
+from stainops.features.encoders import find_encoder
+from stainops.features.networks import Network
 from stainops.report import probes
-from stainops.training.features.encoders import find_encoder
-from stainops.training.features.networks import Network
 
 RADII = (1, 2, 4, 8)
 SEEDS, STEPS, BATCH = 3, 250, 48

@@ -19,11 +19,11 @@ import numpy as np
 import stainops
 from benchmarks import slides
 from benchmarks.scorecard import FITS
-from stainops.stains import sg
-from stainops.stains.colour_map import ColourMap, Match
-from stainops.stains.density import RGB, Floats, transmitted
+from stainops.settings import Match
+from stainops.stains.colour_map import ColourMap
+from stainops.stains.density import RGB, Floats, Matrix, Sample, transmitted
+from stainops.stains.methods import sg
 from stainops.stains.metrics import psnr, qssim, relative_square_error
-from stainops.stains.sample import Matrix, Sample
 from stainops.stains.vectors import RUIFROK, angle
 from stainops.synthetic import CENTRES, render, tissue
 

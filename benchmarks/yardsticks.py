@@ -13,11 +13,9 @@ import zarr
 from threadpoolctl import threadpool_limits
 
 from stainops.store.dataset import Dataset
-from stainops.store.images import stored_images
-from stainops.store.layout import CHUNK, Layout
-from stainops.store.outputs.jpeg import SUBSAMPLING
-from stainops.store.outputs.tiff_writer import QUALITY
-from stainops.store.pixels import BLOCK_BYTES, COMPRESSOR, EFFORT
+from stainops.store.images.reading import stored_images
+from stainops.store.images.tiff import QUALITY, SUBSAMPLING
+from stainops.store.layout import BLOCK_BYTES, CHUNK, COMPRESSOR, EFFORT, Layout
 
 _SAMPLE = 1000  # chunks of a level
 _PEER_REGION = 1024

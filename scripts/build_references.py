@@ -15,9 +15,9 @@ from typing import get_args
 import numpy as np
 
 from stainops.settings import Fitting, Method
-from stainops.slides.fitting import assess, fit_patches
+from stainops.slides.fitting import assess, fit_crops
 from stainops.slides.opening import open_slide
-from stainops.slides.sampling import Patches
+from stainops.slides.sampling import Crops
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.metrics import lab_moments
 from stainops.stains.profile import StainProfile
@@ -32,9 +32,9 @@ STRUCTURE_SHARES = np.array([0.56, 0.43])  # of nuclei and of stroma
 STRUCTURE_WEIGHTS = np.array([[1, 1], [1, 0], [1, 1]])[:, None]  # the blue slide has no pink stroma
 
 
-def blend(slides: Sequence[Patches], method: Method) -> StainProfile:
+def blend(slides: Sequence[Crops], method: Method) -> StainProfile:
     """Means of the slides' profiles, and the Lab of the slides once they have that look."""
-    profiles = [fit_patches(patches, Fitting(method=method))[0] for patches in slides]
+    profiles = [fit_crops(patches, Fitting(method=method))[0] for patches in slides]
     weights = np.array(list(SLIDES.values()))[:, None]
     structures = np.array([profile.structures for profile in profiles])
     blended = StainProfile(
@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=TARGET)
     arguments = parser.parse_args()
     entries = [Location.parse(getattr(arguments, name)).entry() for name in SLIDES]
-    slides = [assess(open_slide([entry]), Fitting()).patches for entry in entries]
+    slides = [assess(open_slide([entry]), Fitting()).crops for entry in entries]
     lines = (
         f' "{method}": {json.dumps(blend(slides, method).model_dump(exclude_unset=True))}'
         for method in get_args(Method)

@@ -19,18 +19,23 @@ from PIL import Image
 from scipy.optimize import minimize
 
 from stainops.errors import RejectedError
-from stainops.formats.memory import ArraySlide
-from stainops.formats.slide import Slide
-from stainops.slides import stain_doubt
+from stainops.formats.slide import ArraySlide, Slide
+from stainops.slides import stain_check as stain_doubt
 from stainops.slides.opening import open_slide
-from stainops.slides.sampling import sample_patches
-from stainops.slides.stain_doubt import FAMILIES, Weights, colour_doubts
-from stainops.slides.stain_evidence import Evidence, stain_evidence
+from stainops.slides.sampling import sample_crops
+from stainops.slides.stain_check import (
+    FAMILIES,
+    WEIGHTS_FILE,
+    Evidence,
+    Weights,
+    colour_doubts,
+    stain_evidence,
+)
 from stainops.slides.survey import survey
 from stainops.slides.verdict import judge_sample, judge_survey
 from stainops.storage import Location
 from stainops.synthetic import CENTRES, render, tissue
-from stainops.synthetic.restaining import restained
+from stainops.synthetic.slides import restained
 
 HE = "H&E"
 PENALTY = 1  # on the squares of the weights of standardised features
@@ -67,7 +72,7 @@ class Example(NamedTuple):
 def main(data: Path) -> None:
     examples = [measured(*labelled) for labelled in slides(data)]
     report(examples)
-    target = Path(stain_doubt.__file__).with_name(stain_doubt.WEIGHTS_FILE)
+    target = Path(stain_doubt.__file__).with_name(WEIGHTS_FILE)
     target.write_text(json.dumps(fit(examples), indent=2) + "\n")
 
 
@@ -115,7 +120,7 @@ def slides(data: Path) -> Iterator[tuple[str, str, str, Slide]]:
 
 def measured(group: str, name: str, family: str, slide: Slide) -> Example:
     seen = survey(slide)
-    native = sample_patches(slide, seen, seen.tissue, 0).native
+    native = sample_crops(slide, seen, seen.tissue, 0).native
     try:
         judge_survey(seen)
         judge_sample(list(native.rgb), list(native.tissue), native.white, slide.mpp)

@@ -17,7 +17,7 @@ from PIL import Image
 from stainops.storage import Location
 from stainops.store.dataset import FORMAT_VERSION
 from stainops.synthetic import CENTRES, render, tissue, write_slide
-from stainops.training.index import write_tiles
+from stainops.tiles.indexer import write_tiles
 from tests.support.datasets import run_here
 from tests.support.s3 import s3_server
 

@@ -10,19 +10,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stainops.errors import MissingError, SetupError
-from stainops.formats.memory import ArraySlide
 from stainops.formats.recognition import DICOM
-from stainops.formats.slide import Slide
-from stainops.settings import Fitting
+from stainops.formats.slide import ArraySlide, Slide
+from stainops.settings import Fitting, Match
 from stainops.slides.fitting import assess
 from stainops.slides.opening import open_slide, recognise
 from stainops.slides.sampling import stacked
-from stainops.stains.colour_map import ColourMap, Match
-from stainops.stains.denoising import denoise
-from stainops.stains.density import RGB, transmitted
-from stainops.stains.profile import StainProfile
-from stainops.stains.references import built_in
-from stainops.stains.sample import Sample
+from stainops.stains.colour_map import ColourMap
+from stainops.stains.density import RGB, Sample, transmitted
+from stainops.stains.methods.sg import denoise
+from stainops.stains.profile import StainProfile, built_in
 from stainops.storage import Entry, Location
 
 log = logging.getLogger(__name__)

@@ -34,3 +34,8 @@ class RejectedError(StainopsError):
 
 class DamagedError(StainopsError):
     """Something that a run wrote is no longer as it was written."""
+
+
+def outdated_index(slide_id: str, what: str) -> SetupError:
+    """Return the error for a tile index that no longer fits a slide. `what` says what became of the slide."""
+    return SetupError(f"the tile index is out of date: {slide_id} {what}; run `stainops tiles` again")

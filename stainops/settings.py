@@ -5,13 +5,14 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BeforeValidator, Field, model_validator
 
 from stainops.models import Options, Texts
-from stainops.stains.matches import Match as Match
 
+LEDGER_FOLDER = "ledger"  # A listing also knows a dataset inside SOURCE by this name.
 FINEST_MPP, COARSEST_MPP = 0.05, 64.0  # of any slide, image or tile
 
 Method = Literal[
     "sg-l1", "sg-log", "sar", "tv", "scan", "macenko", "vahadane", "nmf", "ica", "acd", "ruifrok"
 ]
+Match = Literal["structures", "p99", "reinhard"]
 Region = Literal["largest", "joint"]
 Output = Literal["concentrations", "normalized", "tiff"]
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import stainops
-from stainops.flows.processes import SERVER_SETTINGS
+from stainops.flows.service import SERVER_SETTINGS
 from tests.support.archives import put_slide
 from tests.support.commands import stainops as command
 

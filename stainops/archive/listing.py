@@ -1,24 +1,23 @@
-"""The slides under SOURCE."""
+"""The slides under SOURCE.
 
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+DICOM instances, gathered into slides.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from stainops.archive import series
-from stainops.archive.content import Content, digest
-from stainops.archive.memo import Recogniser
-from stainops.archive.patch_list import PatchList
-from stainops.archive.slide_ids import fault_of, printable
-from stainops.archive.triage import DICOM_SUFFIXES, FileKind, is_hidden, split_suffix, triage
+from stainops.archive.names import fault_of, printable, storable
+from stainops.archive.sources import SlideSource
+from stainops.archive.triage import DICOM_SUFFIXES, FileKind, Recogniser, is_hidden, split_suffix, triage
 from stainops.errors import MissingError, SetupError, StorageError
-from stainops.formats import multifile
-from stainops.formats.recognition import DICOM, OTHER_DICOM, SLIDE_SUFFIXES
-from stainops.formats.slide import Slide
-from stainops.slides.opening import open_slide
+from stainops.formats.recognition import DICOM, OTHER_DICOM, SLIDE_SUFFIXES, Recognised
+from stainops.formats.staging import SUFFIXES, companions_of
 from stainops.storage import Entry, Location
 
 _WEB = ("http", "https")
@@ -29,57 +28,9 @@ _LOST_BASE = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class ListedSlide:
-    """A slide as the listing shows it."""
-
-    id: str
-    """The path under SOURCE. Only if there is no `fault` is it safe to name an output after."""
-    files: tuple[Entry, ...]
-    """One file, the levels of a DICOM series, or a main file and its parts. The first gives the ID."""
-    fault: str | None = None
-    """Why the slide cannot be processed, where the listing already shows it."""
-    patches: PatchList | None = field(default=None, kw_only=True)
-
-    @property
-    def location(self) -> Location:
-        return self.files[0].location
-
-    @property
-    def url(self) -> str:
-        return _storable(self.location.url)
-
-    @property
-    def endpoint(self) -> str | None:
-        return self.location.endpoint
-
-    @property
-    def size(self) -> int:
-        return sum(file.size for file in self.files)
-
-    @property
-    def version(self) -> str:
-        """Changes whenever one of the files does, arrives or leaves."""
-        if len(self.files) == 1:
-            return self.files[0].version
-        return digest(" ".join(sorted(file.version for file in self.files)))
-
-    @property
-    def placement(self) -> str | None:
-        """Changes when a file is renamed, or another of the same version is put in its place."""
-        places = sorted(f"{file.location.name} {file.ctime}" for file in self.files)
-        return None if self.patches else digest(" ".join(places))
-
-    def content(self) -> Content:
-        return Content.of_files(self.files)
-
-    def open(self, mpp: float | None = None) -> Slide:
-        return open_slide(self.files, mpp)
-
-
 def list_slides(
     source: Location, *, exclude: Location | None, memo: MutableMapping[str, Any]
-) -> list[ListedSlide]:
+) -> list[SlideSource]:
     """Every slide under a folder or prefix, or the one slide that `source` is, sorted by ID.
 
     `exclude` is DEST. `memo` is JSON that the caller keeps between runs, so that no unchanged file is
@@ -106,7 +57,7 @@ def list_slides(
     raise refusal or SetupError(f"{source} {state}, so there are no slides; check the path")
 
 
-def _files_under(source: Location, exclude: Location | None) -> tuple[dict[str, Entry], list[ListedSlide]]:
+def _files_under(source: Location, exclude: Location | None) -> tuple[dict[str, Entry], list[SlideSource]]:
     """The files by key, and as a failed slide, each subfolder that cannot be listed."""
     if source.protocol in _WEB:  # which has no listings
         return {}, []
@@ -135,7 +86,7 @@ def _prefixes_of(dest: Location, source: Location) -> tuple[str, ...]:
     return tuple(f"{key}/" for key in (dest.key_under(source), real_dest.key_under(real_source)) if key)
 
 
-def _slides_among(files: Mapping[str, Entry], recogniser: Recogniser) -> list[ListedSlide]:
+def _slides_among(files: Mapping[str, Entry], recogniser: Recogniser) -> list[SlideSource]:
     slides, unsure = [], {}
     for key, kind in triage(files):
         if kind is FileKind.UNSURE:
@@ -145,45 +96,43 @@ def _slides_among(files: Mapping[str, Entry], recogniser: Recogniser) -> list[Li
     return [*slides, *_by_content(unsure, recogniser)]
 
 
-def _with_parts(slides: Sequence[ListedSlide], source: Location) -> list[ListedSlide]:
+def _with_parts(slides: Sequence[SlideSource], source: Location) -> list[SlideSource]:
     """Give MIRAX and VMS slides their other files, none of which is a slide of its own."""
 
-    def completed(slide: ListedSlide) -> tuple[ListedSlide, list[Entry]]:
+    def completed(slide: SlideSource) -> tuple[SlideSource, list[Entry]]:
         try:
-            scan, labels = multifile.companions_of(slide.files[0])
+            scan, labels = companions_of(slide.files[0])
         except StorageError as error:
-            return replace(slide, fault=slide.fault or f"stainops {_storable(str(error))}"), []
+            return replace(slide, fault=slide.fault or f"stainops {storable(str(error))}"), []
         return replace(slide, files=(*slide.files, *scan)), [*scan, *labels]
 
-    found = source.each(
-        completed, (slide for slide in slides if slide.id.lower().endswith(multifile.SUFFIXES))
-    )
+    found = source.each(completed, (slide for slide in slides if slide.id.lower().endswith(SUFFIXES)))
     taken = {file.location for slide, others in found for file in (slide.files[0], *others)}
     return [slide for slide, _ in found] + [slide for slide in slides if slide.files[0].location not in taken]
 
 
-def _by_content(files: Mapping[str, Entry], recogniser: Recogniser) -> Iterator[ListedSlide]:
+def _by_content(files: Mapping[str, Entry], recogniser: Recogniser) -> Iterator[SlideSource]:
     instances, damaged = {}, []
     for key, answer in recogniser.of(files).items():
         if isinstance(answer, StorageError):
             if _has_slide_suffix(key) or not isinstance(answer, MissingError):
                 damaged.append(key)
-                yield _listed([key], files, f"it may be a slide, but stainops {_storable(str(answer))}")
+                yield _listed([key], files, f"it may be a slide, but stainops {storable(str(answer))}")
         elif answer and answer.format == DICOM and answer.series:
             instances[key] = answer
         elif answer.format != OTHER_DICOM if answer else _has_slide_suffix(key):
             if not answer or answer.format == DICOM:
                 damaged.append(key)
             yield _listed([key], files)
-    pyramids = list(series.gather(instances, recogniser.led_a_series))
+    pyramids = list(gather(instances, recogniser.led_a_series))
     recogniser.remember(levels[0] for levels in pyramids)
-    lost = series.lost_bases(pyramids, instances, damaged, lambda key: files[key].size)
+    lost = lost_bases(pyramids, instances, damaged, lambda key: files[key].size)
     for levels, base in zip(pyramids, lost, strict=True):
         yield _listed(levels, files, base and _LOST_BASE.format(printable(base)))
-    yield from (_listed([key], files, _NO_LEVELS) for key in series.without_levels(instances))
+    yield from (_listed([key], files, _NO_LEVELS) for key in without_levels(instances))
 
 
-def _single_slide(file: Entry, recogniser: Recogniser) -> ListedSlide | None:
+def _single_slide(file: Entry, recogniser: Recogniser) -> SlideSource | None:
     """The slide that the user named, however hidden or oddly suffixed; None if the file is no slide."""
     name = unquote(file.location.name) if file.location.protocol in _WEB else file.location.name
     files = {name: file}
@@ -207,14 +156,68 @@ def _files_beside(file: Entry) -> dict[str, Entry]:
     return {}
 
 
-def _listed(members: Sequence[str], files: Mapping[str, Entry], fault: str | None = None) -> ListedSlide:
+def _listed(members: Sequence[str], files: Mapping[str, Entry], fault: str | None = None) -> SlideSource:
     key = members[0]
-    return ListedSlide(printable(key), tuple(map(files.__getitem__, members)), fault_of(key) or fault)
+    return SlideSource(printable(key), tuple(map(files.__getitem__, members)), fault_of(key) or fault)
 
 
 def _has_slide_suffix(key: str) -> bool:
     return split_suffix(key)[1].lower() in SLIDE_SUFFIXES
 
 
-def _storable(text: str) -> str:
-    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+def gather(instances: Mapping[str, Recognised], led_before: Callable[[str], bool]) -> Iterator[list[str]]:
+    """The keys of each slide's pyramid levels. The first leads: it gives the slide its ID.
+
+    That is the widest instance, unless another already leads, which it then does for as long as it exists.
+    """
+    levels = sorted(key for key, recognised in instances.items() if recognised.is_volume)
+    for keys in _grouped(levels, lambda key: instances[key].series):
+        # A series may be spread over folders, but a level found in two of them is part of a copy.
+        places = {(instances[key].width, _folder(key)) for key in keys}
+        is_copied = len(places) > len({width for width, _ in places})
+        for slide in _grouped(keys, _folder) if is_copied else [keys]:
+            yield sorted(slide, key=lambda key: (not led_before(key), -instances[key].width))
+
+
+def without_levels(instances: Mapping[str, Recognised]) -> Iterator[str]:
+    """One key for each series that is only labels and overviews, unless a slide lies beside them."""
+    levels = [key for key, recognised in instances.items() if recognised.is_volume]
+    series, folders = {instances[key].series for key in levels}, set(map(_folder, levels))
+    alone = sorted(
+        key for key in instances if instances[key].series not in series and _folder(key) not in folders
+    )
+    return (keys[0] for keys in _grouped(alone, lambda key: instances[key].series))
+
+
+def lost_bases(
+    slides: Sequence[Sequence[str]],
+    instances: Mapping[str, Recognised],
+    damaged: Iterable[str],
+    size_of: Callable[[str], int],
+) -> Iterator[str | None]:
+    """For each slide, a damaged file beside it that may be its full resolution, if there is one.
+
+    Such a file no longer shows its series, so the evidence is in the levels that are left.
+    """
+    largest = {_folder(key): key for key in sorted(damaged, key=lambda key: (size_of(key), key))}
+    neighbours = Counter(folder for levels in slides for folder in set(map(_folder, levels)))
+    for levels in slides:
+        finest = max(levels, key=lambda key: instances[key].width)
+        suspect = next((largest[folder] for folder in map(_folder, levels) if folder in largest), None)
+        if suspect is None or instances[finest].is_resampled:
+            yield suspect
+        elif any(instances[key].is_resampled for key in levels) or neighbours[_folder(suspect)] > 1:
+            yield None
+        else:  # A pyramid that marks no level as resampled vouches for none.
+            yield suspect if len(levels) > 1 or size_of(suspect) > size_of(finest) else None
+
+
+def _folder(key: str) -> str:
+    return key.rpartition("/")[0]
+
+
+def _grouped(keys: Iterable[str], group_of: Callable[[str], str | None]) -> list[list[str]]:
+    groups = defaultdict(list)
+    for key in keys:
+        groups[group_of(key)].append(key)
+    return list(groups.values())

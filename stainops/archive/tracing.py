@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from stainops.archive.content import Content
-from stainops.archive.identity import Identity
-from stainops.archive.listing import ListedSlide
+from stainops.archive.identity import Content, Identity
+from stainops.archive.sources import SlideSource
 from stainops.errors import SetupError, StorageError
 from stainops.storage import Location, concurrently
 
@@ -26,7 +25,7 @@ class Traces:
 
 
 def trace(
-    slides: Sequence[ListedSlide], known: Mapping[str, Identity], source: Location, moved_from: str | None
+    slides: Sequence[SlideSource], known: Mapping[str, Identity], source: Location, moved_from: str | None
 ) -> Traces:
     """A file is read only if it is not as the dataset last saw it, and has the size of a missing slide."""
     traces = Traces(faults={slide.id: slide.fault for slide in slides if slide.fault})
@@ -35,7 +34,7 @@ def trace(
     missing = {slide_id: one for slide_id, one in known.items() if slide_id not in traces.known_as}
     sizes = {one.source_size for one in missing.values()}
 
-    def look_into(slide: ListedSlide) -> None:
+    def look_into(slide: SlideSource) -> None:
         try:
             traces.contents[slide.id] = _content(slide, missing.get(slide.id))
         except StorageError as error:
@@ -70,7 +69,7 @@ def _left_behind(
 
 
 def _renamed(
-    slides: Sequence[ListedSlide],
+    slides: Sequence[SlideSource],
     contents: Mapping[str, Content],
     sought: Sequence[Identity],
     source: Location,
@@ -92,7 +91,7 @@ def _renamed(
 
 
 def _refuse_taken_names(
-    traces: Traces, slides: Sequence[ListedSlide], missing: Mapping[str, Identity], moved_from: str | None
+    traces: Traces, slides: Sequence[SlideSource], missing: Mapping[str, Identity], moved_from: str | None
 ) -> None:
     """A name is free if its owner is renamed. A rename that is refused frees none, which may refuse more."""
     claims = {
@@ -106,7 +105,7 @@ def _refuse_taken_names(
             traces.known_as.pop(slide_id, None)
 
 
-def _content(slide: ListedSlide, namesake: Identity | None) -> Content:
+def _content(slide: SlideSource, namesake: Identity | None) -> Content:
     """A bucket's own checksum spares the reads, which an object in cold storage would refuse."""
     checksum = slide.files[0].checksum() if len(slide.files) == 1 and not slide.location.is_local else None
     if namesake and checksum and checksum == namesake.source_checksum:
@@ -114,22 +113,22 @@ def _content(slide: ListedSlide, namesake: Identity | None) -> Content:
     return slide.content()
 
 
-def _is_untouched(slide: ListedSlide, known: Identity | None) -> bool:
+def _is_untouched(slide: SlideSource, known: Identity | None) -> bool:
     if known is None or not _is_at(slide, known):
         return False
     return known.source_version == slide.version and known.source_placement in (None, slide.placement)
 
 
-def _is_at(slide: ListedSlide, known: Identity) -> bool:
+def _is_at(slide: SlideSource, known: Identity) -> bool:
     return known.source == slide.url and known.is_on(slide.endpoint)
 
 
-def _is_same(slide: ListedSlide, content: Content, known: Identity) -> bool:
+def _is_same(slide: SlideSource, content: Content, known: Identity) -> bool:
     """Samples alone would miss an edit, so they vouch only for a file that has gone elsewhere."""
-    return known.has_content_of(content) and (known.is_thorough or not _is_at(slide, known))
+    return known.has_content_of(content) and (known.covers_whole_file or not _is_at(slide, known))
 
 
-def _is_replaced_by(slide: ListedSlide, known: Identity, moved_from: str | None) -> bool:
+def _is_replaced_by(slide: SlideSource, known: Identity, moved_from: str | None) -> bool:
     return _is_at(slide, known) or known.source in (moved_from, f"{moved_from}/{slide.id}")
 
 
@@ -144,7 +143,7 @@ def _has_left(known: Identity, source: Location, moved_from: str | None) -> bool
     return False
 
 
-def _taken(owner: Identity, newcomer: ListedSlide) -> str:
+def _taken(owner: Identity, newcomer: SlideSource) -> str:
     theirs, ours = (
         f"{url} at {endpoint}" if endpoint else url
         for url, endpoint in [(owner.source, owner.source_endpoint), (newcomer.url, newcomer.endpoint)]

@@ -12,15 +12,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from stainops.cli import (
-    forgetting,
-    inspecting,
-    reviewing,
-    running,
-    serving,
-    stains,
-    training,
-)
+from stainops.cli import stains, training
+from stainops.cli.curation import forget, masks, report, review, status, verify
+from stainops.cli.run import demo, run, serve
 from stainops.cli.terminal import complain
 from stainops.errors import SetupError, StainopsError
 
@@ -31,15 +25,15 @@ app = typer.Typer(
 )
 
 for command in (
-    running.demo,
-    running.run,
-    serving.serve,
-    inspecting.status,
-    inspecting.verify,
-    inspecting.report,
-    forgetting.forget,
-    reviewing.review,
-    reviewing.masks,
+    demo,
+    run,
+    serve,
+    status,
+    verify,
+    report,
+    forget,
+    review,
+    masks,
     training.tiles,
     training.embed,
     training.audit,

@@ -38,17 +38,27 @@ def compare(
     seed: Annotated[int, typer.Option(min=0, help="Seeds the sampling of slides and patches.")] = 0,
 ) -> None:
     """Score every method and match on a sample of your own slides, and draw a contact sheet."""
-    from stainops.report import comparison, contact_sheet
+    from stainops.report.compare import (
+        FIT,
+        LEGEND,
+        LOOK,
+        check_sheet_location,
+        draw_contact_sheet,
+        in_sampling_order,
+        load_references,
+        score_table,
+        try_slides,
+    )
     from stainops.storage import Location
 
     archive, target = Location.parse(source), Location.parse(sheet, "dest")
-    contact_sheet.check_place(target, archive)
-    candidates = comparison.in_sampling_order(archive, centre_from, seed)
-    references = comparison.references(reference, match)
-    trials = comparison.try_slides(candidates, slides, references, seed, complain, match)
+    check_sheet_location(target, archive)
+    candidates = in_sampling_order(archive, centre_from, seed)
+    references = load_references(reference, match)
+    trials = try_slides(candidates, slides, references, seed, complain, match)
     title = f"Methods on {len(trials)} of {len(candidates):,} slides"
-    show_table(title, ("method", *comparison.LOOK), comparison.table(trials, comparison.LOOK))
-    say(comparison.LEGEND)
-    show_table("Their fits", ("method", *comparison.FIT), comparison.table(trials, comparison.FIT))
-    target.write(contact_sheet.draw(trials))
+    show_table(title, ("method", *LOOK), score_table(trials, LOOK))
+    say(LEGEND)
+    show_table("Their fits", ("method", *FIT), score_table(trials, FIT))
+    target.write(draw_contact_sheet(trials))
     say(f"Contact sheet: {target}")

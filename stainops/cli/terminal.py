@@ -4,13 +4,16 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from stainops.pipeline.progress import Counting, Progress, Watcher
+if TYPE_CHECKING:  # importing the pipeline would slow down `--help`
+    from stainops.pipeline.backlog import Progress, Watcher
+from stainops.notices import Counting
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 _UNBOUNDED = 10_000  # columns: in a file or a pipe, no cell is folded
@@ -40,14 +43,14 @@ def show_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]
 
 
 @contextmanager
-def watching() -> Iterator[Watcher]:
+def watching() -> Iterator["Watcher"]:
     """Show a run's progress."""
-    logging.getLogger("stainops.pipeline.room").setLevel(logging.INFO)  # what the run will write
+    logging.getLogger("stainops.pipeline.forecast").setLevel(logging.INFO)  # what the run will write
     with _showing() as display:
         names = ("slides estimated", "blocks written", "slides finished")
         tasks = [display.add_task(name, total=None) for name in names]
 
-        def watch(now: Progress) -> None:
+        def watch(now: "Progress") -> None:
             counts = (
                 (now.estimated, now.slides),
                 (now.blocks_written, now.blocks or None),

@@ -6,15 +6,15 @@ import typer
 
 from stainops.cli.options import Dest, with_settings
 from stainops.cli.terminal import complain, counting, say, show_table
-from stainops.training.features.options import AuditOptions, EmbedOptions
-from stainops.training.options import TileOptions
+from stainops.features.options import AuditOptions, EmbedOptions
+from stainops.tiles.options import TileOptions
 
 
 @with_settings(TileOptions)
 def tiles(dest: Dest, settings: TileOptions) -> None:
     """Write DEST/tiles.parquet: the position, scores, label and split of every tile."""
-    from stainops.training.index import write_tiles
-    from stainops.training.splits import SPLITS
+    from stainops.tiles.indexer import write_tiles
+    from stainops.tiles.splits import SPLITS
 
     with counting("slides indexed") as progress:
         result = write_tiles(dest, progress=progress, **settings.model_dump(exclude_unset=True))
@@ -35,10 +35,10 @@ def tiles(dest: Dest, settings: TileOptions) -> None:
 @with_settings(EmbedOptions)
 def embed(dest: Dest, settings: EmbedOptions) -> None:
     """Write an encoder's features of every indexed tile, as one h5 file for each slide."""
-    from stainops.pipeline import embedding
+    from stainops.features.embed import embed
 
     with counting("tiles encoded") as progress:
-        result = embedding.embed(dest, progress=progress, **dict(settings))
+        result = embed(dest, progress=progress, **dict(settings))
     for slide_id, reason in result.failures.items():
         say(f"{slide_id} has no features: {reason}")
     say(result.headline)
@@ -49,10 +49,10 @@ def embed(dest: Dest, settings: EmbedOptions) -> None:
 @with_settings(AuditOptions)
 def audit(dest: Dest, settings: AuditOptions) -> None:
     """Say whether normalising helps an encoder, on a balanced sample of the indexed tiles."""
-    from stainops.pipeline import auditing
+    from stainops.features.audit import audit
 
     with counting("tiles encoded") as progress:
-        result = auditing.audit(dest, progress=progress, **dict(settings))
+        result = audit(dest, progress=progress, **dict(settings))
     for notice in result.notices:
         complain(notice)
     title = f"{result.tiles:,} tiles of {result.patients:,} patients at {result.centres:,} centres"
@@ -71,7 +71,7 @@ def export(
     quality: Annotated[int, typer.Option(help="JPEG quality, from 1 to 100.")] = 90,
 ) -> None:
     """Write normalised slides as pyramidal OME-TIFFs, for OpenSlide and QuPath; or patches as files."""
-    from stainops.pipeline import export as exporting
+    from stainops.curation import export as exporting
 
     failed = False
     for done in exporting.export(dest, slides, out, quality=quality):

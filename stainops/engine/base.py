@@ -1,6 +1,8 @@
 """What both engines do: lead a bounded number of items through their steps, each in a thread of its own.
 
 A thread only waits for the actors and graphs that it calls on, so an item's steps read as a plain function.
+
+The engine that works in this process, on one item at a time. It never imports Ray.
 """
 
 import itertools
@@ -12,8 +14,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from dask.callbacks import Callback, normalize_callback
+from dask.local import get_sync
 
 from stainops.errors import StainopsError
 
@@ -134,3 +139,19 @@ def _attempt(steps: Callable[[], R]) -> R | Failure:
     except Exception as error:
         log.exception("Unexpected error in a worker")
         return Failure(f"unexpected {type(error).__name__}: {error}")
+
+
+class InlineEngine(Engine):
+    def actors(self, factory: Callable[..., Callable[[T], R]], *arguments: Any) -> Callable[[T], R]:
+        actor = cache(partial(factory, *arguments))
+        return lambda item: actor()(item)
+
+    def compute(self, graph: Graph, key: str, on_task: Callable[[], None] = lambda: None) -> Any:
+        hooks = Callback(pretask=lambda *_: self._require_open(), posttask=lambda *_: on_task())
+        return get_sync(graph, key, callbacks=[normalize_callback(hooks)])
+
+    def _load(self, function: Callable[[T], Any], item: T) -> Any:
+        return function(item)
+
+    def _capacity(self) -> int:
+        return 1

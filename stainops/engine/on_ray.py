@@ -1,6 +1,12 @@
-"""The engine that works on a Ray cluster: Ray's actors, and Dask on Ray."""
+"""The bound on work in flight.
 
+The engine that works on a Ray cluster: Ray's actors, and Dask on Ray.
+"""
+
+import heapq
+import itertools
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -17,11 +23,47 @@ from ray.util.dask.callbacks import RayCallback
 
 from stainops.engine.base import TICK, Engine, Graph, R, T, rank
 from stainops.engine.cluster import Cluster
-from stainops.engine.gate import Gate
 from stainops.engine.watchdog import watched
 from stainops.errors import StainopsError
-from stainops.storage import aws
-from stainops.storage.access import Access
+from stainops.storage.s3.access import Access
+from stainops.storage.s3.connection import borrow, lend
+
+
+class Gate:
+    """A semaphore that can be resized, and that lets the lowest rank in first.
+
+    Work that *queues*, as a task does inside Ray, may go `backlog` beyond the size, and goes before the rest.
+    """
+
+    def __init__(self) -> None:
+        self._size = self._backlog = self._inside = 0
+        self._waiting: list[tuple[bool, int, int, Future[None]]] = []
+        self._arrivals = itertools.count()
+        self._lock = threading.RLock()
+
+    def resize(self, size: int, backlog: int = 0) -> None:
+        with self._lock:
+            self._size, self._backlog = size, backlog
+            self._admit()
+
+    def enter(self, rank: int, *, queues: bool = False) -> Future[None]:
+        """A future that is done once the caller is inside."""
+        ticket: Future[None] = Future()
+        with self._lock:
+            heapq.heappush(self._waiting, (not queues, rank, next(self._arrivals), ticket))
+            self._admit()
+        return ticket
+
+    def leave(self) -> None:
+        with self._lock:
+            self._inside -= 1
+            self._admit()
+
+    def _admit(self) -> None:
+        while self._waiting and self._inside < self._size + (0 if self._waiting[0][0] else self._backlog):
+            self._inside += 1
+            heapq.heappop(self._waiting)[-1].set_result(None)
+
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +83,7 @@ class RayEngine(Engine):
         self, cluster: Cluster, workers: int | None, timeout: float, *, remote: bool, gpus: bool
     ) -> None:
         super().__init__()
-        ray.util.register_serializer(Access, serializer=aws.lend, deserializer=aws.borrow)
+        ray.util.register_serializer(Access, serializer=lend, deserializer=borrow)
         self._cluster, self._timeout = cluster, timeout
         self._tasks_per_cpu = 2 if remote else 1
         self._task_options = {"num_cpus": _TASK_SHARE / self._tasks_per_cpu, "max_retries": TRIES - 1}

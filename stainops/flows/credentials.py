@@ -10,10 +10,10 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from stainops.errors import SetupError
+from stainops.features.options import FeatureOptions
 from stainops.settings import Settings
-from stainops.storage.urls import CREDENTIALS_IN_URL
-from stainops.training.features.options import FeatureOptions
-from stainops.training.options import TileOptions
+from stainops.storage.location import CREDENTIALS_IN_URL
+from stainops.tiles.options import TileOptions
 
 _ADVICE = "must not hold credentials or a query; set them in the worker's environment"
 _PATTERN = rf"{CREDENTIALS_IN_URL}|^\w+:[^@]*@[\w.-]+:\d+$"  # the last is a login before host:port

@@ -1,6 +1,5 @@
 """Register an archive's two deployments with a Prefect server."""
 
-import hashlib
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
+from stainops.digests import digest
 from stainops.errors import SetupError
 from stainops.flows.normalize import normalize_archive
 
@@ -81,8 +81,7 @@ def _names(client: SyncPrefectClient, source: str, dest: str) -> Names:
         return held.get("source", ""), held.get("dest", "")
 
     word = re.sub(r"[^a-z0-9]+", "-", dest.rpartition("/")[2].lower())[:40]
-    digest = hashlib.sha256(repr((source, dest)).encode()).hexdigest()[:6]
-    plain, own = Names(), Names(f"-{word}-{digest}")
+    plain, own = Names(), Names(f"-{word}-{digest((source, dest), 'sha256')[:6]}")
     return plain if not archive_of(own) and archive_of(plain) in (None, (source, dest)) else own
 
 

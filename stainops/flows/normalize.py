@@ -1,5 +1,9 @@
-"""The main job as a Prefect flow: one task for each stage, never one for each slide or tile."""
+"""The main job as a Prefect flow: one task for each stage, never one for each slide or tile.
 
+The flow's last two stages: the tile index, and features. Each returns why any slide failed.
+"""
+
+import logging
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -8,11 +12,16 @@ from prefect.context import FlowRunContext
 from prefect.states import Failed
 
 from stainops.errors import SetupError, StainopsError
+from stainops.features.embed import embed
+from stainops.features.options import FeatureOptions
 from stainops.flows.credentials import PlainFeatures, PlainSettings, PlainTiles, PlainUrl, refuse_credentials
 from stainops.flows.reporting import causes, final_state, logging_to_prefect, publish
-from stainops.flows.training import update_features, update_index
 from stainops.pipeline.run import Run
-from stainops.settings import Settings
+from stainops.settings import Computing, Settings
+from stainops.storage import Location
+from stainops.tiles.index import IndexReader, index_file
+from stainops.tiles.indexer import write_tiles
+from stainops.tiles.options import TileOptions
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -99,3 +108,26 @@ def _stage(name: str, work: Callable[[], T]) -> T:
         return work()
 
     return stage()
+
+
+log = logging.getLogger(__name__)
+
+
+def update_index(dest: str, changes: TileOptions | None) -> dict[str, str]:
+    """With the options that it was last made with, its scale among them, so that old bags stay good."""
+    file, options = index_file(Location.parse(dest, "dest")), {}
+    if file.entry():
+        if not (earlier := IndexReader(file).provenance):
+            raise SetupError(f"{file} does not say how it was made; run `stainops tiles` once")
+        options = earlier.options.model_dump(exclude={"reshuffle"})
+    result = write_tiles(dest, **options | (changes.model_dump(exclude_unset=True) if changes else {}))
+    for notice in result.notices:
+        log.warning("%s", notice)
+    log.info("%d tiles of %d slides are indexed", result.tiles.total(), result.slides)
+    return result.failures
+
+
+def update_features(dest: str, features: FeatureOptions, settings: Settings) -> dict[str, str]:
+    result = embed(dest, **dict(features), **settings.model_dump(include=set(Computing.model_fields)))
+    log.info("%s", result.headline)
+    return result.failures

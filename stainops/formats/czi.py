@@ -9,8 +9,8 @@ import numpy as np
 from pylibCZIrw import czi
 
 from stainops.formats import faults, limits
-from stainops.formats.resolution import plausible_mpp
-from stainops.formats.samples import ColourSpace, Samples, bits_in_use
+from stainops.formats.codecs import ColourSpace, Samples, bits_in_use
+from stainops.formats.limits import plausible_mpp
 from stainops.formats.slide import Box, Level
 from stainops.stains.density import RGB
 

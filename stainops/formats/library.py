@@ -1,4 +1,7 @@
-"""Slides that another library reads, from a local disk."""
+"""Slides that another library reads, from a local disk.
+
+Slides whose tiles OpenSlide stitches: MIRAX, Hamamatsu VMS and VMU, Ventana BIF and Trestle.
+"""
 
 import itertools
 import os
@@ -8,10 +11,15 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
+from openslide import OpenSlide
+from PIL import Image
+
 from stainops.errors import StainopsError, UnreadableError
 from stainops.formats import limits
-from stainops.formats.memory import glass, paste
-from stainops.formats.slide import Box, Level, Slide
+from stainops.formats.codecs import ICC_TREATMENT
+from stainops.formats.limits import plausible_mpp
+from stainops.formats.slide import Box, Level, Slide, glass, paste
 from stainops.formats.staging import StagedFiles
 from stainops.stains.density import RGB
 
@@ -93,3 +101,25 @@ class LibrarySlide(Slide):
 def _opened(open: Open, path: Path, changed: int, process: int) -> Reader:
     """A file that was staged anew needs a new reader, and so does a forked process."""
     return open(path)
+
+
+class OpenSlideReader:
+    def __init__(self, path: Path) -> None:
+        self._slide = slide = OpenSlide(path)
+        scales = zip(slide.level_dimensions, slide.level_downsamples, strict=True)
+        self.levels = tuple(Level(*size, downsample) for size, downsample in scales)
+        self.mpp = plausible_mpp(*(slide.properties.get(f"openslide.mpp-{axis}") for axis in "xy"))
+        self.origin = self._whole("bounds-x"), self._whole("bounds-y")
+        self.icc = ICC_TREATMENT if self._whole("icc-size") else None
+        width, height = self._whole("level[0].tile-width"), self._whole("level[0].tile-height")
+        limits.check_tile(width, height, 4 * width * height)
+
+    def read(self, level: int, box: Box) -> RGB:
+        scale = self.levels[level].downsample
+        region = self._slide.read_region((round(box.x * scale), round(box.y * scale)), level, box[2:])
+        glass = Image.new("RGB", region.size, "white")
+        glass.paste(region, mask=region)
+        return np.array(glass)
+
+    def _whole(self, name: str) -> int:
+        return int(self._slide.properties.get(f"openslide.{name}", 0))

@@ -11,13 +11,12 @@ import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin
 
 from stainops.formats import codecs, faults, limits
+from stainops.formats.codecs import ICC_TREATMENT, ColourSpace, Samples, bits_in_use
 from stainops.formats.header_file import HeaderFile
+from stainops.formats.limits import mpp_from_density
 from stainops.formats.recognition import JPEG, PNG
-from stainops.formats.resolution import mpp_from_density
-from stainops.formats.samples import ICC_TREATMENT, ColourSpace, Samples, bits_in_use
 from stainops.formats.slide import Box, Level
-from stainops.formats.tile_grid import TileGrid
-from stainops.formats.tiles import TiledSlide
+from stainops.formats.tiles import TiledSlide, TileGrid
 
 _PNG_COLOUR, _PNG_ALPHA = 2, 4  # bits of the colour type
 _MICRONS_PER_METRE = 1e6

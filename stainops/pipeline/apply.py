@@ -9,18 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
-from stainops.archive.patch_list import PatchList
+from stainops.archive.sources import SlideSource
 from stainops.errors import DamagedError
-from stainops.formats.mosaic import Mosaic
 from stainops.formats.slide import Slide
-from stainops.slides.opening import open_slide
-from stainops.storage import PARTIAL_SUFFIX, Entry, Location
+from stainops.storage import PARTIAL_SUFFIX, Location
 from stainops.store.dataset import Dataset
-from stainops.store.images import Chunks, transformed_chunks
+from stainops.store.images.moves import commit, finish_commit
+from stainops.store.images.outputs import writers_of
+from stainops.store.images.reading import Chunks, transformed_chunks
+from stainops.store.images.writer import Files, Writer, encode_chunks, write_files
 from stainops.store.layout import Block
-from stainops.store.moving import commit, finish_commit
-from stainops.store.outputs import writers_of
-from stainops.store.outputs.writer import Files, Writer, encode_chunks, write_files
 from stainops.store.records import Plan
 
 
@@ -29,19 +27,18 @@ class Work:
     """What every task of one slide needs."""
 
     dataset: Dataset
-    files: tuple[Entry, ...]
+    source: SlideSource
     plan: Plan
-    patches: PatchList | None = None
 
     def writers(self) -> list[Writer]:
         return writers_of(self.dataset, self.plan, self.plan.missing)
 
     def receipt(self, block: Block) -> Location:
         """Names the outputs that a block has written. Glass is unwritten, so files alone prove nothing."""
-        return self.dataset.receipts(self.plan.record.slide_id) / block.name
+        return self.dataset.ledger.receipts(self.plan.record.slide_id) / block.name
 
     def require_unchanged_source(self) -> None:
-        self.plan.record.unchanged_source([file.location for file in self.files])
+        self.plan.record.unchanged_source([file.location for file in self.source.files])
 
 
 def apply_block(work: Work, block: Block, *children: Chunks) -> Chunks:
@@ -66,7 +63,7 @@ def finish_slide(work: Work, *children: Chunks) -> None:
             return
     if (top.tier or children) and work.dataset.in_place().record(record.slide_id) == record:
         work.dataset.fence()  # an earlier try died while it cleared up
-        work.dataset.attempt(record.slide_id).delete_tree()
+        work.dataset.ledger.attempt(record.slide_id).delete_tree()
         return
     files = encode_block(work, writers, top, children)[0] if writers else {}
     if top.tier or not writers:  # no source was read just now
@@ -90,7 +87,7 @@ def encode_block(
         return encode_chunks(writers, block, zip(cells, children, strict=True))
     colour_map = work.dataset.manifest.colour_map(work.plan.profile)
     images = {writer.pixels for writer in writers}
-    slide = _opened(work.files, work.patches, work.plan.record.mosaic)
+    slide = _opened(work.source)
     chunks = transformed_chunks(slide, work.plan.record, colour_map, layout, cells, images)
     encoded = encode_chunks(writers, block, chunks)
     work.require_unchanged_source()  # after reading, so that no pixel of another file can be written
@@ -103,9 +100,9 @@ def stored_chunks(writers: Sequence[Writer], block: Block) -> Chunks:
 
 
 @lru_cache(maxsize=1)
-def _opened(files: tuple[Entry, ...], patches: PatchList | None, mosaic: Mosaic | None) -> Slide:
+def _opened(source: SlideSource) -> Slide:
     """Blocks come slide by slide, so a worker reads each header once."""
-    return patches.open(mosaic=mosaic) if patches else open_slide(files)
+    return source.open()
 
 
 def _require_all_blocks(work: Work, writers: Sequence[Writer]) -> None:

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from stainops.errors import SetupError
-from stainops.formats.memory import image_file
+from stainops.formats.slide import image_file
 from stainops.report.picture import before_after
 from stainops.storage import Location
 from stainops.store.dataset import Dataset

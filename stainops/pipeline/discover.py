@@ -1,29 +1,64 @@
-"""Stage 1: compare the archive with the dataset, and decide what each slide needs."""
+"""What SOURCE and its tables hold, before any of it is compared with the dataset.
 
+Stage 1: compare the archive with the dataset, and decide what each slide needs.
+
+Keep pre-cut patches from being taken for slides, each of which would get a profile of its own.
+"""
+
+import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, replace
 
-from stainops.archive.content import Content
-from stainops.archive.description import describe
-from stainops.archive.identity import Identity
-from stainops.archive.listing import ListedSlide
+from stainops.archive.cohort.description import describe
+from stainops.archive.cohort.table import CohortTable, read_tables
+from stainops.archive.identity import Content, Identity
+from stainops.archive.listing import list_slides
+from stainops.archive.patches import MANY, MAX_SIDE, list_patches, read_patch_table, refuse_unlisted_patches
+from stainops.archive.sources import SlideSource
 from stainops.archive.tracing import trace
-from stainops.errors import some
-from stainops.pipeline.accepting import accepted, is_overruled
-from stainops.pipeline.backlog import Backlog, Job
-from stainops.pipeline.intake import Archive
-from stainops.pipeline.precut import require_right_kind
+from stainops.errors import SetupError, some
+from stainops.notices import notify
+from stainops.pipeline.backlog import Backlog, Job, accepted, is_overruled
 from stainops.settings import Settings
 from stainops.storage import Location
+from stainops.store import upgrades
 from stainops.store.forgotten import Forgotten
 from stainops.store.index import Index
+from stainops.store.ledger import Ledger
 from stainops.store.tables import SlideRow
+
+
+@dataclass(frozen=True)
+class Archive:
+    """What is known of SOURCE without a look at DEST's slides."""
+
+    source: Location
+    slides: list[SlideSource]
+    tables: list[CohortTable]
+    memo: bytes | None
+    """What was learnt from files' contents, if it is worth saving for the next run."""
+
+
+def list_archive(source: Location, dest: Location, settings: Settings) -> Archive:
+    """List the slides and read the cohort tables. Writes nothing."""
+    tables = read_tables(settings.table)
+    if settings.patches:
+        table = read_patch_table(Location.parse(settings.patches), source)
+        return Archive(source, list_patches(source, table.patches), [table.slides, *tables], None)
+    saved = {}
+    with suppress(ValueError):  # it only saves time
+        saved = json.loads(Ledger(dest).recognised.read_if_present() or b"{}")
+    memo = deepcopy(saved)
+    slides = list_slides(source, exclude=dest, memo=memo)
+    return Archive(source, slides, tables, None if memo == saved else json.dumps(memo).encode())
 
 
 def discover(archive: Archive, index: Index, settings: Settings) -> Backlog:
     """Sort the archive's slides by what they need. Writes nothing."""
-    require_right_kind([slide for slide in archive.slides if slide.id not in index.rows], index, settings)
+    _require_right_kind([slide for slide in archive.slides if slide.id not in index.rows], index, settings)
     sorter = _Sorter(archive, index, settings)
     sorter.leave_out_forgotten()
     sorter.sort_listed()
@@ -42,10 +77,8 @@ class _Sorter:
         self._earlier = earlier = self._earlier_rows()
         former = {name: i for i, row in earlier.items() for name in (*row.former_ids, row.slide_id)}
         listed = {slide.id: slide for slide in archive.slides}
-        self._descriptions, notices = describe(
-            [*listed], earlier, former, archive.tables, settings.centre_from
-        )
-        self.backlog = Backlog(listed=listed, notices=notices)
+        self._descriptions = describe([*listed], earlier, former, archive.tables, settings.centre_from)
+        self.backlog = Backlog(listed=listed)
 
     def leave_out_forgotten(self) -> None:
         forgotten, backlog, said = Forgotten.read(self._index.dataset.root), self.backlog, self._descriptions
@@ -53,13 +86,11 @@ class _Sorter:
             if slide.id not in self._traces.known_as and forgotten.covers(slide, said[slide.id].patient):
                 del backlog.listed[slide.id]
         if count := len(self._archive.slides) - len(backlog.listed):
-            backlog.notices.append(
-                f"{count} slides are left out, because `stainops forget` removed them or their patient"
-            )
+            notify(f"{count} slides are left out, because `stainops forget` removed them or their patient")
         # Only a person deletes what DEST has, since it may be the table that errs.
         if theirs := [i for i in self._earlier if forgotten.has_patient(said[i].patient)]:
             said.update((i, self._earlier[i].description) for i in theirs)
-            backlog.notices.append(
+            notify(
                 f"{len(theirs)} slides of DEST ({some(theirs)}) are now said to be of a forgotten patient, "
                 "which is not recorded; if that is so, remove them with `stainops forget --slide`"
             )
@@ -120,9 +151,7 @@ class _Sorter:
         to_accept = accepted(self.backlog.listed, settings.accept)
         for i, slide in self.backlog.listed.items():
             identity = _identity(slide, self._earlier.get(i), self._traces.contents.get(i))
-            said = self._descriptions[i].replace(
-                patch_facts=slide.patches and slide.patches.digest_of_facts()
-            )
+            said = self._descriptions[i].replace(patch_facts=slide.facts_digest())
             accept = i in to_accept or said.decision == "keep"
             yield Job(slide, identity, said, outputs, arrival, accept, tuple(used_keys.get(i, ())))
 
@@ -147,11 +176,11 @@ class _Sorter:
                 backlog.to_process.append(
                     replace(job, identity=identity, outputs=outputs, present=row.outputs)
                 )
-        if updated != row or not row.is_thorough:
+        if updated != row or not row.covers_whole_file:
             backlog.to_update[row.slide_id] = updated
 
 
-def _identity(slide: ListedSlide, earlier: Identity | None, content: Content | None) -> Identity:
+def _identity(slide: SlideSource, earlier: Identity | None, content: Content | None) -> Identity:
     """With no key yet, and with a content only if that is known without reading the file."""
     is_untouched = earlier and (earlier.source, earlier.source_version) == (slide.url, slide.version)
     names = (*earlier.former_ids, earlier.slide_id) if earlier else ()
@@ -173,3 +202,15 @@ def _keys_by_name(rows: Mapping[str, SlideRow]) -> dict[str, list[str]]:
         for name in (row.slide_id, *row.former_ids):
             keys[name].append(row.key)
     return keys
+
+
+def _require_right_kind(new: Sequence[SlideSource], index: Index, settings: Settings) -> None:
+    """Refuse to mix whole slides and patches in a dataset. `new` are the slides that it does not have yet."""
+    dataset, done = index.dataset, [row for row in index.rows.values() if row.has_output]
+    if any(bool(row.patch_facts) != bool(settings.patches) for row in done):
+        kind, cure = ("whole slides", "leave out") if settings.patches else ("patches", "give")
+        raise SetupError(f"{dataset.root} is a dataset of {kind}; {cure} --patches, or use a new DEST")
+    small = [row for row in done if max(row.width or 0, row.height or 0) <= MAX_SIDE]
+    has_small_slides = len(small) >= MANY or upgrades.implies_small_slides(small, len(done))
+    if not (settings.patches or settings.small_slides or dataset.manifest.small_slides or has_small_slides):
+        refuse_unlisted_patches(new)

@@ -1,20 +1,35 @@
-"""One recipe and one reference for the life of a dataset."""
+"""One recipe and one reference for the life of a dataset.
 
+`--reference cohort`: fit a sample of the archive, and pin its most typical slide.
+"""
+
+import logging
+import random
 import re
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from stainops.api import load_prior, load_profile
 from stainops.archive.triage import FileKind, triage
+from stainops.engine import Failure, open_engine
 from stainops.errors import SetupError, StainopsError
-from stainops.pipeline.intake import Archive, list_archive
-from stainops.settings import Recipe, Settings
+from stainops.pipeline.backlog import Job
+from stainops.pipeline.discover import Archive, list_archive
+from stainops.pipeline.estimate import first_record, opened_in_time
+from stainops.settings import LEDGER_FOLDER, Recipe, Settings
+from stainops.slides.fitting import assess
+from stainops.slides.stain_check import is_he, stain_doubts
 from stainops.stains.colour_map import ColourMap
-from stainops.stains.profile import StainProfile
-from stainops.stains.references import built_in
+from stainops.stains.profile import StainProfile, built_in, most_typical
 from stainops.storage import Location
-from stainops.storage.urls import CREDENTIALS_IN_URL
+from stainops.storage.location import CREDENTIALS_IN_URL
+from stainops.store import upgrades
 from stainops.store.dataset import Manifest
+from stainops.store.index import STAIN_CLUES
+from stainops.store.ledger import Ledger
+from stainops.store.records import Record
 from stainops.store.tables import read_slides
 
 COHORT = "cohort"
@@ -44,7 +59,7 @@ def binding(dest: Location, settings: Settings, checked: Manifest | None = None)
             _check_outputs(settings, manifest, dest)
         except SetupError:
             has_output = any(row.has_output for row in read_slides(dest) or ())
-            if has_output or any((dest / "slides").entries()) or any((dest / "ledger/slides").entries()):
+            if has_output or any((dest / "slides").entries()) or any(Ledger(dest).slides.entries()):
                 raise
             return None
     return manifest
@@ -82,7 +97,7 @@ def _check_places(source: Location, dest: Location) -> None:
         raise SetupError(f"DEST {dest} is a file; give a folder")
     if dest == source and dest.shares_store_with(source):
         raise SetupError(f"SOURCE and DEST are both {dest}; give DEST a folder of its own")
-    if key and key.partition("/")[0] in ("slides", "tiff", "features", "ledger"):
+    if key and key.partition("/")[0] in ("slides", "tiff", "features", LEDGER_FOLDER):
         raise SetupError(f"DEST {dest} would write into SOURCE {source}; give DEST a folder of its own")
 
 
@@ -149,8 +164,7 @@ def _gives_stored(name: str, recipe: Recipe, manifest: Manifest) -> bool:
         return True
     profile = _load(name, url, recipe, manifest.prior)
     parts = [(getattr(profile, part), getattr(stored, part)) for part in ("matrix", "p99", "structures")]
-    # Format 1 fitted an image a little otherwise, and kept no structures.
-    limit = 0.15 if stored.structures is None and not url.lower().endswith(".json") else 1e-4
+    limit = upgrades.refit_tolerance(stored, url)
     return all(
         then is None or (now is not None and np.allclose(now, then, atol=limit)) for now, then in parts
     )
@@ -170,3 +184,37 @@ def _load(role: str, url: str, recipe: Recipe, prior: StainProfile | None) -> St
 
 def _shown(value: object) -> str:
     return "left to its default" if value is None else str(value)
+
+
+log = logging.getLogger(__name__)
+
+CANDIDATES = 200
+
+
+def cohort_manifest(jobs: list[Job], settings: Settings) -> Manifest:
+    recipe = settings.recipe()
+    if len(jobs) > CANDIDATES:
+        jobs = random.Random(settings.seed).sample(jobs, CANDIDATES)
+    prior = load_prior(recipe)
+    with open_engine(settings) as engine:
+        assessors = engine.actors(lambda: partial(_candidate, settings=settings, prior=prior))
+        ended = chain.from_iterable(engine.map(assessors, jobs))
+        fitted = [result for _, result in ended if not isinstance(result, Failure)]
+    fitted.sort(key=lambda fit: fit.slide_id)  # a tie must not depend on which ended first
+    doubts = stain_doubts(*([getattr(fit, clue) for fit in fitted] for clue in STAIN_CLUES))
+    if not (fitted := [fit for fit, doubt in zip(fitted, doubts, strict=True) if not doubt]):
+        raise SetupError("no slide is surely H&E and could be fitted, so none can be the reference")
+    # A slide with a flag is taken only for want of another.
+    fitted = [fit for fit in fitted if not fit.flags] or fitted
+    chosen = fitted[most_typical([fit.profile for fit in fitted if fit.profile])]
+    assert chosen.profile
+    log.info("The reference is %s, the most typical of %d slides", chosen.slide_id, len(fitted))
+    return Manifest(settings=recipe, reference=chosen.profile, reference_origin=chosen.slide_id, prior=prior)
+
+
+def _candidate(job: Job, settings: Settings, prior: StainProfile | None) -> Record:
+    slide = opened_in_time(job, settings.task_timeout)
+    assessment = assess(slide, settings.recipe(), prior, known_he=is_he(job.description.stain))
+    return first_record(job, job.identity).replace(
+        profile=assessment.profile, flags=assessment.flags, stain_evidence=assessment.stain_evidence
+    )

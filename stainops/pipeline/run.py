@@ -7,24 +7,23 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any, Self
 
-from stainops.archive.labelling import cohort_notices
+from stainops.archive.cohort.naming_rules import check_cohort
+from stainops.engine import open_engine
 from stainops.errors import SetupError, StorageError
-from stainops.pipeline import accepting, recipe
-from stainops.pipeline.backlog import Backlog, Job
-from stainops.pipeline.discover import discover
-from stainops.pipeline.editing import recovered
-from stainops.pipeline.intake import Archive, list_archive, memo_file
-from stainops.pipeline.progress import Progress, Watcher
-from stainops.pipeline.room import require_room
+from stainops.notices import collect_notices, notify
+from stainops.pipeline import recipe
+from stainops.pipeline.backlog import Backlog, Job, Progress, Watcher, explain_unaccepted
+from stainops.pipeline.discover import Archive, discover, list_archive
+from stainops.pipeline.forecast import require_room
 from stainops.pipeline.summarize import Summary, summarize
-from stainops.pipeline.updating import clear_away, update_records
+from stainops.pipeline.updates import clear_away, recovered, update_records
 from stainops.settings import Settings
 from stainops.storage import Location
 from stainops.store.dataset import Dataset, Manifest
 from stainops.store.index import Index
 from stainops.store.lease import Lease
+from stainops.store.ledger import Ledger
 from stainops.store.records import Record
-from stainops.store.sources import keep_patches
 from stainops.store.tables import SlideRow
 
 log = logging.getLogger(__name__)
@@ -77,11 +76,12 @@ class Run(ExitStack):
     def discover(self) -> Backlog:
         """List the archive, take the lease, and decide what each slide needs. Raises `SetupError`."""
         try:
-            self._backlog = self._discover()
+            with collect_notices() as notices:
+                self._backlog = self._discover()
         except StorageError as error:
             raise SetupError(str(error)) from None
-        for notice in self._backlog.notices:
-            log.warning("%s", notice)
+        for notice in dict.fromkeys(notices):  # The tables may have been read and joined twice.
+            notify(notice)
         counts = len(self._backlog.listed), len(self._backlog.to_process)
         log.info("%d slides under %s, %d to process", counts[0], self._urls[0], counts[1])
         return self._backlog
@@ -105,8 +105,8 @@ class Run(ExitStack):
     def summarize(self) -> Summary:
         self._lease.check()
         rows = self._index.sorted_rows()
-        for notice in (*cohort_notices(rows), *accepting.unmet(self._settings.accept, rows)):
-            log.warning("%s", notice)
+        check_cohort(rows)
+        explain_unaccepted(self._settings.accept, rows)
         return summarize(self._index, [row.slide_id for row in self._ended], self._backlog.up_to_date)
 
     def _discover(self) -> Backlog:
@@ -130,7 +130,7 @@ class Run(ExitStack):
         if wanted != index.dataset.manifest or not stored:
             index.dataset, index.changed = index.dataset.with_manifest(wanted), True
         if archive.memo:
-            memo_file(dest).write(archive.memo)
+            Ledger(dest).recognised.write(archive.memo)
         return backlog
 
     def _first_jobs(self, archive: Archive, dest: Location) -> list[Job]:
@@ -139,25 +139,24 @@ class Run(ExitStack):
         return discover(archive, index, self._settings).to_process
 
     def _cohort_manifest(self, archive: Archive, dest: Location) -> Manifest:
-        from stainops.pipeline.cohort_reference import cohort_manifest
-        from stainops.pipeline.processing import engine_for
+        from stainops.pipeline.recipe import cohort_manifest
 
-        self.enter_context(engine_for(self._settings))  # one cluster for the candidates and the run
+        self.enter_context(open_engine(self._settings))  # one cluster for the candidates and the run
         return cohort_manifest(self._first_jobs(archive, dest), self._settings)
 
     def _restore_ledgers(self) -> None:
         dataset, rows = self._index.dataset, self._index.rows
-        of_patches = [
+        with_lists = [
             (row.key, slide)
             for slide in self._backlog.listed.values()
-            if slide.patches
+            if slide.file_list
             and (row := rows.get(slide.id))
             and row.has_output
             and row.source_version == slide.version
         ]
-        dataset.root.each(lambda pair: keep_patches(dataset, *pair), of_patches)
+        dataset.root.each(lambda pair: dataset.write_file_list(*pair), with_lists)
         if lost := self._index.without_ledger():
-            from stainops.pipeline.processing import restore_ledgers  # which imports Dask
+            from stainops.pipeline.tasks import restore_ledgers  # which imports Dask
 
             log.warning("%d slides have lost their files under ledger/; rebuilding them", len(lost))
             for slide_id, reason in restore_ledgers(self._index.dataset, lost, self._settings).items():
@@ -165,7 +164,7 @@ class Run(ExitStack):
             self._index.changed = True  # the report shows their pictures
 
     def _process(self, jobs: Sequence[Job], watch: Watcher | None) -> None:
-        from stainops.pipeline.processing import process  # which imports Dask
+        from stainops.pipeline.tasks import process  # which imports Dask
 
         index, progress = self._index, Progress(len(jobs))
         unfinished = {job.slide.id for job in jobs}

@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import ValidationError, computed_field
 
 from stainops.models import Frozen
-from stainops.report.prediction import Score
+from stainops.report.probes import Score
 from stainops.storage import Location
 
 Effect = Literal["helped", "hurt", "no difference"]

@@ -8,9 +8,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from skimage.color import lab2rgb
 
-from stainops.report.groups import Change, Group, Grouping
-from stainops.stains.density import Floats, transmitted
-from stainops.stains.sample import Matrix
+from stainops.report.statistics import Change, Group, Grouping
+from stainops.stains.density import Floats, Matrix, transmitted
 
 MAX_DOTS = 400  # in a scatter plot
 MAX_NAMES = 12  # written beside the dots of a scatter plot

@@ -4,15 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from stainops.report.centres import Centre
-from stainops.report.groups import Change, Group, Grouping
+from stainops.report.statistics import Centre, Change, Group, Grouping
 
 # Ratios of after to before.
 MUCH_LESS = 0.6
 LESS = 0.9
 MORE = 1.1
 UNSEEN = 1.0  # a ΔE that the eye cannot tell from none
-# Shares of the lead over chance that is left.
+# MaskFractions of the lead over chance that is left.
 MUCH_LOST = 0.5
 NEARLY_GONE = 0.1
 MAX_NAMED = 3  # centres in a sentence

@@ -1,4 +1,7 @@
-"""report.html: one static page that says whether a dataset came out well, and shows each of its slides."""
+"""report.html: one static page that says whether a dataset came out well, and shows each of its slides.
+
+What the page's script knows of every slide. It comes from the rows alone, and names no patient.
+"""
 
 import base64
 import hashlib
@@ -11,17 +14,27 @@ from typing import Any, NamedTuple, get_args
 
 import jinja2
 
-from stainops.report import charts, examples, findings
+from stainops.report import charts, findings
 from stainops.report.audit import Audit
-from stainops.report.catalogue import catalogue
-from stainops.report.centres import ranked_centres
-from stainops.report.concerns import Standing, concerns, standing, why
-from stainops.report.groups import Group, Grouping, usable_slides
-from stainops.report.prediction import MIN_PATIENTS
-from stainops.report.thumbnails import embedded_pairs
-from stainops.slides.flags import FLAG_MEANINGS
+from stainops.report.picture import embedded_pairs
+from stainops.report.probes import MIN_PATIENTS
+from stainops.report.statistics import (
+    Group,
+    Grouping,
+    Standing,
+    concerns,
+    from_median,
+    oddest_first,
+    ranked_centres,
+    standing,
+    typical_slides,
+    usable_slides,
+    why,
+)
+from stainops.slides.verdict import FLAG_MEANINGS, how_much
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
+from stainops.store.ledger import EXAMPLE, NORMALIZED, OVERLAY, THUMBNAIL
 from stainops.store.previews import MASK_COLOURS
 from stainops.store.tables import SlideRow
 
@@ -63,7 +76,7 @@ def write_report(dataset: Dataset, rows: Sequence[SlideRow]) -> Location:
 
 def _evidence(dataset: Dataset, slides: Group) -> dict[str, Any]:
     centres = Grouping.of(slides, "centre")
-    typical = sorted(examples.typical(centres.groups, PAIRS), key=lambda row: row.centre)
+    typical = sorted(typical_slides(centres.groups, PAIRS), key=lambda row: row.centre)
     return {
         "centres": centres,
         "labels": Grouping.of(slides, "label"),
@@ -83,7 +96,7 @@ def _template() -> jinja2.Template:
     environment.globals |= {
         "charts": charts,
         "findings": findings,
-        "examples": examples,
+        "oddest_first": oddest_first,
         "script": _script(),
         "why": why,
         "zip": zip,
@@ -112,3 +125,48 @@ def _counted(count: int, noun: str) -> str:
 
 def _figure(value: float | None, style: str = ".3f") -> str:
     return "–" if value is None else format(value, style)
+
+
+_PICTURES = {
+    "thumbnail": THUMBNAIL,
+    "normalized": NORMALIZED,
+    "overlay": OVERLAY,
+    "tiles": EXAMPLE,
+}
+
+
+def catalogue(dataset: Dataset, rows: Sequence[SlideRow]) -> dict[str, Any]:
+    distances = {}
+    if usable := usable_slides(rows):
+        ids = (row.slide_id for row in usable.rows)
+        distances = dict(zip(ids, from_median(usable.lab.after).round(1).tolist(), strict=True))
+    return {
+        "pictures": _PICTURES,
+        "meanings": FLAG_MEANINGS,
+        "slides": [_entry(dataset, row, distances.get(row.slide_id)) for row in rows],
+    }
+
+
+def _entry(dataset: Dataset, row: SlideRow, distance: float | None) -> dict[str, Any]:
+    has_pictures = row.has_output or row.status == "rejected"
+    entry = {
+        "id": row.slide_id,
+        "formerIds": list(row.former_ids),
+        "centre": row.centre,
+        "label": row.label,
+        "standing": standing(row),
+        "why": why(row),
+        "flags": row.flags,
+        "amounts": {flag: how_much(flag, row.amounts[flag]) for flag in row.flags if flag in row.amounts},
+        "decision": row.decision,
+        "note": row.note,
+        "decided": row.decided,
+        "copyOf": row.duplicate_of,
+        "glass": row.same_glass_as,
+        "outlined": row.outlines and True,
+        "distance": distance,
+        "size": row.width and [row.width, row.height],
+        "mpp": row.mpp and round(row.mpp, 3),
+        "folder": dataset.ledger.slide(row.key).key_under(dataset.root) if has_pictures else None,
+    }
+    return {name: value for name, value in entry.items() if value not in (None, [], {})}

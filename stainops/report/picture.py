@@ -1,5 +1,9 @@
-"""One picture of what normalising did: a column for each centre, before above after."""
+"""One picture of what normalising did: a column for each centre, before above after.
 
+The few pictures that lie inside the page, so that its summary needs no other file.
+"""
+
+import base64
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -7,17 +11,15 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from scipy import ndimage
 
-from stainops.errors import StainopsError
+from stainops.errors import StainopsError, StorageError
 from stainops.formats.resampling import read_scaled
-from stainops.formats.slide import Box
-from stainops.report.examples import typical
-from stainops.report.groups import Change, usable_slides
-from stainops.report.thumbnails import UNAVAILABLE, tile_pair
+from stainops.formats.slide import Box, image_file
+from stainops.report.statistics import Change, typical_slides, usable_slides
 from stainops.store.dataset import Dataset
-from stainops.store.images import stored_images
+from stainops.store.images.reading import stored_images
+from stainops.store.masks import read_masks
+from stainops.store.previews import typical_tile
 from stainops.store.records import Record
-from stainops.store.shares import read_shares
-from stainops.store.sources import open_source
 from stainops.store.tables import SlideRow
 
 WIDTH = 1200
@@ -32,7 +34,7 @@ def before_after(dataset: Dataset, rows: Sequence[SlideRow]) -> Image.Image:
     """A field of each centre's typical slide. Of many centres, the choice runs from darkest to palest."""
     slides = usable_slides(rows)
     centres = slides.split("centre") if slides else []
-    chosen = typical(centres, min(len(centres), MAX_CENTRES))
+    chosen = typical_slides(centres, min(len(centres), MAX_CENTRES))
     left, top = _MARGIN + _ROW_HEADING, _MARGIN + _COLUMN_HEADING
     width = (WIDTH - left - _MARGIN + _GAP) // max(len(chosen), 1) - _GAP
     height = min(width, _MAX_HEIGHT)
@@ -67,8 +69,8 @@ def _sharp_fields(dataset: Dataset, slide_id: str, width: int, height: int) -> C
     plan = dataset.finished(slide_id)
     record = plan.record
     box = _richest_box(dataset, record, width, height)
-    source = open_source(dataset, record)
-    before = next(read_scaled(source, record.downsample, [box], record.filter))
+    source = dataset.open_source(record)
+    before = next(read_scaled(source, record.downsample, [box], record.conventions.filter))
     if stored := stored_images(dataset.folder(slide_id), plan).get("normalized"):
         after = np.moveaxis(stored.read(0, box), 0, -1)
     else:
@@ -80,7 +82,7 @@ def _richest_box(dataset: Dataset, record: Record, width: int, height: int) -> B
     """The box of that shape that holds the most clean tissue, in stored pixels."""
     zoom = min(max(_MPP / (record.mpp or _MPP), 1), record.width / width, record.height / height)
     width, height = max(int(width * zoom), 1), max(int(height * zoom), 1)
-    tissue = read_shares(dataset.ledger(record.key)).tissue
+    tissue = read_masks(dataset.ledger.slide(record.key)).tissue
     cell = record.width / tissue.shape[1]
     richness = ndimage.uniform_filter(
         tissue, (max(height // cell, 1), max(width // cell, 1)), mode="constant"
@@ -113,3 +115,24 @@ def _shortened(name: str, width: int) -> str:
     while font.getlength(f"{name}...") > width:
         name = name[:-1]
     return f"{name}..."
+
+
+# The last two are what Pillow raises for some damaged files.
+UNAVAILABLE = (StorageError, OSError, SyntaxError, ValueError)
+
+
+def tile_pair(dataset: Dataset, row: SlideRow) -> Change[Image.Image] | None:
+    """A typical tile of the slide. None if its preview is missing or damaged."""
+    with suppress(*UNAVAILABLE):
+        return Change(*typical_tile(dataset.ledger.slide(row.key)))
+    return None
+
+
+def embedded_pairs(dataset: Dataset, rows: Sequence[SlideRow]) -> list[tuple[SlideRow, Change[str] | None]]:
+    """Each slide with its pair as data URLs."""
+    pairs = dataset.root.each(lambda row: tile_pair(dataset, row), rows)
+    return [(row, pair and Change(*map(_data_url, pair))) for row, pair in zip(rows, pairs, strict=True)]
+
+
+def _data_url(image: Image.Image) -> str:
+    return f"data:image/jpeg;base64,{base64.b64encode(image_file(image, 'JPEG', quality=85)).decode()}"

@@ -1,28 +1,38 @@
-"""From a slide to its profile, its flags, or the reason why it has none."""
+"""From a slide to its profile, its flags, or the reason why it has none.
+
+How a slide's tissue looks, before and after it is normalised.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 
 from stainops.errors import RejectedError, SetupError
 from stainops.formats.slide import Slide
+from stainops.models import Frozen
 from stainops.settings import Fitting
-from stainops.slides.outlines import Outlines
-from stainops.slides.sampling import Patches, largest_region, sample_patches, specimen
-from stainops.slides.stain_evidence import stain_evidence
+from stainops.slides.annotations import Outlines
+from stainops.slides.sampling import FULL_SHARE, Crops, largest_region, sample_crops, specimen
+from stainops.slides.stain_check import stain_evidence
 from stainops.slides.survey import Survey, survey
 from stainops.slides.verdict import Amounts, OtherStainError, SurveyedError, judge_sample, judge_survey
-from stainops.stains import lone, structures
-from stainops.stains.density import optical_density
+from stainops.stains.colour_map import ColourMap
+from stainops.stains.density import RGB, Estimate, Matrix, Sample, optical_density
+from stainops.stains.matches.structures import (
+    assumed_structures,
+    measure_structures,
+    stained_pixels,
+    trusted_structures,
+)
 from stainops.stains.methods import StainEstimator, estimators
-from stainops.stains.metrics import lab_moments, residual_share
+from stainops.stains.methods.ruifrok import estimate_one_stain
+from stainops.stains.metrics import lab_moments, nmi, residual_share
 from stainops.stains.profile import MIN_WHITE, StainProfile
-from stainops.stains.sample import Estimate, Matrix, Sample
-from stainops.stains.validation import validated
-from stainops.stains.vectors import RUIFROK, with_residual
+from stainops.stains.vectors import RUIFROK, validated, with_residual
 
 STATISTICS_PIXELS = 250_000
 MIN_TISSUE_PIXELS = 16
@@ -40,7 +50,7 @@ class Assessment:
     profile: StainProfile
     survey: Survey
     flags: tuple[str, ...]
-    patches: Patches
+    crops: Crops
     amounts: Amounts
     stain_evidence: dict[str, float]
 
@@ -77,22 +87,22 @@ def assess(
                 raise SurveyedError(str(rejection), seen) from None
 
     heed(lambda: judge_survey(seen))
-    patches = sample_patches(slide, seen, seen.tissue, fitting.seed)
-    heed(lambda: _judge_patches(patches, slide.mpp))
+    crops = sample_crops(slide, seen, seen.tissue, fitting.seed)
+    heed(lambda: _judge_patches(crops, slide.mpp))
     if fitting.region == "largest":
-        largest = sample_patches(slide, seen, largest_region(seen), fitting.seed).reduced
-        patches = replace(patches, reduced=largest) if _has_tissue(largest) else patches
-    profile, doubts = fit_patches(
-        patches, fitting, prior, one_stain=ONE_STAIN in amounts, coarse=COARSE in amounts
+        largest = sample_crops(slide, seen, largest_region(seen), fitting.seed).reduced
+        crops = replace(crops, reduced=largest) if _has_tissue(largest) else crops
+    profile, doubts = fit_crops(
+        crops, fitting, prior, one_stain=ONE_STAIN in amounts, coarse=COARSE in amounts
     )
     flags = tuple(dict.fromkeys([*overruled, *amounts, *doubts]))
     if "poor fit" in flags:
         amounts["poor fit"] = round(profile.residual, 4)
-    return Assessment(profile, seen, flags, patches, amounts, stain_evidence(seen, patches.native))
+    return Assessment(profile, seen, flags, crops, amounts, stain_evidence(seen, crops.native))
 
 
-def fit_patches(
-    patches: Patches,
+def fit_crops(
+    crops: Crops,
     fitting: Fitting,
     prior: StainProfile | None = None,
     *,
@@ -101,25 +111,25 @@ def fit_patches(
 ) -> tuple[StainProfile, tuple[str, ...]]:
     """The profile, with flags for a doubtful fit. What is not H&E has no part in it.
 
-    Vectors and structures come from the reduced patches, and the other statistics from the native ones.
+    Vectors and structures come from the reduced crops, and the other statistics from the native ones.
     """
-    reduced, native = patches.reduced, patches.native
-    found = structures.estimate(reduced) if _has_tissue(reduced) and not (one_stain or coarse) else None
+    reduced, native = crops.reduced, crops.native
+    found = measure_structures(reduced) if _has_tissue(reduced) and not (one_stain or coarse) else None
     attempts = _attempts(fitting, _prior_matrix(fitting, prior), one_stain, coarse)
-    estimate, flags = _first_valid(attempts, reduced if found is None else structures.trusted(reduced, found))
+    estimate, flags = _first_valid(attempts, reduced if found is None else trusted_structures(reduced, found))
     flags = FALLBACK if found is None else flags
     matrix, channels = with_residual(estimate.matrix), 3 if fitting.residual else 2
     pixels = native.colours(STATISTICS_PIXELS) if _has_tissue(native) else native.rgb[0].reshape(-1, 3)
     densities = optical_density(pixels, native.white)
-    stained = densities[structures.stained(densities, found)]
+    stained = densities[stained_pixels(densities, found)]
     p99 = np.percentile(np.linalg.inv(matrix) @ stained.T, 99, axis=1)
     profile = StainProfile(
         matrix=matrix[:, :channels],
         white=np.maximum(native.white, MIN_WHITE),
         p99=np.maximum(p99, [MIN_P99, MIN_P99, 0])[:channels],
-        structures=structures.assumed(stained, estimate.matrix) if found is None else found,
+        structures=assumed_structures(stained, estimate.matrix) if found is None else found,
         lab=lab_moments(pixels),
-        padded=patches.padded,
+        padded=crops.padded,
         method=fitting.method,
         iterations=estimate.iterations,
         converged=estimate.converged,
@@ -140,9 +150,9 @@ def _has_tissue(sample: Sample) -> bool:
     return int(np.count_nonzero(sample.tissue)) >= MIN_TISSUE_PIXELS
 
 
-def _judge_patches(patches: Patches, mpp: float | None) -> Amounts:
-    native = patches.native
-    if not (_has_tissue(native) and _has_tissue(patches.reduced)):
+def _judge_patches(crops: Crops, mpp: float | None) -> Amounts:
+    native = crops.native
+    if not (_has_tissue(native) and _has_tissue(crops.reduced)):
         raise RejectedError("blank: there is too little clean tissue to fit")
     return judge_sample(list(native.rgb), list(native.tissue), native.white, mpp)
 
@@ -154,7 +164,7 @@ def _attempts(fitting: Fitting, prior: Matrix | None, one_stain: bool, coarse: b
     if fitting.method == "ruifrok":
         return [own]
     if one_stain:
-        return [(partial(lone.estimate, usual=usual), FALLBACK)]
+        return [(partial(estimate_one_stain, usual=usual), FALLBACK)]
     return [safe] if coarse else [own, safe]
 
 
@@ -165,3 +175,32 @@ def _first_valid(attempts: list[Attempt], sample: Sample) -> tuple[Estimate, tup
         with suppress(RejectedError):
             return replace(estimate, matrix=validated(estimate.matrix)), flags
     return Estimate(RUIFROK, converged=False), FALLBACK
+
+
+class Appearance(Frozen):
+    """Statistics of tissue pixels."""
+
+    nmi: float
+    lab_mean: tuple[float, float, float]
+    lab_sd: tuple[float, float, float]
+
+    @classmethod
+    def of(cls, pixels: RGB) -> Self:
+        """From (n, 3) pixels."""
+        mean, sd = lab_moments(pixels)
+        return cls(nmi=nmi(pixels), lab_mean=tuple(mean), lab_sd=tuple(sd))
+
+
+def before_and_after(sample: Sample, colour_map: ColourMap) -> tuple[Appearance, Appearance]:
+    """Of the same pixels, as scanned and normalised."""
+    pixels = full_crops(sample).colours(STATISTICS_PIXELS)
+    return Appearance.of(pixels), Appearance.of(colour_map.normalize(pixels[None])[0])
+
+
+def full_crops(sample: Sample) -> Sample:
+    """The crops that are mostly tissue or, if under half of the tissue is in such, the fullest half."""
+    shares = np.array([np.count_nonzero(mask) / mask.size for mask in sample.tissue])
+    if not shares.any():  # a blank slide whose rejection was overruled
+        return Sample(sample.rgb, ~sample.tissue, sample.white)
+    full = shares >= min(FULL_SHARE, np.quantile(shares, 0.5, weights=shares, method="inverted_cdf"))
+    return sample.subset(full)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from stainops.errors import UnreadableError
-from stainops.formats import faults, multifile
+from stainops.formats import faults
 from stainops.formats.header_file import HeaderFile
 from stainops.formats.library import LibrarySlide
 from stainops.formats.recognition import CZI, DICOM, JPEG, MIRAX, PNG, TIFF, VMS, VMU, Recognised, format_of
 from stainops.formats.slide import Slide
-from stainops.formats.staging import StagedFiles
+from stainops.formats.staging import StagedFiles, staged_mirax, staged_vms
 from stainops.storage import Entry
 
 
@@ -17,7 +17,7 @@ def recognise(entry: Entry) -> Recognised | None:
     file = HeaderFile(entry)
     format = format_of(file)
     if format == DICOM:
-        from stainops.formats.dicom_recognition import identify
+        from stainops.formats.dicom.recognition import identify
 
         return identify(file)
     return Recognised(format) if format else None
@@ -48,7 +48,7 @@ def _open(files: Sequence[Entry]) -> Slide:
 def _read(format: str, file: HeaderFile, files: Sequence[Entry]) -> Slide:
     """Each reader is imported when it is needed, as several take a good part of a second."""
     if format == TIFF:
-        from stainops.formats.tiff import open_tiff
+        from stainops.formats.tiff.opening import open_tiff
 
         return open_tiff(file)
     if format in (PNG, JPEG):
@@ -56,13 +56,13 @@ def _read(format: str, file: HeaderFile, files: Sequence[Entry]) -> Slide:
 
         return open_png(file) if format == PNG else open_jpeg(file)
     if format == DICOM:
-        from stainops.formats.dicom import open_dicom
+        from stainops.formats.dicom.series import open_dicom
 
         return open_dicom([file, *map(HeaderFile, files[1:])])
     if format in (MIRAX, VMS, VMU):
-        from stainops.formats.stitched import OpenSlideReader
+        from stainops.formats.library import OpenSlideReader
 
-        staged = multifile.staged_mirax(files) if format == MIRAX else multifile.staged_vms(files)
+        staged = staged_mirax(files) if format == MIRAX else staged_vms(files)
         return LibrarySlide(format, staged, OpenSlideReader)
     if format == CZI:
         try:

@@ -12,15 +12,12 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
-from stainops.formats.memory import ArraySlide
-from stainops.formats.mosaic import MosaicSlide
-from stainops.formats.slide import Box, Slide
-from stainops.slides.artefacts import artefact_mask
-from stainops.slides.masks import tissue_mask
-from stainops.slides.morphology import dilate
+from stainops.formats.slide import ArraySlide, Box, MosaicSlide, Slide
+from stainops.slides.masks.artefacts import artefact_mask
+from stainops.slides.masks.morphology import dilate
+from stainops.slides.masks.tissue import tissue_mask
 from stainops.slides.survey import USUAL_MPP, Survey
-from stainops.stains.density import RGB, Floats, Mask
-from stainops.stains.sample import Sample
+from stainops.stains.density import RGB, Floats, Mask, Sample
 
 PATCH_SIDE = 256  # the commonest tile size, so that a patch usually costs one tile
 MIN_PATCH_SIDE = 224  # Aperio's tiles have 240, and a patch off their grid would cost four
@@ -35,7 +32,7 @@ MIN_REDUCED_SIDE = 8  # of a pre-cut patch
 
 
 @dataclass(frozen=True)
-class Patches:
+class Crops:
     """The same places at two scales. Both masks hold only clean tissue."""
 
     native: Sample
@@ -45,7 +42,7 @@ class Patches:
     padded: bool = False
 
 
-def sample_patches(slide: Slide, survey: Survey, region: Mask, seed: int) -> Patches:
+def sample_crops(slide: Slide, survey: Survey, region: Mask, seed: int) -> Crops:
     """Patches of `region`, a mask over the overview. A small image is taken whole."""
     boxes = _choose_boxes(slide, survey.downsample, region, seed)
     factor = min(reduction(slide), boxes[0].width, boxes[0].height)
@@ -60,7 +57,7 @@ def sample_patches(slide: Slide, survey: Survey, region: Mask, seed: int) -> Pat
         clean &= ~np.stack([artefact_mask(patch, survey.white, mpp) for patch in reduced])
     _, height, width, _ = native.shape
     clean_native = clean.repeat(factor, axis=2).repeat(factor, axis=1)[:, :height, :width]
-    return Patches(
+    return Crops(
         Sample(native, tissue_mask(native, survey.white) & clean_native, survey.white),
         _within_budget(Sample(reduced, tissue_mask(reduced, survey.white) & clean, survey.white), seed),
         survey.padded,

@@ -8,12 +8,11 @@ from numpy.typing import NDArray
 
 from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box, Slide
-from stainops.slides.artefacts import find_artefacts
-from stainops.slides.masks import content_mask, faint_tissue_mask, tissue_mask
-from stainops.slides.morphology import erode
-from stainops.slides.outlines import Outlines, filled
-from stainops.slides.section import find_section
-from stainops.slides.white import black_padding, white_level
+from stainops.slides.annotations import Outlines, filled
+from stainops.slides.masks.artefacts import find_artefacts
+from stainops.slides.masks.morphology import erode
+from stainops.slides.masks.tissue import content_mask, faint_tissue_mask, find_section, tissue_mask
+from stainops.slides.masks.white import black_padding, white_level
 from stainops.stains.density import RGB, Mask
 
 OVERVIEW_MPP = 8.0

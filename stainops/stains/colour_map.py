@@ -9,17 +9,16 @@ from array_api_compat import array_namespace, device
 from numpy.typing import NDArray
 
 from stainops.errors import SetupError
-from stainops.stains.density import RGB
+from stainops.settings import Match
+from stainops.stains.density import RGB, Matrix
 from stainops.stains.formulas import Pixel, Value
 from stainops.stains.gamut import Gamut, foreignness
-from stainops.stains.jitter import jittered_rgb
-from stainops.stains.kernel import Kernel
-from stainops.stains.matches import Match, Matcher
+from stainops.stains.kernel import Kernel, jittered_rgb
+from stainops.stains.matches import Matcher
 from stainops.stains.matches.p99 import P99, bounded
 from stainops.stains.matches.reinhard import Reinhard
 from stainops.stains.matches.structures import Structures
 from stainops.stains.profile import StainProfile
-from stainops.stains.sample import Matrix
 
 __all__ = ["ColourMap", "Match"]
 

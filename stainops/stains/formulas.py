@@ -3,13 +3,18 @@
 A formula uses operators and the functions here, and never branches. So a value may be one number in a loop
 that the compiler turns into SIMD, or a whole plane of any array library. Constants are float32, since a
 Python float would make compiled code work in double precision.
+
+Numba, as every inner loop uses it.
 """
 
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from array_api_compat import array_namespace
+from numba import njit
 from numba.extending import overload, register_jitable
 from numpy.typing import ArrayLike
 
@@ -69,3 +74,20 @@ def ease(value: Value) -> Value:
     """0 below 0 and 1 above 1, with no corner between."""
     share = clip(value, ZERO, ONE)
     return share * share * (np.float32(3) - share - share)
+
+
+def compiler(sources: Iterable[Path] = (), **options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """A decorator like `njit`. It keeps the compiled code on disk, if there is anywhere to write it.
+
+    Numba watches only a function's own file. Other `sources` that it is made from go into its cache's name.
+    """
+    version = zlib.crc32(b"".join(path.read_bytes() for path in sorted(sources)))
+
+    def compiled(function: Callable[..., Any]) -> Any:
+        function.__qualname__ += f"_{version:x}"
+        try:
+            return njit(cache=True, nogil=True, **options)(function)
+        except RuntimeError:  # a read-only install, and no home folder
+            return njit(nogil=True, **options)(function)
+
+    return compiled

@@ -8,9 +8,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from stainops.stains.density import Floats
+from stainops.stains.density import Floats, Matrix
 from stainops.stains.formulas import HUGE, ONE, ZERO, Pixel, Triple, Value, clip, dot, ease, formula, triple
-from stainops.stains.sample import Matrix
 from stainops.stains.vectors import unit
 
 # Each measure is a share of the pixel's total density, and the pixel turns foreign between two values of it.

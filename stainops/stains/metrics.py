@@ -7,8 +7,7 @@ from numpy.typing import ArrayLike
 from scipy import ndimage
 from skimage import color
 
-from stainops.stains.density import RGB, Floats, Mask
-from stainops.stains.sample import Matrix
+from stainops.stains.density import RGB, Floats, Mask, Matrix
 from stainops.stains.vectors import with_residual
 
 LAB_PIXELS = 20_000

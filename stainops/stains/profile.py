@@ -1,5 +1,11 @@
-"""What is known about one slide's colour."""
+"""What is known about one slide's colour.
 
+The profiles that slides are normalised to when the user names none.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -10,15 +16,15 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    TypeAdapter,
     ValidationError,
     field_validator,
     model_validator,
 )
 
 from stainops.errors import RejectedError, SetupError
-from stainops.stains.sample import Matrix
-from stainops.stains.validation import STAIN_NAMES, validated
-from stainops.stains.vectors import angle, unit, with_residual
+from stainops.stains.density import Matrix
+from stainops.stains.vectors import STAIN_NAMES, angle, unit, validated, with_residual
 
 __all__ = ["STAIN_NAMES", "StainProfile"]
 
@@ -150,3 +156,21 @@ class StainProfile(BaseModel):
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())
+
+
+@cache
+def built_in(method: str) -> StainProfile:
+    """The reference that scripts/build_references.py fitted by `method`."""
+    content = files(__package__).joinpath("references.json").read_bytes()
+    profiles = TypeAdapter(dict[str, StainProfile]).validate_json(content)
+    if method not in profiles:
+        raise SetupError(f"method {method!r} has no built-in reference; pass a reference of your own")
+    return profiles[method]
+
+
+def most_typical(profiles: Sequence[StainProfile]) -> int:
+    """The index of the profile nearest to the cohort's median, in the hue and strength of both stains."""
+    if not profiles:
+        raise SetupError("no slide could be fitted, so none can be the reference")
+    colours = np.array([(profile.matrix[:, :2] * profile.p99[:2]).ravel() for profile in profiles])
+    return int(np.linalg.norm(colours - np.median(colours, axis=0), axis=1).argmin())

@@ -1,21 +1,30 @@
-"""A place in storage, and the few things that stainops does with one."""
+"""A place in storage, and the few things that stainops does with one.
+
+What users type for a place: a path, or a URL that holds no secret.
+
+Files that come to a place from another: moved within a store, or written on a disk first.
+"""
 
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Self, TypeVar
 
+import fsspec
+
 from stainops.errors import MissingError, SetupError, StorageError
-from stainops.storage import azure, local
-from stainops.storage.access import Access, Role
-from stainops.storage.backend import Backend, Buffer, OnError, Stat
-from stainops.storage.batching import concurrently, merged
-from stainops.storage.remote import Remote
-from stainops.storage.retrying import request, storage_error
-from stainops.storage.s3 import S3
-from stainops.storage.urls import split_url
+from stainops.storage import local
+from stainops.storage.backend import Backend, Buffer, OnError, Stat, concurrently, merged
+from stainops.storage.local import PARTIAL_SUFFIX, appearing, sync
+from stainops.storage.remote import PROTOCOLS, Azure, Remote
+from stainops.storage.retry import request, storage_error
+from stainops.storage.s3.access import Access, Role
+from stainops.storage.s3.client import S3
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -73,7 +82,7 @@ class Location:
             return local.Disk()
         if self.protocol == "s3":
             return S3(self.access)
-        kind = azure.Azure if self.protocol in azure.PROTOCOLS else Remote
+        kind = Azure if self.protocol in PROTOCOLS else Remote
         return kind(self.protocol, self.path.partition("/")[0])
 
     def __str__(self) -> str:
@@ -203,3 +212,88 @@ class Entry:
         """
         file = self.location
         return self.listed_checksum or request("read", file.url, lambda: file.backend.checksum(file.path))
+
+
+# A login before the host; one whose password has a slash, as half of all AWS secrets do; a signed link.
+# Azure's abfs://container@account holds none.
+CREDENTIALS_IN_URL = r"(?<!abfs)(?<!abfss)://[^/]*@|://[^/:\[]*:(?!\d+/)[^@]*@|https?://.*\?"
+_EXTRAS = dict.fromkeys(("gs", "gcs"), "gcs") | dict.fromkeys(PROTOCOLS, "azure")
+
+
+def split_url(text: str) -> tuple[str, str]:
+    """The protocol and the path. A local path becomes absolute, under the protocol "file"."""
+    protocol, separator, rest = text.partition("://")
+    if not separator or protocol in ("file", "local"):
+        return "file", os.path.abspath(Path(rest or text).expanduser())  # noqa: PTH100
+    if re.search(CREDENTIALS_IN_URL, text):
+        raise SetupError("a URL must not hold credentials or a query; set them in the environment")
+    if protocol in ("s3", "s3a"):
+        return "s3", rest.rstrip("/")
+    try:
+        fsspec.get_filesystem_class("az" if protocol in PROTOCOLS else protocol)
+    except (ValueError, ImportError) as error:
+        cure = f"install the extra `stainops[{_EXTRAS[protocol]}]`" if protocol in _EXTRAS else error
+        raise SetupError(f"cannot use {protocol}:// URLs: {cure}") from None
+    return protocol, rest.rstrip("/")
+
+
+def move_file(file: Location, target: Location) -> None:
+    """Replaces `target`. A move that is done may be asked for again."""
+    if _stays(file, target):
+        return
+    if entry := file.entry():
+        _move(entry, target)
+    elif not target.entry():
+        raise MissingError(f"cannot move {file}: it does not exist")
+
+
+def move_tree(folder: Location, target: Location) -> None:
+    """Move every file under a folder to the same key under `target`, whose other files stay.
+
+    If this is cut short, each file is whole in one place or both, and a second call finishes the move.
+    """
+    if _stays(folder, target):
+        return
+    if target.key_under(folder) or folder.key_under(target):
+        raise StorageError(f"cannot move {folder} to {target}: one is inside the other")
+    with suppress(MissingError):
+        if _rename(folder, target):
+            return
+    folder.each(lambda entry: _move(entry, target / str(entry.location.key_under(folder))), folder.entries())
+    if folder.is_local:
+        folder.delete_tree()
+
+
+@contextmanager
+def written_locally(target: Location) -> Iterator[Path]:
+    """A path for a library to write to. If the block ends well, what is there becomes `target`, whole."""
+    folder = Path(target.path).parent if target.is_local else Path(tempfile.gettempdir())
+    try:
+        if target.is_local:
+            with appearing(Path(target.path)) as partial:
+                yield partial
+                sync(partial)
+        else:
+            with tempfile.TemporaryDirectory() as scratch:
+                yield (partial := Path(scratch, f"file{PARTIAL_SUFFIX}"))
+                with partial.open("rb") as file:
+                    target.write_stream(iter(lambda: file.read(4 << 20), b""))
+    except OSError as error:
+        raise StorageError(f"cannot write {target}: {error.strerror or error} in {folder}") from None
+
+
+def _stays(place: Location, target: Location) -> bool:
+    if not place.shares_store_with(target):
+        raise StorageError(f"cannot move {place} to {target}, which is in another store")
+    return place.resolved == target.resolved
+
+
+def _rename(place: Location, target: Location) -> bool:
+    """Move in one step, and say whether that was possible."""
+    return place.is_local and request("move", place.url, lambda: local.rename(place.path, target.path))
+
+
+def _move(entry: Entry, target: Location) -> None:
+    if not _rename(file := entry.location, target):
+        request("move", file.url, lambda: file.backend.copy(file.path, target.path, entry.size))
+        file.delete()

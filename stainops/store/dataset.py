@@ -1,6 +1,8 @@
-"""A dataset: its dataset.json, and where everything else lies in it."""
+"""A dataset: its dataset.json, and where everything else lies in it.
 
-import hashlib
+Back from a record to its source. Patches are too many for a record, so the ledger lists them.
+"""
+
 import json
 import os
 from collections.abc import Mapping
@@ -8,17 +10,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import pyarrow as pa
 from pydantic import ValidationError
 
+from stainops.archive.patches import PatchSource
+from stainops.archive.sources import SlideSource
 from stainops.errors import DamagedError, SetupError, StorageError
+from stainops.formats.slide import Slide
 from stainops.models import Frozen
-from stainops.settings import Recipe, ignored_by
+from stainops.settings import Recipe
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.profile import StainProfile
 from stainops.storage import Location
-from stainops.store import ome
+from stainops.storage.parquet import open_parquet
+from stainops.store import upgrades
 from stainops.store.lease import latest_lease
-from stainops.store.records import Plan, Record
+from stainops.store.ledger import PLAN, Ledger
+from stainops.store.records import Plan, Record, slide_group
 
 FORMAT_VERSION = 2
 
@@ -44,11 +52,7 @@ class Manifest(Frozen):
             fields = json.loads(content)
             if (version := fields["format_version"]) > FORMAT_VERSION:
                 raise SetupError(f"{root} has format version {version}, and {newer}")
-            if version == 1:
-                ignored = ignored_by(fields["settings"]["method"])  # which format 1 stored all the same
-                kept = {name: value for name, value in fields["settings"].items() if name not in ignored}
-                fields["settings"] = kept | {"match": "p99"}
-            return cls.model_validate(fields)
+            return cls.model_validate(upgrades.manifest(fields))
         except (ValueError, KeyError, TypeError) as error:
             faults = error.errors() if isinstance(error, ValidationError) else []
             if faults and all(map(_is_unknown_setting, faults)):
@@ -95,18 +99,14 @@ class Dataset:
 
     def aside(self, slide_id: str) -> Self:
         """This dataset, for writing a slide's images while its earlier ones stay."""
-        return replace(self, detour=self.attempt(slide_id) / "aside")
+        return replace(self, detour=self.ledger.replacement(slide_id))
 
     def in_place(self) -> Self:
         return replace(self, detour=None)
 
-    def ledger(self, key: str) -> Location:
-        """A slide's bookkeeping, kept outside its folder, where zarr would take it for a member."""
-        return self.root / f"ledger/slides/{_digest(key)}"
-
-    def attempt(self, slide_id: str) -> Location:
-        """What is kept only while a slide is under way. It goes when the slide is complete, or changes."""
-        return self.root / f"ledger/attempts/{_digest(slide_id)}"
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(self.root)
 
     def fence(self) -> None:
         """Call just before writing. Raises unless this worker's run still holds the lease."""
@@ -118,10 +118,6 @@ class Dataset:
             f"a node of the cluster cannot see {self.root}; use object storage or a shared mount"
         )
 
-    def receipts(self, slide_id: str) -> Location:
-        """An object for each finished block."""
-        return self.attempt(slide_id) / "receipts"
-
     def record_file(self, slide_id: str) -> Location:
         return self.folder(slide_id) / "zarr.json"
 
@@ -130,33 +126,30 @@ class Dataset:
         with suppress(ValueError, KeyError, TypeError):  # a record that cannot be read marks nothing
             content = self.record_file(slide_id).read_if_present() or b""
             fields = json.loads(content)["attributes"]["stainops"]
-            return Record.model_validate(self._with_what_format_1_implied(fields))
+            return Record.model_validate(upgrades.record(fields, self.manifest.settings.outputs))
         return None
 
     def write_record(self, record: Record) -> None:
-        document = ome.slide_group(record)
+        document = slide_group(record)
         self.record_file(record.slide_id).write(json.dumps(document, indent=2).encode())
 
-    def plan_file(self, key: str) -> Location:
-        return self.ledger(key) / "plan.json"
-
     def plan(self, key: str) -> Plan | None:
-        return _read_plan(self.plan_file(key))
+        return _read_plan(self.ledger.plan(key))
 
     def write_plan(self, plan: Plan) -> None:
-        self.plan_file(plan.record.key).write(plan.model_dump_json().encode())
+        self.ledger.plan(plan.record.key).write(plan.model_dump_json().encode())
 
     def plan_under_way(self, slide_id: str) -> Plan | None:
-        return _read_plan(self.attempt(slide_id) / "plan.json")
+        return _read_plan(self.ledger.plan_under_way(slide_id))
 
     def under_way(self) -> list[Record]:
         """The planned records of the slides that some run began and did not finish."""
-        files = (entry.location for entry in (self.root / "ledger/attempts").entries())
-        plans = self.root.each(_read_plan, [file for file in files if file.name == "plan.json"])
+        files = (entry.location for entry in self.ledger.attempts.entries())
+        plans = self.root.each(_read_plan, [file for file in files if file.name == PLAN])
         return [plan.record for plan in plans if plan]
 
     def write_plan_under_way(self, plan: Plan) -> None:
-        (self.attempt(plan.record.slide_id) / "plan.json").write(plan.model_dump_json().encode())
+        self.ledger.plan_under_way(plan.record.slide_id).write(plan.model_dump_json().encode())
 
     def finished(self, slide_id: str) -> Plan:
         """The plan of a slide that is done, with its record as it stands. Every reader starts here."""
@@ -169,10 +162,36 @@ class Dataset:
             raise DamagedError(f"{slide_id} has lost its plan; run `stainops verify --repair`")
         return Plan(record=record, kept=plan.kept)
 
-    def _with_what_format_1_implied(self, fields: dict[str, Any]) -> dict[str, Any]:
-        size = sum(file["size"] for file in fields["source_files"])
-        outputs = self.manifest.settings.outputs if fields["status"] == "done" else ()
-        return {"source_size": size, "outputs": outputs} | fields
+    def source(self, record: Record) -> SlideSource:
+        """Return the files that a slide was made from.
+
+        If they have changed, `UnreadableError` is raised, either now or when their pixels are read.
+        """
+        if (file_list := self.file_list(record)) is None:
+            return SlideSource(record.slide_id, record.unchanged_source())
+        root = Location.parse(record.source.removesuffix(record.slide_id))
+        return PatchSource(record.slide_id, file_list=file_list, root=root, mosaic=record.mosaic)
+
+    def open_source(self, record: Record) -> Slide:
+        return self.source(record).open(record.table_mpp)
+
+    def file_list(self, record: Record) -> bytes | None:
+        """Return the `file_list` of a slide's source, or None if its record names its files itself."""
+        if record.source_files:
+            return None
+        content = self.ledger.file_list(record.key).read_if_present() or b""
+        try:
+            open_parquet(content).read(use_threads=False)
+        except (pa.ArrowException, OSError):
+            raise DamagedError(
+                "the list of its patches is lost or damaged; `stainops run` restores it"
+            ) from None
+        return content
+
+    def write_file_list(self, key: str, source: SlideSource) -> None:
+        """Store a source's `file_list`, if it has one and the ledger does not hold the same already."""
+        if source.file_list and (file := self.ledger.file_list(key)).read_if_present() != source.file_list:
+            file.write(source.file_list)
 
 
 def _is_unknown_setting(fault: Mapping[str, Any]) -> bool:
@@ -184,7 +203,3 @@ def _read_plan(file: Location) -> Plan | None:
     with suppress(ValidationError):
         return Plan.model_validate_json(file.read_if_present() or b"")
     return None
-
-
-def _digest(name: str) -> str:
-    return hashlib.sha256(name.encode()).hexdigest()[:24]

@@ -1,16 +1,15 @@
 """What keeps a forgotten slide or patient from coming back, without naming them."""
 
-import hashlib
 import secrets
 from collections.abc import Iterable
 from typing import Self
 
 from pydantic import ValidationError
 
-from stainops.archive.content import Content
-from stainops.archive.identity import Identity
-from stainops.archive.labelling import gist
-from stainops.archive.listing import ListedSlide
+from stainops.archive.cohort.naming_rules import canonical
+from stainops.archive.identity import Content, Identity
+from stainops.archive.sources import SlideSource
+from stainops.digests import digest
 from stainops.errors import SetupError, StorageError
 from stainops.models import Frozen
 from stainops.storage import Location
@@ -35,13 +34,13 @@ class Forgotten(Frozen):
 
     def add(self, root: Location, slides: Iterable[Identity], patients: Iterable[str]) -> None:
         salted = self.replace(salt=self.salt or secrets.token_hex(16))
-        marks = [("patient", gist(patient)) for patient in patients]
+        marks = [("patient", canonical(patient)) for patient in patients]
         for slide in slides:
             marks += [("source", slide.source), ("size", str(slide.source_size)), _content(slide)]
         digests = self.digests | {salted._digest(*mark) for mark in marks}
         (root / _FILE).write(salted.replace(digests=digests).model_dump_json().encode())
 
-    def covers(self, slide: ListedSlide, patient: str | None) -> bool:
+    def covers(self, slide: SlideSource, patient: str | None) -> bool:
         """By its patient, by its address, or by its content under any name."""
         if not self.digests:
             return False
@@ -53,13 +52,13 @@ class Forgotten(Frozen):
             return False
 
     def has_patient(self, patient: str | None) -> bool:
-        return bool(self.digests and patient and self._has("patient", gist(patient)))
+        return bool(self.digests and patient and self._has("patient", canonical(patient)))
 
     def _has(self, kind: str, value: str) -> bool:
         return self._digest(kind, value) in self.digests
 
     def _digest(self, kind: str, value: str) -> str:
-        return hashlib.sha256(f"{self.salt}/{kind}/{value}".encode()).hexdigest()[:32]
+        return digest(f"{self.salt}/{kind}/{value}", "sha256")[:32]
 
 
 def _content(content: Content) -> tuple[str, str]:

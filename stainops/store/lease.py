@@ -21,13 +21,13 @@ from pydantic import BaseModel, ValidationError
 
 from stainops.errors import SetupError, StainopsError, StorageError
 from stainops.storage import Location
+from stainops.store.ledger import Ledger
 
 log = logging.getLogger(__name__)
 
 HEARTBEAT = 5.0  # seconds
 SILENCE = 45.0
 PATIENCE = 300.0
-_FOLDER = "ledger/lease"
 
 
 class _Holder(BaseModel):
@@ -57,7 +57,7 @@ class Lease:
         self, root: Location, *, silence: float = SILENCE, patience: float = PATIENCE, wait: bool = False
     ) -> None:
         self._root = root
-        self._folder = root / _FOLDER
+        self._folder = Ledger(root).leases
         self._silence = silence
         self._patience = patience
         self._wait = math.inf if wait else patience
@@ -159,7 +159,7 @@ def latest_lease(root: Location) -> int:
 
 
 def _numbers(root: Location) -> list[int]:
-    names = (entry.location.name for entry in (root / _FOLDER).entries())
+    names = (entry.location.name for entry in Ledger(root).leases.entries())
     return [int(name) for name in names if name.isdecimal()]
 
 

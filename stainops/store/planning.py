@@ -7,11 +7,10 @@ import numpy as np
 from stainops.errors import UnreadableError
 from stainops.formats.resampling import scaled_size, snapped
 from stainops.formats.slide import Slide
-from stainops.slides.appearance import before_and_after
+from stainops.slides.annotations import Outlines
 from stainops.slides.fingerprint import fingerprint
-from stainops.slides.fitting import Assessment, assess
-from stainops.slides.outlines import Outlines
-from stainops.slides.stain_names import is_he
+from stainops.slides.fitting import Assessment, assess, before_and_after
+from stainops.slides.stain_check import is_he
 from stainops.slides.survey import Survey
 from stainops.stains.density import Mask
 from stainops.store.dataset import Manifest
@@ -42,7 +41,7 @@ def plan_slide(
         slide, recipe, manifest.prior, accept=accept, known_he=is_he(record.stain), outlines=outlines
     )
     colour_map, survey = manifest.colour_map(assessment.profile), assessment.survey
-    before, after = before_and_after(assessment.patches.native, colour_map)
+    before, after = before_and_after(assessment.crops.native, colour_map)
     record = record.replace(
         status="done",
         flags=[*assessment.flags, *colour_map.flags],

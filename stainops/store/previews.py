@@ -7,24 +7,15 @@ import numpy as np
 from PIL import Image, ImageColor
 
 from stainops.errors import RejectedError
-from stainops.formats.memory import image_file
+from stainops.formats.slide import image_file
 from stainops.slides.fitting import Assessment
-from stainops.slides.morphology import erode
+from stainops.slides.masks.morphology import erode
 from stainops.slides.survey import Survey
 from stainops.slides.verdict import SurveyedError
-from stainops.stains.density import RGB, Mask
-from stainops.stains.sample import Sample
+from stainops.stains.density import RGB, Mask, Sample
 from stainops.storage import Location
-from stainops.store.shares import MASKS, encoded_shares
-
-THUMBNAIL = "thumbnail.jpg"
-"""The whole slide as scanned."""
-NORMALIZED = "normalized.jpg"
-"""The same, normalised. Not in format 1."""
-OVERLAY = "overlay.png"
-"""The masks, transparent, to lay over either. Not in format 1."""
-EXAMPLE = "example.jpg"
-"""Up to four tiles at full resolution: in its left half as scanned, and in its right half normalised."""
+from stainops.store.ledger import EXAMPLE, MASKS, NORMALIZED, OVERLAY, THUMBNAIL
+from stainops.store.masks import encode_masks
 
 MASK_COLOURS = {
     "section": "#00875a",
@@ -43,9 +34,9 @@ _HATCH = 8  # pixels from one line to the next
 def pictures(assessment: Assessment, width: int, normalize: Callable[[RGB], RGB]) -> dict[str, bytes]:
     """The files for the ledger of a slide whose stored image is `width` wide."""
     whole = _shrunk(assessment.survey.overview)
-    tiles = _examples(assessment.patches.native)
+    tiles = _examples(assessment.crops.native)
     return {
-        MASKS: encoded_shares(assessment.survey, width),
+        MASKS: encode_masks(assessment.survey, width),
         **_as_surveyed(assessment.survey, whole),
         NORMALIZED: _jpeg(normalize(whole)),
         EXAMPLE: _jpeg(

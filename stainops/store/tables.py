@@ -8,8 +8,10 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import pyarrow as pa
 
+from stainops.settings import Output
 from stainops.storage import Location
 from stainops.storage.parquet import open_parquet, parquet_bytes
+from stainops.store import upgrades
 from stainops.store.records import Record, Result
 
 Numbers = list[float] | None
@@ -108,20 +110,20 @@ def write_tables(root: Location, rows: Sequence[SlideRow]) -> None:
     (root / "centres.parquet").write(parquet_bytes(_table(CentreRow.__annotations__, by_centre(rows))))
 
 
-def read_slides(root: Location) -> list[SlideRow] | None:
+def read_slides(root: Location, outputs: Sequence[Output] = ()) -> list[SlideRow] | None:
     """None if there is no table, or it is no longer one that a run wrote."""
     try:
         table = open_parquet((root / "slides.parquet").read_if_present() or b"").read()
         headings = json.loads((table.schema.metadata or {}).get(_HEADINGS, "{}"))
         batches = (batch.to_pylist(maps_as_pydicts="strict") for batch in table.to_batches(4096))
-        return [_row(cells, headings) for batch in batches for cells in batch]
+        return [_row(upgrades.row(cells, outputs), headings) for batch in batches for cells in batch]
     except (pa.ArrowException, OSError, ValueError, KeyError):
         return None
 
 
 def _row(cells: dict[str, Any], headings: Mapping[str, str]) -> SlideRow:
     columns = {heading: cells[name] for name, heading in headings.items() if cells[name] is not None}
-    return SlideRow.model_validate({"usable": cells["has_output"]} | cells | {"columns": columns})
+    return SlideRow.model_validate(cells | {"columns": columns})
 
 
 def _table(hints: Mapping[str, Any], rows: Sequence[SlideRow | CentreRow]) -> pa.Table:

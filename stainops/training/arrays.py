@@ -10,10 +10,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from stainops.formats.slide import Box
 from stainops.store.dataset import Dataset
-from stainops.store.layout import CHUNK
-from stainops.store.pixels import ImageName, Pixels
+from stainops.store.images.reading import SlidePixels
+from stainops.store.layout import CHUNK, ImageName, Pixels
 from stainops.store.records import Record
-from stainops.training.reading import SlidePixels
 
 if TYPE_CHECKING:
     import dask.array

@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Self
 from pydantic import ValidationError
 
 from stainops.api import slide_files
-from stainops.archive.labelling import UNKNOWN_CENTRE
+from stainops.archive.cohort.naming_rules import UNKNOWN_CENTRE
 from stainops.errors import RejectedError, SetupError, UnreadableError
 from stainops.models import Frozen
 from stainops.slides.opening import open_slide
-from stainops.slides.stain_doubt import stain_doubts
+from stainops.slides.stain_check import stain_doubts
 from stainops.storage import Entry, Location
 from stainops.store.dataset import FORMAT_VERSION, Dataset, Manifest
+from stainops.store.images.reading import SourcePixels
+from stainops.store.masks import decode_masks, encode_masks
 from stainops.store.planning import plan_slide
 from stainops.store.records import SOFTWARE, Record, SourceFile
-from stainops.store.shares import decoded_shares, encoded_shares
+from stainops.tiles.cutting import cut
+from stainops.tiles.index import IndexReader, index_file
+from stainops.tiles.options import Tiling
 from stainops.training.augmentation import StainJitter
-from stainops.training.cutting import cut
-from stainops.training.options import Tiling
-from stainops.training.reading import SourcePixels
 from stainops.training.slide_tiles import Positions, SlideTiles, TileOutput, readable
-from stainops.training.table import IndexReader, index_file
 
 if TYPE_CHECKING:
     from stainops.training.torch_normalizer import TorchNormalizer
@@ -108,7 +108,7 @@ class Preprocessor(Frozen):
             )
             slide = SourcePixels(plan, self.dataset.colour_map(plan.profile))
             # The masks are rounded as they are stored, which can decide whether a tile is in.
-            masks = decoded_shares(encoded_shares(assessment.survey, plan.record.width))
+            masks = decode_masks(encode_masks(assessment.survey, plan.record.width))
             tiles, span = cut(slide, masks, tiling)
         except (RejectedError, UnreadableError) as error:
             error.args = (f"{location}: {error}",)

@@ -13,10 +13,9 @@ from pydantic import Field, field_validator, model_validator
 
 from stainops.errors import SetupError, some
 from stainops.models import Texts
-from stainops.training.options import Limits
-from stainops.training.splits import held_out, tested_on
-from stainops.training.stamps import STAMPED, CurrentSlides
-from stainops.training.table import SCORES, IndexReader, within
+from stainops.tiles.index import SCORES, STAMPED, CurrentSlides, IndexReader, within
+from stainops.tiles.options import Limits
+from stainops.tiles.splits import held_out, tested_on
 
 log = logging.getLogger(__name__)
 

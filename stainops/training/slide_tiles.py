@@ -1,6 +1,5 @@
 """The tiles of one slide, as images. The dataset, the `Preprocessor` and the encoders all get them here."""
 
-import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,16 +11,16 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from PIL import Image
 
+from stainops.digests import digest
 from stainops.errors import SetupError
 from stainops.formats.slide import Box
 from stainops.stains.colour_map import Jitter
-from stainops.store.pixels import Planes
+from stainops.store.images.reading import Readable, SourcePixels
+from stainops.store.layout import Planes
 from stainops.store.tables import SlideRow
-from stainops.training.grid import level_for
-from stainops.training.reading import Readable, SourcePixels
+from stainops.tiles.grid import level_for
+from stainops.tiles.index import STAMPED, CurrentSlides, IndexReader
 from stainops.training.selection import UNLABELLED
-from stainops.training.stamps import STAMPED, CurrentSlides
-from stainops.training.table import IndexReader
 
 TileOutput = Literal["normalized", "concentrations", "scaled", "raw"]
 
@@ -54,7 +53,7 @@ class Positions:
 
     def digest(self, key: str) -> str:
         """Equal for the same tiles of the same pixels, whatever the slide's name, label or split."""
-        return hashlib.sha256(f"{key}/{self.span}/{self.size}/".encode() + self.xy.tobytes()).hexdigest()[:32]
+        return digest(f"{key}/{self.span}/{self.size}/".encode() + self.xy.tobytes(), "sha256")[:32]
 
 
 def indexed_slides(
@@ -143,5 +142,8 @@ class SlideTiles:
         if planes.shape[1] == size:
             return planes
         return np.array(
-            [Image.fromarray(p).resize((size, size), _FILTERS[self.record.filter]) for p in planes]
+            [
+                Image.fromarray(p).resize((size, size), _FILTERS[self.record.conventions.filter])
+                for p in planes
+            ]
         )

@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stainops.errors import SetupError
+from stainops.errors import SetupError, outdated_index
 from stainops.store.dataset import Dataset
-from stainops.store.pixels import Planes
-from stainops.training.augmentation import StainJitter
-from stainops.training.epochs import Epochs
-from stainops.training.reading import SlidePixels, needs_source
+from stainops.store.images.reading import SlidePixels, needs_source
+from stainops.store.layout import Planes
+from stainops.tiles.index import CurrentSlides, IndexReader, index_file
+from stainops.training.augmentation import Epochs, StainJitter
 from stainops.training.selection import UNLABELLED, Selection, Wanted, select
 from stainops.training.slide_tiles import Positions, SlideTiles, Tile, TileOutput, readable
-from stainops.training.stamps import CurrentSlides, outdated
-from stainops.training.table import IndexReader, index_file
 
 # Slides that each process keeps open. A source holds the offsets of all its tiles, so it weighs more.
 _OPEN_STORED = 512
@@ -145,5 +143,5 @@ def _opened(dataset: Dataset, selection: Selection, number: int) -> tuple[SlideP
     cells = selection.slide(number)
     slide = SlidePixels(dataset, cells["slide_id"], cells["key"])
     if slide.record.decision == "exclude":  # since this dataset was made, and perhaps saved with a model
-        raise outdated(cells["slide_id"], "has been excluded")
+        raise outdated_index(cells["slide_id"], "has been excluded")
     return slide, cells["size"]

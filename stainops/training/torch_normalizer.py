@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from stainops.errors import SetupError
-from stainops.stains.colour_map import ColourMap, Match
+from stainops.settings import Match
+from stainops.stains.colour_map import ColourMap
 from stainops.stains.profile import StainProfile
 from stainops.training.augmentation import StainJitter
 

@@ -2,6 +2,7 @@ import pytest
 
 from stainops.engine import open_engine
 from stainops.engine.cluster import connect
+from stainops.settings import Computing
 
 
 @pytest.fixture(scope="module")
@@ -15,5 +16,5 @@ def cluster():
 def engine(request):
     if request.param == "ray":
         request.getfixturevalue("cluster")
-    with open_engine(request.param) as engine:
+    with open_engine(Computing(engine=request.param)) as engine:
         yield engine

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 from stainops.engine import Failure, open_engine
+from stainops.settings import Computing
 from tests.engine.workloads import Caller, Tally, crash, crowd, hang, noted, refuse, tree, wait_for
 from tests.support.commands import wait_until
 
@@ -78,7 +79,7 @@ def test_inline_a_closed_engine_starts_no_further_task(tmp_path):
         done.append(wait_for(tmp_path / "go"))
         return 1
 
-    with open_engine("inline") as engine:
+    with open_engine(Computing(engine="inline")) as engine:
         assert next(engine.map(lambda _: engine.compute(tree([leaf] * 5), "top"), [0])) == []
         threading.Timer(0.2, (tmp_path / "go").touch).start()
     assert done == [1]
@@ -95,7 +96,7 @@ class TestOnRay:
             scheduler.dask_task_wrapper, "options", lambda **o: submitted.append(o["name"]) or options(**o)
         )
         graph = tree([partial(wait_for, tmp_path / "go")] * 15)
-        with open_engine("ray") as engine:
+        with open_engine(Computing()) as engine:
             items = (taken.append(number) or number for number in range(6))
             ended = engine.map(lambda _: engine.compute(graph, "top"), items)
             wait_until(lambda: next(ended) == [] and len(submitted) >= 4)
@@ -106,7 +107,7 @@ class TestOnRay:
 
     def test_calls_and_tasks_together_keep_to_the_workers_asked_for(self, tmp_path):
         look = partial(crowd, tmp_path)
-        with open_engine("ray", workers=1) as engine:
+        with open_engine(Computing(workers=1)) as engine:
             call = engine.actors(Caller)
             seen = results(engine, lambda _: call(look) + engine.compute(tree([look] * 3), "top"), range(3))
         assert set(seen.values()) == {4}
@@ -116,7 +117,7 @@ class TestOnRay:
             noted(tmp_path)
             refuse()
 
-        with open_engine("ray") as engine:
+        with open_engine(Computing()) as engine:
             ended = results(engine, lambda _: engine.compute(tree([leaf] * 50), "top"), [0])
         assert ended == {0: Failure("a reason")}
         assert count(tmp_path) <= 4
@@ -126,7 +127,7 @@ class TestOnRay:
         [("actor", hang, 1, 1), ("task", crash, 1, 1), ("actor", crash, 9, LOST), ("task", hang, 9, LOST)],
     )
     def test_a_worker_that_crashes_or_hangs_gets_three_tries(self, place, fault, times, result, tmp_path):
-        with open_engine("ray") as engine:
+        with open_engine(Computing()) as engine:
             run = engine.actors(Caller) if place == "actor" else lambda f: engine.compute(tree([f]), "top")
             faulty = partial(fault, tmp_path, times)
             assert results(engine, run, [faulty, int]) == {faulty: result, int: 0}
@@ -138,14 +139,14 @@ class TestOnRay:
                 wait_for(tmp_path / "never")
             return 1
 
-        with open_engine("ray", timeout=1) as engine:
+        with open_engine(Computing(task_timeout=1)) as engine:
             assert results(engine, lambda _: engine.compute(tree([hang_once]), "top"), [0]) == {0: 1}
         assert count(tmp_path) == 2
 
     def test_each_gpu_gets_one_actor_and_is_given_back(self):
         import ray
 
-        with open_engine("ray", workers=1, gpus=True) as engine:
+        with open_engine(Computing(workers=1), gpus=True) as engine:
             homes = set()
             for _, answer in engine.feed(engine.actors(Tally), abs, range(400)):
                 homes.add((answer["name"], answer["gpu"]))

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stainops.engine.gate import Gate
+from stainops.engine.on_ray import Gate
 
 
 @given(

@@ -13,12 +13,11 @@ from typer.testing import CliRunner
 import stainops
 from stainops.cli import app
 from stainops.errors import SetupError
-from stainops.pipeline.auditing import compared
+from stainops.features.audit import TileSample, compared
 from stainops.report import probes
 from stainops.report.audit import Audit
 from stainops.store.dataset import Dataset
-from stainops.training.features.tile_sample import TileSample
-from stainops.training.table import IndexReader
+from stainops.tiles.index import IndexReader
 
 PATIENT = np.arange(36).repeat(8)
 DESIGN = probes.Design(PATIENT, PATIENT % 3, np.arange(len(PATIENT)) % 2)

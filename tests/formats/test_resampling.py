@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from stainops.formats import resampling
-from stainops.formats.memory import ArraySlide
 from stainops.formats.resampling import read_scaled, scaled_size, snapped
-from stainops.formats.slide import Box, Level, Slide
+from stainops.formats.slide import ArraySlide, Box, Level, Slide
 from tests.support.slide_files import difference, picture, shrink
 
 NOISE = np.random.default_rng(0).integers(0, 256, (83, 121, 3), np.uint8)

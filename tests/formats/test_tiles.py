@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 from stainops.errors import StorageError
 from stainops.formats import tiles
-from stainops.formats.memory import ArraySlide
-from stainops.formats.slide import Box
-from stainops.formats.tile_grid import TileGrid
+from stainops.formats.slide import ArraySlide, Box
+from stainops.formats.tiles import TileGrid
 from stainops.storage import Location
 from tests.support.slide_files import opened, picture, whole
 from tests.support.slide_files.dicoms import write_instance, write_series

@@ -6,15 +6,16 @@ from contextlib import contextmanager
 import pytest
 
 import stainops
-from stainops.archive.listing import ListedSlide
+from stainops.archive.sources import SlideSource
+from stainops.curation.forget import forget, plan_erasure
+from stainops.curation.review import review
+from stainops.curation.verify import verify
 from stainops.errors import StorageError
-from stainops.pipeline import apply, processing
-from stainops.pipeline.editing import editing
-from stainops.pipeline.forgetting import forget, plan_erasure
-from stainops.pipeline.repair import verify
-from stainops.pipeline.review import review
-from stainops.store import moving
+from stainops.pipeline import apply
+from stainops.pipeline import tasks as processing
+from stainops.pipeline.updates import editing
 from stainops.store.dataset import Dataset
+from stainops.store.images import moves as moving
 from tests.support.archives import contents, put_long_slide, put_slide, stamps, table
 from tests.support.datasets import run_here
 
@@ -168,7 +169,7 @@ def test_a_slide_of_format_1_in_cold_storage_is_asked_about_only_once(scene):
     dataset = Dataset.open(scene.dest)
     dataset.write_record(dataset.record(A).replace(source_tiles=None, source_checksum=None))
     (scene.dest / "slides.parquet").unlink()
-    with failing(ListedSlide, "content", StorageError("it is archived")):
+    with failing(SlideSource, "content", StorageError("it is archived")):
         scene.run()
         before = stamps(scene.dest / "slides")
         scene.run()

@@ -11,7 +11,8 @@ from boto3.s3.transfer import TransferConfig
 
 import stainops
 from stainops.storage import Location
-from stainops.store import moving
+from stainops.store.images import moves as moving
+from stainops.store.images.moves import _carry
 from tests.support.archives import contents, field, put_slide, stamps, table
 from tests.support.datasets import run_here
 from tests.support.s3 import s3_server
@@ -88,7 +89,7 @@ def test_slides_can_trade_names_even_if_the_run_is_killed(places, killed_at, mon
     for old, new in [(NAMES[0], "x"), (NAMES[1], NAMES[0]), ("x", NAMES[1])]:
         (source / old).rename(source / new)
 
-    def carry_until_killed(*arguments, carry=moving._carry):
+    def carry_until_killed(*arguments, carry=_carry):
         carry(*arguments)
         calls.append(arguments)
         if len(calls) == killed_at:

@@ -2,9 +2,9 @@
 
 import pytest
 
+from stainops.curation.verify import verify
 from stainops.errors import SetupError
 from stainops.pipeline import estimate
-from stainops.pipeline.repair import verify
 from stainops.store.dataset import Dataset
 from tests.support.archives import contents, put_long_slide, put_slide, stamps, table
 from tests.support.datasets import run_here

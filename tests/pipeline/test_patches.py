@@ -11,12 +11,12 @@ import zarr
 from PIL import Image
 
 import stainops
+from stainops.curation.export import export
+from stainops.curation.verify import verify
 from stainops.errors import SetupError, UnreadableError
-from stainops.pipeline.export import export
 from stainops.pipeline.forecast import forecast
-from stainops.pipeline.repair import verify
 from stainops.settings import Settings
-from stainops.slides.sampling import sample_patches, stacked
+from stainops.slides.sampling import sample_crops, stacked
 from stainops.slides.survey import survey
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
@@ -84,7 +84,7 @@ def test_a_slide_has_the_profile_that_its_patches_give_jointly(built):
 def test_the_fit_takes_no_piece_across_a_border():
     slide = stacked([np.full((98, 300, 3), (150, 60 + n, 150), np.uint8) for n in range(7)], None, 0)
     seen = survey(slide)
-    pieces = sample_patches(slide, seen, np.ones_like(seen.tissue), 0).native.rgb
+    pieces = sample_crops(slide, seen, np.ones_like(seen.tissue), 0).native.rgb
     assert (pieces == pieces[:, :1, :1]).all()
     assert set(pieces[:, 0, 0, 1]) == set(range(60, 67))
 

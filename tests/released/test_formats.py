@@ -12,7 +12,7 @@ import zarr
 from PIL import Image
 
 import stainops
-from stainops.pipeline.repair import verify
+from stainops.curation.verify import verify
 from stainops.stains.metrics import psnr
 from stainops.storage import Location
 from stainops.store.dataset import FORMAT_VERSION, Dataset

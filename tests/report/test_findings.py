@@ -1,9 +1,8 @@
 import pytest
 
 from stainops.report import findings
-from stainops.report.centres import ranked_centres
-from stainops.report.groups import Change, Grouping, usable_slides
-from stainops.report.prediction import Prediction, Score
+from stainops.report.probes import Prediction, Score
+from stainops.report.statistics import Change, Grouping, ranked_centres, usable_slides
 from tests.support.slide_rows import made_up_rows, slide_row
 
 

@@ -176,7 +176,7 @@ def test_a_slide_is_shown_from_its_ledger_under_masks_that_can_be_hidden(show, t
 
 
 def test_the_file_alone_gives_the_summary_and_says_where_the_pictures_are(show, scratch_dataset):
-    example = scratch_dataset.ledger(Index(scratch_dataset).sorted_rows()[0].key) / "example.jpg"
+    example = scratch_dataset.ledger.slide(Index(scratch_dataset).sorted_rows()[0].key) / "example.jpg"
     example.write(example.read()[:60])
     write_report(scratch_dataset, Index(scratch_dataset).sorted_rows())
     (scratch_dataset.root / "ledger").delete_tree()
@@ -202,7 +202,7 @@ def test_20000_slides_make_a_small_page_from_few_reads(show, scratch_dataset, mo
     rows[::10] = [row.replace(flags=["pen"], amounts={"pen": 0.1}) for row in rows[::10]]
     rows[777] = rows[777].replace(lab_after=[20, 28, -16, 14, 7, 5])
     rows += [slide_row(f"bad/{i}.svs", status="failed", reason="the file is empty") for i in range(500)]
-    previews = scratch_dataset.ledger(Index(scratch_dataset).sorted_rows()[0].key)
+    previews = scratch_dataset.ledger.slide(Index(scratch_dataset).sorted_rows()[0].key)
     reads, read = [], Location.read
     with monkeypatch.context() as patch:  # every slide has the same previews
         patch.setattr(Location, "read", lambda place: reads.append(place) or read(previews / place.name))

@@ -9,15 +9,14 @@ import tifffile
 import stainops
 from benchmarks.scorecard import read
 from stainops.errors import RejectedError
-from stainops.formats.memory import ArraySlide
+from stainops.formats.slide import ArraySlide
 from stainops.settings import Fitting
 from stainops.slides import sampling
-from stainops.slides.appearance import before_and_after
-from stainops.slides.fitting import assess
+from stainops.slides.fitting import assess, before_and_after
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.density import optical_density
 from stainops.stains.metrics import residual_share
-from stainops.stains.references import built_in
+from stainops.stains.profile import built_in
 from stainops.stains.vectors import RUIFROK, angle, principal_plane
 from stainops.synthetic import CENTRES, render, tissue
 from tests.support.archives import field
@@ -34,7 +33,7 @@ def assessed(rgb, accept=False, **fitting):
 
 
 def appearances(assessment):
-    return before_and_after(assessment.patches.native, ColourMap(assessment.profile, REFERENCE))
+    return before_and_after(assessment.crops.native, ColourMap(assessment.profile, REFERENCE))
 
 
 def assert_barely_moved(profile, original):
@@ -73,7 +72,7 @@ def test_another_seed_barely_moves_the_vectors():
     tumour = render(tissue(800, 800, seed=4, tumour=True, glass=False), STAINING)
     slide = np.tile(np.vstack([IMAGE, tumour]), (3, 5, 1))
     first, second = (assessed(slide, seed=seed) for seed in (0, 1))
-    assert len(first.patches.native.rgb) == sampling.MAX_PATCHES
+    assert len(first.crops.native.rgb) == sampling.MAX_PATCHES
     assert 0 < angle(first.profile.matrix, second.profile.matrix).max() < 2.5
 
 
@@ -145,7 +144,7 @@ def test_on_real_slides_the_plane_is_the_best_and_nmi_varies_half_as_much(data):
     nmis = []
     for path in sorted(data.glob("centres/*/*")):
         assessment = assess(ArraySlide(read(path)), Fitting())
-        fitted = assessment.patches.reduced.densities()
+        fitted = assessment.crops.reduced.densities()
         assert assessment.profile.residual < 1.05 * residual_share(fitted, principal_plane(fitted))
         assert assessment.profile.converged
         nmis.append([appearance.nmi for appearance in appearances(assessment)])

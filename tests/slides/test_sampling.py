@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stainops.formats.memory import ArraySlide
+from stainops.formats.slide import ArraySlide
 from stainops.slides import sampling
 from stainops.slides.opening import open_slide
 from stainops.slides.survey import survey
@@ -14,7 +14,7 @@ from tests.support.archives import field, islands
 
 def patches_of(slide, seed=0):
     seen = survey(slide)
-    return sampling.sample_patches(slide, seen, seen.tissue, seed)
+    return sampling.sample_crops(slide, seen, seen.tissue, seed)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from stainops.formats.memory import ArraySlide
-from stainops.formats.slide import Level, Slide
+from stainops.formats.slide import ArraySlide, Level, Slide
 from stainops.slides.survey import survey
 from stainops.synthetic import CENTRES, render, tissue
 

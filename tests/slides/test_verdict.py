@@ -9,8 +9,8 @@ from scipy.spatial.transform import Rotation
 
 import stainops
 from stainops.errors import RejectedError
-from stainops.formats.memory import ArraySlide
-from stainops.slides.sampling import sample_patches
+from stainops.formats.slide import ArraySlide
+from stainops.slides.sampling import sample_crops
 from stainops.slides.survey import survey
 from stainops.slides.verdict import judge_sample, judge_survey, sharpness
 from stainops.synthetic import CENTRES, render, tissue
@@ -29,7 +29,7 @@ def verdict(image):
         slide = ArraySlide(np.ascontiguousarray(image)) if isinstance(image, np.ndarray) else image
         seen = survey(slide)
         flags = judge_survey(seen)
-        sample = sample_patches(slide, seen, seen.tissue, 0).native
+        sample = sample_crops(slide, seen, seen.tissue, 0).native
         return tuple(flags | judge_sample(list(sample.rgb), list(sample.tissue), seen.white, slide.mpp))
     except RejectedError as error:
         return str(error)

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stainops.settings import Match
 from stainops.stains import kernel
-from stainops.stains.colour_map import ColourMap, Match
+from stainops.stains.colour_map import ColourMap
 from stainops.stains.profile import StainProfile
 from stainops.stains.vectors import RUIFROK, unit, with_residual
 

@@ -15,7 +15,7 @@ from stainops.errors import SetupError
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.density import optical_density
 from stainops.stains.metrics import colour_distance, lab, speckle, spread
-from stainops.stains.references import built_in
+from stainops.stains.profile import built_in
 from stainops.stains.vectors import angle
 from stainops.synthetic import CENTRES, render, tissue, write_slide
 from tests.support.archives import field, put_slide

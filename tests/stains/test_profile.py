@@ -9,10 +9,8 @@ import pytest
 from stainops.errors import RejectedError, SetupError
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.matches.p99 import MAX_GAIN
-from stainops.stains.profile import StainProfile
-from stainops.stains.references import most_typical
-from stainops.stains.validation import validated
-from stainops.stains.vectors import RUIFROK, unit, with_residual
+from stainops.stains.profile import StainProfile, most_typical
+from stainops.stains.vectors import RUIFROK, unit, validated, with_residual
 
 TYPED = {"matrix": [[0.65, 0.07], [0.70, 0.99], [0.29, 0.11]], "white": [240, 240, 240], "p99": [1, 0.5]}
 # Both columns of the second are nearer to Ruifrok's eosin than to his haematoxylin, or as near.

@@ -13,8 +13,8 @@ PART = 5 << 20  # the smallest that S3 takes
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr("stainops.storage.s3.PART_SIZE", PART)
-    monkeypatch.setattr("stainops.storage.s3.COPY_SIZE", PART)
+    monkeypatch.setattr("stainops.storage.s3.client.PART_SIZE", PART)
+    monkeypatch.setattr("stainops.storage.s3.client.COPY_SIZE", PART)
 
 
 def files_in(root):

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stainops.store.halving import halve
+from stainops.store.images.halving import halve
 from stainops.store.layout import CHUNK, Layout, chunks_touching
 
 sides = st.integers(1, 150_000)

@@ -8,13 +8,14 @@ import shapely
 from PIL import Image, ImageColor
 
 from stainops.errors import RejectedError
-from stainops.formats.memory import ArraySlide
+from stainops.formats.slide import ArraySlide
 from stainops.settings import Fitting
+from stainops.slides.annotations import Outlines
 from stainops.slides.fitting import assess
-from stainops.slides.outlines import Outlines
 from stainops.storage import Location
 from stainops.store import previews
-from stainops.store.shares import MASKS, Shares, read_shares
+from stainops.store.ledger import MASKS
+from stainops.store.masks import MaskFractions, read_masks
 from stainops.synthetic import CENTRES, render, tissue
 from tests.support.marks import PENS, painted, stroke
 
@@ -39,8 +40,8 @@ def pictures(assessment):
 
 def test_stored_shares_are_the_means_of_the_masks(assessment, pictures, tmp_path):
     (tmp_path / MASKS).write_bytes(pictures[MASKS])
-    shares = read_shares(Location.parse(tmp_path))
-    for field in fields(Shares):
+    shares = read_masks(Location.parse(tmp_path))
+    for field in fields(MaskFractions):
         means = getattr(assessment.survey, field.name).reshape(60, 8, 100, 8).mean(axis=(1, 3))
         assert getattr(shares, field.name) == pytest.approx(means, abs=0.04)
     assert shares.outlines(800, 480).excluded.bounds == (80, 40, 240, 120)
@@ -49,7 +50,7 @@ def test_stored_shares_are_the_means_of_the_masks(assessment, pictures, tmp_path
 def test_the_masks_of_format_1_give_a_section(tmp_path):
     tissue, blood, ink, glass = (255, 0, 0), (0, 0, 255), (0, 255, 255), (0, 0, 0)
     Image.fromarray(np.uint8([[tissue, blood, ink, glass]])).save(tmp_path / MASKS)
-    shares = read_shares(Location.parse(tmp_path))
+    shares = read_masks(Location.parse(tmp_path))
     assert (shares.section.tolist(), shares.ink.tolist()) == ([[1, 1, 0, 0]], [[0, 0, 1, 0]])
 
 

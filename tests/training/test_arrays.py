@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from stainops import open_slide
 from stainops.errors import DamagedError, SetupError
-from tests.training.cohort import LARGE, plain
+from tests.support.cohort import LARGE, plain
 
 
 @pytest.fixture(scope="module")

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from stainops import TileDataset
-from stainops.training.index import write_tiles
+from stainops.tiles.indexer import write_tiles
+from tests.support.cohort import cut, distance, index, plain
 from tests.support.datasets import build_dataset
-from tests.training.cohort import cut, distance, index, plain
 
 torch = pytest.importorskip("torch")
 

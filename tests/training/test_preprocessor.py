@@ -7,8 +7,8 @@ from stainops import Preprocessor, StainJitter, TileDataset, write_tiles
 from stainops.errors import RejectedError, SetupError
 from stainops.synthetic import write_slide
 from tests.support.archives import islands, put_slide
+from tests.support.cohort import LARGE, distance, index
 from tests.support.datasets import build_dataset
-from tests.training.cohort import LARGE, distance, index
 
 
 @pytest.fixture(scope="module")

@@ -9,16 +9,15 @@ import tifffile
 from stainops import TileDataset, open_slide
 from stainops.errors import DamagedError, SetupError, UnreadableError
 from stainops.store.dataset import Dataset
+from stainops.store.images.reading import SlidePixels
 from stainops.synthetic import write_slide
+from stainops.tiles.index import CurrentSlides, IndexReader
+from stainops.tiles.indexer import write_tiles
 from stainops.training.augmentation import StainJitter
-from stainops.training.index import write_tiles
-from stainops.training.reading import SlidePixels
 from stainops.training.slide_tiles import SlideTiles, indexed_slides
-from stainops.training.stamps import CurrentSlides
-from stainops.training.table import IndexReader
 from tests.support.archives import field, put_slide
+from tests.support.cohort import LARGE, cut, distance, index, plain
 from tests.support.datasets import build_dataset
-from tests.training.cohort import LARGE, cut, distance, index, plain
 
 
 def images(dataset, step=5):

@@ -1,14 +1,9 @@
 """Ways to match a slide's colours to a reference's. Each is a few numbers and a formula on one pixel."""
 
-from __future__ import annotations
+from typing import Protocol, Self
 
-from typing import TYPE_CHECKING, Literal, Protocol, Self
-
-if TYPE_CHECKING:  # the command line names the matches, and must start without Numba
-    from stainops.stains.formulas import Pixel
-    from stainops.stains.profile import StainProfile
-
-Match = Literal["structures", "p99", "reinhard"]
+from stainops.stains.formulas import Pixel
+from stainops.stains.profile import StainProfile
 
 
 class Matcher(Protocol):

@@ -1,0 +1,1 @@
+"""What tables and file names say of each slide."""

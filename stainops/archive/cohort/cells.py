@@ -1,0 +1,114 @@
+"""What a cell of the cohort table means, once spreadsheets and scripts have had their way with it."""
+
+import datetime
+import math
+import re
+import unicodedata
+from typing import Literal, get_args
+
+from stainops.errors import SetupError
+from stainops.settings import COARSEST_MPP, FINEST_MPP
+
+_MAGNIFICATIONS = (20, 40, 60)
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "tune", "tuning"), "val"),
+    **dict.fromkeys(("test", "testing", "holdout", "hold-out"), "test"),
+}
+Use = Literal["name", "label", "target", "other"]
+"""What a cell is read as. A name is any column with a role but the label, such as the patient."""
+
+# This is every way in which a cell can say that it has no value, with the uses in which it means that.
+# The spellings in brackets are those of GDC, TCGA and cBioPortal. As a label, "unknown" may be a class.
+_BLANKS: dict[str, tuple[Use, ...]] = {
+    r"|[-–—]|n/?a|#n/a|<na>|nan|null|\\n|'--|\[not (available|applicable)\]": get_args(Use),
+    r"\?": ("name", "target"),
+    r"none|unknown|missing": ("name",),
+    r"--|\[(not .*|unknown|discrepancy)\]|not reported": ("target",),
+}
+_BLANK_FOR = {
+    use: re.compile("|".join(spellings for spellings, uses in _BLANKS.items() if use in uses), re.I)
+    for use in get_args(Use)
+}
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u202a\u202c\ufeff"))
+_CONTROL = re.compile(r"[\x00-\x1f]")
+_GUARDED = re.compile(r'="(.*)"')  # how exports keep a spreadsheet from dropping leading zeros
+_FORMULA_ERROR = re.compile(r"#(REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
+_ROUNDED = re.compile(r"\d([.,]\d+)?[Ee]\+\d+")
+_EXACT_DIGITS = 15  # that a spreadsheet keeps of a number
+_MPP = re.compile(r"(\d*[.,]?\d+(?:e[-+]?\d+)?)\s*((?:[uμ]m|microns?)(?:\s*/\s*(?:px|pixel))?|mpp)?", re.I)
+
+
+def text(cell: object) -> str:
+    """A cell as the user sees it, without padding or invisible characters."""
+    match cell:
+        case None:
+            return ""
+        case bool():
+            return str(cell).upper()
+        case float() if math.isfinite(cell):
+            return f"{cell:.{_EXACT_DIGITS}g}"
+        case bytes():
+            cell = cell.decode(errors="backslashreplace")
+    shown = str(cell)
+    if not shown.isascii():
+        shown = unicodedata.normalize("NFC", shown.translate(_INVISIBLE).replace("\xa0", " "))
+    shown = shown.rstrip("\0").strip()  # fixed-width exports pad with NUL
+    return guarded[1].strip() if (guarded := _GUARDED.fullmatch(shown)) else shown
+
+
+def is_blank(value: str, use: Use) -> bool:
+    return bool(_BLANK_FOR[use].fullmatch(value))
+
+
+def name(cell: object, column: str) -> str | None:
+    """The text in a column, or None where the cell says that there is none."""
+    value = text(cell)
+    if is_blank(value, "label" if column == "label" else "name"):
+        return None
+    if _FORMULA_ERROR.fullmatch(value):
+        raise SetupError(f"the {column} is {value!r}; mend the formula, or empty the cell")
+    if _CONTROL.search(value):
+        raise SetupError(f"the {column} {value[:60]!r} holds a line break or control character; remove it")
+    is_date = isinstance(cell, datetime.date | datetime.time | datetime.timedelta)
+    if is_date or (column != "mpp" and _ROUNDED.fullmatch(value)):
+        became = "a date" if is_date else "a rounded number"
+        raise SetupError(
+            f"the {column} {value!r} has become {became}; format the column as text and enter it again"
+        )
+    return value
+
+
+def other(cell: object) -> str | None:
+    """The text in a column that has no meaning to stainops. Nothing in it is an error."""
+    if isinstance(cell, datetime.datetime) and cell.time() == datetime.time() and not cell.tzinfo:
+        cell = cell.date()
+    value = text(cell)
+    return None if is_blank(value, "other") or _FORMULA_ERROR.fullmatch(value) else value
+
+
+def mpp(cell: object) -> float | None:
+    """µm per pixel, with a decimal point or comma and with or without its unit."""
+    if (value := name(cell, "mpp")) is None:
+        return None
+    advice = "give µm per pixel (about 0.25 at 40x and 0.5 at 20x)"
+    match = _MPP.fullmatch(unicodedata.normalize("NFKC", value))  # which also makes µ a Greek mu
+    if not match or not FINEST_MPP <= (number := float(match[1].replace(",", "."))) <= COARSEST_MPP:
+        limits = f"from {FINEST_MPP:g} to {COARSEST_MPP:g}"
+        raise SetupError(f"the mpp {value!r} is not a number {limits}; {advice}, or empty the cell")
+    if number in _MAGNIFICATIONS and not match[2]:
+        raise SetupError(f"the mpp {value!r} looks like a magnification; {advice}, or write '{number:g} µm'")
+    return number
+
+
+def names_a_split(value: str) -> bool:
+    return value.casefold() in _SPLITS
+
+
+def split(cell: object) -> str | None:
+    """train, val or test."""
+    if (value := name(cell, "split")) is None:
+        return None
+    if not names_a_split(value):
+        raise SetupError(f"the split {value!r} is not train, val or test; correct it, or empty the cell")
+    return _SPLITS[value.casefold()]

@@ -1,0 +1,69 @@
+"""The source of a slide: the files that its pixels are read from.
+
+Whole-slide files and pre-cut patches are both a `SlideSource`, so the rest of stainops can list, compare and
+open a slide without knowing which it has. `patches.PatchSource` overrides what differs for patches.
+"""
+
+from dataclasses import dataclass
+
+from stainops.archive.identity import Content
+from stainops.archive.names import storable
+from stainops.digests import digest
+from stainops.formats.slide import Slide
+from stainops.slides.opening import open_slide
+from stainops.storage import Entry, Location
+
+
+@dataclass(frozen=True, slots=True)
+class SlideSource:
+    """One slide's files, as they were when they were listed."""
+
+    id: str
+    """The slide's path under SOURCE. An output may be named after it only if there is no `fault`."""
+    files: tuple[Entry, ...] = ()
+    """One file, the levels of a DICOM series, or a main file and its parts. The first gives the ID."""
+    fault: str | None = None
+    """Why the slide cannot be processed, if the listing already shows that."""
+    file_list: bytes | None = None
+    """A Parquet table that replaces `files` if they are too many for a record. The ledger keeps it."""
+
+    @property
+    def location(self) -> Location:
+        return self.files[0].location
+
+    @property
+    def url(self) -> str:
+        return storable(self.location.url)
+
+    @property
+    def endpoint(self) -> str | None:
+        return self.location.endpoint
+
+    @property
+    def size(self) -> int:
+        """The number of bytes in all of its files."""
+        return sum(file.size for file in self.files)
+
+    @property
+    def version(self) -> str:
+        """A text that changes whenever one of the files is changed, added or removed."""
+        if len(self.files) == 1:
+            return self.files[0].version
+        return digest(" ".join(sorted(file.version for file in self.files)))
+
+    @property
+    def placement(self) -> str | None:
+        """A digest that changes when a file is renamed, or is replaced by another of the same version."""
+        return digest(" ".join(sorted(f"{file.location.name} {file.ctime}" for file in self.files)))
+
+    def facts_digest(self) -> str | None:
+        """Return a digest of the labels and other cells in `file_list`, or None if there is no such list."""
+        return None
+
+    def content(self) -> Content:
+        """Read enough of the files to recognise them under another name."""
+        return Content.of_files(self.files)
+
+    def open(self, mpp: float | None = None) -> Slide:
+        """Open the slide. `mpp` overrides the scale that its files state."""
+        return open_slide(self.files, mpp)

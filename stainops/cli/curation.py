@@ -1,0 +1,163 @@
+"""`stainops status`, `verify` and `report`.
+
+`stainops review` and `masks`.
+
+`stainops forget`.
+"""
+
+import json
+import sys
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+from stainops.cli.options import Dest
+from stainops.cli.terminal import complain, say, show_table
+from stainops.errors import SetupError, StainopsError
+
+
+def status(dest: Dest, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Count a dataset's slides, and give the reason for each that failed, was rejected or is held."""
+    from stainops.store.dataset import Dataset
+    from stainops.store.index import Index
+
+    index = Index(Dataset.open(dest))
+    index.notice_deletions()
+    rows = index.sorted_rows()
+    tally = Counter(row.status for row in rows)
+    counts = {name: tally[name] for name in ("done", "rejected", "failed")} | {"pending": len(index.pending)}
+    reasons = {
+        name: [{"slide_id": row.slide_id, "reason": row.reason} for row in rows if row.status == name]
+        for name in ("failed", "rejected")
+    }
+    reasons["held"] = [{"slide_id": row.slide_id, "reason": row.held} for row in rows if row.held]
+    flagged = [{"slide_id": row.slide_id, "flags": row.flags} for row in rows if row.flags]
+    usable, damaged = sum(row.usable for row in rows), index.without_ledger()
+    if as_json:
+        report = {"counts": counts, "usable": usable, **reasons, "flagged": flagged, "damaged": damaged}
+        print(json.dumps(report, indent=2))
+    else:
+        for name, slides in reasons.items():
+            if slides:
+                lines = ([str(value) for value in slide.values()] for slide in slides)
+                show_table(name.capitalize(), ["slide", "reason"], lines, text=2)
+        tallies = ", ".join(f"{count} {name}" for name, count in counts.items())
+        say(f"{tallies}; {len(flagged)} flagged; {usable} usable, {len(reasons['held'])} held")
+        if damaged:
+            say(
+                f"{len(damaged)} slides have lost their files under ledger/, and cannot be read until those "
+                "are restored, or rebuilt by `stainops verify --repair` or the next run"
+            )
+    if counts["failed"] or damaged:
+        raise typer.Exit(1)
+
+
+def verify(
+    dest: Dest,
+    repair: Annotated[bool, typer.Option("--repair", help="Rewrite what is damaged, and only that.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Look for missing shards without reading any.")
+    ] = False,
+    slide: Annotated[str, typer.Option(help="Only slides whose ID fits this glob.")] = "*",
+) -> None:
+    """Check every shard of a dataset against its checksums."""
+    from stainops.curation.verify import verify
+    from stainops.store.dataset import Dataset
+
+    checked = damaged = repaired = 0
+    for inspection in verify(Dataset.open(dest), only=slide, quick=quick, repair=repair):
+        checked += 1
+        for damage in inspection.damage:
+            say(str(damage))
+        if inspection.unrepaired:
+            say(f"{inspection.slide_id} is not repaired: {inspection.unrepaired}")
+        damaged += bool(inspection.damage)
+        repaired += bool(repair and inspection.damage and not inspection.unrepaired)
+    if not checked and slide != "*":
+        raise SetupError(f"no finished slide fits {slide!r}; see `stainops status`")
+    say(f"{checked} slides checked, {damaged} damaged" + (f", {repaired} repaired" if repair else ""))
+    if damaged > repaired:
+        raise typer.Exit(1)
+
+
+def report(dest: Dest) -> None:
+    """Write DEST/report.html again."""
+    from stainops.report.page import write_report
+    from stainops.store.dataset import Dataset
+    from stainops.store.index import current_rows
+
+    dataset = Dataset.open(dest)
+    say(str(write_report(dataset, current_rows(dataset))))
+
+
+def review(
+    dest: Dest,
+    file: Annotated[
+        str | None,
+        typer.Argument(metavar="FILE", help="A table of slide, decision (keep, exclude or undecided), note."),
+    ] = None,
+    masks: Annotated[
+        str | None,
+        typer.Option(metavar="FOLDER", help="Edited masks: a QuPath GeoJSON file named after each slide."),
+    ] = None,
+) -> None:
+    """Apply the decisions saved from the report, or edited masks. They last across runs."""
+    from stainops.curation import review as reviewing
+
+    if file is None and masks is None:
+        raise SetupError("give FILE, the decisions that the report saves, or --masks FOLDER")
+    result = reviewing.review(dest, file, masks)
+    if result.revisions:
+        show_table("Changed", ["slide", "change", "now"], result.revisions, text=3)
+    advice = "; run `stainops tiles` for an index that obeys" if result.revisions else ""
+    say(f"{len(result.revisions)} changed, {result.unchanged} already so{advice}")
+
+
+def masks(
+    dest: Dest,
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="Where to write them: a path or URL.")],
+    slide: Annotated[str, typer.Option(help="Only slides whose ID or file name fits this glob.")] = "*",
+) -> None:
+    """Write slides' masks as GeoJSON, to edit in QuPath and give to `stainops review --masks`."""
+    from stainops.curation.review import write_masks
+    from stainops.storage import Location
+    from stainops.store.dataset import Dataset
+
+    is_whole = True
+    for file, obstacle in write_masks(Dataset.open(dest), Location.parse(folder, "dest"), slide):
+        if obstacle:
+            complain(f"{file} is not written: {obstacle}")
+            is_whole = False
+        else:
+            say(str(file))
+    if not is_whole:
+        raise typer.Exit(1)
+
+
+def forget(
+    dest: Dest,
+    patient: Annotated[list[str] | None, typer.Option(metavar="ID", help="May be repeated.")] = None,
+    slide: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Slides whose ID or name fits. May be repeated.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask, even on a terminal.")] = False,
+) -> None:
+    """Delete every trace of a patient or of slides from a dataset, and keep later runs from adding them."""
+    from stainops.curation.forget import OUT_OF_REACH, forget, plan_erasure
+    from stainops.pipeline.updates import editing
+
+    if not (patient or slide):
+        raise SetupError("say whom to forget, with --patient ID or --slide GLOB")
+    with editing(dest) as editor:
+        erasure = plan_erasure(editor.index, patient or [], slide or [])
+        versions = ((row.slide_id, row.patient or "") for row in erasure.slides)
+        lines = [list(version) for version in dict.fromkeys(versions)]
+        show_table("To delete", ["slide", "patient"], lines, text=2)
+        say("With them go their images, pictures, decisions, splits, tiles in every index, and features.")
+        if sys.stdin.isatty() and not yes and not typer.confirm("Delete them for good?", err=True):
+            raise StainopsError("nothing was deleted")
+        forget(editor.index, erasure)
+    say(f"{len({name for name, _ in lines})} slides are forgotten. {OUT_OF_REACH}")
+    for slide_id in erasure.relatives:
+        complain(f"{slide_id} stays, but seems to show the same glass; forget it too if it does")

@@ -1,0 +1,137 @@
+"""`stainops run` and `stainops demo`.
+
+`stainops serve`.
+"""
+
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+from rich.filesize import decimal
+
+from stainops.cli.options import Dest, Source, with_settings
+from stainops.cli.terminal import complain, say, show_table, watching
+from stainops.features.options import BagLayout, FeatureOptions
+from stainops.settings import Settings
+from stainops.tiles.options import TileOptions
+
+_FAILURES_SHOWN = 20
+
+
+@with_settings(Settings)
+def run(
+    source: Source,
+    dest: Dest,
+    settings: Settings,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Forecast the cost, and write nothing.")] = False,
+) -> None:
+    """Separate and normalise the new and changed slides of SOURCE into DEST."""
+    if dry_run:
+        _forecast(source, dest, settings)
+    else:
+        _run(source, dest, settings)
+
+
+def demo(dest: Dest = "stainops-demo") -> None:
+    """Make a small synthetic archive of several centres, and run the real pipeline on it."""
+    from stainops.pipeline.demo import draw_picture, make_archive
+    from stainops.store.dataset import Dataset
+
+    complain("Drawing synthetic slides")
+    archive, table = make_archive(dest)
+    _run(archive.url, dest, Settings(table=(table.url,)))
+    say(f"Before and after: {draw_picture(Dataset.open(dest))}")
+
+
+def _run(source: str, dest: str, settings: Settings) -> None:
+    from stainops.pipeline.run import Run
+    from stainops.pipeline.summarize import NMI_HEADINGS
+
+    with watching() as watch, Run(source, dest, settings) as current:
+        current.discover()
+        current.process(watch)
+        summary = current.summarize()
+    if summary.centres:
+        show_table("NMI by centre", [name.replace(" ", "\n") for name in NMI_HEADINGS], summary.nmi_table())
+    troubled = sorted(
+        (row for row in summary.ended if row.reason or row.held), key=lambda row: not row.reason
+    )
+    for row in troubled[:_FAILURES_SHOWN]:
+        say(
+            f"{row.slide_id} {row.status}: {row.reason}" if row.reason else f"{row.slide_id} held: {row.held}"
+        )
+    if len(troubled) > _FAILURES_SHOWN:
+        say(f"and {len(troubled) - _FAILURES_SHOWN} more; see `stainops status`")
+    say(summary.headline)
+    if not summary.unsaved:
+        say(f"Report: {dest.rstrip('/')}/report.html")
+    if not summary.succeeded:
+        raise typer.Exit(1)
+
+
+def _forecast(source: str, dest: str, settings: Settings) -> None:
+    from stainops.pipeline.forecast import forecast
+
+    result = forecast(source, dest, settings)
+    for notice in result.notices:
+        complain(notice)
+    figures = {
+        "slides listed": f"{result.listed:,}",
+        "slides to process": f"{result.slides:,}",
+        "source bytes": decimal(result.source_bytes),
+        "pixels": f"{result.pixels / 1e6:,.0f} Mpx",
+        "pixels to write": f"{result.written_pixels / 1e6:,.0f} Mpx",
+        "output bytes": decimal(round(result.output_bytes)),
+        "CPU hours": f"{result.cpu_seconds / 3600:,.4f}",
+    }
+    show_table("Forecast", ["", "about"], figures.items())
+    say(f"From a sample of {result.sampled} slides, on this machine. Nothing was written.")
+
+
+@with_settings(Settings)
+def serve(
+    source: Source,
+    dest: Dest,
+    settings: Settings,
+    tiles: Annotated[
+        bool, typer.Option("--tiles", help="Keep the tile index up to date, with the options that it has.")
+    ] = False,
+    encoder: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Keep the index and this encoder's features up to date."),
+    ] = None,
+    layout: Annotated[BagLayout, typer.Option(help="Of the features.")] = "trident",
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the encoder.")
+    ] = False,
+    cron: Annotated[str, typer.Option(help="When to run.")] = "0 2 * * *",
+    timezone: Annotated[str, typer.Option(help="The time zone of --cron.")] = "UTC",
+    port: Annotated[
+        int, typer.Option(min=1, max=65535, help="For the server started if PREFECT_API_URL is unset.")
+    ] = 4200,
+) -> None:
+    """Process SOURCE into DEST on a schedule and on request, with Prefect, until stopped."""
+    from stainops.features.encoders import find_encoder
+    from stainops.flows import service
+
+    features = None
+    if encoder:
+        find_encoder(encoder)  # a missing extra is told now, and not at two in the morning
+        features = FeatureOptions.checked(encoder=encoder, layout=layout, trust_remote_code=trust_remote_code)
+    stages = {"tiles": TileOptions.checked() if tiles else None, "features": features}
+    parameters = service.flow_parameters(source, dest, settings, **stages)
+    _on_stop_signals(_stop_serving)
+    service.serve(parameters, cron, timezone, port)
+
+
+def _stop_serving(*_: object) -> NoReturn:
+    """Unwind, stopping the worker and then the server. A second signal must not cut that short."""
+    _on_stop_signals(signal.SIG_IGN)
+    sys.exit(0)
+
+
+def _on_stop_signals(handler: "signal._HANDLER") -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # respect nohup
+            signal.signal(number, handler)

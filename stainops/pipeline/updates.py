@@ -1,0 +1,121 @@
+"""What every writer does first, and how a command other than a run changes a dataset.
+
+Bring slides' records and names up to date, without computing a pixel.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+from stainops.archive.cohort.description import Description
+from stainops.archive.identity import Content, Identity, stored_checksum
+from stainops.archive.names import fault_of
+from stainops.archive.sources import SlideSource
+from stainops.errors import StorageError
+from stainops.pipeline.backlog import Backlog
+from stainops.pipeline.summarize import write_summaries
+from stainops.store.dataset import Dataset
+from stainops.store.images.moves import Move, abandon, finish_moves, move, prune
+from stainops.store.images.outputs import redescribe
+from stainops.store.index import Index
+from stainops.store.lease import Lease
+from stainops.store.records import Record, SourceFile
+from stainops.store.tables import SlideRow
+
+
+def recovered(dataset: Dataset) -> Index:
+    """The index of a dataset whose lease is held: migrated, and with a killed writer's moves finished."""
+    moved = finish_moves(dataset)
+    index = Index(dataset)
+    index.save_upgraded()
+    index.begin(moved)
+    index.reload(moved)
+    for row in index.notice_deletions():
+        dataset.ledger.slide(row.key).delete_tree()  # its pictures must not outlive it
+    return index
+
+
+@dataclass(frozen=True)
+class Editor:
+    index: Index
+
+    def describe(self, descriptions: Mapping[str, Description]) -> None:
+        """Give slides new descriptions, by ID. Their scale is not among what can be changed here."""
+        index = self.index
+        for slide_id in descriptions.keys() & index.failures.keys():
+            index.fail(slide_id, index.failures[slide_id].replace(descriptions[slide_id]))
+        rows = {i: index.rows[i].replace(said) for i, said in descriptions.items() if i in index.rows}
+        update_records(index, rows, {})
+
+
+@contextmanager
+def editing(dest: str | os.PathLike[str]) -> Iterator[Editor]:
+    """Hold a dataset's lease, and afterwards bring its tables and report up to date."""
+    dataset = Dataset.open(dest)
+    with Lease(dataset.root) as lease:
+        index = recovered(replace(dataset, lease=lease.number))
+        yield Editor(index)
+        lease.check()
+        write_summaries(index)
+
+
+def clear_away(index: Index, backlog: Backlog) -> None:
+    """End the failures that are over, and delete what was begun of slides that this run will not resume."""
+    dataset = index.dataset
+    renames = [(old, row.slide_id) for old, row in backlog.to_update.items() if old != row.slide_id]
+    resumed = backlog.to_try.difference(*renames)  # under a name that changes hands, it was another slide's
+    begun = {*backlog.ended_failures, *index.pending, *(one.slide_id for one in dataset.under_way())}
+    given_up = {slide_id for slide_id in begun - resumed if not fault_of(slide_id)}
+    for slide_id in backlog.ended_failures:
+        index.fail(slide_id, None)
+    dataset.root.each(lambda slide_id: abandon(dataset, slide_id), given_up)
+    prune(dataset, given_up)
+    index.reload(given_up - index.rows.keys())
+
+
+def update_records(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[str, SlideSource]) -> None:
+    """Make each slide of the dataset, by its ID there, what its new row says."""
+    dataset = index.dataset
+
+    def updated(slide_id: str) -> Record | None:
+        if not (record := dataset.record(slide_id)):
+            return None
+        row = rows[slide_id]
+        record = record.replace(Identity.part_of(row), row.description, mpp=row.mpp, outputs=row.outputs)
+        if slide := listed.get(row.slide_id):
+            dataset.write_file_list(record.key, slide)
+            files = tuple(map(SourceFile.of, slide.files))
+            record = record.replace(_thorough(Content.part_of(record), slide), source_files=files)
+        return record
+
+    def is_moved(slide_id: str, record: Record) -> bool:
+        return (record.slide_id, record.outputs) != (slide_id, index.rows[slide_id].outputs)
+
+    def write(slide_id: str) -> None:
+        if (record := records[slide_id]).mpp != index.rows[slide_id].mpp:
+            redescribe(dataset, dataset.finished(record.slide_id).replace(record=record))
+        elif not is_moved(slide_id, record):
+            dataset.write_record(record)
+
+    index.begin([*rows, *(row.slide_id for row in rows.values())])
+    found = zip(rows, dataset.root.each(updated, rows), strict=True)
+    records = {slide_id: record for slide_id, record in found if record}
+    move(dataset, [Move(record=record, origin=i) for i, record in records.items() if is_moved(i, record)])
+    dataset.root.each(write, records)
+    for slide_id in rows:
+        if slide_id not in records or records[slide_id].slide_id != slide_id:
+            index.put(slide_id, None)
+    for record in records.values():
+        index.put(record.slide_id, SlideRow.of(record))
+
+
+def _thorough(known: Content, slide: SlideSource) -> Content:
+    """Format 1 kept only samples. Of an object in cold storage, the bucket still gives the checksum."""
+    if known.covers_whole_file:
+        return known
+    with suppress(StorageError):
+        return content if known.has_content_of(content := slide.content()) else known
+    with suppress(StorageError):
+        return known.replace(source_checksum=stored_checksum(slide.files))
+    return known

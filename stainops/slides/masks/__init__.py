@@ -1,0 +1,1 @@
+"""The masks of a slide: its background, tissue and artefacts."""

@@ -1,0 +1,1 @@
+"""The stored images of a slide: writing, reading and moving them."""

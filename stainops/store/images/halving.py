@@ -1,0 +1,106 @@
+"""Each level of a pyramid from the one above it, as the mean of each 2 x 2 pixels."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from stainops.stains.kernel import compiled, float16_bits, float16_value
+from stainops.store.layout import CHUNK, Block, Cell, Layout, Pixels, Planes
+
+
+class BlockPyramid:
+    """Takes the chunks of a block's first level in reading order, and emits those of all its levels.
+
+    Each chunk is halved at once, while it is still in the cache.
+    """
+
+    def __init__(
+        self, layout: Layout, block: Block, pixels: Pixels, emit: Callable[[int, Cell, Planes], None]
+    ) -> None:
+        self._layout = layout
+        self._pixels = pixels
+        self._emit = emit
+        self._levels = layout.levels_of(block)
+        # For each level, the row of chunks that the level above it is still filling in.
+        self._open: dict[int, dict[Cell, Planes]] = {level + 1: {} for level in self._levels}
+
+    def add(self, cell: Cell, chunk: Planes) -> None:
+        """`chunk` is whole, and glass beyond the image's edge. It is not kept, so it can be reused."""
+        self._add(self._levels.start, cell, chunk)
+
+    def finish(self) -> Planes:
+        """Emit what is left, and return the block's coarse chunk. The last level has none to speak of."""
+        for level in self._levels[1:]:
+            self._close_row(level)
+        return next(iter(self._open[self._levels.stop].values()), self._pixels.blank(1, 1))
+
+    def _add(self, level: int, cell: Cell, chunk: Planes) -> None:
+        self._emit(level, cell, chunk)
+        if level + 1 == self._layout.levels:
+            return
+        (row, lower), (column, right) = divmod(cell[0], 2), divmod(cell[1], 2)
+        parents = self._open[level + 1]
+        if parents and next(iter(parents))[0] != row:
+            self._close_row(level + 1)
+        if (row, column) not in parents:
+            parents[row, column] = self._pixels.blank()
+        box = self._layout.box(level, cell)
+        halve_into(chunk, box.width, box.height, parents[row, column], right * CHUNK // 2, lower * CHUNK // 2)
+
+    def _close_row(self, level: int) -> None:
+        for cell in sorted(self._open[level]):
+            self._add(level, cell, self._open[level].pop(cell))
+
+
+def halve_into(source: Planes, width: int, height: int, target: Planes, left: int, top: int) -> None:
+    """Halve the top left `width` x `height` pixels of `source` into `target` at (left, top).
+
+    A last odd row or column is averaged with itself, so that the image's edge does not fade.
+    """
+    if source.dtype == np.uint8:
+        _halve_levels(source, width, height, target, left, top)
+    else:
+        _halve_concentrations(source.view(np.uint16), width, height, target.view(np.uint16), left, top)
+
+
+def halve(planes: Planes) -> Planes:
+    channels, height, width = planes.shape
+    halved = np.empty((channels, (height + 1) // 2, (width + 1) // 2), planes.dtype)
+    halve_into(np.ascontiguousarray(planes), width, height, halved, 0, 0)
+    return halved
+
+
+@compiled
+def _mean_level(total: int) -> np.uint8:
+    # Ties go to the even side: rounding them all up would brighten every level a little more.
+    return np.uint8(np.uint16(np.uint16(total) + 1 + (np.uint16(total) >> 2 & 1)) >> 2)
+
+
+@compiled
+def _halve_levels(source: Planes, width: int, height: int, target: Planes, left: int, top: int) -> None:
+    totals = np.empty(width + 1, np.uint16)
+    for channel in range(len(source)):
+        for y in range(0, height, 2):
+            upper, lower = source[channel, y], source[channel, min(y + 1, height - 1)]
+            for x in range(width):
+                totals[x] = upper[x] + lower[x]
+            totals[width] = totals[width - 1]
+            row = target[channel, top + y // 2, left:]
+            for x in range((width + 1) // 2):
+                row[x] = _mean_level(totals[2 * x] + totals[2 * x + 1])
+
+
+@compiled
+def _halve_concentrations(
+    source: Planes, width: int, height: int, target: Planes, left: int, top: int
+) -> None:
+    totals = np.empty(width + 1, np.float32)
+    for channel in range(len(source)):
+        for y in range(0, height, 2):
+            upper, lower = source[channel, y], source[channel, min(y + 1, height - 1)]
+            for x in range(width):
+                totals[x] = float16_value(upper[x]) + float16_value(lower[x])
+            totals[width] = totals[width - 1]
+            row = target[channel, top + y // 2, left:]
+            for x in range((width + 1) // 2):
+                row[x] = float16_bits((totals[2 * x] + totals[2 * x + 1]) * np.float32(0.25))

@@ -1,0 +1,246 @@
+"""Read the pixels of a finished slide: from its shards, or computed afresh from its source.
+
+One slide's pixels at any level, from the store or, where it lacks them, from the source.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Literal, TypeVar, get_args
+
+import numpy as np
+
+from stainops.errors import DamagedError, MissingError, SetupError, StainopsError, outdated_index
+from stainops.formats.resampling import read_scaled
+from stainops.formats.slide import Box, Slide
+from stainops.slides import opening
+from stainops.stains.colour_map import ColourMap
+from stainops.storage import Location, concurrently
+from stainops.store.dataset import Dataset
+from stainops.store.images.halving import halve
+from stainops.store.images.shards import Shard, seal_of
+from stainops.store.layout import CHUNK, Block, Cell, ImageName, Layout, Pixels, Planes
+from stainops.store.records import Plan, Record
+
+Chunks = dict[ImageName, Planes]  # the same chunk of each image
+
+
+class StoredImage:
+    """One zarr image of one slide. Unlike a plain zarr reader, it knows a lost shard from unwritten glass."""
+
+    def __init__(self, folder: Location, record: Record, layout: Layout, pixels: Pixels) -> None:
+        """`folder` is the slide's."""
+        self.layout = layout
+        self.pixels = pixels
+        self._folder = folder
+        self._record = record
+        self._shards: dict[tuple[Block, int], Shard] = {}
+
+    def shard(self, block: Block, level: int) -> Shard:
+        if (block, level) not in self._shards:
+            key = f"{self.pixels.name}/{block.shard_key(level)}"
+            seal = seal_of(self._record.key, key) if self._record.conventions.is_sealed else b""
+            self._shards[block, level] = Shard(self._folder / key, self.layout.shard_shape(level), seal)
+        return self._shards[block, level]
+
+    def read(self, level: int, box: Box) -> Planes:
+        """(c, y, x) pixels of a level. What lies outside the image is glass."""
+        planes = self.pixels.blank(box.width, box.height)
+        by_block = defaultdict(list)
+        for cell in kept_chunks(self.layout, level, box):
+            by_block[self.layout.block_of(level, cell)].append(cell)
+        for block, cells in by_block.items():
+            for cell, chunk in zip(cells, self._chunks(self.shard(block, level), cells), strict=True):
+                paste_chunk(chunk, cell, planes, box)
+        return planes
+
+    def _chunks(self, shard: Shard, cells: Sequence[Cell]) -> Iterator[Planes]:
+        try:
+            yield from map(self.pixels.decompress, shard.read(cells))
+        except (DamagedError, MissingError) as error:
+            cause = "it is missing" if isinstance(error, MissingError) else error
+            raise DamagedError(f"cannot read {shard.file}: {cause}; run `stainops verify --repair`") from None
+
+
+def stored_images(folder: Location, plan: Plan) -> dict[ImageName, StoredImage]:
+    """The images that a slide has in its `folder`, without loss."""
+    layout, stains = plan.layout(), plan.profile.matrix.shape[1]
+    return {
+        name: StoredImage(folder, plan.record, layout, Pixels.of(name, stains))
+        for name in get_args(ImageName)
+        if name in plan.record.outputs
+    }
+
+
+def transformed_chunks(
+    slide: Slide,
+    record: Record,
+    colour_map: ColourMap,
+    layout: Layout,
+    cells: Sequence[Cell],
+    images: Collection[Pixels],
+) -> Iterator[tuple[Cell, Chunks]]:
+    """Level 0's chunks, given in reading order, from the source. The arrays are reused at each step."""
+    chunks = {pixels.name: pixels.blank() for pixels in images}
+    concentrations = chunks.get("concentrations", np.empty((0, CHUNK, CHUNK), np.float16))
+    normalized = chunks.get("normalized", np.empty((0, CHUNK, CHUNK), np.uint8))
+    runs = _runs(cells)
+    boxes = [layout.box(0, run[0], len(run)) for run in runs]
+    for run, rgb in zip(
+        runs, read_scaled(slide, record.downsample, boxes, record.conventions.filter), strict=True
+    ):
+        for left, cell in zip(range(0, rgb.shape[1], CHUNK), run, strict=True):
+            if min(rgb.shape[0], rgb.shape[1] - left) < CHUNK:
+                for pixels in images:
+                    chunks[pixels.name].fill(pixels.glass)
+            colour_map.fill(rgb, left, concentrations, normalized)
+            yield cell, chunks
+
+
+def kept_chunks(layout: Layout, level: int, box: Box) -> list[Cell]:
+    """The written chunks that a box of a level touches, in reading order."""
+    kept = layout.kept_at(level)
+    rows = range(max(box.y // CHUNK, 0), min((box.y + box.height - 1) // CHUNK + 1, kept.shape[0]))
+    columns = range(max(box.x // CHUNK, 0), min((box.x + box.width - 1) // CHUNK + 1, kept.shape[1]))
+    return [cell for cell in itertools.product(rows, columns) if kept[cell]]
+
+
+def paste_chunk(chunk: Planes, cell: Cell, planes: Planes, box: Box) -> None:
+    """Copy the part of a chunk that lies in `box` to `planes`, which holds that box."""
+    y, x = cell[0] * CHUNK - box.y, cell[1] * CHUNK - box.x
+    target = planes[:, max(y, 0) : y + CHUNK, max(x, 0) : x + CHUNK]
+    target[:] = chunk[:, max(-y, 0) :, max(-x, 0) :][:, : target.shape[1], : target.shape[2]]
+
+
+def _runs(cells: Sequence[Cell]) -> list[list[Cell]]:
+    """Neighbours along a row, which are read as one box."""
+    runs: list[list[Cell]] = []
+    for row, column in cells:
+        if not runs or runs[-1][-1] != (row, column - 1):
+            runs.append([])
+        runs[-1].append((row, column))
+    return runs
+
+
+T = TypeVar("T")
+R = TypeVar("R")
+Readable = Literal["normalized", "concentrations", "raw"]
+
+_WINDOW = 2048  # the side of the most of level 0 that is held at once
+
+
+def needs_source(image: Readable, outputs: Collection[str]) -> bool:
+    return image == "raw" or not (image in outputs or "concentrations" in outputs)
+
+
+class SourcePixels:
+    """The pixels that a run stores of a slide with this plan, computed from its source."""
+
+    def __init__(self, plan: Plan, colour_map: ColourMap) -> None:
+        self.record, self.layout, self.colour_map = plan.record, plan.layout(), colour_map
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_source"}
+
+    def read(self, image: Readable, level: int, box: Box) -> Planes:
+        """(c, y, x) pixels of a box within a level."""
+        if image == "raw":
+            return _vouched(lambda: self._raw(level, box), self.record.unchanged_source)
+        return self._computed(image, level, box)
+
+    def url(self, image: Readable) -> str:
+        """Where an image is read from."""
+        return self.record.source
+
+    def each(self, image: Readable, read: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Map reads of an image: side by side if they wait on a network."""
+        return concurrently(read, items) if "://" in self.url(image) else list(map(read, items))
+
+    @cached_property
+    def _source(self) -> Slide:
+        return opening.open_slide(self.record.unchanged_source())
+
+    def _raw(self, level: int, box: Box) -> Planes:
+        filter = "area" if level else self.record.conventions.filter  # as the stored levels are made
+        rgb = next(read_scaled(self._source, self.record.downsample * 2**level, [box], filter))
+        return np.ascontiguousarray(rgb.transpose(2, 0, 1))
+
+    def _computed(self, output: ImageName, level: int, box: Box) -> Planes:
+        """Level 0 is transformed and then halved, as in a run: the other order gives other colours."""
+        pixels = Pixels.of(output, self.colour_map.channels)
+        planes = pixels.blank(box.width, box.height)
+        side = max(_WINDOW >> level, 1)
+        for top, left in itertools.product(range(0, box.height, side), range(0, box.width, side)):
+            target = planes[:, top : top + side, left : left + side]
+            x, y = (box.x + left) << level, (box.y + top) << level
+            width = min(target.shape[2] << level, self.layout.width - x)
+            height = min(target.shape[1] << level, self.layout.height - y)
+            if kept_chunks(self.layout, 0, finest := Box(x, y, width, height)):
+                window = self._finest(pixels, finest)
+                for _ in range(level):
+                    window = halve(window)
+                target[:] = window
+        return planes
+
+    def _finest(self, pixels: Pixels, box: Box) -> Planes:
+        outputs = self.record.outputs
+        if pixels.name == "normalized" and "concentrations" in outputs and "normalized" not in outputs:
+            return self.colour_map.paint(self.read("concentrations", 0, box))
+        return _vouched(lambda: self._transformed(pixels, box), self.record.unchanged_source)
+
+    def _transformed(self, pixels: Pixels, box: Box) -> Planes:
+        planes, cells = pixels.blank(box.width, box.height), kept_chunks(self.layout, 0, box)
+        for cell, chunks in transformed_chunks(
+            self._source, self.record, self.colour_map, self.layout, cells, [pixels]
+        ):
+            paste_chunk(chunks[pixels.name], cell, planes, box)
+        return planes
+
+
+class SlidePixels(SourcePixels):
+    """Reads a finished slide as it was when opened, or raises. It holds no open file."""
+
+    def __init__(self, dataset: Dataset, slide_id: str, key: str | None = None) -> None:
+        """`key` is the one that the slide must still have."""
+        self._dataset = dataset
+        self._marker = dataset.record_file(slide_id)
+        self._marker_seen = self._marker.entry()
+        plan = dataset.finished(slide_id)
+        if key not in (None, plan.record.key):
+            raise outdated_index(slide_id, "has been replaced")
+        super().__init__(plan, dataset.manifest.colour_map(plan.profile))
+        self._stored = stored_images(dataset.folder(slide_id), plan)
+
+    def read(self, image: Readable, level: int, box: Box) -> Planes:
+        if image in self._stored:
+            return _vouched(lambda: self._stored[image].read(level, box), self._check_record)
+        return super().read(image, level, box)
+
+    def url(self, image: Readable) -> str:
+        return super().url(image) if needs_source(image, self.record.outputs) else self._marker.parent.url
+
+    @cached_property
+    def _source(self) -> Slide:
+        return self._dataset.open_source(self.record)
+
+    def _check_record(self) -> None:
+        if (entry := self._marker.entry()) != self._marker_seen:
+            now, then = self._dataset.record(self.record.slide_id), self.record
+            if now is None or (now.key, now.fitted_version) != (then.key, then.fitted_version):
+                raise SetupError(
+                    f"{then.slide_id} has changed since it was opened; open it again, "
+                    "after `stainops tiles` if you read it by tiles"
+                )
+            self._marker_seen = entry
+
+
+def _vouched(read: Callable[[], Planes], check: Callable[[], object]) -> Planes:
+    """The check comes after the read, to catch a change during it, and may explain why a read failed."""
+    try:
+        planes = read()
+    except StainopsError:
+        check()
+        raise
+    check()
+    return planes

@@ -1,0 +1,222 @@
+"""An image as sharded OME-Zarr, without loss. A block's files are its shards, in their final place.
+
+The image of a slide of patches: one level in one shard, so that objects do not grow with patches.
+
+A file has one writer, so each block leaves its chunks in a *part*, and `finish` only copies bytes.
+
+The zarr.json documents of one image, as zarr writes and reads them.
+
+zarr works on a store in memory, since on a real one it asks what exists before each write. It is imported
+only when it is needed, which saves a run with nothing to do a fifth of a second.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stainops.errors import DamagedError, MissingError
+from stainops.formats.slide import Box
+from stainops.stains.density import Mask
+from stainops.storage import Location
+from stainops.store.images.halving import halve_into
+from stainops.store.images.reading import StoredImage
+from stainops.store.images.shards import Checksummed, Shard, seal_of, with_checksum
+from stainops.store.images.writer import Damage, EncodedLevels, Files, Writer, write_files
+from stainops.store.layout import (
+    BLOCK_BYTES,
+    BLOCK_CHUNKS,
+    CHUNK,
+    COMPRESSOR,
+    EFFORT,
+    Block,
+    Cell,
+    Layout,
+    Pixels,
+    Planes,
+)
+from stainops.store.records import Record, image_attributes
+
+_AT_ONCE = 4  # shards in memory
+
+
+class ZarrWriter(Writer):
+    @cached_property
+    def image(self) -> StoredImage:
+        return StoredImage(self.place.parent, self.record, self.layout, self.pixels)
+
+    @property
+    def workspace(self) -> Location:
+        return self.place.parent
+
+    def files(self, block: Block) -> list[Location]:
+        return [self.image.shard(block, level).file for level in self.layout.levels_of(block)]
+
+    def encode(self, chunk: Planes, box: Box) -> bytes:
+        return self.pixels.compress(chunk)
+
+    def pack(self, block: Block, levels: EncodedLevels, coarse: Planes) -> Files:
+        shards = {level: self.image.shard(block, level) for level in levels}
+        return {shard.file: shard.assemble(levels[level]) for level, shard in shards.items()}
+
+    def coarse_chunk(self, block: Block) -> Planes:
+        level = self.layout.levels_of(block)[-1]
+        width, height = self.layout.size(level)
+        x, y = 2 * CHUNK * block.column, 2 * CHUNK * block.row
+        box = Box(x, y, min(2 * CHUNK, width - x), min(2 * CHUNK, height - y))
+        coarse = self.pixels.blank()
+        halve_into(self.image.read(level, box), box.width, box.height, coarse, 0, 0)
+        return coarse
+
+    def finish(self) -> None:
+        self.redescribe()
+
+    def redescribe(self) -> None:
+        write_files({file: [content] for file, content in self._documents().items()})
+
+    def written_chunks(self) -> dict[int, Mask]:
+        present = {entry.location for entry in self.place.entries()}
+        whole = replace(self.layout, kept=np.ones_like(self.layout.kept))
+        written = {level: np.zeros_like(whole.kept_at(level)) for level in range(whole.levels)}
+
+        def note(block: Block, level: int) -> None:
+            if (shard := self.image.shard(block, level)).file in present:
+                with suppress(DamagedError):
+                    for cell in whole.chunks(block, level):
+                        written[level][cell] = shard.holds(cell)
+
+        self.place.each(lambda shard: note(*shard), whole.shards())
+        return written
+
+    def find_damage(self, *, quick: bool) -> list[Damage]:
+        found = self.place.each(lambda item: _check_document(*item), self._documents().items())
+        return [*filter(None, found), *self._damaged_shards(quick=quick)]
+
+    def _damaged_shards(self, *, quick: bool) -> list[Damage]:
+        present = {entry.location for entry in self.place.entries()}
+
+        def check_shard(block: Block, level: int) -> Damage | None:
+            shard = self.image.shard(block, level)
+            if shard.file not in present:
+                return Damage(shard.file, "it is missing", [block])
+            try:
+                if not quick:
+                    deque(shard.read_whole(self.layout.chunks(block, level)), maxlen=0)
+            except DamagedError as error:
+                return Damage(shard.file, str(error), [block])
+            return None
+
+        found, shards = [], self.layout.shards()
+        for start in range(0, len(shards), _AT_ONCE):
+            found += self.place.each(lambda shard: check_shard(*shard), shards[start : start + _AT_ONCE])
+        return [damage for damage in found if damage]
+
+    def _documents(self) -> dict[Location, bytes]:
+        documents = metadata_documents(self.record, self.layout, self.pixels)
+        return {self.place / key: content for key, content in documents.items()}
+
+
+def _check_document(file: Location, expected: bytes) -> Damage | None:
+    is_intact = mean_the_same(file.read_if_present() or b"", expected)
+    return None if is_intact else Damage(file, "it is missing or altered")
+
+
+class OneShardWriter(ZarrWriter):
+    @property
+    def workspace(self) -> Location:
+        return self.scratch / self.pixels.name
+
+    def files(self, block: Block) -> list[Location]:
+        return [self._part(block).file]
+
+    def pack(self, block: Block, levels: EncodedLevels, coarse: Planes) -> Files:
+        part = self._part(block)
+        return {part.file: part.assemble(levels[0])}
+
+    def coarse_chunk(self, block: Block) -> Planes:
+        return self.pixels.blank(1, 1)  # there is no coarser level
+
+    def finish(self) -> None:
+        if any(self.workspace.entries()):  # a repair of the documents alone has no parts
+            self._shard.file.write_stream(self._shard.streamed(self._chunks_of_parts()))
+        self.redescribe()
+
+    def written_chunks(self) -> dict[int, Mask]:
+        return {0: np.ones_like(self.layout.kept)}
+
+    def _damaged_shards(self, *, quick: bool) -> list[Damage]:
+        shard, blocks = self._shard, self.layout.all_blocks()
+        try:
+            if (entry := shard.file.entry()) is None:
+                raise DamagedError("it is missing")
+            if not quick and entry.size != shard.length:
+                raise DamagedError("its length is wrong")
+            for block in () if quick else blocks:
+                deque(shard.read(self.layout.chunks(block, 0)), maxlen=0)
+        except DamagedError as error:
+            return [Damage(shard.file, str(error), blocks)]
+        return []
+
+    @property
+    def _shard(self) -> Shard:
+        return self.image.shard(self.layout.top, 0)
+
+    def _part(self, block: Block) -> Shard:
+        seal = seal_of(self.record.key, f"{self.pixels.name}/parts/{block.name}")
+        return Shard(self.workspace / block.name, (BLOCK_CHUNKS, BLOCK_CHUNKS), seal)
+
+    def _chunks_of_parts(self) -> Iterator[tuple[Cell, Checksummed]]:
+        for block in self.layout.all_blocks():
+            part, cells = self._part(block), self.layout.chunks(block, 0)
+            try:
+                yield from zip(cells, map(with_checksum, part.read_whole(cells)), strict=True)
+            except (DamagedError, MissingError):
+                part.file.delete()  # so that the next try writes it again
+                raise DamagedError("a part of it was damaged while it was being written; run again") from None
+
+
+def metadata_documents(record: Record, layout: Layout, pixels: Pixels) -> dict[str, bytes]:
+    """By key under the image's folder."""
+    import zarr
+    from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, ShardingCodec
+
+    blosc = BloscCodec(cname=COMPRESSOR, clevel=EFFORT, shuffle="bitshuffle", blocksize=BLOCK_BYTES)
+    sharding = ShardingCodec(
+        chunk_shape=(pixels.channels, CHUNK, CHUNK),
+        codecs=[BytesCodec(endian="little"), blosc, Crc32cCodec()],
+        index_location="end" if record.conventions.is_sealed else "start",
+    )
+    store: dict[str, Any] = {}
+    group = zarr.create_group(store, zarr_format=3, attributes=image_attributes(record, pixels.name))
+    for level in range(layout.levels):
+        width, height = layout.size(level)
+        group.create_array(
+            str(level),
+            shape=(pixels.channels, height, width),
+            dtype=pixels.dtype,
+            fill_value=pixels.glass,
+            dimension_names=["c", "y", "x"],
+            chunks=(pixels.channels, *(CHUNK * chunks for chunks in layout.shard_shape(level))),
+            serializer=sharding,
+            compressors=None,
+        )
+    return {key: content.to_bytes() for key, content in store.items()}
+
+
+def mean_the_same(found: bytes, expected: bytes) -> bool:
+    """Releases of zarr spell one document in different ways."""
+    try:
+        return found == expected or _parsed(found) == _parsed(expected)
+    except (ValueError, KeyError, TypeError, AttributeError, FileNotFoundError):
+        return False
+
+
+def _parsed(content: bytes) -> Any:
+    import zarr
+    from zarr.buffer.cpu import Buffer
+
+    return zarr.open({"zarr.json": Buffer.from_bytes(content)}, mode="r", zarr_format=3).metadata

@@ -1,0 +1,1 @@
+"""The tile index: each tile's position, scores, label and split."""

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+from stainops import TileDataset, write_tiles
+from stainops.errors import SetupError
+from stainops.tiles.targets import Target
+from tests.support.cohort import index
+from tests.support.slide_rows import slide_row
+
+
+def by_patient(tiles):
+    return {tiles.tile(number).patient: tiles[number][1] for number in range(len(tiles))}
+
+
+def rows(*cells):
+    return [
+        slide_row(f"s{n}", columns=dict(zip("te", own.split("|"), strict=False)))
+        for n, own in enumerate(cells)
+    ]
+
+
+def test_a_class(dest):
+    write_tiles(dest, target="grade")
+    tiles = TileDataset(dest)
+    assert tiles.classes == ["1", "2"]
+    assert by_patient(tiles) == {"p0": 1, "p1": 1, "p2": 0, "p3": 1, "p4": 0, "p5": 1}
+
+
+def test_a_number_serves_only_the_slides_that_have_one(dest):
+    write_tiles(dest, target="age")
+    tiles = TileDataset(dest)
+    assert by_patient(tiles) == {"p0": 70.5, "p1": 51, "p2": 52, "p3": 53, "p4": 54}
+    assert tiles[0][1].dtype == tiles.labels.dtype == np.float32
+    assert index(dest).query("patient == 'p5'").value.isna().all()
+
+
+def test_a_time_and_an_event(dest):
+    write_tiles(dest, target="months, died")
+    served = {patient: label.tolist() for patient, label in by_patient(TileDataset(dest)).items()}
+    assert served == {"p0": [3, 1]} | {f"p{n}": [10 * n, n % 2] for n in range(1, 6)}
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind"),
+    [
+        (["1", "2", "3.0"], "class"),
+        (["low", "high", "2.5"], "class"),
+        (["0,5", "1", "[Not Available]"], "number"),
+        ([*map(str, range(11)), ">89"], "number"),
+    ],
+)
+def test_a_columns_kind_follows_its_values(cells, kind):
+    assert Target.of("t", None, rows(*cells)).kind == kind
+
+
+def test_survival_as_registries_write_it():
+    slides = rows("12,5|1:DECEASED", "3e1|Alive", "7|TRUE", "7|0.0", "'--|Dead", "9|")
+    cells = map(Target.of("T,E", None, slides).cells, slides)
+    expected = [(12.5, True), (30, False), (7, True), (7, False), (None, None), (None, None)]
+    assert [(own.get("value"), own.get("event")) for own in cells] == expected
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"),
+    [("1,234|1", "thousands"), (">89|1", "not a number"), ("-3|1", "negative"), ("3|2", "neither 1")],
+)
+def test_a_doubtful_cell_is_refused_with_its_slide(cell, cause):
+    with pytest.raises(SetupError, match=f"s0.*{cause}"):
+        Target.of("t,e", None, slides := rows(cell)).strata(slides)
