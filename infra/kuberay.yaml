@@ -31,7 +31,7 @@ spec:
           seccompProfile: { type: RuntimeDefault }
         containers:
           - name: ray-head
-            image: &image stainops:0.1.0
+            image: &image stainops:0.3.0
             securityContext: &unprivileged
               allowPrivilegeEscalation: false
               capabilities: { drop: [ALL] }
@@ -93,7 +93,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: prefect-worker
-          image: stainops:0.1.0
+          image: stainops:0.3.0
           command: [stainops, serve]
           args:
             - s3://slides

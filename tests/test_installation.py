@@ -2,8 +2,15 @@
 
 import os
 import pkgutil
+import re
 import subprocess
 import sys
+import tomllib
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import stainops
 from stainops.flows.service import SERVER_SETTINGS
@@ -35,3 +42,13 @@ def test_what_the_engine_and_the_service_name_in_ray_and_prefect_exists(tmp_path
     subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"PREFECT_HOME": str(tmp_path)}, check=True
     )
+
+
+def test_every_dependency_is_imported():
+    source = "".join(path.read_text("utf-8") for path in Path(stainops.__path__[0]).rglob("*.py"))
+    providers = metadata.packages_distributions()
+    modules = re.findall(r"(?m)^\s*(?:from|import) (\w+)", source)
+    used = {canonicalize_name(name) for module in modules for name in providers.get(module, [])}
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
+    required = {canonicalize_name(Requirement(line).name) for line in project["dependencies"]}
+    assert required - used == {"openslide-bin"}  # the library that openslide-python loads

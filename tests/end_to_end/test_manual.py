@@ -1,5 +1,6 @@
 """The demo, and the examples of the docs on what it writes."""
 
+import doctest
 import os
 import pty
 import re
@@ -10,9 +11,11 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
+import stainops
 from tests.support.commands import finish, start
 
 ROOT = Path(__file__).parents[2]
@@ -70,6 +73,30 @@ def test_the_examples_run(page, demo, tmp_path, monkeypatch):
         else:
             ended = subprocess.run(["bash", "-ec", INLINE + code], capture_output=True, text=True)
             assert ended.returncode == 0, f"{code}\n{ended.stderr}"
+
+
+@pytest.fixture(scope="module")
+def indexed_demo(demo, tmp_path_factory):
+    dest = shutil.copytree(
+        demo[0] / "demo", tmp_path_factory.mktemp("indexed") / "demo", copy_function=os.link
+    )
+    stainops.write_tiles(dest, size=224)
+    return dest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", stainops.__all__)
+def test_each_exported_name_has_an_example_that_gives_what_it_shows(
+    name, indexed_demo, tmp_path, monkeypatch
+):
+    text = getattr(stainops, name).__doc__
+    if "facebook/" in text and not os.environ.get("STAINOPS_TEST_MODELS"):
+        pytest.skip("needs facebook/dinov2-small in the Hugging Face cache: set STAINOPS_TEST_MODELS")
+    shutil.copytree(indexed_demo, tmp_path / "demo", copy_function=os.link)
+    monkeypatch.chdir(tmp_path)
+    example = doctest.DocTestParser().get_doctest(text, {"stainops": stainops, "np": np}, name, None, None)
+    assert any(step.want for step in example.examples)
+    assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example).failed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

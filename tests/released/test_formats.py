@@ -34,6 +34,15 @@ def frozen(request, tmp_path):
     return unpacked(request.param, tmp_path)
 
 
+def assert_is_normalized(stored, source, dest, slide_id):
+    """The stored pixels are what the slide's profile makes of its source, which is far from the source."""
+    manifest, profile = Dataset.open(dest).manifest, stainops.open_slide(dest, slide_id).record.profile
+    expected = stainops.normalize(source, profile, manifest.reference, match=manifest.settings.match)
+    stored = stored.transpose(1, 2, 0).astype(int)
+    assert np.abs(stored - expected).max() <= 1
+    assert np.abs(stored - source).mean() > 5
+
+
 def test_every_pixel_and_tile_is_read(frozen):
     findings = verify(Dataset.open(frozen / "out"))
     assert {finding.slide_id: finding.damage for finding in findings} == {name: [] for name in DONE}
@@ -44,6 +53,8 @@ def test_every_pixel_and_tile_is_read(frozen):
             assert len(getattr(slide, image)) == len(group[image])
             for number, level in enumerate(getattr(slide, image)):
                 np.testing.assert_array_equal(level[:], group[f"{image}/{number}"][:])
+    source = tifffile.imread(frozen / "in/a/small.tiff")
+    assert_is_normalized(plain["a/small.tiff"]["normalized/0"][:], source, frozen / "out", "a/small.tiff")
 
     tiles = stainops.TileDataset(frozen / "out")
     assert tiles.classes == ["normal", "tumour"]
@@ -67,7 +78,7 @@ def test_what_format_2_added_is_read(tmp_path):
     assert [label for _, label in patches] == [0, 1] * 3
     for number, (image, _) in enumerate(patches):
         source = np.asarray(Image.open(folder / f"patches/{number}.png"))
-        assert np.corrcoef(image[1].ravel(), source[..., 1].ravel())[0, 1] > 0.9
+        assert_is_normalized(image, source, folder / "patches-out", "one")
 
 
 def test_a_run_adds_to_it_and_redoes_nothing(frozen, s3, bucket):
