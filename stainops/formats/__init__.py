@@ -1,1 +1,1 @@
-"""Files to pixels: the readers, their limits, and resampling."""
+"""Readers that turn slide files into pixels, with their size limits and resampling."""

@@ -1,12 +1,13 @@
-"""From the samples that a codec gives to 8-bit RGB.
+"""Decoding of JPEG and JPEG 2000 streams, and conversion of decoded samples to 8-bit RGB.
 
-JPEG and JPEG 2000 streams, decoded so that damage is an error and a header cannot claim all memory.
+The decoders treat damage as an error, and check a stream's size first so that it cannot exhaust memory. They
+return `Samples`, which a `ColourSpace` converts.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import imagecodecs
 import numpy as np
@@ -17,39 +18,51 @@ from stainops.errors import UnreadableError
 from stainops.stains.density import RGB
 
 Samples = NDArray[Any]
-"""Unsigned integers, (y, x, sample)."""
+"""A decoded image of unsigned integers, with shape (height, width, samples per pixel)."""
 Model = Literal["rgb", "ycbcr", "cmyk", "palette"]
 
-ICC_TREATMENT = "embedded, not applied"
-
 _CAMERA_DEPTHS = (8, 10, 12, 14, 16)
-_BRIGHT, _BRIGHT_SHARE = 100, 0.1
+_BRIGHT, _BRIGHT_SHARE = 100, 0.1  # In brightfield, over this share of pixels is above this value.
 _BAND_PIXELS = 1 << 19
 _NEUTRAL_YCBCR = np.array([0, 128, 128], np.float32)
 _FROM_YCBCR = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
 
+Stream = bytes | memoryview
+
+_START_OF_IMAGE, END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
+_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_LOSSLESS_FRAME, _START_OF_SCAN = 0xC3, 0xDA
+_ADOBE_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
+_OUTPUT_MODES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
+_DAMAGE_WARNINGS = ("Corrupt JPEG data", "Premature end")
+_CODESTREAM, _CODING_STYLE = b"\xff\x4f\xff\x51", b"\xff\x52"
+
+_T = TypeVar("_T")
+
 
 @dataclass(frozen=True, eq=False)
 class ColourSpace:
-    """What an image's samples mean."""
+    """The meaning of an image's samples: their colour model, bit depth and alpha."""
 
     model: Model = "rgb"
     bits: int = 8
-    """Those in use, which may be fewer than are stored."""
+    """The number of bits in use per sample, which may be fewer than are stored."""
     alpha: Literal["straight", "premultiplied"] | None = None
     palette: NDArray[np.uint8] | None = None
 
-    def describes(self, samples: Samples) -> bool:
-        least = {"palette": 1, "cmyk": 4}.get(self.model, 3)
+    def matches(self, samples: Samples) -> bool:
+        """Return whether `samples` has enough channels, and a suitable dtype, for this colour space."""
+        min_samples = {"palette": 1, "cmyk": 4}.get(self.model, 3)
         is_deep_enough = self.model == "palette" or samples.itemsize * 8 >= self.bits
-        return samples.shape[2] >= least and samples.dtype.kind == "u" and is_deep_enough
+        return samples.shape[2] >= min_samples and samples.dtype.kind == "u" and is_deep_enough
 
     def to_rgb(self, samples: Samples) -> RGB:
+        """Return the samples as 8-bit RGB, composited on white. 8-bit RGB input is not copied."""
         if self.model == "rgb" and samples.dtype == np.uint8 and samples.shape[2] == 3:
             return samples
         rgb = np.empty((*samples.shape[:2], 3), np.uint8)
         rows = max(_BAND_PIXELS // samples.shape[1], 1)
-        for top in range(0, len(samples), rows):  # in bands, as the temporaries are several times larger
+        for top in range(0, len(samples), rows):  # Bands bound the memory of the larger temporary arrays.
             rgb[top : top + rows] = self._convert(samples[top : top + rows])
         return rgb
 
@@ -68,7 +81,7 @@ class ColourSpace:
         elif self.model == "cmyk":
             light = 255 - colour.astype(np.uint16)
             colour = (light[..., :3] * light[..., 3:] + 127) // 255
-        if self.alpha is None or samples.shape[2] == count:  # WebP drops an alpha that is all opaque
+        if self.alpha is None or samples.shape[2] == count:  # WebP omits a fully opaque alpha channel.
             return colour
         opacity = np.minimum(samples[..., count : count + 1] >> (self.bits - 8), 255).astype(np.uint16)
         if opacity.min() == 255:
@@ -79,105 +92,109 @@ class ColourSpace:
 
 
 def bits_in_use(brightest: int) -> int:
-    """The depth of the camera behind 16-bit samples. Brightfield always has pixels near full scale."""
+    """Return the bit depth of the camera, given the brightest of some samples that are stored as 16 bits.
+
+    This works because a brightfield image always has pixels near full scale.
+    """
     return next(bits for bits in _CAMERA_DEPTHS if brightest < 1 << bits)
 
 
 def is_brightfield(rgb: RGB) -> bool:
-    """Whether some pixels are bright in all three channels at once. In fluorescence next to none are."""
+    """Return whether enough pixels are bright in all three channels. In fluorescence almost none are."""
     return bool(np.mean(rgb[::4, ::4].min(axis=2) > _BRIGHT) > _BRIGHT_SHARE)
 
 
-Stream = bytes | memoryview
-
-START_OF_IMAGE, END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
-_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_LOSSLESS_FRAME, _START_OF_SCAN = 0xC3, 0xDA
-_ADOBE_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
-_OUTPUTS = {1: "GRAY", 3: "RGB", 4: "CMYK"}
-_DAMAGE = ("Corrupt JPEG data", "Premature end")
-_CODESTREAM, _CODING_STYLE = b"\xff\x4f\xff\x51", b"\xff\x52"
+def in_rgb_order(channels: Sequence[_T], names: Sequence[str]) -> Sequence[_T]:
+    """Return the channels in RGB order if their names are those colours, and otherwise unchanged."""
+    initials = [name[:1].lower() for name in names]
+    if sorted(initials) != list("bgr"):
+        return channels
+    return [channels[initials.index(colour)] for colour in "rgb"]
 
 
 def decode_jpeg(
-    stream: Stream, largest: tuple[int, int], tables: bytes = b"", is_rgb: bool = False
+    stream: Stream, max_shape: tuple[int, int], tables: bytes = b"", is_rgb: bool = False
 ) -> Samples:
-    """Decode a stream of at most `largest` (height, width).
+    """Decode a JPEG stream whose (height, width) is at most `max_shape`.
 
-    `tables` is the stream that holds the tables shared by all tiles. `is_rgb` says that the container
-    calls the components RGB, which holds unless the stream itself says otherwise.
+    `tables` is the stream that holds the tables shared by all tiles. `is_rgb` means that the container
+    declares the components to be RGB; the stream's own markers take precedence.
     """
-    *segments, scan = _jpeg_parts(stream)
-    frame = next(segment for segment in segments if segment[1] in _FRAMES)
+    *segments, scan = _jpeg_segments(stream)
+    frame = next(segment for segment in segments if segment[1] in _FRAME_MARKERS)
     bits, height, width, components = struct.unpack_from(">BHHB", frame, 4)
-    _check_size(height, width, largest)
+    _check_size(height, width, max_shape)
     is_subsampled = len(set(frame[11::3])) > 1
     colours = _ADOBE_RGB if is_rgb and components == 3 and not is_subsampled else b""
-    complete = b"".join((START_OF_IMAGE, colours, tables[2 : tables.rfind(END_OF_IMAGE)], *segments, scan))
+    complete = b"".join((_START_OF_IMAGE, colours, tables[2 : tables.rfind(END_OF_IMAGE)], *segments, scan))
     if bits == 8 and frame[1] != _LOSSLESS_FRAME:
-        # libjpeg only warns of damage, and makes up the rest. simplejpeg passes the warning on.
+        # On damaged data libjpeg only warns, and invents pixels. simplejpeg raises the warning.
         try:
-            return simplejpeg.decode_jpeg(complete, _OUTPUTS[components], strict=True)
+            return simplejpeg.decode_jpeg(complete, _OUTPUT_MODES[components], strict=True)
         except ValueError as error:
-            if any(words in str(error) for words in _DAMAGE):
+            if any(words in str(error) for words in _DAMAGE_WARNINGS):
                 raise
-    # What remains is valid but rare, such as 12 bits or an odd subsampling.
-    if not _has_end(scan):
+    # imagecodecs decodes the rare but valid variants, such as 12 bits or an unusual subsampling.
+    if not _has_end_marker(scan):
         raise ValueError("ends early")
     return np.atleast_3d(imagecodecs.jpeg8_decode(complete))
 
 
-def is_whole_jpeg(stream: Stream) -> bool:
-    *_, scan = _jpeg_parts(stream)
-    return _has_end(scan)
+def is_complete_jpeg(stream: Stream) -> bool:
+    *_, scan = _jpeg_segments(stream)
+    return _has_end_marker(scan)
 
 
-def _jpeg_parts(stream: Stream) -> Iterator[Stream]:
-    """The segments of the header, without the harmless stray bytes between them, and then all the rest."""
-    if stream[:2] != START_OF_IMAGE:
-        raise ValueError("not a JPEG stream")
-    at = 2
-    while True:
-        marker = stream[at + 1]
-        if stream[at] != 0xFF or marker in (0x00, 0xFF):
-            at += 1
-        elif marker == _START_OF_SCAN:
-            yield stream[at:]
-            return
-        else:
-            start, at = at, at + 2 + (stream[at + 2] << 8 | stream[at + 3])
-            yield stream[start:at]
+def decode_jpeg2000(stream: Stream, max_shape: tuple[int, int], is_ycbcr: bool = False) -> Samples:
+    """Decode a JPEG 2000 stream whose (height, width) is at most `max_shape`.
 
-
-def decode_jpeg2000(stream: Stream, largest: tuple[int, int], is_ycbcr: bool = False) -> Samples:
-    """`is_ycbcr` says that the components are YCbCr although the stream does not, as in Aperio's 33003."""
+    `is_ycbcr` means that the components are YCbCr although the stream does not declare it, as in Aperio's
+    compression 33003.
+    """
     stream = bytes(stream)
     start = stream.index(_CODESTREAM)
     right, bottom, left, top = struct.unpack_from(">4I", stream, start + 8)
     (components,) = struct.unpack_from(">H", stream, start + 40)
-    _check_size(bottom - top, right - left, largest)
-    if components > 4 or not _has_end(stream):
+    _check_size(bottom - top, right - left, max_shape)
+    if components > 4 or not _has_end_marker(stream):
         raise ValueError("not a whole colour image")
     samples = np.atleast_3d(imagecodecs.jpeg2k_decode(stream, planar=False, numthreads=1))
-    # The codec takes subsampled components for YCbCr by itself, and a JP2 wrapper names its colours.
+    # The codec has already converted YCbCr if it is subsampled, or if a JP2 wrapper declares it.
     is_converted = start > 0 or max(stream[start + 43 : start + 42 + 3 * components : 3]) > 1
     return ColourSpace("ycbcr").to_rgb(samples) if is_ycbcr and not is_converted else samples
 
 
 def has_colour_transform(stream: Stream) -> bool:
-    """Whether a JPEG 2000 stream says that its components are YCbCr, which its decoder then converts."""
+    """Return whether a JPEG 2000 stream declares YCbCr components, which its decoder then converts."""
     stream = bytes(stream)
-    at = stream.index(_CODESTREAM) + 2
-    while stream[at : at + 2] != _CODING_STYLE:
-        at += 2 + struct.unpack_from(">H", stream, at + 2)[0]
-    return bool(stream[at + 8])
+    offset = stream.index(_CODESTREAM) + 2
+    while stream[offset : offset + 2] != _CODING_STYLE:
+        offset += 2 + struct.unpack_from(">H", stream, offset + 2)[0]
+    return bool(stream[offset + 8])
 
 
-def _check_size(height: int, width: int, largest: tuple[int, int]) -> None:
-    if height > largest[0] or width > largest[1]:
+def _jpeg_segments(stream: Stream) -> Iterator[Stream]:
+    """Yield each segment of a JPEG header, skipping stray bytes, and then the rest of the stream."""
+    if stream[:2] != _START_OF_IMAGE:
+        raise ValueError("not a JPEG stream")
+    offset = 2
+    while True:
+        marker = stream[offset + 1]
+        if stream[offset] != 0xFF or marker in (0x00, 0xFF):
+            offset += 1
+        elif marker == _START_OF_SCAN:
+            yield stream[offset:]
+            return
+        else:
+            start, offset = offset, offset + 2 + (stream[offset + 2] << 8 | stream[offset + 3])
+            yield stream[start:offset]
+
+
+def _check_size(height: int, width: int, max_shape: tuple[int, int]) -> None:
+    if height > max_shape[0] or width > max_shape[1]:
         raise ValueError("larger than its tile")
 
 
-def _has_end(stream: Stream) -> bool:
-    """Both kinds of stream close with the same marker, which compressed data cannot hold."""
+def _has_end_marker(stream: Stream) -> bool:
+    """Return whether a JPEG or JPEG 2000 stream has its end marker, which cannot occur in compressed data."""
     return bytes(stream).rfind(END_OF_IMAGE) >= 0

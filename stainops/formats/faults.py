@@ -1,4 +1,4 @@
-"""What to say about a file that cannot be read."""
+"""The errors that several readers raise. Each function returns an exception for its caller to raise."""
 
 from stainops.errors import RejectedError, UnreadableError
 
@@ -12,10 +12,12 @@ def damaged(cause: str) -> UnreadableError:
 
 
 def not_read(format: str) -> UnreadableError:
+    """Return the error for a format, or a variant of one, that stainops does not support."""
     return UnreadableError(f"stainops does not read {format}; convert it to OME-TIFF or DICOM WSI")
 
 
-def no_scan() -> UnreadableError:
+def missing_scan() -> UnreadableError:
+    """Return the error for a slide that has only associated images, such as a label."""
     return UnreadableError("the slide has a label or an overview, but no scan; copy or export all of it")
 
 

@@ -1,4 +1,4 @@
-"""PNG and JPEG images, as slides of one level and one tile."""
+"""The readers for PNG and JPEG images, which become slides of one level and one tile."""
 
 import struct
 from collections.abc import Callable
@@ -11,27 +11,29 @@ import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin
 
 from stainops.formats import codecs, faults, limits
-from stainops.formats.codecs import ICC_TREATMENT, ColourSpace, Samples, bits_in_use
+from stainops.formats.codecs import ColourSpace, Samples, bits_in_use
 from stainops.formats.header_file import HeaderFile
 from stainops.formats.limits import mpp_from_density
 from stainops.formats.recognition import JPEG, PNG
 from stainops.formats.slide import Box, Level
 from stainops.formats.tiles import TiledSlide, TileGrid
 
-_PNG_COLOUR, _PNG_ALPHA = 2, 4  # bits of the colour type
+_PNG_COLOUR, _PNG_ALPHA = 2, 4  # These are bit flags in the colour type.
 _MICRONS_PER_METRE = 1e6
-_TRAILER = 1 << 20  # what a program may have added after the end of the image
-# EXIF orientations, by what sets the image upright: first the transposition, then the flips.
+_MAX_TRAILER_BYTES = 1 << 20  # Some programs append data after the end of the image.
+# These EXIF orientations need a transposition, and then a flip on either axis, to set the image upright.
 _TRANSPOSED, _MIRRORED, _UPSIDE_DOWN = {5, 6, 7, 8}, {2, 3, 6, 7}, {3, 4, 7, 8}
 
 
 @dataclass(frozen=True)
 class _Header:
+    """The properties of a PNG or JPEG image that are known before it is decoded."""
+
     width: int
     height: int
     is_grey: bool
     memory: int
-    """The bytes that decoding takes."""
+    """The bytes of memory needed to decode the image."""
     mpp: float | None
     has_icc: bool
     exif: bytes
@@ -40,79 +42,41 @@ class _Header:
 def open_png(file: HeaderFile) -> TiledSlide:
     chunks = _png_chunks(file)
     width, height, bits, colour_type = struct.unpack_from(">IIBB", chunks[b"IHDR"])
-    has_alpha, is_deep = bool(colour_type & _PNG_ALPHA) or b"tRNS" in chunks, bits == 16
+    has_alpha, is_16_bit = bool(colour_type & _PNG_ALPHA) or b"tRNS" in chunks, bits == 16
     x, y, is_per_metre = struct.unpack(">IIB", chunks.get(b"pHYs", bytes(9)))
+    pixel_bytes = (3 + has_alpha) * (1 + is_16_bit) + 3 * (has_alpha or is_16_bit)
     header = _Header(
         width,
         height,
         is_grey=not colour_type & _PNG_COLOUR,
-        memory=file.size + width * height * ((3 + has_alpha) * (1 + is_deep) + 3 * (has_alpha or is_deep)),
+        memory=file.size + width * height * pixel_bytes,
         mpp=mpp_from_density(x, y, _MICRONS_PER_METRE) if is_per_metre else None,
         has_icc=b"iCCP" in chunks,
         exif=chunks.get(b"eXIf", b""),
     )
-    return _open(file, PNG, header, _decode_png)
-
-
-def _png_chunks(file: HeaderFile) -> dict[bytes, bytes]:
-    """Those ahead of the pixels. Pillow would refuse an ICC profile as large as a scanner's."""
-    chunks: dict[bytes, bytes] = {}
-    at = 8
-    while True:
-        size, name = struct.unpack(">I4s", file.exactly(at, 8))
-        if name == b"IDAT":
-            return chunks
-        if not name.isalpha():
-            raise ValueError("not a chunk")
-        chunks[name] = file.exactly(at + 8, size) if name in (b"IHDR", b"pHYs", b"eXIf") else b""
-        at += size + 12
-
-
-def _decode_png(stream: memoryview) -> Samples:
-    if b"IEND" not in bytes(stream[-_TRAILER:]):
-        raise faults.truncated()
-    samples = imagecodecs.png_decode(stream)  # type: ignore[arg-type]
-    bits = bits_in_use(int(samples[..., :3].max())) if samples.itemsize > 1 else 8
-    return ColourSpace(bits=bits, alpha="straight").to_rgb(samples)
+    return _single_tile_slide(file, PNG, header, _decode_png)
 
 
 def open_jpeg(file: HeaderFile) -> TiledSlide:
     image = JpegImagePlugin.JpegImageFile(file)  # type: ignore[arg-type]
     coefficient_bytes = 2 * len(image.mode) if "progressive" in image.info else 0
+    pixel_bytes = (7 if image.mode == "CMYK" else 3) + coefficient_bytes
     x, y = image.info.get("dpi", (0, 0))
     header = _Header(
         *image.size,
         is_grey=image.mode == "L",
-        memory=2 * file.size
-        + image.width * image.height * ((7 if image.mode == "CMYK" else 3) + coefficient_bytes),
+        memory=2 * file.size + image.width * image.height * pixel_bytes,
         mpp=mpp_from_density(float(x), float(y)),
         has_icc=bool(image.info.get("icc_profile")),
         exif=image.info.get("exif", b""),
     )
-    return _open(file, JPEG, header, partial(_decode_jpeg, shape=(image.height, image.width)))
+    return _single_tile_slide(file, JPEG, header, partial(_decode_jpeg, shape=(image.height, image.width)))
 
 
-def _decode_jpeg(stream: memoryview, shape: tuple[int, int]) -> Samples:
-    if not codecs.is_whole_jpeg(stream):
-        raise faults.truncated()
-    samples = codecs.decode_jpeg(stream, shape)
-    if samples.shape[2] == 3:
-        return samples
-    return ColourSpace("cmyk").to_rgb(
-        np.invert(samples, out=samples)
-    )  # JPEG holds CMYK as Adobe does: inverted
-
-
-def _orientation(exif: bytes) -> int:
-    tags = Image.Exif()
-    with suppress(SyntaxError, struct.error, ValueError):  # a viewer shows such an image as it is stored
-        tags.load(exif)
-    return tags.get(ExifTags.Base.Orientation, 1)
-
-
-def _open(
+def _single_tile_slide(
     file: HeaderFile, format: str, header: _Header, decode: Callable[[memoryview], Samples]
 ) -> TiledSlide:
+    """Check the header, and return the image as a slide that is upright according to its EXIF orientation."""
     width, height = header.width, header.height
     limits.check_dimensions(width, height)
     limits.check_tile(width, height, header.memory)
@@ -129,7 +93,49 @@ def _open(
 
     offsets, sizes = np.zeros((1, 1, 1), np.int64), np.full((1, 1, 1), file.size)
     grid = TileGrid(file.entry, width, height, width, height, offsets, sizes, decode_upright, ColourSpace())
-    icc = ICC_TREATMENT if header.has_icc else None
-    slide = TiledSlide(format, [(Level(width, height, 1.0), [grid])], header.mpp, icc)
-    slide.read(0, Box(0, 0, 1, 1))  # only decoding shows that the file is whole; the pixels are kept
+    slide = TiledSlide(format, [(Level(width, height, 1.0), [grid])], header.mpp, header.has_icc)
+    # Only decoding shows that the file is complete. The pixels stay cached for the next read.
+    slide.read(0, Box(0, 0, 1, 1))
     return slide
+
+
+def _png_chunks(file: HeaderFile) -> dict[bytes, bytes]:
+    """Return the chunks that precede the pixel data, by name. Chunks whose content is not needed are empty.
+
+    Pillow is not used because it refuses an ICC profile as large as a scanner's.
+    """
+    chunks: dict[bytes, bytes] = {}
+    offset = 8
+    while True:
+        size, name = struct.unpack(">I4s", file.read_exactly(offset, 8))
+        if name == b"IDAT":
+            return chunks
+        if not name.isalpha():
+            raise ValueError("not a chunk")
+        chunks[name] = file.read_exactly(offset + 8, size) if name in (b"IHDR", b"pHYs", b"eXIf") else b""
+        offset += size + 12
+
+
+def _decode_png(stream: memoryview) -> Samples:
+    if b"IEND" not in bytes(stream[-_MAX_TRAILER_BYTES:]):
+        raise faults.truncated()
+    samples = imagecodecs.png_decode(stream)  # type: ignore[arg-type]
+    bits = bits_in_use(int(samples[..., :3].max())) if samples.itemsize > 1 else 8
+    return ColourSpace(bits=bits, alpha="straight").to_rgb(samples)
+
+
+def _decode_jpeg(stream: memoryview, shape: tuple[int, int]) -> Samples:
+    if not codecs.is_complete_jpeg(stream):
+        raise faults.truncated()
+    samples = codecs.decode_jpeg(stream, shape)
+    if samples.shape[2] == 3:
+        return samples
+    # JPEG stores CMYK inverted, following Adobe.
+    return ColourSpace("cmyk").to_rgb(np.invert(samples, out=samples))
+
+
+def _orientation(exif: bytes) -> int:
+    tags = Image.Exif()
+    with suppress(SyntaxError, struct.error, ValueError):  # Viewers ignore damaged EXIF too.
+        tags.load(exif)
+    return tags.get(ExifTags.Base.Orientation, 1)

@@ -1,4 +1,4 @@
-"""What kind of file this is, from its first bytes."""
+"""Recognition of a file's format from its first bytes and its suffix."""
 
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -9,15 +9,16 @@ TIFF, PNG, JPEG, DICOM = "TIFF", "PNG", "JPEG", "DICOM WSI"
 MIRAX, VMS, VMU, CZI = "3DHISTECH MIRAX", "Hamamatsu VMS", "Hamamatsu VMU", "Zeiss CZI"
 OTHER_DICOM = "DICOM that is not a whole-slide image"
 
-# The main file of some of these is text, or a thumbnail in JPEG or TIFF that must not pass for the slide.
-_NAMED_BY_SUFFIX = {
+# For these formats the suffix overrides the content, because the main file may be text, or a JPEG or TIFF
+# thumbnail that must not be mistaken for the slide.
+_FORMAT_BY_SUFFIX = {
     ".mrxs": MIRAX,
     ".vsi": "Olympus VSI",
     ".vms": VMS,
     ".vmu": VMU,
     ".ndpis": "Hamamatsu NDPIS",
 }
-_NAMED_BY_SUFFIX_IF_UNKNOWN = {
+_FALLBACK_FORMAT_BY_SUFFIX = {
     ".czi": CZI,
     ".zvi": "Zeiss ZVI",
     ".isyntax": "Philips iSyntax",
@@ -31,12 +32,12 @@ _NAMED_BY_SUFFIX_IF_UNKNOWN = {
     ".nd2": "Nikon ND2",
     ".lif": "Leica LIF",
 }
-_READ_SUFFIXES = ".svs .avs .ndpi .scn .tif .tiff .btf .tf2 .tf8 .qptiff .dcm .dicom .png .jpg .jpeg"
-SLIDE_SUFFIXES = frozenset({*_READ_SUFFIXES.split(), *_NAMED_BY_SUFFIX, *_NAMED_BY_SUFFIX_IF_UNKNOWN})
-"""A file with one of these is meant as a slide, so it must fail by name if its content is not recognised."""
+_COMMON_SUFFIXES = ".svs .avs .ndpi .scn .tif .tiff .btf .tf2 .tf8 .qptiff .dcm .dicom .png .jpg .jpeg"
+SLIDE_SUFFIXES = frozenset({*_COMMON_SUFFIXES.split(), *_FORMAT_BY_SUFFIX, *_FALLBACK_FORMAT_BY_SUFFIX})
+"""The suffixes that mark a file as a slide. If its content is unknown, it is reported and not skipped."""
 
 _SIGNATURES = (
-    (128, b"DICM", DICOM),  # before TIFF, as a DICOM file's preamble may make it a TIFF file too
+    (128, b"DICM", DICOM),  # DICOM precedes TIFF because its preamble may be a valid TIFF header.
     (8, b"\x18\x00IS", "Olympus VSI"),
     (0, (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), TIFF),
     (0, b"\x89PNG\r\n\x1a\n", PNG),
@@ -47,28 +48,31 @@ _SIGNATURES = (
     (0, (b"\0\0\0\x0cjP  \r\n\x87\n", b"\xff\x4f\xff\x51"), "plain JPEG 2000"),
     (8, b"WEBPVP8", "plain WebP"),
 )
-_HEAD = 512
+_HEAD_BYTES = 512
 
 
 @dataclass(frozen=True)
 class Recognised:
+    """The format of a file and, for DICOM, its place in a series."""
+
     format: str
-    """Of the container: every vendor's TIFF is "TIFF" until it is opened."""
+    """The container format. Every vendor's TIFF is "TIFF" until it is opened."""
     series: str | None = None
     """The UID that the instances of one DICOM slide share."""
     is_volume: bool = True
-    """False for a DICOM label, overview or thumbnail."""
+    """Whether the file holds the scan itself, and not a DICOM label, overview or thumbnail."""
     width: int = 0
-    """Of a DICOM instance's whole image."""
+    """The width in pixels of a DICOM instance's whole image."""
     is_resampled: bool = False
-    """Whether a DICOM instance says that it was made from a finer one. Not all writers say so."""
+    """Whether a DICOM instance is marked as downsampled from a finer one. Not all writers mark it."""
 
 
 def format_of(file: HeaderFile) -> str | None:
+    """Return the name of the file's format, supported or not, or None if it is no known kind of image."""
     suffix = PurePosixPath(file.entry.location.name).suffix.lower()
-    if suffix in _NAMED_BY_SUFFIX:
-        return _NAMED_BY_SUFFIX[suffix]
-    head = file.at(0, _HEAD)
+    if suffix in _FORMAT_BY_SUFFIX:
+        return _FORMAT_BY_SUFFIX[suffix]
+    head = file.at(0, _HEAD_BYTES)
     for offset, signature, format in _SIGNATURES:
         if head.startswith(signature, offset):
             return format
@@ -76,4 +80,4 @@ def format_of(file: HeaderFile) -> str | None:
         return "Philips iSyntax"
     if head.startswith(b"BM") and int.from_bytes(head[2:6], "little") == file.size:
         return "BMP"
-    return _NAMED_BY_SUFFIX_IF_UNKNOWN.get(suffix)
+    return _FALLBACK_FORMAT_BY_SUFFIX.get(suffix)

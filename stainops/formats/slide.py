@@ -1,8 +1,7 @@
-"""What every slide format looks like to the rest of stainops.
+"""The `Slide` interface that every reader implements, and the slides that are assembled in memory.
 
-Images in memory: as a slide, pasted on one another, and as the bytes of a file.
-
-Patches that were cut from one slide, laid side by side so that they are a slide again.
+`ArraySlide` wraps one array. `MosaicSlide` lays out patches that were cut from one slide side by side, so
+that they can be processed as a slide. The functions at the end help readers to assemble boxes of pixels.
 """
 
 import io
@@ -10,12 +9,19 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
-from PIL import Image
 
 from stainops.stains.density import RGB
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+ICC_TREATMENT = "embedded, not applied"
+"""The value of `Slide.icc` for a file that has an ICC profile."""
+
+_MAX_MOSAIC_WIDTH = 4096  # This is the width of a block, so that a task reads whole rows of patches.
 
 
 class Box(NamedTuple):
@@ -40,19 +46,19 @@ class Slide(ABC):
     """A pyramid of 8-bit RGB images. It holds no open file, so it is safe across a fork."""
 
     levels: tuple[Level, ...]
-    """Finest first."""
+    """The levels of the pyramid, finest first."""
     mpp: float | None
-    """µm per pixel of level 0, or None if unknown or implausible."""
+    """The µm per pixel of level 0, or None if unknown or implausible."""
     format: str
     tile_size: tuple[int, int] | None = None
     """The width and height of level 0's tiles, if it has any."""
     origin: tuple[int, int] = (0, 0)
-    """Where QuPath counts from, in pixels of level 0: OpenSlide's `bounds-x` and `bounds-y`."""
+    """The (x, y) in level 0 that QuPath's coordinates start from: OpenSlide's `bounds-x` and `bounds-y`."""
     patch_size: tuple[int, int] | None = None
-    """The width and height of each, if the image is separate patches side by side."""
+    """The width and height in pixels of one patch, if the slide is a mosaic of patches."""
     patch_count: int | None = None
     icc: str | None = None
-    """What was done about an embedded ICC profile, for the record; None if there is none."""
+    """A note for the slide's record on how its ICC profile was treated, or None if it has no profile."""
 
     @property
     def width(self) -> int:
@@ -64,16 +70,17 @@ class Slide(ABC):
 
     @abstractmethod
     def read_boxes(self, level: int, boxes: Sequence[Box]) -> Iterator[RGB]:
-        """Yield the pixels of each box of a level, in order, as a new contiguous array.
+        """Yield the pixels of each box of a level, in order, as a new contiguous (height, width, 3) array.
 
-        The tiles of all boxes are fetched together and decoded once each, so ask for many at a time.
-        What lies outside the image, or was never scanned, is 255. Raises `UnreadableError`.
+        The tiles of all boxes are fetched together and decoded once each, so ask for many boxes at a time.
+        Pixels that are outside the image, or were never scanned, are 255. Raises `UnreadableError`.
         """
 
     def tile_digest(self) -> str | None:
-        """A digest of where every tile lies and how long it is, which all but any edit of the pixels changes.
+        """Return a hash of every tile's offset and length, which almost any edit of the pixels changes.
 
-        None if there is no such table, or if it says nothing of the pixels, as when they are uncompressed.
+        Return None if there is no table of tiles, or if it does not depend on the pixels, as when they are
+        uncompressed.
         """
         return None
 
@@ -82,6 +89,8 @@ class Slide(ABC):
 
 
 class ArraySlide(Slide):
+    """A slide of one level, backed by a (height, width, 3) array."""
+
     def __init__(self, rgb: RGB, mpp: float | None = None, format: str = "array") -> None:
         self.rgb = rgb
         self.levels = (Level(rgb.shape[1], rgb.shape[0], 1.0),)
@@ -90,47 +99,26 @@ class ArraySlide(Slide):
 
     def read_boxes(self, level: int, boxes: Sequence[Box]) -> Iterator[RGB]:
         for box in boxes:
-            pixels = glass(box)
+            pixels = white_canvas(box)
             paste(self.rgb, -box.x, -box.y, pixels)
             yield pixels
 
 
-def paste(image: RGB, x: int, y: int, canvas: RGB) -> None:
-    """Copy whatever part of `image`, with its corner at (x, y), falls on `canvas`."""
-    left, top = max(x, 0), max(y, 0)
-    right, bottom = min(x + image.shape[1], canvas.shape[1]), min(y + image.shape[0], canvas.shape[0])
-    if left < right and top < bottom:
-        canvas[top:bottom, left:right] = image[top - y : bottom - y, left - x : right - x]
-
-
-def glass(box: Box) -> RGB:
-    """White pixels, to paste on."""
-    return np.full((box.height, box.width, 3), 255, np.uint8)
-
-
-def image_file(image: Image.Image, format: str, **options: Any) -> bytes:
-    """The content of the file that Pillow would save."""
-    buffer = io.BytesIO()
-    image.save(buffer, format, **options)
-    return buffer.getvalue()
-
-
-MAX_WIDTH = 4096  # of a block, so that a task reads whole rows of patches
-
-
 @dataclass(frozen=True)
 class Mosaic:
-    """Where each patch lies: in reading order, with no gaps. What is left of the last row is white."""
+    """A layout of equally sized patches in rows, with no gaps. The rest of the last row is white."""
 
     count: int
     width: int
-    """Of a patch, as is the height."""
+    """The width in pixels of one patch."""
     height: int
+    """The height in pixels of one patch."""
     columns: int
 
     @classmethod
     def of(cls, count: int, width: int, height: int) -> Self:
-        return cls(count, width, height, max(min(math.ceil(math.sqrt(count)), MAX_WIDTH // width), 1))
+        """Return a roughly square layout for `count` patches of the given size."""
+        return cls(count, width, height, max(min(math.ceil(math.sqrt(count)), _MAX_MOSAIC_WIDTH // width), 1))
 
     @property
     def rows(self) -> int:
@@ -140,20 +128,22 @@ class Mosaic:
         row, column = divmod(number, self.columns)
         return Box(column * self.width, row * self.height, self.width, self.height)
 
-    def under(self, box: Box) -> list[int]:
-        """The numbers of the patches that a box touches."""
-        rows = _touched(box.y, box.height, self.height, self.rows)
-        columns = _touched(box.x, box.width, self.width, self.columns)
+    def patches_under(self, box: Box) -> list[int]:
+        """Return the numbers of the patches that a box touches."""
+        rows = cells_under(box.y, box.height, self.height, self.rows * self.height)
+        columns = cells_under(box.x, box.width, self.width, self.columns * self.width)
         return [n for row in rows for column in columns if (n := row * self.columns + column) < self.count]
 
 
 class MosaicSlide(Slide):
+    """A slide of one level that consists of separate patches, laid out by a `Mosaic`."""
+
     format = "patches"
     patch_size: tuple[int, int]
     patch_count: int
 
     def __init__(self, mosaic: Mosaic, read: Callable[[list[int]], Sequence[RGB]], mpp: float | None) -> None:
-        """`read` gives the patches with these numbers."""
+        """Create the slide. `read` takes a list of patch numbers and returns the pixels of those patches."""
         self.levels = (Level(mosaic.columns * mosaic.width, mosaic.rows * mosaic.height, 1.0),)
         self.mpp = mpp
         self.patch_size, self.patch_count = (mosaic.width, mosaic.height), mosaic.count
@@ -161,19 +151,44 @@ class MosaicSlide(Slide):
         self._mosaic = mosaic
 
     def read_boxes(self, level: int, boxes: Sequence[Box]) -> Iterator[RGB]:
-        needs = [self._mosaic.under(box) for box in boxes]
-        last_need = {number: step for step, numbers in enumerate(needs) for number in numbers}
-        held: dict[int, RGB] = {}
-        for step, (box, numbers) in enumerate(zip(boxes, needs, strict=True)):
-            new = [number for number in numbers if number not in held]
-            held |= zip(new, self.read_patches(new), strict=True)
-            pixels = glass(box)
+        numbers_by_box = [self._mosaic.patches_under(box) for box in boxes]
+        last_box = {number: step for step, numbers in enumerate(numbers_by_box) for number in numbers}
+        cache: dict[int, RGB] = {}
+        for step, (box, numbers) in enumerate(zip(boxes, numbers_by_box, strict=True)):
+            missing = [number for number in numbers if number not in cache]
+            cache |= zip(missing, self.read_patches(missing), strict=True)
+            pixels = white_canvas(box)
             for number in numbers:
                 place = self._mosaic.box(number)
-                paste(held[number], place.x - box.x, place.y - box.y, pixels)
-            held = {number: patch for number, patch in held.items() if last_need[number] > step}
+                paste(cache[number], place.x - box.x, place.y - box.y, pixels)
+            cache = {number: patch for number, patch in cache.items() if last_box[number] > step}
             yield pixels
 
 
-def _touched(start: int, length: int, side: int, count: int) -> range:
-    return range(max(start // side, 0), min((start + length - 1) // side + 1, count))
+def white_canvas(box: Box) -> RGB:
+    """Return a white RGB array of the box's size."""
+    return np.full((box.height, box.width, 3), 255, np.uint8)
+
+
+def paste(image: RGB, x: int, y: int, canvas: RGB) -> None:
+    """Copy `image` onto `canvas` with its top left corner at (x, y), clipping what falls outside."""
+    left, top = max(x, 0), max(y, 0)
+    right, bottom = min(x + image.shape[1], canvas.shape[1]), min(y + image.shape[0], canvas.shape[0])
+    if left < right and top < bottom:
+        canvas[top:bottom, left:right] = image[top - y : bottom - y, left - x : right - x]
+
+
+def cells_under(start: int, length: int, side: int, limit: int) -> range:
+    """Return the indices of the grid cells that `length` pixels from `start` touch, along one axis.
+
+    A cell is `side` pixels long, and the grid ends after `limit` pixels.
+    """
+    start, stop = max(start, 0), min(start + length, limit)
+    return range(start // side, -(-stop // side)) if start < stop else range(0)
+
+
+def image_file(image: "Image.Image", format: str, **options: Any) -> bytes:
+    """Return the bytes of an image encoded by Pillow in `format`, such as "PNG"."""
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()

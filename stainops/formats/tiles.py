@@ -1,15 +1,15 @@
-"""One stored image, as a grid of compressed tiles. A strip, or a whole PNG, is one wide tile.
+"""Reading of slides that are stored as grids of compressed tiles: TIFF, DICOM, PNG and JPEG.
 
-Slides whose levels are grids of compressed tiles.
-
-Brightfield that a converter has stored as three grey channels.
+A reader describes each stored image as a `TileGrid`, in which a strip, or a whole PNG, is one wide tile.
+`TiledSlide` fetches, decodes and assembles the tiles. `ChannelSlide` combines three slides into one, for
+brightfield that a converter has stored as grey channels.
 """
 
 import hashlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,16 +18,24 @@ from stainops.errors import StainopsError, UnreadableError
 from stainops.formats import faults
 from stainops.formats.codecs import ColourSpace, Samples, is_brightfield
 from stainops.formats.header_file import read_whole_ranges
-from stainops.formats.slide import Box, Level, Slide, paste
+from stainops.formats.slide import ICC_TREATMENT, Box, Level, Slide, cells_under, paste
 from stainops.stains.density import RGB
 from stainops.storage import Entry
 
 _SAMPLED_TILES, _SAMPLED_BYTES = 16, 24 << 20
+_SAMPLED_SIDE = 256
+
+_FETCH_BYTES = 24 << 20
+"""The most compressed bytes to fetch in one round trip."""
+_CACHE_BYTES = 64 << 20
+"""The most bytes of decoded tiles to keep for later boxes."""
+_MAX_SHARED_TILES = 32
+"""The most tiles in the process-wide cache, which matters for small images such as patches."""
 
 
 @dataclass(frozen=True, eq=False)
 class TileGrid:
-    """One stored image: where its tiles lie in a file, and how to decode them."""
+    """One stored image: the positions of its compressed tiles in a file, and how to decode them."""
 
     file: Entry
     width: int
@@ -35,18 +43,19 @@ class TileGrid:
     tile_width: int
     tile_height: int
     offsets: NDArray[np.int64]
-    """(row, column, plane). There is one plane, unless each sample is stored apart."""
+    """The byte offset of each tile, as (row, column, plane). Planar files have a plane per sample."""
     sizes: NDArray[np.int64]
-    """Like `offsets`; 0 where nothing was scanned."""
+    """The byte length of each tile, shaped like `offsets`. It is 0 where nothing was scanned."""
     decode: Callable[[memoryview], Samples]
     colours: ColourSpace
     x: int = 0
+    """The left edge of the image in its level, in pixels."""
     y: int = 0
-    """Where the image lies in its level."""
+    """The top edge of the image in its level, in pixels."""
 
     def __post_init__(self) -> None:
         if min(self.offsets.min(), self.sizes.min()) < 0:
-            raise faults.damaged("its table of tiles makes no sense")
+            raise faults.damaged("its table of tiles is invalid")
         if (self.sizes > np.maximum(self.file.size - self.offsets, 0)).any():
             raise faults.truncated()
 
@@ -55,19 +64,13 @@ class TileGrid:
         return self.tile_width * self.tile_height * 3
 
     def window(self, box: Box) -> tuple[range, range]:
-        """The rows and columns of the tiles under a box of the level."""
-
-        def span(start: int, length: int, limit: int, tile: int) -> range:
-            start, stop = max(start, 0), min(start + length, limit)
-            return range(start // tile, -(-stop // tile)) if start < stop else range(0)
-
-        return (
-            span(box.y - self.y, box.height, self.height, self.tile_height),
-            span(box.x - self.x, box.width, self.width, self.tile_width),
-        )
+        """Return the rows and the columns of the tiles that a box of the level touches."""
+        rows = cells_under(box.y - self.y, box.height, self.tile_height, self.height)
+        columns = cells_under(box.x - self.x, box.width, self.tile_width, self.width)
+        return rows, columns
 
     def fetch(self, tiles: Sequence[tuple[int, int]]) -> list[list[memoryview]]:
-        """The compressed planes of each (row, column)."""
+        """Return the compressed planes of each tile, given as (row, column)."""
         index = tuple(np.transpose(tiles))
         starts, stops = self.offsets[index].ravel(), (self.offsets[index] + self.sizes[index]).ravel()
         parts = read_whole_ranges(self.file, list(zip(starts.tolist(), stops.tolist(), strict=True)))
@@ -75,13 +78,13 @@ class TileGrid:
         return [parts[first : first + planes] for first in range(0, len(parts), planes)]
 
     def samples(self, row: int, column: int, planes: Sequence[memoryview]) -> Samples:
-        """Decode a tile, and cut off what it holds beyond the image."""
+        """Decode a tile from its compressed planes, and trim the padding beyond the image's edge."""
         left, top = column * self.tile_width, row * self.tile_height
         width, height = min(self.tile_width, self.width - left), min(self.tile_height, self.height - top)
         try:
             decoded = [self.decode(plane)[:height, :width] for plane in planes]
             samples = decoded[0] if len(decoded) == 1 else np.concatenate(decoded, axis=2)
-            if samples.shape[:2] != (height, width) or not self.colours.describes(samples):
+            if samples.shape[:2] != (height, width) or not self.colours.matches(samples):
                 raise ValueError("not the tile that the header describes")
         except (StainopsError, MemoryError):
             raise
@@ -89,8 +92,8 @@ class TileGrid:
             raise faults.damaged(f"the pixels at x={left}, y={top} cannot be decoded") from None
         return samples
 
-    def spread_of_samples(self) -> Iterator[Samples]:
-        """A few tiles from all over the image, always the same."""
+    def sample_tiles(self) -> Iterator[Samples]:
+        """Yield a few decoded tiles from all over the image. The choice is the same every time."""
         present = np.argwhere(self.sizes.any(axis=2))
         count = min(len(present), _SAMPLED_TILES, max(_SAMPLED_BYTES // max(int(self.sizes.max()), 1), 1))
         tiles = [(row, column) for row, column in np.random.default_rng(0).permutation(present)[:count]]
@@ -98,38 +101,26 @@ class TileGrid:
             yield self.samples(*tile, planes)
 
 
-_FETCH_BYTES = 24 << 20  # compressed, in one round trip
-_HELD_BYTES = 64 << 20  # decoded, waiting for a later box
-_HELD_WHOLE_TILES = 32  # however small, as patches are
-
-
-class _GridTile(NamedTuple):
-    grid: TileGrid
-    row: int
-    column: int
+Pyramid = list[tuple[Level, Sequence[TileGrid]]]
+"""The levels of a slide, finest first, each with the grids that hold its tiles."""
 
 
 class TiledSlide(Slide):
-    """Each level is one grid, or several side by side where regions were scanned apart."""
+    """A slide whose levels each consist of one `TileGrid`, or of several for separate regions or files."""
 
-    def __init__(
-        self,
-        format: str,
-        pyramid: Sequence[tuple[Level, Sequence[TileGrid]]],
-        mpp: float | None,
-        icc: str | None,
-    ) -> None:
-        self.format, self.mpp, self.icc = format, mpp, icc
+    def __init__(self, format: str, pyramid: Pyramid, mpp: float | None, has_icc: bool) -> None:
+        self.format, self.mpp, self.icc = format, mpp, ICC_TREATMENT if has_icc else None
         self.levels = tuple(level for level, _ in pyramid)
         self.grids = tuple(grids for _, grids in pyramid)
         self.tile_size = self.grids[0][0].tile_width, self.grids[0][0].tile_height
 
     def read_boxes(self, level: int, boxes: Sequence[Box]) -> Iterator[RGB]:
-        return iter(_Reading(self.grids[level], boxes))
+        return iter(_BoxReader(self.grids[level], boxes))
 
     def tile_digest(self) -> str | None:
         lengths = np.unique(np.concatenate([grid.sizes[grid.sizes > 0] for grid in self.grids[0]]))
-        if len(lengths) <= 2:  # one tile, or uncompressed tiles, or such strips and a shorter last one
+        # So few lengths mean a single tile, or uncompressed tiles or strips, of which the last may be short.
+        if len(lengths) <= 2:
             return None
         digest = hashlib.blake2b(digest_size=16)
         for grids in self.grids:
@@ -138,132 +129,16 @@ class TiledSlide(Slide):
         return digest.hexdigest()
 
 
-class _Reading:
-    """One pass over some boxes. It fetches ahead, and holds a decoded tile until its last box."""
-
-    def __init__(self, grids: Sequence[TileGrid], boxes: Sequence[Box]) -> None:
-        self.grids, self.boxes = grids, boxes
-        self.last_box = {grid: np.zeros(grid.sizes.shape[:2], np.int32) for grid in grids}
-        for number, box in enumerate(boxes):
-            for grid in grids:
-                rows, columns = grid.window(box)
-                self.last_box[grid][rows.start : rows.stop, columns.start : columns.stop] = number
-        self.fetched: dict[_GridTile, list[memoryview]] = {}
-        self.decoded: dict[_GridTile, RGB] = {}
-        self.held_bytes = 0
-
-    def __iter__(self) -> Iterator[RGB]:
-        ahead: deque[list[_GridTile]] = deque()
-        for number, box in enumerate(self.boxes):
-            ahead = ahead or self._fetch_from(number)
-            tiles = ahead.popleft()
-            pixels = np.empty((box.height, box.width, 3), np.uint8)
-            if not self._is_covered(box, len(tiles)):
-                pixels.fill(255)
-            for tile in tiles:
-                grid, row, column = tile
-                x, y = grid.x + column * grid.tile_width, grid.y + row * grid.tile_height
-                paste(self._take(tile, number), x - box.x, y - box.y, pixels)
-            yield pixels
-
-    def _is_covered(self, box: Box, tiles: int) -> bool:
-        grid = self.grids[0]
-        rows, columns = grid.window(box)
-        return (
-            len(self.grids) == 1
-            and tiles == len(rows) * len(columns)
-            and 0 <= box.x - grid.x <= grid.width - box.width
-            and 0 <= box.y - grid.y <= grid.height - box.height
-        )
-
-    def _tiles_under(self, box: Box) -> Iterator[tuple[_GridTile, int]]:
-        """With their compressed sizes."""
-        for grid in self.grids:
-            rows, columns = grid.window(box)
-            sizes = grid.sizes[rows.start : rows.stop, columns.start : columns.stop].sum(axis=2).tolist()
-            for row, sizes_in_row in zip(rows, sizes, strict=True):
-                for column, size in zip(columns, sizes_in_row, strict=True):
-                    if size:
-                        yield _GridTile(grid, row, column), size
-
-    def _fetch_from(self, first: int) -> deque[list[_GridTile]]:
-        """Fetch for as many boxes as one round trip allows, and return the tiles of each."""
-        ahead: deque[list[_GridTile]] = deque()
-        needed: dict[_GridTile, int] = {}
-        total = 0
-        for box in self.boxes[first:]:
-            sizes = dict(self._tiles_under(box))
-            total += sum(size for tile, size in sizes.items() if tile not in needed)
-            if ahead and total > _FETCH_BYTES:
-                break
-            ahead.append(list(sizes))
-            needed |= sizes
-        self.fetched = {tile: self.fetched[tile] for tile in needed if tile in self.fetched}
-        self._fetch([tile for tile in needed if tile not in self.decoded and not _is_whole(tile.grid)])
-        return ahead
-
-    def _fetch(self, tiles: Sequence[_GridTile]) -> None:
-        for grid in self.grids:
-            if missing := [tile for tile in tiles if tile.grid is grid and tile not in self.fetched]:
-                self.fetched.update(zip(missing, grid.fetch([tile[1:] for tile in missing]), strict=True))
-
-    def _take(self, tile: _GridTile, box_number: int) -> RGB:
-        grid, row, column = tile
-        if _is_whole(grid):
-            return _whole_tile(tile)
-        if (rgb := self.decoded.pop(tile, None)) is not None:
-            self.held_bytes -= rgb.nbytes
-        else:
-            self._fetch([tile])
-            rgb = grid.colours.to_rgb(grid.samples(row, column, self.fetched[tile]))
-        if self.last_box[grid][row, column] > box_number and self.held_bytes < _HELD_BYTES:
-            self.decoded[tile] = rgb
-            self.held_bytes += rgb.nbytes
-        return rgb
-
-
-def _is_whole(grid: TileGrid) -> bool:
-    """Whether the image is one tile, or has tiles so large that every task would need the same."""
-    return grid.sizes.shape[:2] == (1, 1) or grid.tile_bytes > _HELD_BYTES // 2
-
-
-_whole_tiles: dict[_GridTile, RGB] = {}
-"""Those decoded last. They belong to the process, so that a slide which is merely open costs no memory."""
-
-
-def _whole_tile(tile: _GridTile) -> RGB:
-    grid, row, column = tile
-    if (rgb := _whole_tiles.get(tile)) is None:
-        held = grid.tile_bytes
-        for other in reversed(list(_whole_tiles)):
-            held += max(other.grid.tile_bytes, _HELD_BYTES // _HELD_WHOLE_TILES)
-            if held > _HELD_BYTES:
-                _whole_tiles.pop(other, None)
-        rgb = grid.colours.to_rgb(grid.samples(row, column, *grid.fetch([(row, column)])))
-        _whole_tiles[tile] = rgb
-    return rgb
-
-
-T = TypeVar("T")
-
-_SAMPLED_SIDE = 256
-
-
-def in_rgb_order(channels: Sequence[T], names: Sequence[str]) -> Sequence[T]:
-    """By their names if those are colours, and otherwise as they come."""
-    initials = [name[:1].lower() for name in names]
-    if sorted(initials) != list("bgr"):
-        return channels
-    return [channels[initials.index(colour)] for colour in "rgb"]
-
-
 class ChannelSlide(Slide):
-    """Red, green and blue, each from a grey slide of its own. Raises `RejectedError` if they are dark."""
+    """A slide whose red, green and blue each come from a separate grey slide.
+
+    Raises `RejectedError` if the channels are dark, as those of fluorescence are.
+    """
 
     def __init__(self, channels: Sequence[Slide]) -> None:
-        self._channels, red = channels, channels[0]
+        self._channels = red, green, blue = channels
         self.format, self.mpp, self.icc, self.tile_size = red.format, red.mpp, red.icc, red.tile_size
-        self.levels = tuple(level for level in red.levels if all(level in one.levels for one in channels))
+        self.levels = tuple(level for level in red.levels if level in green.levels and level in blue.levels)
         if red.levels[0] not in self.levels:
             raise UnreadableError("a colour channel lacks the full resolution; copy all of the slide's files")
         coarsest = self.levels[-1]
@@ -274,5 +149,124 @@ class ChannelSlide(Slide):
             raise faults.fluorescence()
 
     def read_boxes(self, level: int, boxes: Sequence[Box]) -> Iterator[RGB]:
-        readings = [one.read_boxes(one.levels.index(self.levels[level]), boxes) for one in self._channels]
-        return (np.dstack([grey[..., 0] for grey in greys]) for greys in zip(*readings, strict=True))
+        shared = self.levels[level]
+        reads = [channel.read_boxes(channel.levels.index(shared), boxes) for channel in self._channels]
+        return (np.dstack([grey[..., 0] for grey in greys]) for greys in zip(*reads, strict=True))
+
+
+class _GridTile(NamedTuple):
+    grid: TileGrid
+    row: int
+    column: int
+
+
+class _BoxReader:
+    """An iterable over the pixels of boxes, which fetches ahead and caches a tile until its last box."""
+
+    def __init__(self, grids: Sequence[TileGrid], boxes: Sequence[Box]) -> None:
+        self.grids, self.boxes = grids, boxes
+        self.last_box = {grid: np.zeros(grid.sizes.shape[:2], np.int32) for grid in grids}
+        for number, box in enumerate(boxes):
+            for grid in grids:
+                rows, columns = grid.window(box)
+                self.last_box[grid][rows.start : rows.stop, columns.start : columns.stop] = number
+        self.fetched: dict[_GridTile, list[memoryview]] = {}
+        self.decoded: dict[_GridTile, RGB] = {}
+        self.cached_bytes = 0
+
+    def __iter__(self) -> Iterator[RGB]:
+        tiles_by_box: deque[list[_GridTile]] = deque()
+        for number, box in enumerate(self.boxes):
+            tiles_by_box = tiles_by_box or self._fetch_from(number)
+            tiles = tiles_by_box.popleft()
+            pixels = np.empty((box.height, box.width, 3), np.uint8)
+            if not self._is_covered(box, len(tiles)):
+                pixels.fill(255)
+            for tile in tiles:
+                grid, row, column = tile
+                x, y = grid.x + column * grid.tile_width, grid.y + row * grid.tile_height
+                paste(self._pixels_of(tile, number), x - box.x, y - box.y, pixels)
+            yield pixels
+
+    def _is_covered(self, box: Box, tile_count: int) -> bool:
+        """Return whether tiles fill the whole box, so that it needs no white background."""
+        grid = self.grids[0]
+        rows, columns = grid.window(box)
+        return (
+            len(self.grids) == 1
+            and tile_count == len(rows) * len(columns)
+            and 0 <= box.x - grid.x <= grid.width - box.width
+            and 0 <= box.y - grid.y <= grid.height - box.height
+        )
+
+    def _tiles_under(self, box: Box) -> Iterator[tuple[_GridTile, int]]:
+        """Yield each stored tile that a box touches, with its compressed size in bytes."""
+        for grid in self.grids:
+            rows, columns = grid.window(box)
+            sizes = grid.sizes[rows.start : rows.stop, columns.start : columns.stop].sum(axis=2).tolist()
+            for row, sizes_in_row in zip(rows, sizes, strict=True):
+                for column, size in zip(columns, sizes_in_row, strict=True):
+                    if size:
+                        yield _GridTile(grid, row, column), size
+
+    def _fetch_from(self, first: int) -> deque[list[_GridTile]]:
+        """Fetch the tiles of as many boxes from `first` on as fit one round trip, and list them by box."""
+        tiles_by_box: deque[list[_GridTile]] = deque()
+        needed: dict[_GridTile, int] = {}
+        total = 0
+        for box in self.boxes[first:]:
+            sizes = dict(self._tiles_under(box))
+            total += sum(size for tile, size in sizes.items() if tile not in needed)
+            if tiles_by_box and total > _FETCH_BYTES:
+                break
+            tiles_by_box.append(list(sizes))
+            needed |= sizes
+        self.fetched = {tile: self.fetched[tile] for tile in needed if tile in self.fetched}
+        self._fetch([tile for tile in needed if tile not in self.decoded and not _is_shared(tile.grid)])
+        return tiles_by_box
+
+    def _fetch(self, tiles: Sequence[_GridTile]) -> None:
+        for grid in self.grids:
+            if missing := [tile for tile in tiles if tile.grid is grid and tile not in self.fetched]:
+                self.fetched.update(zip(missing, grid.fetch([tile[1:] for tile in missing]), strict=True))
+
+    def _pixels_of(self, tile: _GridTile, box_number: int) -> RGB:
+        """Return a tile's pixels, and cache them if a later box needs them and there is room."""
+        grid, row, column = tile
+        if _is_shared(grid):
+            return _shared_tile(tile)
+        if (rgb := self.decoded.pop(tile, None)) is not None:
+            self.cached_bytes -= rgb.nbytes
+        else:
+            self._fetch([tile])
+            rgb = grid.colours.to_rgb(grid.samples(row, column, self.fetched[tile]))
+        if self.last_box[grid][row, column] > box_number and self.cached_bytes < _CACHE_BYTES:
+            self.decoded[tile] = rgb
+            self.cached_bytes += rgb.nbytes
+        return rgb
+
+
+def _is_shared(grid: TileGrid) -> bool:
+    """Return whether a grid's tiles belong in the process-wide cache.
+
+    They do if the image is a single tile, or if its tiles are so large that every task needs the same ones.
+    """
+    return grid.sizes.shape[:2] == (1, 1) or grid.tile_bytes > _CACHE_BYTES // 2
+
+
+_shared_tiles: dict[_GridTile, RGB] = {}
+"""The most recently decoded shared tiles. The cache is per process, so an open slide costs no memory."""
+
+
+def _shared_tile(tile: _GridTile) -> RGB:
+    """Return a tile's pixels from the process-wide cache, evicting the oldest tiles to make room for it."""
+    grid, row, column = tile
+    if (rgb := _shared_tiles.get(tile)) is None:
+        cached_bytes = grid.tile_bytes
+        for other in reversed(list(_shared_tiles)):
+            cached_bytes += max(other.grid.tile_bytes, _CACHE_BYTES // _MAX_SHARED_TILES)
+            if cached_bytes > _CACHE_BYTES:
+                _shared_tiles.pop(other, None)
+        rgb = grid.colours.to_rgb(grid.samples(row, column, *grid.fetch([(row, column)])))
+        _shared_tiles[tile] = rgb
+    return rgb

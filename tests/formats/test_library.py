@@ -1,5 +1,7 @@
 """Constructed files that OpenSlide reads, against their known pixels and against OpenSlide itself."""
 
+import subprocess
+import sys
 import traceback
 
 import numpy as np
@@ -131,3 +133,17 @@ def test_limits_hold(tmp_path, key, value):
 def test_fluorescence_is_rejected(tmp_path):
     with pytest.raises(RejectedError, match="fluorescence"):
         opened(write_mirax(tmp_path / "a.mrxs", RGB, kind="FLUORESCENCE"))
+
+
+@pytest.mark.parametrize(
+    ("module", "libraries"),
+    [
+        ("stainops.slides.opening", {"openslide", "imagecodecs", "simplejpeg", "tifffile"}),
+        ("stainops.formats.tiff.opening", {"openslide"}),
+        ("stainops.formats.tiff.pyramid", {"tifffile"}),  # The DICOM reader uses this module too.
+    ],
+)
+def test_a_library_is_not_imported_until_a_slide_needs_it(module, libraries):
+    program = f"import sys, {module}; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert libraries.isdisjoint(imported)

@@ -32,7 +32,7 @@ def scaled(slide, downsample, filter="area"):
 
 
 def area_weights(count, step, length):
-    """(count, length): the share of each source pixel in each scaled one, straight from the definition."""
+    """Return the (count, length) share of each source pixel in each scaled one, from the definition."""
     starts, pixels = np.arange(count)[:, None] * step, np.arange(length)
     overlap = (np.minimum(starts + step, pixels + 1) - np.maximum(starts, pixels)).clip(0)
     return overlap / overlap.sum(axis=1, keepdims=True)
@@ -62,7 +62,7 @@ def test_a_pixel_does_not_depend_on_its_box(downsample, boxes, filter):
 
 @pytest.mark.parametrize("filter", ["area", "lanczos"])
 @pytest.mark.parametrize("downsample", [0.8, 1.3, 2, 7.7, 50])
-def test_nor_on_how_the_work_is_cut_up(monkeypatch, downsample, filter):
+def test_a_pixel_does_not_depend_on_how_the_work_is_split(monkeypatch, downsample, filter):
     expected = scaled(ArraySlide(NOISE), downsample, filter)
     monkeypatch.setattr(resampling, "_PANEL_WIDTH", 30)
     monkeypatch.setattr(resampling, "_BAND_PIXELS", 100)
@@ -80,7 +80,7 @@ def test_no_white_bleeds_in_at_the_edges(downsample, filter):
     [(0.7, 3187509434), (1.002, 3245877913), (1.984, 2383765777), (3.3, 3678194439)],
 )
 def test_area_gives_the_very_pixels_of_the_first_release(downsample, checksum):
-    """Slides of format 1 are repaired with it."""
+    """Slides that the first release wrote are repaired with this filter."""
     pattern = (np.arange(NOISE.size) ** 2 % 251).astype(np.uint8).reshape(NOISE.shape)
     assert zlib.crc32(scaled(ArraySlide(pattern), downsample)) == checksum
 

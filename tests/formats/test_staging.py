@@ -28,7 +28,7 @@ FORK = multiprocessing.get_context("fork")
 
 @pytest.fixture(autouse=True)
 def disk(tmp_path_factory, monkeypatch):
-    """TMPDIR."""
+    """Return the folder that TMPDIR points to."""
     folder = tmp_path_factory.mktemp("disk")
     monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
@@ -68,7 +68,7 @@ def test_processes_share_one_copy_which_holds_no_label(tmp_path, s3, bucket, dis
     s3.upload(tmp_path, bucket)
     log, read_range = tmp_path / "log", Location.read_range
 
-    def noting(location, start, stop):
+    def recording(location, start, stop):
         with log.open("a") as file:
             print(location.name, file=file)
         return read_range(location, start, stop)
@@ -77,7 +77,7 @@ def test_processes_share_one_copy_which_holds_no_label(tmp_path, s3, bucket, dis
         assert difference(whole(opened(f"{bucket}/h.vms")), RGB) <= 6
         assert all(difference(whole(inherited), RGB) <= 6 for _ in range(3))
 
-    monkeypatch.setattr(Location, "read_range", noting)
+    monkeypatch.setattr(Location, "read_range", recording)
     inherited = opened(f"{bucket}/m.mrxs")
     children = [FORK.Process(target=read, daemon=True) for _ in range(3)]
     for child in children:
@@ -113,10 +113,10 @@ def test_a_copy_in_use_is_waited_for(disk, monkeypatch):
     monkeypatch.setattr(scratch, "_IN_USE_SECONDS", 0)
 
     def second():
-        with scratch.copy_of("b", 70, 100, filling(70)):
+        with scratch.shared_copy("b", 70, 100, filling(70)):
             pass
 
-    with scratch.copy_of("a", 60, 100, filling(60)) as folder:
+    with scratch.shared_copy("a", 60, 100, filling(60)) as folder:
         (waiting := threading.Thread(target=second)).start()
         waiting.join(0.3)
         assert (waiting.is_alive(), staged_bytes(disk)) == (True, 60)
@@ -138,9 +138,9 @@ def test_a_copy_that_was_cut_short_is_filled_again():
     def fail(folder):
         raise StorageError("the store is down")
 
-    with pytest.raises(StorageError), scratch.copy_of("a", 5, 100, fail):
+    with pytest.raises(StorageError), scratch.shared_copy("a", 5, 100, fail):
         pass
-    with scratch.copy_of("a", 5, 100, filling(5)) as folder:
+    with scratch.shared_copy("a", 5, 100, filling(5)) as folder:
         assert (folder / "data").read_bytes() == bytes(5)
 
 
@@ -151,7 +151,7 @@ def fill(folder):
     (folder / "data").write_bytes(bytes(9))
     print(flush=True)
     input()
-runpy.run_path(sys.argv[1])["copy_of"]("a", 9, 100, fill).__enter__()
+runpy.run_path(sys.argv[1])["shared_copy"]("a", 9, 100, fill).__enter__()
 """
     with subprocess.Popen([sys.executable, "-c", program, scratch.__file__], stdin=-1, stdout=-1) as process:
         process.stdout.readline()

@@ -34,14 +34,14 @@ def path(tmp_path_factory):
 
 @pytest.fixture
 def requests(monkeypatch):
-    """The size of each range read."""
+    """Return a list that collects the size of each range read."""
     sizes, read_range = [], Location.read_range
 
-    def noting(location, start, stop):
+    def recording(location, start, stop):
         sizes.append(stop - start)
         return read_range(location, start, stop)
 
-    monkeypatch.setattr(Location, "read_range", noting)
+    monkeypatch.setattr(Location, "read_range", recording)
     return sizes
 
 
@@ -50,7 +50,7 @@ def test_any_boxes_in_any_order(path, boxes, is_short_of_memory):
     with pytest.MonkeyPatch.context() as patch:
         if is_short_of_memory:
             patch.setattr(tiles, "_FETCH_BYTES", 20_000)
-            patch.setattr(tiles, "_HELD_BYTES", 30_000)
+            patch.setattr(tiles, "_CACHE_BYTES", 30_000)
         ours = list(opened(path).read_boxes(0, boxes))
     for pixels, expected in zip(ours, ArraySlide(RGB).read_boxes(0, boxes), strict=True):
         assert np.array_equal(pixels, expected)

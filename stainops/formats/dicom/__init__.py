@@ -1,1 +1,1 @@
-"""Slides in DICOM files."""
+"""The reader for DICOM whole-slide images."""

@@ -1,4 +1,4 @@
-"""Which slide a DICOM file belongs to, from the start of its header."""
+"""Recognition of the slide that a DICOM file belongs to, from the start of its header."""
 
 from pydicom import Dataset, config, uid
 from pydicom.filereader import read_partial
@@ -10,17 +10,21 @@ from stainops.formats.recognition import DICOM, OTHER_DICOM, Recognised
 
 _OPTICAL_PATHS = Tag("OpticalPathSequence")
 
-# Else pydicom warns of each value that breaks the standard, and quotes it. It may be a patient's name.
+# Otherwise pydicom quotes each nonstandard value in a warning, and the value may be a patient's name.
 config.settings.reading_validation_mode = config.IGNORE
 
 
 def read_header(file: HeaderFile) -> Dataset:
-    """Stop at the optical paths, after which come the large things: the ICC profile and the frames."""
+    """Return a DICOM header up to the optical paths, which precede the large ICC profile and the frames."""
     file.seek(0)
     return read_partial(file, lambda tag, *_: tag >= _OPTICAL_PATHS, defer_size=1024)  # type: ignore[arg-type]
 
 
 def identify(file: HeaderFile) -> Recognised | None:
+    """Return the kind and series of a DICOM file, or None for a DICOMDIR.
+
+    A damaged file is returned as a slide with no series, so that it is reported when it is opened.
+    """
     try:
         with file.parsing():
             return identity_of(read_header(file))
@@ -29,6 +33,7 @@ def identify(file: HeaderFile) -> Recognised | None:
 
 
 def identity_of(header: Dataset) -> Recognised | None:
+    """Return the kind and series of a DICOM file from its header, or None for a DICOMDIR."""
     kind = header.file_meta.get("MediaStorageSOPClassUID") or header.SOPClassUID
     if kind == uid.MediaStorageDirectoryStorage:
         return None

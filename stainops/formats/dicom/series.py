@@ -1,6 +1,8 @@
-"""One file of a DICOM slide. wsidicom finds its frames and their places; their pixels are read as tiles.
+"""Opening of a DICOM slide, which is a series of files called instances.
 
-DICOM WSI: a series of files, of which each holds a level, a part of one, or a label or overview.
+An instance holds a level, a part of one, or a label or overview. wsidicom finds each instance's frames and
+their positions. The instances are then grouped into levels, and their frames are read as the tiles of a
+`TileGrid`.
 """
 
 import math
@@ -21,58 +23,150 @@ from wsidicom.instance import TileType, WsiDataset
 
 from stainops.errors import UnreadableError
 from stainops.formats import codecs, faults, limits
-from stainops.formats.codecs import ICC_TREATMENT, ColourSpace, Samples
+from stainops.formats.codecs import ColourSpace, Samples, in_rgb_order
 from stainops.formats.dicom.recognition import identity_of, read_header
 from stainops.formats.header_file import HeaderFile
 from stainops.formats.limits import plausible_mpp
 from stainops.formats.recognition import DICOM, OTHER_DICOM
 from stainops.formats.slide import Slide
-from stainops.formats.tiff.scan import stack, without_holes
-from stainops.formats.tiles import ChannelSlide, TiledSlide, TileGrid, in_rgb_order
+from stainops.formats.tiff.pyramid import build_pyramid
+from stainops.formats.tiles import ChannelSlide, TiledSlide, TileGrid
 
 _GREYS = np.arange(256, dtype=np.uint8).repeat(3).reshape(256, 3)
 _FRAME = np.dtype(
     [("path", object), ("tile", np.int64), ("depth", np.float64), ("offset", np.int64), ("size", np.int64)]
 )
 _JPEG = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
-_ICC_PROFILE = b"\x28\x00\x00\x20"  # its tag
-_NO_PATH = UPath("memory://slide")  # given a local path, wsidicom would open it by itself
-_WORKING_BYTES = 32  # a pixel, in the hungriest codec
+_ICC_PROFILE_TAG = b"\x28\x00\x00\x20"
+_NO_PATH = UPath("memory://slide")  # Given a local path, wsidicom would open the file itself.
+_WORKING_BYTES = 32  # The most demanding codec needs this much memory per pixel.
+_SAME_PLACE_MM = 0.05
 
 
-class ConcatenationPart(NamedTuple):
-    """A file's share of a concatenation. A total that the file does not state is 0."""
+class _ConcatenationPart(NamedTuple):
+    """One file's part of a concatenation, a level split over files. Totals that are not stated are 0."""
 
-    whole: str
-    first: int
-    frames: int
-    of_frames: int
-    of_files: int
+    concatenation: str
+    first_frame: int
+    frame_count: int
+    total_frames: int
+    total_files: int
 
 
 @dataclass(frozen=True)
-class Instance:
+class _Instance:
+    """The geometry and the frames of one DICOM file."""
+
     grid: TileGrid
-    """With no tile yet: other files may hold other focal planes."""
+    """The image's tile grid, still empty because other files may hold other focal planes."""
     frames: NDArray[Any]
-    """`path` is the optical path, and `tile` counts along the rows."""
+    """A `_FRAME` record per frame. `path` is its optical path, and `tile` its row-major index in the grid."""
     is_grey: bool
     spacing: float
-    """The stated width of a pixel, however large; 0 if there is none."""
+    """The stated width of a pixel in mm, plausible or not, or 0 if none is stated."""
     mpp: float | None
     origin: tuple[float, float]
-    """On the glass, in mm."""
+    """The (x, y) of the image on the physical slide, in mm."""
     has_icc: bool
-    part: ConcatenationPart | None
+    part: _ConcatenationPart | None
 
     @property
     def size(self) -> tuple[int, int]:
         return self.grid.width, self.grid.height
 
 
-def read_instance(file: HeaderFile, header: Dataset) -> Instance:
-    """`file` stands where `read_header` left it, at the optical paths."""
-    has_icc = _ICC_PROFILE in file.at(file.tell(), 4096)  # wsidicom could tell only by fetching all of it
+def open_dicom(files: Sequence[HeaderFile]) -> Slide:
+    """Return the slide held by the files of one DICOM series, ignoring its labels and overviews."""
+    instances = list(filter(None, files[0].entry.location.each(_read_if_volume, files)))
+    if not instances:
+        raise faults.missing_scan()
+    instances.sort(key=lambda instance: (instance.size, -instance.spacing), reverse=True)
+    _check_one_region(instances)
+    _check_concatenations(instances)
+    if not any(instance.is_grey for instance in instances):
+        return _slide_of(instances)
+    paths = sorted({path for instance in instances for path in np.unique(instance.frames["path"])})
+    if len(paths) != 3 or not all(instance.is_grey for instance in instances):
+        raise faults.greyscale() if len(paths) == 1 else faults.fluorescence()
+    channels = [_select_optical_path(instances, path) for path in in_rgb_order(paths, paths)]
+    return ChannelSlide([_slide_of(channel) for channel in channels])
+
+
+def _check_one_region(instances: Sequence[_Instance]) -> None:
+    """Raise if instances at the scale of the first differ in size or position, as separate regions do."""
+    base = instances[0]
+    for instance in instances:
+        is_same_size = instance.size == base.size
+        is_same_scale = instance.mpp and base.mpp and math.isclose(instance.mpp, base.mpp, rel_tol=0.02)
+        is_elsewhere = math.dist(instance.origin, base.origin) > _SAME_PLACE_MM
+        if (is_same_size and is_elsewhere) or (is_same_scale and not is_same_size):
+            raise faults.not_read("a DICOM series that holds several scanned regions")
+
+
+def _check_concatenations(instances: Sequence[_Instance]) -> None:
+    """Raise if a level that is split over several files lacks one, whose area would be read as glass."""
+    all_parts = {instance.part for instance in instances if instance.part}
+    for concatenation in {part.concatenation for part in all_parts}:
+        parts = [part for part in all_parts if part.concatenation == concatenation]
+        needed_frames = max(max(part.first_frame + part.frame_count, part.total_frames) for part in parts)
+        needed_files = max(part.total_files for part in parts)
+        if sum(part.frame_count for part in parts) < needed_frames or len(parts) < needed_files:
+            raise UnreadableError("a file of the DICOM series is missing; copy all of the series")
+
+
+def _select_optical_path(instances: Sequence[_Instance], path: str) -> list[_Instance]:
+    """Return the instances that have frames of one optical path, each with only those frames."""
+    selected = [replace(item, frames=item.frames[item.frames["path"] == path]) for item in instances]
+    return [instance for instance in selected if len(instance.frames)]
+
+
+def _slide_of(instances: Sequence[_Instance]) -> TiledSlide:
+    """Group instances, sorted finest first, into levels and return them as a slide.
+
+    Grouping uses the pixel spacing as well as the size, because Philips pads every level to whole tiles,
+    which gives the coarsest levels the same size.
+    """
+    by_level: dict[tuple[object, ...], list[_Instance]] = defaultdict(list)
+    for instance in instances:
+        halvings = instance.spacing and round(math.log2(instance.spacing / (instances[0].spacing or 1)))
+        by_level[instance.size, halvings].append(instance)
+    images = [_grids_of_level(level) for level in by_level.values()]
+    pyramid = build_pyramid(images, [level[0].spacing for level in by_level.values()])
+    return TiledSlide(DICOM, pyramid, instances[0].mpp, instances[0].has_icc)
+
+
+def _grids_of_level(instances: Sequence[_Instance]) -> list[TileGrid]:
+    """Return a grid for each file that holds tiles of a level, using each tile's middle focal plane."""
+    if len({instance.grid.offsets.shape for instance in instances}) > 1:
+        raise faults.not_read("a DICOM level whose files differ in tile size")
+    frames = np.concatenate([instance.frames for instance in instances])
+    owners = np.repeat(np.arange(len(instances)), [len(instance.frames) for instance in instances])
+    order = np.lexsort((frames["depth"], frames["tile"]))
+    _, firsts, counts = np.unique(frames["tile"][order], return_index=True, return_counts=True)
+    chosen = order[firsts + counts // 2]
+    grids = []
+    for owner in np.unique(owners[chosen]):
+        grid, owned = instances[owner].grid, frames[chosen[owners[chosen] == owner]]
+        offsets, sizes = np.zeros_like(grid.offsets), np.zeros_like(grid.sizes)
+        offsets.flat[owned["tile"]], sizes.flat[owned["tile"]] = owned["offset"], owned["size"]
+        grids.append(replace(grid, offsets=offsets, sizes=sizes))
+    return grids or [instances[0].grid]
+
+
+def _read_if_volume(file: HeaderFile) -> _Instance | None:
+    """Return the instance in a file, or None if it is a label, overview or thumbnail."""
+    with file, file.parsing():
+        header = read_header(file)
+        identity = identity_of(header)
+        if identity is None or identity.format == OTHER_DICOM:
+            raise UnreadableError(f"the file is {OTHER_DICOM}")
+        return _read_instance(file, header) if identity.is_volume else None
+
+
+def _read_instance(file: HeaderFile, header: Dataset) -> _Instance:
+    """Return the instance in a file, which must still be at the position where `read_header` stopped."""
+    # Searching for the tag avoids wsidicom, which would fetch the whole profile.
+    has_icc = _ICC_PROFILE_TAG in file.at(file.tell(), 4096)
     try:
         reader = WsiDicomReader(WsiDicomReadIO(file, _NO_PATH))
     except WsiDicomNotSupportedError:
@@ -86,18 +180,16 @@ def read_instance(file: HeaderFile, header: Dataset) -> Instance:
     frames = _frames(reader, grid)
     spacing = dataset.pixel_spacing
     origin = next(iter(dataset.total_pixel_matrix_origin), Dataset())
-    return Instance(
+    x, y = (float(origin.get(f"{axis}OffsetInSlideCoordinateSystem") or 0) for axis in "XY")
+    return _Instance(
         grid,
         frames,
         is_grey,
         spacing=spacing.width if spacing else 0,
         mpp=plausible_mpp(spacing.width * 1000, spacing.height * 1000) if spacing else None,
-        origin=(
-            float(origin.get("XOffsetInSlideCoordinateSystem") or 0),
-            float(origin.get("YOffsetInSlideCoordinateSystem") or 0),
-        ),
+        origin=(x, y),
         has_icc=has_icc,
-        part=_part(header, dataset, grid),
+        part=_concatenation_part(header, dataset, grid),
     )
 
 
@@ -105,25 +197,25 @@ def _empty_grid(file: HeaderFile, header: Dataset, reader: WsiDicomReader) -> Ti
     tile = reader.dataset.tile_size
     width, height = int(header.TotalPixelMatrixColumns), int(header.TotalPixelMatrixRows)
     limits.check_dimensions(width, height)
-    limits.check_tile(
-        tile.width, tile.height, tile.area * (6 if reader.transfer_syntax in _JPEG else _WORKING_BYTES)
-    )
+    pixel_bytes = 6 if reader.transfer_syntax in _JPEG else _WORKING_BYTES
+    limits.check_tile(tile.width, tile.height, tile.area * pixel_bytes)
     rows, columns = -(-height // tile.height), -(-width // tile.width)
     limits.check_tile_count(rows * columns)
-    nothing = np.zeros((rows, columns, 1), np.int64)
-    return TileGrid(file.entry, width, height, tile.width, tile.height, nothing, nothing, *_decoder(reader))
+    no_tiles = np.zeros((rows, columns, 1), np.int64)
+    return TileGrid(file.entry, width, height, tile.width, tile.height, no_tiles, no_tiles, *_decoder(reader))
 
 
 def _decoder(reader: WsiDicomReader) -> tuple[Callable[[memoryview], Samples], ColourSpace]:
+    """Return a function that decodes one frame, and the colour space of its result."""
     syntax, tile = reader.transfer_syntax, reader.dataset.tile_size
     model = reader.dataset.photometric_interpretation
     shape = tile.height, tile.width
     if reader.dataset.samples_per_pixel == 1:
-        grey = Decoder.create(syntax, 1, 8, tile, model).decode if syntax.is_encapsulated else bytes
+        decode_grey = Decoder.create(syntax, 1, 8, tile, model).decode if syntax.is_encapsulated else bytes
         greys = ColourSpace("palette", palette=_GREYS)
-        return lambda stream: np.frombuffer(grey(bytes(stream)), np.uint8).reshape(*shape, 1), greys
+        return lambda stream: np.frombuffer(decode_grey(bytes(stream)), np.uint8).reshape(*shape, 1), greys
     if syntax in _JPEG:
-        return partial(codecs.decode_jpeg, largest=shape, is_rgb=model == "RGB"), ColourSpace()
+        return partial(codecs.decode_jpeg, max_shape=shape, is_rgb=model == "RGB"), ColourSpace()
     if syntax in uid.JPEG2000TransferSyntaxes:
         return partial(_decode_jpeg2000, shape=shape, model=model), ColourSpace()
     if not syntax.is_encapsulated and model in ("RGB", "YBR_FULL"):
@@ -136,14 +228,17 @@ def _decoder(reader: WsiDicomReader) -> tuple[Callable[[memoryview], Samples], C
 
 
 def _decode_jpeg2000(stream: memoryview, shape: tuple[int, int], model: str) -> Samples:
-    """Converters label Aperio's YCbCr tiles YBR_ICT, though their streams name no such transform."""
-    is_ycbcr = model.startswith("YBR_FULL") or (
-        model == "YBR_ICT" and not codecs.has_colour_transform(stream)
-    )
-    return codecs.decode_jpeg2000(stream, shape, is_ycbcr)
+    """Decode a JPEG 2000 frame whose photometric interpretation is `model`.
+
+    Converters label Aperio's YCbCr tiles YBR_ICT although their streams declare no such transform, so the
+    stream is checked.
+    """
+    is_mislabelled = model == "YBR_ICT" and not codecs.has_colour_transform(stream)
+    return codecs.decode_jpeg2000(stream, shape, is_ycbcr=model.startswith("YBR_FULL") or is_mislabelled)
 
 
 def _frames(reader: WsiDicomReader, grid: TileGrid) -> NDArray[Any]:
+    """Return a `_FRAME` record for each of an instance's frames that belongs to the image."""
     dataset = reader.dataset
     rows, columns, _ = grid.offsets.shape
     frames = np.zeros(dataset.frame_count, _FRAME)
@@ -159,117 +254,31 @@ def _frames(reader: WsiDicomReader, grid: TileGrid) -> NDArray[Any]:
         frames["path"] = paths.take(plane // planes, mode="clip")
         wanted = plane < planes * len(paths)
     else:
-        places = dataset.frame_positions
-        row, down = np.divmod(places.rows - 1, grid.tile_height)
-        column, across = np.divmod(places.columns - 1, grid.tile_width)
+        positions = dataset.frame_positions
+        row, down = np.divmod(positions.rows - 1, grid.tile_height)
+        column, across = np.divmod(positions.columns - 1, grid.tile_width)
         if down.any() or across.any():
             raise faults.not_read("DICOM whose tiles overlap or lie off the grid")
         frames["tile"] = row * columns + column
-        frames["depth"] = dataset.z_offset if places.z_offsets is None else places.z_offsets
+        frames["depth"] = dataset.z_offset if positions.z_offsets is None else positions.z_offsets
         wanted = (row >= 0) & (row < rows) & (column >= 0) & (column < columns)
-        named = places.optical_path_identifiers
-        frames["path"] = paths[0] if named is None else named
+        frame_paths = positions.optical_path_identifiers
+        frames["path"] = paths[0] if frame_paths is None else frame_paths
         paths = np.unique(frames["path"])
     frames["offset"], frames["size"] = np.array(list(reader.frame_index), np.int64).T
     if (frames["offset"] + frames["size"]).max() > grid.file.size:
         raise faults.truncated()
-    if dataset.samples_per_pixel > 1:  # in colour, one optical path is the whole picture
+    if dataset.samples_per_pixel > 1:  # In colour, one optical path holds the whole image.
         wanted &= frames["path"] == paths[0]
     return frames[wanted]
 
 
-def _part(header: Dataset, dataset: WsiDataset, grid: TileGrid) -> ConcatenationPart | None:
+def _concatenation_part(header: Dataset, dataset: WsiDataset, grid: TileGrid) -> _ConcatenationPart | None:
     if dataset.uids.concatenation is None:
         return None
-    of_frames = (
-        grid.offsets.size * dataset.number_of_focal_planes if dataset.tile_type == TileType.FULL else 0
+    is_full = dataset.tile_type == TileType.FULL
+    total_frames = grid.offsets.size * dataset.number_of_focal_planes if is_full else 0
+    total_files = int(header.get("InConcatenationTotalNumber") or 0)
+    return _ConcatenationPart(
+        str(dataset.uids.concatenation), dataset.frame_offset, dataset.frame_count, total_frames, total_files
     )
-    of_files = int(header.get("InConcatenationTotalNumber") or 0)
-    return ConcatenationPart(
-        str(dataset.uids.concatenation), dataset.frame_offset, dataset.frame_count, of_frames, of_files
-    )
-
-
-_SAME_PLACE_MM = 0.05
-
-
-def open_dicom(files: Sequence[HeaderFile]) -> Slide:
-    scans = list(filter(None, files[0].entry.location.each(_read_if_scan, files)))
-    if not scans:
-        raise faults.no_scan()
-    scans.sort(key=lambda scan: (scan.size, -scan.spacing), reverse=True)
-    _check_one_region(scans[0], scans)
-    _check_concatenations(scans)
-    if not any(scan.is_grey for scan in scans):
-        return _slide_of(scans)
-    paths = sorted({path for scan in scans for path in np.unique(scan.frames["path"])})
-    if len(paths) != 3 or not all(scan.is_grey for scan in scans):
-        raise faults.greyscale() if len(paths) == 1 else faults.fluorescence()
-    return ChannelSlide([_slide_of(_of_path(scans, path)) for path in in_rgb_order(paths, paths)])
-
-
-def _slide_of(scans: Sequence[Instance]) -> TiledSlide:
-    """Philips pads every level to whole tiles, so the coarsest differ in nothing but their pixel spacing."""
-    by_level: dict[tuple[object, ...], list[Instance]] = defaultdict(list)
-    for scan in scans:
-        halvings = scan.spacing and round(math.log2(scan.spacing / (scans[0].spacing or 1)))
-        by_level[scan.size, halvings].append(scan)
-    images = [_grids_of_level(instances) for instances in by_level.values()]
-    levels = stack(images, [instances[0].spacing for instances in by_level.values()])
-    icc = ICC_TREATMENT if scans[0].has_icc else None
-    return TiledSlide(DICOM, without_holes(levels), scans[0].mpp, icc)
-
-
-def _of_path(scans: Sequence[Instance], path: str) -> list[Instance]:
-    shares = (replace(scan, frames=scan.frames[scan.frames["path"] == path]) for scan in scans)
-    return [share for share in shares if len(share.frames)]
-
-
-def _read_if_scan(file: HeaderFile) -> Instance | None:
-    with file, file.parsing():
-        header = read_header(file)
-        identity = identity_of(header)
-        if identity is None or identity.format == OTHER_DICOM:
-            raise UnreadableError(f"the file is {OTHER_DICOM}")
-        return read_instance(file, header) if identity.is_volume else None
-
-
-def _check_one_region(base: Instance, scans: Sequence[Instance]) -> None:
-    """Images at the finest scale that differ in size or place are separate regions."""
-    for scan in scans:
-        is_finest = scan.size == base.size or (
-            scan.mpp and base.mpp and math.isclose(scan.mpp, base.mpp, rel_tol=0.02)
-        )
-        is_elsewhere = scan.size != base.size or math.dist(scan.origin, base.origin) > _SAME_PLACE_MM
-        if is_finest and is_elsewhere:
-            raise faults.not_read("a DICOM series that holds several scanned regions")
-
-
-def _grids_of_level(instances: Sequence[Instance]) -> list[TileGrid]:
-    """A grid for each file that holds tiles of the level. Of the frames at one place, the middle in depth."""
-    if len({instance.grid.offsets.shape for instance in instances}) > 1:
-        raise faults.not_read("a DICOM level whose files differ in tile size")
-    frames = np.concatenate([instance.frames for instance in instances])
-    owners = np.repeat(np.arange(len(instances)), [len(instance.frames) for instance in instances])
-    order = np.lexsort((frames["depth"], frames["tile"]))
-    _, firsts, counts = np.unique(frames["tile"][order], return_index=True, return_counts=True)
-    chosen = order[firsts + counts // 2]
-    grids = []
-    for owner in np.unique(owners[chosen]):
-        grid, own = instances[owner].grid, frames[chosen[owners[chosen] == owner]]
-        offsets, sizes = np.zeros_like(grid.offsets), np.zeros_like(grid.sizes)
-        offsets.flat[own["tile"]], sizes.flat[own["tile"]] = own["offset"], own["size"]
-        grids.append(replace(grid, offsets=offsets, sizes=sizes))
-    return grids or [instances[0].grid]
-
-
-def _check_concatenations(instances: Sequence[Instance]) -> None:
-    """A level may be cut into several files. One that is missing would read as glass."""
-    for whole in {instance.part.whole for instance in instances if instance.part}:
-        parts = {instance.part for instance in instances if instance.part and instance.part.whole == whole}
-        frames = sum(part.frames for part in parts)
-        if any(
-            part.first + part.frames > frames or part.of_frames > frames or part.of_files > len(parts)
-            for part in parts
-        ):
-            raise UnreadableError("a file of the DICOM series is missing; copy all of the series")

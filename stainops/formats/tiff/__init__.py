@@ -1,1 +1,1 @@
-"""Slides in TIFF files."""
+"""The reader for slides in TIFF files."""

@@ -1,7 +1,7 @@
-"""A first walk through a TIFF file's directories, ahead of tifffile.
+"""A check of a TIFF file's directories (IFDs) that runs before tifffile parses them.
 
-tifffile reads each value in turn, and steps over those that a truncated file has lost. This walk fetches
-them all in one round trip, and stops at the first that is not there.
+tifffile reads tag values one at a time, and skips those that a truncated file has lost. This check fetches
+them all in one round trip, and raises at the first that is missing.
 """
 
 import struct
@@ -18,94 +18,102 @@ _DESCRIPTION = 270
 _SUB_DIRECTORIES = 330
 _NDPI_MARK = 65420
 _TILE_TABLES = {273, 279, 324, 325, 65426, 65432}
-_SMALL_VALUE = 64 << 10  # a larger one, such as an ICC profile, is read only if it turns out to be needed
-_AROUND = 8 << 10  # writers put a directory's values just before or just after it
+_SMALL_VALUE = 64 << 10  # A larger value, such as an ICC profile, is fetched only on demand.
+_MARGIN_BYTES = 8 << 10  # Writers put a directory's values just before or just after it.
 _CLASSIC_LIMIT = 1 << 32
 _VALUE_BYTES = {kind: struct.calcsize(f"<{format}") for kind, format in TIFF.DATA_FORMATS.items()}
 
 
 class _Tag(NamedTuple):
+    """One entry of a TIFF directory, with its number of values and their total size in bytes."""
+
     code: int
     values: int
     size: int
-    field: bytes
-    """The values themselves, if they fit."""
+    inline_value: bytes
+    """The bytes of the values, if they fit in the entry."""
     offset: int
-    """Of the values, if they do not."""
+    """The position of the values in the file, if they do not fit in the entry."""
 
 
 def check_and_fetch(file: HeaderFile) -> bool:
-    """Raise if the file is cut short or its directories are damaged. Return whether it is NDPI."""
-    flavour, first = _flavour(file)
+    """Load the tag values into the file's cache, and return whether the file is NDPI.
+
+    Raises `UnreadableError` if the file is truncated or its directories are damaged.
+    """
+    variant, first = _read_file_header(file)
     needed = []
-    for tag in _all_tags(file, flavour, first):
+    for tag in _all_tags(file, variant, first):
         if tag.code in _TILE_TABLES:
             limits.check_tile_count(tag.values)
-        if tag.size > flavour.tagoffsetthreshold:
+        if tag.size > variant.tagoffsetthreshold:
             if tag.offset + tag.size > file.size:
                 raise faults.truncated()
             if tag.code in _TILE_TABLES or tag.code == _DESCRIPTION or tag.size < _SMALL_VALUE:
                 needed.append((tag.offset, tag.offset + tag.size))
     file.fetch(needed)
-    return flavour.is_ndpi
+    return variant.is_ndpi
 
 
-def _all_tags(file: HeaderFile, flavour: TiffFormat, first: int) -> Iterator[_Tag]:
-    """Directories that are known at the same time, as the levels of an OME-TIFF are, come together."""
+def _all_tags(file: HeaderFile, variant: TiffFormat, first: int) -> Iterator[_Tag]:
+    """Yield the tags of every directory, including SubIFDs.
+
+    Directories whose offsets are known at the same time, such as an OME-TIFF's levels, are fetched together.
+    """
     pending, seen = {first}, set()
     while pending:
         seen |= pending
         if len(seen) > limits.MAX_IMAGES:
             raise UnreadableError(f"the file holds over {limits.MAX_IMAGES:,} images, which is the limit")
-        file.fetch((offset - _AROUND, offset + _AROUND) for offset in pending)
+        file.fetch((offset - _MARGIN_BYTES, offset + _MARGIN_BYTES) for offset in pending)
         following = set()
         for offset in pending:
-            tags, after = _directory(file, flavour, offset)
+            tags, next_offset = _read_directory(file, variant, offset)
             yield from tags
-            following.add(after)
+            following.add(next_offset)
             for tag in tags:
                 if tag.code == _SUB_DIRECTORIES and tag.values:
-                    is_apart = tag.size > flavour.tagoffsetthreshold
-                    content = file.at(tag.offset, tag.size) if is_apart else tag.field
+                    is_out_of_line = tag.size > variant.tagoffsetthreshold
+                    content = file.at(tag.offset, tag.size) if is_out_of_line else tag.inline_value
                     kind = "Q" if tag.size == 8 * tag.values else "I"
-                    following.update(struct.unpack_from(f"{flavour.byteorder}{tag.values}{kind}", content))
+                    following.update(struct.unpack_from(f"{variant.byteorder}{tag.values}{kind}", content))
         pending = following - seen - {0}
 
 
-def _flavour(file: HeaderFile) -> tuple[TiffFormat, int]:
-    """The flavour of TIFF, and the offset of the first directory."""
-    head = file.exactly(0, 16)
+def _read_file_header(file: HeaderFile) -> tuple[TiffFormat, int]:
+    """Return the file's variant of TIFF (classic, BigTIFF or NDPI) and the offset of its first directory."""
+    head = file.read_exactly(0, 16)
     is_little = head.startswith(b"II")
     if 43 in head[2:4]:
-        flavour = TIFF.BIG_LE if is_little else TIFF.BIG_BE
-        return flavour, struct.unpack_from(flavour.offsetformat, head, 8)[0]
-    # NDPI passes for classic TIFF, but has 64-bit offsets.
+        variant = TIFF.BIG_LE if is_little else TIFF.BIG_BE
+        return variant, struct.unpack_from(variant.offsetformat, head, 8)[0]
+    # NDPI looks like classic TIFF, but has 64-bit offsets.
     (first,) = struct.unpack_from("<Q", head, 4)
     if is_little and first < file.size:
-        file.fetch([(first - _AROUND, first + _AROUND)])
-        if any(tag.code == _NDPI_MARK for tag in _directory(file, TIFF.CLASSIC_LE, first)[0]):
+        file.fetch([(first - _MARGIN_BYTES, first + _MARGIN_BYTES)])
+        if any(tag.code == _NDPI_MARK for tag in _read_directory(file, TIFF.CLASSIC_LE, first)[0]):
             return TIFF.NDPI_LE, first
     if file.size > _CLASSIC_LIMIT:
         raise faults.damaged("it is over 4 GiB, which its kind of TIFF cannot address")
-    flavour = TIFF.CLASSIC_LE if is_little else TIFF.CLASSIC_BE
-    return flavour, struct.unpack_from(flavour.offsetformat, head, 4)[0]
+    variant = TIFF.CLASSIC_LE if is_little else TIFF.CLASSIC_BE
+    return variant, struct.unpack_from(variant.offsetformat, head, 4)[0]
 
 
-def _directory(file: HeaderFile, flavour: TiffFormat, offset: int) -> tuple[list[_Tag], int]:
-    """A directory's tags, and the offset of the next."""
-    if offset == 0:  # the writer never came back to fill it in
+def _read_directory(file: HeaderFile, variant: TiffFormat, offset: int) -> tuple[list[_Tag], int]:
+    """Return a directory's tags and the offset of the next directory, which is 0 after the last."""
+    if offset == 0:  # The writer stopped before it filled in the offset.
         raise faults.truncated()
-    (count,) = struct.unpack(flavour.tagnoformat, file.exactly(offset, flavour.tagnosize))
+    (count,) = struct.unpack(variant.tagnoformat, file.read_exactly(offset, variant.tagnosize))
     if not 0 < count <= 4096:
-        raise faults.damaged("its list of images points at something else")
-    start, size = offset + flavour.tagnosize, count * flavour.tagsize
-    table = file.exactly(start, size + flavour.offsetsize)
-    high_bytes = file.at(start + len(table), 4 * count) if flavour.is_ndpi else b""
+        raise faults.damaged("one of its image directories is invalid")
+    start, size = offset + variant.tagnosize, count * variant.tagsize
+    table = file.read_exactly(start, size + variant.offsetsize)
+    high_bytes = file.at(start + len(table), 4 * count) if variant.is_ndpi else b""
 
-    entry = flavour.byteorder + ("HHQ8s" if flavour.is_bigtiff else "HHI4s")
+    entry = variant.byteorder + ("HHQ8s" if variant.is_bigtiff else "HHI4s")
     tags = []
-    for number, (code, kind, values, field) in enumerate(struct.iter_unpack(entry, table[:size])):
-        field += high_bytes[4 * number : 4 * number + 4]
-        (target,) = struct.unpack_from(flavour.offsetformat, field.ljust(8, b"\0"))
-        tags.append(_Tag(code, values, values * _VALUE_BYTES.get(kind, 0), field, target))
-    return tags, struct.unpack_from(flavour.offsetformat, table, size)[0]
+    for number, (code, kind, values, inline_value) in enumerate(struct.iter_unpack(entry, table[:size])):
+        inline_value += high_bytes[4 * number : 4 * number + 4]
+        (target,) = struct.unpack_from(variant.offsetformat, inline_value.ljust(8, b"\0"))
+        tags.append(_Tag(code, values, values * _VALUE_BYTES.get(kind, 0), inline_value, target))
+    return tags, struct.unpack_from(variant.offsetformat, table, size)[0]

@@ -1,4 +1,4 @@
-"""Constructed files of each vendor. Where OpenSlide opens one, it vouches for the construction too."""
+"""Constructed files of each vendor. Where OpenSlide opens one, that also checks the construction."""
 
 import numpy as np
 import openslide
