@@ -1,4 +1,8 @@
-"""Bytes at a path or URL: credentials, retries, merged range reads and atomic writes."""
+"""Read and write files at a path or URL, with retries, merged range reads and atomic writes.
+
+Other packages use `Location`. It passes each request to the backend for its protocol: `local`, `s3`, or
+`remote` for any other store that fsspec supports.
+"""
 
 from stainops.storage.backend import concurrently
 from stainops.storage.local import PARTIAL_SUFFIX

@@ -1,6 +1,6 @@
-"""What a kind of storage must be able to do. `Location` adds retries and messages.
+"""The interface that each kind of storage implements, and two ways to make many requests cheap.
 
-Many requests at once, and many byte ranges in few requests.
+A backend only makes requests. `Location` adds the retries and the error messages.
 """
 
 from abc import ABC, abstractmethod
@@ -8,66 +8,76 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
+T = TypeVar("T")
+R = TypeVar("R")
 Buffer = bytes | bytearray | memoryview
 OnError = Callable[[str, OSError], None]
 
 CONNECTIONS = 16
+"""The number of requests that a process sends to a remote store at once."""
+
+_MAX_GAP = 16 << 10  # Fetching this many unwanted bytes costs less than a second request.
+_MAX_SPAN = 16 << 20  # Ranges are not merged into a request for more bytes than this.
 
 
 class Stat(NamedTuple):
+    """The metadata of one file, as a backend reports it. `Entry` describes the fields."""
+
     path: str
     size: int
     version: str
-    checksum: str | None = None  # if it comes at no cost
+    checksum: str | None = None
     ctime: int = 0
 
 
 class Backend(ABC):
-    """Paths come without their protocol. What is not there raises `FileNotFoundError`."""
+    """The operations on one kind of storage.
+
+    Paths are given without their protocol. A missing file raises `FileNotFoundError`.
+    """
 
     @property
-    @abstractmethod
-    def endpoint(self) -> str | None: ...
+    def endpoint(self) -> str | None:
+        """The name of the server or account, or None if a URL alone identifies the store."""
+        return None
 
     @abstractmethod
     def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
-        """As `content[start:stop]`. A negative start comes with no stop."""
+        """Return `content[start:stop]` of a file. If `start` is negative, `stop` must be None."""
 
     @abstractmethod
     def write(self, path: str, parts: Sequence[Buffer], *, exclusive: bool) -> None:
-        """Atomic. If `exclusive`, a file that is there already raises `FileExistsError`."""
+        """Write the parts as one file, atomically. With `exclusive`, raise `FileExistsError` if it exists."""
 
     @abstractmethod
     def write_stream(self, path: str, chunks: Iterable[Buffer]) -> None:
-        """Atomic. The chunks come only once, so this retries its own requests."""
+        """Write the chunks as one file, atomically.
+
+        The chunks can be iterated only once, so this method must retry its own requests.
+        """
 
     @abstractmethod
     def copy(self, path: str, target: str, size: int) -> None:
-        """Atomic, and within this store."""
+        """Copy a file of `size` bytes to another path in the same store, atomically."""
 
     @abstractmethod
     def delete(self, path: str) -> None: ...
 
     @abstractmethod
     def stat(self, path: str) -> Stat | None:
-        """None for a folder."""
+        """Return a file's metadata, or None if the path is a folder."""
 
     @abstractmethod
-    def checksum(self, path: str) -> str | None: ...
+    def checksum(self, path: str) -> str | None:
+        """Return a file's checksum as "kind:value", or None if the store cannot give one."""
 
     @abstractmethod
-    def files(self, folder: str, *, deep: bool, on_error: OnError | None) -> Iterator[Stat]: ...
-
-
-T = TypeVar("T")
-R = TypeVar("R")
-
-_GAP = 16 << 10  # bytes between two ranges that cost less to fetch than a second request
-_LIMIT = 16 << 20
+    def files(self, folder: str, *, deep: bool, on_error: OnError | None) -> Iterator[Stat]:
+        """Yield the metadata of the files in a folder, and with `deep` those in its subfolders too."""
 
 
 def concurrently(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Map a function that mostly waits on storage, keeping the order."""
+    """Apply an I/O-bound function to the items in threads, and return the results in order."""
     items = list(items)
     if len(items) < 2:
         return [function(item) for item in items]
@@ -75,12 +85,16 @@ def concurrently(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return list(pool.map(function, items))
 
 
-def merged(ranges: Sequence[tuple[int, int]]) -> tuple[list[list[int]], list[tuple[int, slice]]]:
-    """The [start, stop] spans to fetch, and for each range, which span holds it and where."""
+def merge_ranges(ranges: Sequence[tuple[int, int]]) -> tuple[list[list[int]], list[tuple[int, slice]]]:
+    """Merge nearby (start, stop) byte ranges, so that fewer requests fetch them.
+
+    Return the [start, stop] spans to fetch and, for each range, the index of its span and its slice within
+    that span.
+    """
     spans: list[list[int]] = []
     cuts = {}
     for start, stop in sorted(set(ranges)):
-        if not spans or start - spans[-1][1] > _GAP or stop - spans[-1][0] > _LIMIT:
+        if not spans or start - spans[-1][1] > _MAX_GAP or stop - spans[-1][0] > _MAX_SPAN:
             spans.append([start, stop])
         spans[-1][1] = max(spans[-1][1], stop)
         cuts[start, stop] = len(spans) - 1, slice(start - spans[-1][0], stop - spans[-1][0])

@@ -1,6 +1,7 @@
-"""A local disk or a mount.
+"""The backend for a local disk or a mounted file system.
 
-Files on a disk that appear whole or not at all, and outlast a power cut.
+A file is written under a temporary name, synced and then renamed. It therefore appears whole or not at all,
+and survives a power cut.
 """
 
 import errno
@@ -19,12 +20,16 @@ from pathlib import Path
 from stainops.digests import digest
 from stainops.storage.backend import Backend, Buffer, OnError, Stat
 
+PARTIAL_SUFFIX = ".partial"
+"""The suffix of a temporary file that is still being written."""
+
+_BUFFER_BYTES = 4 << 20
+_NO_HARD_LINKS = {errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK}
+
 
 @dataclass(frozen=True)
 class Disk(Backend):
-    @property
-    def endpoint(self) -> None:
-        return None
+    """The backend for local paths."""
 
     def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
         with Path(path).open("rb") as file:
@@ -32,16 +37,19 @@ class Disk(Backend):
             file.seek(first)
             return file.read(-1 if stop is None else max(last - first, 0))
 
-    def write(self, path: str, parts: Sequence[Buffer], *, exclusive: bool) -> None:
-        write(Path(path), parts, exclusive=exclusive)
+    def write(self, path: str, parts: Iterable[Buffer], *, exclusive: bool) -> None:
+        with atomic_path(Path(path), exclusive=exclusive) as partial, partial.open("wb", buffering=0) as file:
+            _write_direct(file, parts)
 
     def write_stream(self, path: str, chunks: Iterable[Buffer]) -> None:
-        discard_partials(Path(path))
-        write(Path(path), chunks)
+        # Only streamed files are large enough to justify listing the folder for what killed writers left.
+        for partial in Path(path).parent.glob(f"{_partial_prefix(Path(path))}*{PARTIAL_SUFFIX}"):
+            partial.unlink(missing_ok=True)
+        self.write(path, chunks, exclusive=False)
 
     def copy(self, path: str, target: str, size: int) -> None:
         with Path(path).open("rb") as file:
-            self.write_stream(target, iter(lambda: file.read(4 << 20), b""))
+            self.write_stream(target, iter(lambda: file.read(_BUFFER_BYTES), b""))
 
     def delete(self, path: str) -> None:
         Path(path).unlink()
@@ -58,10 +66,32 @@ class Disk(Backend):
             yield from _walk(folder, on_error, deep)
 
 
+@contextmanager
+def atomic_path(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
+    """Yield a hidden temporary path beside `path`, and rename that file to `path` if the block succeeds.
+
+    With `exclusive`, raise `FileExistsError` instead of replacing an existing file.
+    """
+    _make_folder(path.parent)
+    partial = path.with_name(f"{_partial_prefix(path)}{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    try:
+        yield partial
+        if exclusive:
+            _link_exclusively(partial, path)
+        else:
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync(path.parent)
+
+
 def rename(path: str, target: str) -> bool:
-    """Move a file or a folder in one step. False if `target` is on another volume, or a folder with files."""
-    Path(path).lstat()  # make no folder for what is not there
-    make_folder(Path(target).parent)
+    """Move a file or a folder in one step, and return whether that was possible.
+
+    It is not possible if `target` is on another volume, or is a folder that holds files.
+    """
+    Path(path).lstat()  # A missing file must raise before any folder is made for it.
+    _make_folder(Path(target).parent)
     try:
         Path(path).replace(target)
     except OSError as error:
@@ -74,88 +104,16 @@ def rename(path: str, target: str) -> bool:
 
 
 def free_bytes(path: str) -> int | None:
+    """Return the free space of the volume that holds `path`, which need not exist, or None if unknown."""
     usage = shutil.disk_usage(next(folder for folder in (Path(path), *Path(path).parents) if folder.exists()))
-    return usage.free if usage.total else None  # some mounts report no size at all
-
-
-def _stat(path: str, stat: os.stat_result) -> Stat:
-    return Stat(path, stat.st_size, f"{stat.st_size}-{stat.st_mtime_ns}", ctime=stat.st_ctime_ns)
-
-
-def _walk(
-    folder: str, on_error: OnError | None, deep: bool, ancestors: tuple[str, ...] = ()
-) -> Iterator[Stat]:
-    """Every file under `folder`. Links are followed, except those that lead back up.
-
-    What cannot be looked into raises, unless `on_error` takes its path and the cause.
-    """
-    real = os.path.realpath(folder)
-    if real in ancestors:
-        return
-    with os.scandir(folder) as scan:
-        children = sorted(scan, key=lambda child: child.name)
-    for child in children:
-        try:
-            if child.is_dir():
-                if deep and child.name != "lost+found":  # at the top of a volume, and closed to all but root
-                    yield from _walk(child.path, on_error, deep, (*ancestors, real))
-            elif child.is_file():
-                with suppress(FileNotFoundError):  # renamed or deleted since the scan
-                    yield _stat(child.path, child.stat())
-            elif child.is_symlink():  # a broken link is listed, so that it fails by name
-                yield _stat(child.path, child.stat(follow_symlinks=False))
-        except OSError as error:
-            if on_error is None:
-                raise
-            on_error(child.path, error)
-
-
-PARTIAL_SUFFIX = ".partial"
-_BUFFER = 4 << 20  # bytes in one direct write
-_NO_LINKS = {errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK}
-
-
-def write(path: Path, parts: Iterable[Buffer], *, exclusive: bool = False) -> None:
-    with appearing(path, exclusive=exclusive) as partial, partial.open("wb", buffering=0) as file:
-        _write_through(file, parts)
-
-
-@contextmanager
-def appearing(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
-    """A hidden path beside `path`. If the block ends well, the file there is renamed to `path`."""
-    make_folder(path.parent)
-    partial = path.with_name(f"{_prefix(path)}{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
-    try:
-        yield partial
-        if exclusive:
-            _claim(partial, path)
-        else:
-            partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    sync(path.parent)
-
-
-def discard_partials(path: Path) -> None:
-    """Remove what killed writers of `path` left. It lists the folder, so it is for large files."""
-    for partial in path.parent.glob(f"{_prefix(path)}*{PARTIAL_SUFFIX}"):
-        partial.unlink(missing_ok=True)
-
-
-def _prefix(path: Path) -> str:
-    """Not the name itself, which may be as long as a name can be."""
-    return f".{digest(path.name, 'sha256')[:16]}-"
-
-
-def make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        sync(folder.parent)
+    return usage.free if usage.total else None  # Some mounts report no size at all.
 
 
 def sync(path: Path) -> None:
-    """Put a file's bytes on the disk, or a folder's names. Some network file systems refuse the second."""
+    """Flush a file's content or a folder's entries to the disk.
+
+    Some network file systems refuse to sync a folder, and that refusal is ignored.
+    """
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -167,31 +125,80 @@ def sync(path: Path) -> None:
             raise
 
 
-def _claim(partial: Path, path: Path) -> None:
-    """Give the file a name that nothing has yet."""
+def _stat(path: str, stat: os.stat_result) -> Stat:
+    return Stat(path, stat.st_size, f"{stat.st_size}-{stat.st_mtime_ns}", ctime=stat.st_ctime_ns)
+
+
+def _walk(
+    folder: str, on_error: OnError | None, deep: bool, ancestors: tuple[str, ...] = ()
+) -> Iterator[Stat]:
+    """Yield the files under `folder`, following symbolic links unless they lead back to an ancestor.
+
+    A child that cannot be read raises, unless `on_error` is given, which is called with its path and the
+    error.
+    """
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        return
+    with os.scandir(folder) as scan:
+        children = sorted(scan, key=lambda child: child.name)
+    for child in children:
+        try:
+            if child.is_dir():
+                if deep and child.name != "lost+found":  # Only root may list this folder of a volume.
+                    yield from _walk(child.path, on_error, deep, (*ancestors, real))
+            elif child.is_file():
+                with suppress(FileNotFoundError):  # It may have been renamed or deleted since the scan.
+                    yield _stat(child.path, child.stat())
+            elif child.is_symlink():  # A broken link is listed, so that its failure is reported by name.
+                yield _stat(child.path, child.stat(follow_symlinks=False))
+        except OSError as error:
+            if on_error is None:
+                raise
+            on_error(child.path, error)
+
+
+def _partial_prefix(path: Path) -> str:
+    """Return the prefix of a file's temporary names. It is a hash, as the name may be of maximum length."""
+    return f".{digest(path.name, 'sha256')[:16]}-"
+
+
+def _make_folder(folder: Path) -> None:
+    """Create a folder and its missing parents, syncing each so that it survives a power cut."""
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)
+
+
+def _link_exclusively(partial: Path, path: Path) -> None:
+    """Give the temporary file its final name, or raise `FileExistsError` if that name is taken."""
     try:
         path.hardlink_to(partial)
     except OSError as error:
-        if error.errno not in _NO_LINKS:
+        if error.errno not in _NO_HARD_LINKS:
             raise
-        path.touch(exist_ok=False)  # exFAT and many SMB mounts: as exclusive, but empty for a moment
+        # exFAT and many SMB mounts have no hard links. This is exclusive too, but the file is briefly empty.
+        path.touch(exist_ok=False)
         partial.replace(path)
 
 
-def _write_through(file: io.FileIO, parts: Iterable[Buffer]) -> None:
-    """Put the parts on the disk, past the page cache: filling that with shards costs up to half a run's CPU.
+def _write_direct(file: io.FileIO, parts: Iterable[Buffer]) -> None:
+    """Write and sync the parts, bypassing the page cache.
 
-    A direct write takes whole, aligned pages, so the parts are gathered in some and the padding is cut off.
+    Filling the cache with shards costs up to half of a run's CPU time. Direct I/O needs whole, aligned pages,
+    so the parts are copied through an aligned buffer and the padding is truncated afterwards.
     """
-    with suppress(AttributeError, OSError):  # macOS and some file systems only have the cache
+    with suppress(AttributeError, OSError):  # macOS and some file systems have no direct I/O.
         fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
-    size, bound = 0, sum(map(len, parts)) + 1 if isinstance(parts, Sequence) else _BUFFER
-    with mmap.mmap(-1, min(_whole_pages(bound), _BUFFER), mmap.MAP_PRIVATE) as buffer:
-        with suppress(AttributeError, OSError):  # where there are huge pages, they save a third of the CPU
+    size = 0
+    capacity = sum(map(len, parts)) + 1 if isinstance(parts, Sequence) else _BUFFER_BYTES
+    with mmap.mmap(-1, min(_round_up_to_pages(capacity), _BUFFER_BYTES), mmap.MAP_PRIVATE) as buffer:
+        with suppress(AttributeError, OSError):  # Huge pages, where available, save a third of the CPU time.
             buffer.madvise(mmap.MADV_HUGEPAGE)
 
-        def drain() -> None:
-            length = _whole_pages(buffer.tell())
+        def flush() -> None:
+            length = _round_up_to_pages(buffer.tell())
             with memoryview(buffer)[:length] as pages:
                 if file.write(pages) != length:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -201,11 +208,11 @@ def _write_through(file: io.FileIO, parts: Iterable[Buffer]) -> None:
             rest = memoryview(part)
             size += len(rest)
             while rest := rest[buffer.write(rest[: len(buffer) - buffer.tell()]) :]:
-                drain()
-        drain()
+                flush()
+        flush()
     file.truncate(size)
     os.fsync(file)
 
 
-def _whole_pages(size: int) -> int:
+def _round_up_to_pages(size: int) -> int:
     return size + -size % mmap.PAGESIZE

@@ -1,8 +1,8 @@
-"""A place in storage, and the few things that stainops does with one.
+"""`Location`, the interface through which stainops reads, writes and lists files in any kind of storage.
 
-What users type for a place: a path, or a URL that holds no secret.
-
-Files that come to a place from another: moved within a store, or written on a disk first.
+A location is parsed from a path, or from a URL without credentials. Listing one gives an `Entry` for each
+file. The functions after the two classes move files within a store, and let a library that needs a local path
+write to any store.
 """
 
 import os
@@ -13,29 +13,30 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 import fsspec
 
 from stainops.errors import MissingError, SetupError, StorageError
 from stainops.storage import local
-from stainops.storage.backend import Backend, Buffer, OnError, Stat, concurrently, merged
-from stainops.storage.local import PARTIAL_SUFFIX, appearing, sync
-from stainops.storage.remote import PROTOCOLS, Azure, Remote
+from stainops.storage.backend import Backend, Buffer, OnError, R, Stat, T, concurrently, merge_ranges
+from stainops.storage.remote import AZURE_PROTOCOLS, Azure, Remote
 from stainops.storage.retry import request, storage_error
 from stainops.storage.s3.access import Access, Role
 from stainops.storage.s3.client import S3
 
-T = TypeVar("T")
-R = TypeVar("R")
+# The three alternatives match a login before the host, a login whose password contains a slash (as half of
+# all AWS secrets do), and a signed link. Azure's abfs://container@account is not a login.
+CREDENTIALS_IN_URL = r"(?<!abfs)(?<!abfss)://[^/]*@|://[^/:\[]*:(?!\d+/)[^@]*@|https?://.*\?"
+_EXTRA_BY_PROTOCOL = dict.fromkeys(("gs", "gcs"), "gcs") | dict.fromkeys(AZURE_PROTOCOLS, "azure")
 
 
 @dataclass(frozen=True)
 class Location:
-    """A file, object, folder or prefix. It is small, safe after a fork, and pickles without its keys.
+    """The address of a file, object, folder or prefix, on a disk or in a remote store.
 
-    A path is always taken literally, never as a glob. Passing faults are retried, and what remains
-    is raised as `StorageError`.
+    A location is small, safe to use after a fork, and pickled without its credentials. Its path is always
+    taken literally, never as a glob. Transient errors are retried, and any other is raised as `StorageError`.
     """
 
     protocol: str
@@ -44,10 +45,13 @@ class Location:
 
     @classmethod
     def parse(cls, url: str | os.PathLike[str], role: Role = "source") -> Self:
-        """From a path or fsspec URL. `role` selects the credentials."""
+        """Return the location of a path or fsspec URL. `role` selects the credentials: SOURCE's or DEST's.
+
+        Raise `SetupError` if the URL is empty, holds credentials or has an unsupported protocol.
+        """
         if not (text := os.fspath(url)):
             raise SetupError(f"the {role} is empty; give a path or a URL")
-        protocol, path = split_url(text)
+        protocol, path = _split_url(text)
         return cls(protocol, path, Access.from_environment(role) if protocol == "s3" else Access())
 
     @property
@@ -68,12 +72,15 @@ class Location:
 
     @property
     def resolved(self) -> Self:
-        """With links followed."""
+        """The same location with symbolic links resolved, if it is local."""
         return replace(self, path=os.path.realpath(self.path)) if self.is_local else self
 
     @property
     def endpoint(self) -> str | None:
-        """Which store this is, where the URL does not say: "host:port", or Azure's account. Never a login."""
+        """The server ("host:port") or Azure account, or None if the URL alone identifies the store.
+
+        It never includes a login.
+        """
         return request("reach", self.url, lambda: self.backend.endpoint)
 
     @property
@@ -82,24 +89,25 @@ class Location:
             return local.Disk()
         if self.protocol == "s3":
             return S3(self.access)
-        kind = Azure if self.protocol in PROTOCOLS else Remote
-        return kind(self.protocol, self.path.partition("/")[0])
+        backend = Azure if self.protocol in AZURE_PROTOCOLS else Remote
+        return backend(self.protocol, self.path.partition("/")[0])
 
     def __str__(self) -> str:
         return self.url
 
-    def __truediv__(self, key: str) -> Self:
-        if {"", ".", ".."} & set(key.split("/")):
-            raise StorageError(f"{key!r} is not a plain path under {self}")
-        return replace(self, path=f"{self.path.rstrip('/')}/{key}")
+    def __truediv__(self, relative: str) -> Self:
+        if {"", ".", ".."} & set(relative.split("/")):
+            raise StorageError(f"{relative!r} is not a plain path under {self}")
+        return replace(self, path=f"{self.path.rstrip('/')}/{relative}")
 
     def key_under(self, root: "Location") -> str | None:
-        """The path from `root` down to here, or None if this is not under it."""
+        """Return this location's path relative to `root`, or None if it is not under `root`."""
         prefix = root.path.rstrip("/") + "/"
         inside = self.path.startswith(prefix) and self.shares_store_with(root)
         return self.path.removeprefix(prefix) if inside else None
 
     def shares_store_with(self, other: "Location") -> bool:
+        """Return whether both locations have the same protocol and the same server or account."""
         return self.protocol == other.protocol and (
             self.backend == other.backend or self.endpoint == other.endpoint
         )
@@ -113,77 +121,87 @@ class Location:
         return None
 
     def read_range(self, start: int, stop: int) -> bytes:
-        """Bytes [start, stop); fewer if the file ends first."""
+        """Return the file's bytes from `start` up to `stop`, or fewer if the file ends first."""
         if stop <= start:
             return b""
         return request("read", self.url, lambda: self.backend.read(self.path, start, stop))
 
     def read_tail(self, size: int) -> bytes:
-        """The last `size` bytes; fewer if the file is shorter."""
+        """Return the last `size` bytes of the file, or fewer if the file is shorter."""
         return request("read", self.url, lambda: self.backend.read(self.path, -size)) if size else b""
 
     def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
-        """Many (start, stop) ranges, in the order given, with neighbours merged into one request."""
-        spans, cuts = merged(ranges)
+        """Return the bytes of each (start, stop) range, in order. Nearby ranges share one request."""
+        spans, cuts = merge_ranges(ranges)
         fetched = self.each(lambda span: memoryview(self.read_range(*span)), spans)
         return [fetched[index][cut] for index, cut in cuts]
 
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Map requests to this store: side by side if it is remote, in turn where threads only cost."""
+        """Apply a function that makes requests to this store to each item, and return the results in order.
+
+        The calls are concurrent for a remote store, and sequential for a disk, where threads only add
+        overhead.
+        """
         return [function(item) for item in items] if self.is_local else concurrently(function, items)
 
     def write(self, *parts: Buffer) -> None:
-        """Replace the content: atomically, in one request, and so that it outlasts a power cut."""
+        """Replace the file's content with the parts, atomically, durably and in one request."""
         request("write", self.url, lambda: self.backend.write(self.path, parts, exclusive=False))
 
     def write_stream(self, chunks: Iterable[Buffer]) -> None:
-        """As `write`, for content that need not fit in memory. If `chunks` raises, nothing has changed."""
+        """Replace the file's content atomically with chunks that need not fit in memory together.
+
+        If iterating over `chunks` raises, the file is unchanged.
+        """
         try:
             self.backend.write_stream(self.path, chunks)
         except OSError as error:
             raise storage_error("write", self.url, error) from None
 
     def create(self, content: bytes) -> bool:
-        """Write only if nothing is here yet, and say whether that was so."""
+        """Write the file only if it does not exist yet, and return whether it now holds `content`."""
 
         def attempt() -> bool:
             try:
                 self.backend.write(self.path, [content], exclusive=True)
             except FileExistsError:
-                if not self.entry():  # a file stands where a folder above should be
+                if not self.entry():  # The error came from a parent that is a file and not a folder.
                     raise
                 return False
             return True
 
-        # A write whose answer was lost is tried again, and then meets itself.
+        # If the response to a successful write is lost, the retry finds our own content there.
         return request("write", self.url, attempt) or self.read_if_present() == content
 
     def delete(self) -> None:
+        """Delete the file, if it exists."""
         with suppress(MissingError):
             request("delete", self.url, lambda: self.backend.delete(self.path))
 
     def delete_tree(self) -> None:
+        """Delete the folder and everything under it, if it exists."""
         if self.is_local:
             with suppress(MissingError):
                 request("delete", self.url, lambda: shutil.rmtree(self.path))
-        else:  # one by one: some S3-compatible stores refuse bulk deletes
+        else:  # Objects are deleted one by one, because some S3-compatible stores refuse bulk deletes.
             concurrently(lambda entry: entry.location.delete(), self.entries())
 
     def free_bytes(self) -> int | None:
-        """The room on the disk that holds this path, or will. None for a bucket."""
+        """Return the free space on the disk that holds or will hold this path, or None for a remote store."""
         return request("measure", self.url, lambda: local.free_bytes(self.path)) if self.is_local else None
 
     def entry(self) -> "Entry | None":
-        """The file that is here, or None if there is a folder or nothing."""
+        """Return the file's metadata, or None if the path is a folder or does not exist."""
         with suppress(MissingError):
             stat = request("read", self.url, lambda: self.backend.stat(self.path))
             return self._entry(stat) if stat else None
         return None
 
     def entries(self, on_error: OnError | None = None, *, deep: bool = True) -> Iterator["Entry"]:
-        """Every file under this folder: at any depth, if `deep`. A folder that does not exist is empty.
+        """Yield the files in this folder, at any depth if `deep`. A missing folder counts as empty.
 
-        A local subfolder that cannot be listed raises, unless `on_error` takes it.
+        A local subfolder that cannot be listed raises, unless `on_error` is given, which is called with its
+        path and the error.
         """
         files = self.backend.files
         found = request("list", self.url, lambda: list(files(self.path, deep=deep, on_error=on_error)))
@@ -195,51 +213,30 @@ class Location:
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A file as a listing shows it. `version` changes whenever its content does, and may change otherwise."""
+    """A file's location, size in bytes and version, as a listing reports them."""
 
     location: Location
     size: int
     version: str
+    """A token that changes whenever the file's content does, and may also change when it does not."""
     listed_checksum: str | None = field(default=None, compare=False)
+    """The file's checksum, if the listing included it at no extra cost."""
     ctime: int = field(default=0, compare=False)
-    """Of a local file. A copy or a rename can preserve the version, but not this."""
+    """A local file's change time in ns, or 0. A copy or a rename can preserve `version`, but not this."""
 
     def checksum(self) -> str | None:
-        """Of the whole content, as "kind:value", or None if the store keeps none.
+        """Return the checksum of the whole file as "kind:value", or None if the store keeps none.
 
-        Equal checksums mean equal content, and checksums of different kinds mean nothing. This is free on
-        GCS and Azure, costs a request on S3, and reads a local file through.
+        Equal checksums mean equal content. Checksums of different kinds cannot be compared. The call is free
+        on GCS and Azure, costs one request on S3, and reads the whole file on a disk.
         """
         file = self.location
         return self.listed_checksum or request("read", file.url, lambda: file.backend.checksum(file.path))
 
 
-# A login before the host; one whose password has a slash, as half of all AWS secrets do; a signed link.
-# Azure's abfs://container@account holds none.
-CREDENTIALS_IN_URL = r"(?<!abfs)(?<!abfss)://[^/]*@|://[^/:\[]*:(?!\d+/)[^@]*@|https?://.*\?"
-_EXTRAS = dict.fromkeys(("gs", "gcs"), "gcs") | dict.fromkeys(PROTOCOLS, "azure")
-
-
-def split_url(text: str) -> tuple[str, str]:
-    """The protocol and the path. A local path becomes absolute, under the protocol "file"."""
-    protocol, separator, rest = text.partition("://")
-    if not separator or protocol in ("file", "local"):
-        return "file", os.path.abspath(Path(rest or text).expanduser())  # noqa: PTH100
-    if re.search(CREDENTIALS_IN_URL, text):
-        raise SetupError("a URL must not hold credentials or a query; set them in the environment")
-    if protocol in ("s3", "s3a"):
-        return "s3", rest.rstrip("/")
-    try:
-        fsspec.get_filesystem_class("az" if protocol in PROTOCOLS else protocol)
-    except (ValueError, ImportError) as error:
-        cure = f"install the extra `stainops[{_EXTRAS[protocol]}]`" if protocol in _EXTRAS else error
-        raise SetupError(f"cannot use {protocol}:// URLs: {cure}") from None
-    return protocol, rest.rstrip("/")
-
-
 def move_file(file: Location, target: Location) -> None:
-    """Replaces `target`. A move that is done may be asked for again."""
-    if _stays(file, target):
+    """Move a file within its store, replacing `target`. Repeating a finished move does nothing."""
+    if _is_same_place(file, target):
         return
     if entry := file.entry():
         _move(entry, target)
@@ -248,11 +245,11 @@ def move_file(file: Location, target: Location) -> None:
 
 
 def move_tree(folder: Location, target: Location) -> None:
-    """Move every file under a folder to the same key under `target`, whose other files stay.
+    """Move every file under a folder to the same relative path under `target`, keeping other files there.
 
-    If this is cut short, each file is whole in one place or both, and a second call finishes the move.
+    If the move is interrupted, each file is whole in one place or both, and a second call finishes it.
     """
-    if _stays(folder, target):
+    if _is_same_place(folder, target):
         return
     if target.key_under(folder) or folder.key_under(target):
         raise StorageError(f"cannot move {folder} to {target}: one is inside the other")
@@ -266,34 +263,57 @@ def move_tree(folder: Location, target: Location) -> None:
 
 @contextmanager
 def written_locally(target: Location) -> Iterator[Path]:
-    """A path for a library to write to. If the block ends well, what is there becomes `target`, whole."""
+    """Yield a temporary local path for a library to write to.
+
+    If the block succeeds, that file atomically replaces `target`, in any kind of storage.
+    """
     folder = Path(target.path).parent if target.is_local else Path(tempfile.gettempdir())
     try:
         if target.is_local:
-            with appearing(Path(target.path)) as partial:
+            with local.atomic_path(Path(target.path)) as partial:
                 yield partial
-                sync(partial)
+                local.sync(partial)
         else:
             with tempfile.TemporaryDirectory() as scratch:
-                yield (partial := Path(scratch, f"file{PARTIAL_SUFFIX}"))
+                yield (partial := Path(scratch, f"file{local.PARTIAL_SUFFIX}"))
                 with partial.open("rb") as file:
                     target.write_stream(iter(lambda: file.read(4 << 20), b""))
     except OSError as error:
         raise StorageError(f"cannot write {target}: {error.strerror or error} in {folder}") from None
 
 
-def _stays(place: Location, target: Location) -> bool:
+def _split_url(text: str) -> tuple[str, str]:
+    """Return the protocol and the path of a URL. A local path is made absolute, with the protocol "file"."""
+    protocol, separator, rest = text.partition("://")
+    if not separator or protocol in ("file", "local"):
+        return "file", os.path.abspath(Path(rest or text).expanduser())  # noqa: PTH100
+    if re.search(CREDENTIALS_IN_URL, text):
+        raise SetupError("a URL must not hold credentials or a query; set them in the environment")
+    if protocol in ("s3", "s3a"):
+        return "s3", rest.rstrip("/")
+    try:
+        fsspec.get_filesystem_class("az" if protocol in AZURE_PROTOCOLS else protocol)
+    except (ValueError, ImportError) as error:
+        extra = _EXTRA_BY_PROTOCOL.get(protocol)
+        advice = f"install the extra `stainops[{extra}]`" if extra else error
+        raise SetupError(f"cannot use {protocol}:// URLs: {advice}") from None
+    return protocol, rest.rstrip("/")
+
+
+def _is_same_place(place: Location, target: Location) -> bool:
+    """Return whether a move's two ends are the same. Raise if they are in different stores."""
     if not place.shares_store_with(target):
         raise StorageError(f"cannot move {place} to {target}, which is in another store")
     return place.resolved == target.resolved
 
 
 def _rename(place: Location, target: Location) -> bool:
-    """Move in one step, and say whether that was possible."""
+    """Move a local file or folder in one step, and return whether that was possible."""
     return place.is_local and request("move", place.url, lambda: local.rename(place.path, target.path))
 
 
 def _move(entry: Entry, target: Location) -> None:
+    """Rename a file if possible, and otherwise copy it and delete the original."""
     if not _rename(file := entry.location, target):
         request("move", file.url, lambda: file.backend.copy(file.path, target.path, entry.size))
         file.delete()

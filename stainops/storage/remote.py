@@ -1,6 +1,6 @@
-"""Any other store that fsspec knows, such as gs:// or https://.
+"""The backends for stores that are reached through fsspec, such as gs://, https:// and az://.
 
-Azure Blob Storage, through adlfs, and the places where that needs a hand.
+`Remote` works with any fsspec file system. `Azure` adds what Azure Blob Storage and adlfs need beyond that.
 """
 
 import base64
@@ -19,35 +19,34 @@ from fsspec.asyn import sync
 from stainops.storage.backend import Backend, Buffer, OnError, Stat
 from stainops.storage.retry import http_status, request
 
+AZURE_PROTOCOLS = ("az", "abfs", "abfss")
+
 
 @dataclass(frozen=True)
 class Remote(Backend):
+    """The backend for one bucket or server of any fsspec protocol."""
+
     protocol: str
     host: str
-    """The start of every path: a bucket, a server, or Azure's container@account."""
-
-    @property
-    def endpoint(self) -> str | None:
-        return None
+    """The first component of every path: a bucket, a server, or Azure's container@account."""
 
     def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
-        if start < 0:  # Azure, for one, has no ranges from the end
+        if start < 0:  # Some stores, such as Azure, cannot count a range from the end.
             start = max(self._fs.size(self._url(path)) + start, 0)
         try:
-            content: bytes = self._fs.cat_file(self._url(path), start=start or None, end=stop)
+            return self._fs.cat_file(self._url(path), start=start or None, end=stop)
         except Exception as error:
-            if http_status(error) == 416:  # the object ends before the range starts
+            if http_status(error) == 416:  # The object ends before the range starts.
                 return b""
             raise
-        return content
 
     def write(self, path: str, parts: Sequence[Buffer], *, exclusive: bool) -> None:
-        if exclusive and self._fs.isfile(self._url(path)):  # not every store heeds the mode
+        if exclusive and self._fs.isfile(self._url(path)):  # Some stores ignore mode="create".
             raise FileExistsError(path)
         self._fs.pipe_file(self._url(path), b"".join(parts), mode="create" if exclusive else "overwrite")
 
     def write_stream(self, path: str, chunks: Iterable[Buffer]) -> None:
-        # Through a file, since fsspec's own streams commit whatever they hold when they are dropped.
+        # A temporary file is used, because fsspec's streams commit partial content when they are dropped.
         with tempfile.NamedTemporaryFile() as spool:
             spool.writelines(chunks)
             spool.flush()
@@ -64,12 +63,12 @@ class Remote(Backend):
         return _stat(path, info) if info["type"] == "file" else None
 
     def checksum(self, path: str) -> str | None:
-        return None  # one that the store has came with the listing
+        return None  # If the store has a checksum, the listing has already given it.
 
     def files(self, folder: str, *, deep: bool, on_error: OnError | None) -> Iterator[Stat]:
         url = self._url(folder)
         root = self._fs._strip_protocol(url).rstrip("/") + "/"
-        if deep:  # adlfs gives a list, if the folder is a file
+        if deep:  # adlfs returns a list instead of a dict if the path is a file.
             found = tree.values() if isinstance(tree := self._fs.find(url, detail=True), dict) else []
         else:
             found = self._fs.ls(url, detail=True)
@@ -80,67 +79,70 @@ class Remote(Backend):
     def _url(self, path: str) -> str:
         return f"{self.protocol}://{path}"
 
-    def _kind(self) -> Any:
+    def _filesystem_class(self) -> Any:
         return fsspec.get_filesystem_class(self.protocol)
 
     @property
     def _fs(self) -> fsspec.AbstractFileSystem:
-        return _filesystem(self._kind(), self._url(self.host), os.getpid())
-
-
-@cache
-def _filesystem(kind: Any, url: str, pid: int) -> fsspec.AbstractFileSystem:
-    """This process's own client: one inherited through a fork would share its parent's sockets."""
-    return kind(skip_instance_cache=True, use_listings_cache=False, **kind._get_kwargs_from_urls(url))
-
-
-def _stat(path: str, info: dict[str, Any]) -> Stat:
-    size = info["size"] or 0
-    marks = (info.get(name) for name in ("ETag", "etag", "generation", "Last-Modified", "mtime", "created"))
-    mark = str(next(filter(None, marks), "")).strip('"')
-    return Stat(path, size, f"{size}-{mark}", _checksum(info))
-
-
-def _checksum(info: dict[str, Any]) -> str | None:
-    with suppress(KeyError, TypeError):
-        return f"md5:{bytes(info['content_settings']['content_md5']).hex()}"  # Azure
-    for kind, name in (("md5", "md5Hash"), ("crc32c", "crc32c")):  # Google
-        if info.get(name):
-            return f"{kind}:{base64.b64decode(info[name]).hex()}"
-    return None
-
-
-PROTOCOLS = ("az", "abfs", "abfss")
+        return _filesystem(self._filesystem_class(), self._url(self.host), os.getpid())
 
 
 @dataclass(frozen=True)
 class Azure(Remote):
+    """The backend for one container of Azure Blob Storage."""
+
     @property
     def endpoint(self) -> str:
-        """The account, since a container's name is unique only within it."""
+        """The name of the storage account. A container's name is unique only within its account."""
         return str(self._fs.service_client.account_name)
 
     def copy(self, path: str, target: str, size: int) -> None:
-        super().copy(path, target, size)  # which only starts it
+        super().copy(path, target, size)  # Azure copies asynchronously, so this only starts the copy.
         blob = self._fs.service_client.get_blob_client(*self._fs.split_path(self._url(target))[:2])
         while (copy := sync(self._fs.loop, blob.get_blob_properties).copy).status == "pending":
             time.sleep(0.2)
         if copy.status != "success":
             raise OSError(f"the copy has {copy.status}: {copy.status_description}")
 
-    def _kind(self) -> Any:
-        return _taking_names_literally()
+    def _filesystem_class(self) -> Any:
+        return _literal_azure_class()
 
 
 @cache
-def _taking_names_literally() -> Any:
-    """adlfs parses a path as a URL, and so would take `a#1.svs` and `a#2.svs` for one blob named `a`."""
+def _literal_azure_class() -> Any:
+    """Return a subclass of adlfs's file system that takes blob names literally.
+
+    adlfs parses a path as a URL, and would treat `a#1.svs` and `a#2.svs` as one blob named `a`.
+    """
 
     def strip_protocol(_: type, url: str) -> str:
-        if url.startswith(tuple(f"{protocol}://" for protocol in PROTOCOLS)):
+        if url.startswith(tuple(f"{protocol}://" for protocol in AZURE_PROTOCOLS)):
             url = url.partition("://")[2]
         host, slash, key = url.lstrip("/").partition("/")
         return host.partition("@")[0] + slash + key
 
     base = fsspec.get_filesystem_class("az")
     return type(base.__name__, (base,), {"_strip_protocol": classmethod(strip_protocol)})
+
+
+@cache
+def _filesystem(cls: Any, url: str, pid: int) -> fsspec.AbstractFileSystem:
+    """Return a client, cached per process: one inherited through a fork would share its parent's sockets."""
+    return cls(skip_instance_cache=True, use_listings_cache=False, **cls._get_kwargs_from_urls(url))
+
+
+def _stat(path: str, info: dict[str, Any]) -> Stat:
+    size = info["size"] or 0
+    tags = (info.get(name) for name in ("ETag", "etag", "generation", "Last-Modified", "mtime", "created"))
+    tag = str(next(filter(None, tags), "")).strip('"')
+    return Stat(path, size, f"{size}-{tag}", _checksum(info))
+
+
+def _checksum(info: dict[str, Any]) -> str | None:
+    """Return the checksum in Azure's or Google's metadata of a file as "kind:value", or None."""
+    with suppress(KeyError, TypeError):
+        return f"md5:{bytes(info['content_settings']['content_md5']).hex()}"  # Azure
+    for kind, name in (("md5", "md5Hash"), ("crc32c", "crc32c")):  # Google
+        if info.get(name):
+            return f"{kind}:{base64.b64decode(info[name]).hex()}"
+    return None

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from stainops.errors import StorageError
 from stainops.storage import Location, move_tree
-from stainops.storage.local import appearing
+from stainops.storage.local import atomic_path
 
 
 @given(st.lists(st.sampled_from([0, 1, 4095, 4096, 4097, 2**22 - 1, 2**22, 2**23 + 5]), max_size=4))
@@ -75,7 +75,7 @@ def test_a_tree_moves_to_another_volume(tmp_path, monkeypatch):
 
 
 def test_a_stream_clears_what_a_killed_writer_of_the_same_file_left(tmp_path):
-    writers = [appearing(tmp_path / name) for name in ("a.tif", "b.tif")]
+    writers = [atomic_path(tmp_path / name) for name in ("a.tif", "b.tif")]
     ours, theirs = (writer.__enter__() for writer in writers)
     ours.touch()
     theirs.touch()

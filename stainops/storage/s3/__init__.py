@@ -1,1 +1,5 @@
-"""S3 and the stores that speak its protocol."""
+"""Amazon S3 and compatible stores.
+
+`access` reads the endpoint and credentials from the environment, `connection` builds a botocore client from
+them, and `client` makes the requests.
+"""

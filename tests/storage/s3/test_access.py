@@ -10,11 +10,11 @@ from stainops.engine import open_engine
 from stainops.errors import SetupError, StorageError
 from stainops.settings import Computing
 from stainops.storage import Location
-from stainops.storage.s3.connection import connection, current_keys
+from stainops.storage.s3.connection import connect, current_keys
 
 
 def signing_keys(location):
-    return current_keys(connection(location.access))
+    return current_keys(connect(location.access))
 
 
 @pytest.fixture

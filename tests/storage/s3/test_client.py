@@ -6,10 +6,9 @@ import pytest
 import tenacity
 
 from stainops.errors import StorageError
-from stainops.storage import Location
-from stainops.storage import retry as retrying
+from stainops.storage import Location, retry
 from stainops.storage.retry import ATTEMPTS
-from stainops.storage.s3.connection import connection
+from stainops.storage.s3.connection import connect
 
 PART = 5 << 20
 
@@ -17,7 +16,7 @@ PART = 5 << 20
 @pytest.fixture
 def file(bucket, proxy, monkeypatch):
     """An object. Requests for it are tried again without the waits."""
-    monkeypatch.setattr(retrying, "wait_random_exponential", lambda **_: tenacity.wait_none())
+    monkeypatch.setattr(retry, "wait_random_exponential", lambda **_: tenacity.wait_none())
     (file := Location.parse(f"{bucket}/a.svs")).write(b"content")
     proxy.requests.clear()
     return file
@@ -39,7 +38,7 @@ def test_throttling_and_outages_end_in_time(file, proxy, monkeypatch):
     with pytest.raises(StorageError, match="InternalError"):
         file.read()
     assert len(proxy.requests) == ATTEMPTS
-    monkeypatch.setattr(retrying, "PATIENCE", 0)
+    monkeypatch.setattr(retry, "TIME_LIMIT", 0)
     proxy.refuse = lambda *_: (503, "SlowDown")
     with pytest.raises(StorageError, match=r"keeps throttling.*fewer workers"):
         file.read()
@@ -72,7 +71,7 @@ def test_a_request_that_went_without_credentials_says_so(file, monkeypatch):
 
 
 def sent_headers(location, call):
-    sent, events = [], connection(location.access).client.meta.events
+    sent, events = [], connect(location.access).client.meta.events
     events.register("before-send", note := lambda request, **_: sent.append(request.headers))
     try:
         call()
