@@ -1,1 +1,1 @@
-"""The service as a checkout starts it. The flows themselves are in `stainops.flows`."""
+"""Entry points for running the service from a checkout. The flow itself is in `stainops.flows`."""

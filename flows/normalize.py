@@ -1,4 +1,4 @@
-"""The entrypoint that deployments made from a checkout may name."""
+"""An alias of the flow, which deployments made from a checkout may give as their entrypoint."""
 
 from stainops.flows.normalize import normalize_archive
 

@@ -1,4 +1,4 @@
-"""`python -m flows.serve SOURCE DEST` is `stainops serve SOURCE DEST`."""
+"""Run `stainops serve SOURCE DEST` as `python -m flows.serve SOURCE DEST`."""
 
 import sys
 

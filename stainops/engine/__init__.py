@@ -1,4 +1,4 @@
-"""Runs functions in warm actors, and Dask graphs, over many items: on Ray, or inline in this process."""
+"""Process many items with long-lived actors and Dask graphs, on Ray or inline in this process."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -16,8 +16,8 @@ def open_engine(settings: Computing, *, remote: bool = False, gpus: bool = False
     Args:
         settings: Which engine to use and, for Ray, its cluster, CPUs and timeout. With no address, Ray uses
             the caller's connection, then RAY_ADDRESS, and otherwise starts an embedded cluster.
-        remote: Tasks wait for the network, so two share a CPU.
-        gpus: Give each actor a GPU of its own, if the cluster has any.
+        remote: Whether tasks mostly wait for remote storage. If so, two of them share each CPU.
+        gpus: Whether to give each actor a GPU of its own, if the cluster has any.
     """
     if settings.engine == "inline":
         with closing(InlineEngine()) as inline:
@@ -27,7 +27,8 @@ def open_engine(settings: Computing, *, remote: bool = False, gpus: bool = False
     from stainops.engine.cluster import connect
 
     with connect(settings.address, settings.workers, None if gpus else 0) as cluster:
-        from stainops.engine.on_ray import RayEngine  # only now: Ray reads its environment on import
+        # Ray reads its environment on import, so this must come after `connect` has set it.
+        from stainops.engine.on_ray import RayEngine
 
         engine = RayEngine(cluster, settings.workers, settings.task_timeout, remote=remote, gpus=gpus)
         with closing(engine):

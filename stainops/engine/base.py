@@ -1,8 +1,7 @@
-"""What both engines do: lead a bounded number of items through their steps, each in a thread of its own.
+"""The interface and scheduling that both engines share, and the inline engine, which never imports Ray.
 
-A thread only waits for the actors and graphs that it calls on, so an item's steps read as a plain function.
-
-The engine that works in this process, on one item at a time. It never imports Ray.
+An engine works on a bounded number of items at once, each in its own thread. That thread only waits for the
+actors and graphs that it calls, so the steps for one item can be written as a plain function.
 """
 
 import itertools
@@ -31,45 +30,55 @@ T = TypeVar("T")
 R = TypeVar("R")
 Graph = Mapping[str, "Task"]
 
-TICK = 1.0  # seconds between looks at the cluster
-_GRACE = 5.0  # seconds for the steps under way to end, once the engine is closed
+POLL_SECONDS = 1.0
+"""The number of seconds between checks of the cluster's health and size."""
+_CLOSE_SECONDS = 5.0
+"""The number of seconds that closing an engine waits for the running items to stop."""
 
 rank: ContextVar[int] = ContextVar("rank", default=0)
-"""The place of this thread's item among all that were started. The oldest is served first."""
+"""The position of the current thread's item in the order of starting. Lower ranks get workers first."""
 
 
 @dataclass(frozen=True)
 class Failure:
+    """The result of an item whose processing raised an exception, with a message for the user."""
+
     reason: str
 
 
 class Engine(ABC):
+    """A scheduler that processes many items at once, where the failure of one does not affect the others."""
+
     def __init__(self) -> None:
         self._ranks = itertools.count()
-        self._under_way: set[Future[Any]] = set()
+        self._running: set[Future[Any]] = set()
         self._closed: Future[None] = Future()
 
     @abstractmethod
     def actors(self, factory: Callable[..., Callable[[T], R]], *arguments: Any) -> Callable[[T], R]:
-        """A function that calls a free actor. Each actor builds `factory(*arguments)` once, and keeps it.
+        """Return a function that passes its argument to an idle actor and waits for the result.
 
-        The arguments travel with every call, so they should be small: a model's name, not the model.
+        Each actor calls `factory(*arguments)` once, and uses the resulting function for all its calls. The
+        arguments are sent with every call, so they should be small: a model's name, not the model.
         """
 
     @abstractmethod
     def compute(self, graph: Graph, key: str, on_task: Callable[[], None] = lambda: None) -> Any:
-        """The value of `key` in a Dask graph. `on_task` is called whenever a task has succeeded."""
+        """Return the value of `key` in a Dask graph. `on_task` is called after each task that succeeds."""
 
     @abstractmethod
     def _load(self, function: Callable[[T], Any], item: T) -> Any:
-        """Call `function` in a task, and return what an actor will take for its result."""
+        """Call `function(item)` in a task, and return its result or a reference that an actor can resolve."""
 
     @abstractmethod
     def _capacity(self) -> int:
-        """How many items may now be under way. Raises if the engine can work no more."""
+        """Return how many items may be running now. Raise if the engine can no longer work."""
 
     def map(self, steps: Callable[[T], R], items: Iterable[T]) -> Iterator[list[tuple[T, R | Failure]]]:
-        """Yield the items that have just ended, with their results, at least once a second."""
+        """Call `steps` on each item, and yield lists of (item, result) as the items finish.
+
+        A list is yielded at least once a second, even if it is empty.
+        """
         waiting, running = iter(items), dict[Future[R | Failure], T]()
         capacity = self._capacity()
         while True:
@@ -77,8 +86,9 @@ class Engine(ABC):
                 running[self._start(partial(steps, item))] = item
             if not running:
                 return
-            ended, _ = wait(running, TICK, FIRST_COMPLETED)
-            capacity = self._capacity()  # first, lest an item be blamed for the loss of the cluster
+            ended, _ = wait(running, POLL_SECONDS, FIRST_COMPLETED)
+            # This raises if the cluster is lost, before any item is reported as failed because of that.
+            capacity = self._capacity()
             yield [(running.pop(future), future.result()) for future in ended]
 
     def feed(
@@ -86,7 +96,8 @@ class Engine(ABC):
     ) -> Iterator[tuple[T, R | Failure]]:
         """Yield each item with `actors(load(item))`, in order.
 
-        `load` runs in tasks, a bounded way ahead, and what it returns goes straight to an actor.
+        `load` runs in tasks, a bounded number of items ahead. Its result goes straight to an actor, without
+        passing through this process.
         """
 
         def steps(item: T) -> R:
@@ -99,49 +110,42 @@ class Engine(ABC):
                 running.append((item, self._start(partial(steps, item))))
             if not running:
                 return
-            ended, _ = wait([running[0][1]], TICK)
+            ended, _ = wait([running[0][1]], POLL_SECONDS)
             capacity = self._capacity()
             if ended:
                 item, future = running.popleft()
                 yield item, future.result()
 
     def close(self) -> None:
-        """Abandon the items under way."""
+        """Abandon the running items, and wait briefly for their threads to stop."""
         self._closed.set_result(None)
-        wait(self._under_way.copy(), _GRACE)
+        wait(self._running.copy(), _CLOSE_SECONDS)
 
     def _require_open(self) -> None:
         if self._closed.done():
             raise StainopsError("the engine was closed")
 
     def _start(self, steps: Callable[[], R]) -> Future[R | Failure]:
+        """Run one item's steps in a new thread, and return the future of their result."""
         future: Future[R | Failure] = Future()
 
-        def lead(place: int) -> None:
-            rank.set(place)
+        def run_item(item_rank: int) -> None:
+            rank.set(item_rank)
             try:
-                future.set_result(_attempt(steps))
-            except BaseException as error:  # noqa: BLE001 - an exit, which the caller's thread must make
+                future.set_result(_result_or_failure(steps))
+            except BaseException as error:  # noqa: BLE001 - the caller's thread must raise an exit
                 future.set_exception(error)
 
-        self._under_way.add(future)
-        future.add_done_callback(self._under_way.discard)
-        # A daemon, unlike a thread of an executor, cannot keep the process alive by hanging.
-        threading.Thread(target=lead, args=[next(self._ranks)], daemon=True).start()
+        self._running.add(future)
+        future.add_done_callback(self._running.discard)
+        # Unlike an executor's thread, a daemon thread that hangs cannot keep the process alive.
+        threading.Thread(target=run_item, args=[next(self._ranks)], daemon=True).start()
         return future
 
 
-def _attempt(steps: Callable[[], R]) -> R | Failure:
-    try:
-        return steps()
-    except StainopsError as error:
-        return Failure(str(error))
-    except Exception as error:
-        log.exception("Unexpected error in a worker")
-        return Failure(f"unexpected {type(error).__name__}: {error}")
-
-
 class InlineEngine(Engine):
+    """The engine that works in this process, on one item at a time."""
+
     def actors(self, factory: Callable[..., Callable[[T], R]], *arguments: Any) -> Callable[[T], R]:
         actor = cache(partial(factory, *arguments))
         return lambda item: actor()(item)
@@ -155,3 +159,13 @@ class InlineEngine(Engine):
 
     def _capacity(self) -> int:
         return 1
+
+
+def _result_or_failure(steps: Callable[[], R]) -> R | Failure:
+    try:
+        return steps()
+    except StainopsError as error:
+        return Failure(str(error))
+    except Exception as error:
+        log.exception("Unexpected error in a worker")
+        return Failure(f"unexpected {type(error).__name__}: {error}")

@@ -1,4 +1,7 @@
-"""Start an embedded Ray cluster, or join one. Ray is imported late: it reads its environment on import."""
+"""Start an embedded Ray cluster, or join an existing one.
+
+Ray is imported inside the functions, because it reads its environment variables on import.
+"""
 
 import logging
 import os
@@ -19,74 +22,81 @@ import psutil
 
 from stainops.errors import SetupError, StainopsError
 
-_DRIVER = {
+_DRIVER_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` uploads the working directory, slides included
-    "RAY_task_oom_retries": "2",  # or a task that Ray kills for its memory is retried for ever
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Otherwise `uv run` uploads the working directory and its slides.
+    "RAY_task_oom_retries": "2",  # Otherwise a task that runs out of memory is retried for ever.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
-_EMBEDDED = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: listen on loopback only
+_EMBEDDED_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this makes Ray listen on loopback only.
     "RAY_enable_open_telemetry": "0",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    # Every task allocates and frees the same 200 MB. Left with malloc, it is not paged in each time.
+    # Every task allocates and frees the same 200 MB. If malloc keeps it, it is not paged in each time.
     "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_ARENA_MAX": "1",  # or each thread that talks to storage keeps spare memory of its own
+    "MALLOC_ARENA_MAX": "1",  # Otherwise each thread that uses storage keeps its own spare memory.
 }
-_SYSTEM = {"idle_worker_killing_time_threshold_ms": 600_000, "enable_metrics_collection": False}
-_OBJECT_STORE_BYTES = 512 << 20  # it holds only small results, on their way to the next task
-_LONGEST_TMPDIR = 30  # bytes: Ray's sockets lie deep inside it, and a socket's path may have about 104
+_SYSTEM_CONFIG = {"idle_worker_killing_time_threshold_ms": 600_000, "enable_metrics_collection": False}
+_OBJECT_STORE_BYTES = 512 << 20  # The store holds only small results that pass between tasks.
+_LONGEST_TMPDIR = 30  # Ray's sockets are deep inside it, and their paths are limited to about 104 bytes.
 
 
 class Cluster:
-    """The cluster that this process is connected to. Ray would wait for ever for a node that has died."""
+    """The health and resources of the Ray cluster that this process is connected to.
+
+    The engine checks them regularly, because Ray itself would wait for ever for a node that has died.
+    """
 
     def __init__(self) -> None:
         import ray
 
         self._node = ray.get_runtime_context().get_node_id()
-        self._own: dict[str, psutil.Process] = {}
+        self._children: dict[str, psutil.Process] = {}
         for child in psutil.Process().children():
             with suppress(psutil.NoSuchProcess):
                 if child.name() in ("raylet", "gcs_server") and _is_running(child):
-                    self._own[child.name()] = child
-        self.is_embedded = "gcs_server" in self._own
+                    self._children[child.name()] = child
+        self.is_embedded = "gcs_server" in self._children
 
     def require_alive(self) -> None:
-        for name, process in self._own.items():
+        """Raise if one of the Ray processes that this process started has died."""
+        for name, process in self._children.items():
             if not _is_running(process):
-                raise _lost(f"Ray's {name} process has died, perhaps for want of memory")
+                raise _cluster_lost_error(f"Ray's {name} process has died, perhaps because memory ran out")
 
     def resources(self) -> Counter[str]:
+        """Return the total resources of the live nodes. Raise if this process's own node has died."""
         import ray
 
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         if self._node not in nodes:
-            raise _lost("the Ray node that this run works through has died")
+            raise _cluster_lost_error("the Ray node that this run is connected to has died")
         return sum(map(Counter, nodes.values()), Counter())
 
 
 @contextmanager
 def connect(address: str | None, cpus: int | None, gpus: int | None) -> Iterator[Cluster]:
-    """A connection that the caller has already made is used, and left open.
+    """Join the cluster at `address` or RAY_ADDRESS, or else start an embedded one, for the block.
 
-    `cpus` and `gpus` are those of an embedded cluster; None means all that this machine has.
+    If the caller is already connected to Ray, that connection is used and left open. `cpus` and `gpus` give
+    the size of an embedded cluster, where None means all that this machine has.
     """
     with ExitStack() as cleanup:
         if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
-            address = address or os.environ.get("RAY_ADDRESS") or "local"  # as a Ray job has it
-            with _environment(_DRIVER), _keeping_sigterm():
+            address = address or os.environ.get("RAY_ADDRESS") or "local"  # A Ray job sets RAY_ADDRESS.
+            with _temporary_environment(_DRIVER_ENVIRONMENT), _preserve_sigterm_handler():
                 if address == "local":
-                    with _environment(_EMBEDDED | _token()):
-                        _embed(cpus, gpus, cleanup)
+                    with _temporary_environment(_EMBEDDED_ENVIRONMENT | _auth_environment()):
+                        _start_embedded(cpus, gpus, cleanup)
                 else:
                     _join(address, cleanup)
         yield Cluster()
 
 
-def _embed(cpus: int | None, gpus: int | None, cleanup: ExitStack) -> None:
+def _start_embedded(cpus: int | None, gpus: int | None, cleanup: ExitStack) -> None:
+    """Start a cluster on this machine, and register its shutdown with `cleanup`."""
     import ray
 
     from stainops.engine.ray_internals import keeping_to_loopback
@@ -105,43 +115,48 @@ def _embed(cpus: int | None, gpus: int | None, cleanup: ExitStack) -> None:
                 log_to_driver=False,
                 logging_level=logging.ERROR,
                 _temp_dir=folder,
-                _system_config=_SYSTEM,
+                _system_config=_SYSTEM_CONFIG,
             )
         except Exception as error:  # noqa: BLE001 - Ray raises plain Exception
             raise SetupError(f"Ray did not start: {_first_line(error)}") from None
 
 
 @cache
-def _token() -> dict[str, str]:
-    """Keeps the machine's other users out. Ray takes one token a process, and only before its import."""
+def _auth_environment() -> dict[str, str]:
+    """Return the variables that set a random token, to keep the machine's other users out of the cluster.
+
+    Ray reads one token per process, and only on import, so there are none if Ray is already imported.
+    """
     return {} if "ray" in sys.modules else {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 def _join(address: str, cleanup: ExitStack) -> None:
+    """Connect to an existing cluster, and check that its head node has the same version of stainops."""
     import ray
 
     from stainops.engine.ray_internals import ON_HEAD, has_local_node, local_node
 
     folder = None
     try:
-        if address != "auto":  # Ray itself would keep trying for minutes
+        if address != "auto":  # Check the address first, because Ray would keep trying it for minutes.
             parts = urlsplit(address if "://" in address else f"//{address}")
             if parts.scheme.startswith("http"):
                 raise ValueError("that is its dashboard; give the head's host:6379 with --address, or local")
             socket.create_connection((parts.hostname, parts.port or 0), timeout=10).close()
-            if not parts.scheme and not has_local_node(address):  # a driver works only through one
+            if not parts.scheme and not has_local_node(address):  # A driver needs a node on its own host.
                 folder = cleanup.enter_context(_node_folder())
                 cleanup.enter_context(local_node(address, folder, _OBJECT_STORE_BYTES))
         cleanup.callback(ray.shutdown)
         ray.init(address=address, _temp_dir=folder, log_to_driver=False, logging_level=logging.ERROR)
-        theirs = ray.get(ray.remote(num_cpus=0, resources=ON_HEAD)(version).remote("stainops"))
+        installed = ray.get(ray.remote(num_cpus=0, resources=ON_HEAD)(version).remote("stainops"))
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise SetupError(f"cannot use the Ray cluster at {address}: {_first_line(error)}") from None
-    if theirs != version("stainops"):
-        raise SetupError(f"the Ray cluster at {address} has stainops {theirs}, not {version('stainops')}")
+    if installed != version("stainops"):
+        raise SetupError(f"the Ray cluster at {address} has stainops {installed}, not {version('stainops')}")
 
 
 def _node_folder() -> "tempfile.TemporaryDirectory[str]":
+    """Return a temporary folder for a Ray node, with a path that is short enough for its sockets."""
     wanted = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     parent = wanted if len(os.fsencode(wanted)) <= _LONGEST_TMPDIR else "/tmp"
     return tempfile.TemporaryDirectory(prefix="ray-", dir=parent, ignore_cleanup_errors=True)
@@ -153,8 +168,8 @@ def _is_running(process: psutil.Process) -> bool:
     return False
 
 
-def _lost(cause: str) -> StainopsError:
-    return StainopsError(f"{cause}. What is finished stays finished; run again")
+def _cluster_lost_error(cause: str) -> StainopsError:
+    return StainopsError(f"{cause}. Finished work is saved; run the command again")
 
 
 def _first_line(error: Exception) -> str:
@@ -162,8 +177,11 @@ def _first_line(error: Exception) -> str:
 
 
 @contextmanager
-def _keeping_sigterm() -> Iterator[None]:
-    """`ray.init` replaces the handler that the CLI or Prefect relies on to stop cleanly."""
+def _preserve_sigterm_handler() -> Iterator[None]:
+    """Restore the SIGTERM handler after `ray.init` replaces it.
+
+    The CLI and Prefect rely on their own handlers to stop cleanly.
+    """
     handler = signal.getsignal(signal.SIGTERM)
     yield
     if callable(handler) and threading.current_thread() is threading.main_thread():
@@ -171,7 +189,7 @@ def _keeping_sigterm() -> Iterator[None]:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def _temporary_environment(values: Mapping[str, str]) -> Iterator[None]:
     earlier = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:

@@ -1,6 +1,7 @@
-"""The bound on work in flight.
+"""The engine that runs on a Ray cluster, with Ray's actors and Dask on Ray.
 
-The engine that works on a Ray cluster: Ray's actors, and Dask on Ray.
+Two gates limit the work in flight: one counts busy CPUs and the other busy actors. Both follow the size of
+the cluster. Work whose worker crashes or hangs is retried.
 """
 
 import heapq
@@ -10,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from typing import Any
@@ -21,76 +22,45 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.dask import ray_dask_get
 from ray.util.dask.callbacks import RayCallback
 
-from stainops.engine.base import TICK, Engine, Graph, R, T, rank
+from stainops.engine.base import POLL_SECONDS, Engine, Graph, R, T, rank
 from stainops.engine.cluster import Cluster
-from stainops.engine.watchdog import watched
+from stainops.engine.watchdog import call_with_timeout
 from stainops.errors import StainopsError
 from stainops.storage.s3.access import Access
-from stainops.storage.s3.connection import borrow, lend
-
-
-class Gate:
-    """A semaphore that can be resized, and that lets the lowest rank in first.
-
-    Work that *queues*, as a task does inside Ray, may go `backlog` beyond the size, and goes before the rest.
-    """
-
-    def __init__(self) -> None:
-        self._size = self._backlog = self._inside = 0
-        self._waiting: list[tuple[bool, int, int, Future[None]]] = []
-        self._arrivals = itertools.count()
-        self._lock = threading.RLock()
-
-    def resize(self, size: int, backlog: int = 0) -> None:
-        with self._lock:
-            self._size, self._backlog = size, backlog
-            self._admit()
-
-    def enter(self, rank: int, *, queues: bool = False) -> Future[None]:
-        """A future that is done once the caller is inside."""
-        ticket: Future[None] = Future()
-        with self._lock:
-            heapq.heappush(self._waiting, (not queues, rank, next(self._arrivals), ticket))
-            self._admit()
-        return ticket
-
-    def leave(self) -> None:
-        with self._lock:
-            self._inside -= 1
-            self._admit()
-
-    def _admit(self) -> None:
-        while self._waiting and self._inside < self._size + (0 if self._waiting[0][0] else self._backlog):
-            self._inside += 1
-            heapq.heappop(self._waiting)[-1].set_result(None)
-
+from stainops.storage.s3.connection import deserialize_access, serialize_access
 
 log = logging.getLogger(__name__)
 
-TRIES = 3
-# An idle actor that held a whole CPU would block every Dask task. The gate counts the busy ones
-# instead. A sliver still keeps actors off a head node that offers no CPU.
+_ATTEMPTS = 3
+# An idle actor that reserved a whole CPU would block every Dask task, so the gate counts the busy actors
+# instead. Reserving a tiny share still keeps actors off a head node that offers no CPU.
 _ACTOR_SHARE, _TASK_SHARE = 0.001, 0.98
-_PROCESS_BYTES = 550 << 20  # on average, of the actors and the tasks' workers
+_PROCESS_BYTES = 550 << 20  # This is the average memory use of an actor or a task's worker.
 
 
-class WorkerLostError(StainopsError):
-    """A call ended with the process that ran it."""
+class _WorkerLostError(StainopsError):
+    """The worker process that ran a call crashed, was killed or timed out."""
 
 
 class RayEngine(Engine):
+    """The engine that runs actors and tasks on a Ray cluster.
+
+    `workers` limits the number of CPUs in use, and `timeout` the seconds that one call may take. See
+    `open_engine` for `remote` and `gpus`.
+    """
+
     def __init__(
         self, cluster: Cluster, workers: int | None, timeout: float, *, remote: bool, gpus: bool
     ) -> None:
         super().__init__()
-        ray.util.register_serializer(Access, serializer=lend, deserializer=borrow)
+        ray.util.register_serializer(Access, serializer=serialize_access, deserializer=deserialize_access)
         self._cluster, self._timeout = cluster, timeout
         self._tasks_per_cpu = 2 if remote else 1
-        self._task_options = {"num_cpus": _TASK_SHARE / self._tasks_per_cpu, "max_retries": TRIES - 1}
+        self._task_options = {"num_cpus": _TASK_SHARE / self._tasks_per_cpu, "max_retries": _ATTEMPTS - 1}
         resources = cluster.resources()
         if not resources["CPU"]:
             log.warning("The Ray cluster has no CPU yet; waiting for a worker node")
-        if cluster.is_embedded and not workers:  # a laptop may have more cores than memory
+        if cluster.is_embedded and not workers:  # A laptop may lack the memory to use all its cores.
             workers = max(int(resources["memory"] / _PROCESS_BYTES / (self._tasks_per_cpu + 1)), 1)
         self._workers = workers
         self._on_gpus = gpus and resources["GPU"] >= 1
@@ -99,10 +69,10 @@ class RayEngine(Engine):
         self._resize()
 
     def actors(self, factory: Callable[..., Callable[[T], R]], *arguments: Any) -> Callable[[T], R]:
-        # Under the factory's name, which `ps` and Ray's dashboard show.
-        kind: Any = ray.remote(type(getattr(factory, "__name__", "Actor"), (_Actor,), {}))
+        # The class is named after the factory, because `ps` and Ray's dashboard show that name.
+        actor_class: Any = ray.remote(type(getattr(factory, "__name__", "Actor"), (_Actor,), {}))
         needs = {"num_gpus": 1, "num_cpus": 0} if self._on_gpus else {"num_cpus": _ACTOR_SHARE}
-        start = kind.options(scheduling_strategy="SPREAD", **needs).remote
+        start = actor_class.options(scheduling_strategy="SPREAD", **needs).remote
         idle: list[Any] = []
 
         def attempt(item: T) -> R:
@@ -112,62 +82,60 @@ class RayEngine(Engine):
                 self._actors.add(actor := start())
             try:
                 return self._result(actor.call.remote(self._timeout, item, factory, *arguments).future())
-            except WorkerLostError:
+            except _WorkerLostError:
                 self._actors.discard(actor)
-                ray.kill(actor)  # it may only be out of reach
+                ray.kill(actor)  # It may be unreachable but still running.
                 raise
             finally:
                 if actor in self._actors:
                     idle.append(actor)
 
         def call(item: T) -> R:
-            on_cpu = nullcontext() if self._on_gpus else self._inside(self._cpu_gate)
-            with self._inside(self._actor_gate), on_cpu:
-                for _ in range(TRIES - 1):
-                    try:
+            on_cpu = nullcontext() if self._on_gpus else self._slot(self._cpu_gate)
+            with self._slot(self._actor_gate), on_cpu:
+                for _ in range(_ATTEMPTS - 1):
+                    with suppress(_WorkerLostError):
                         return attempt(item)
-                    except WorkerLostError:
-                        continue
                 return attempt(item)
 
         return call
 
     def compute(self, graph: Graph, key: str, on_task: Callable[[], None] = lambda: None) -> Any:
-        """Dask walks the whole graph and submits it to Ray. We only hold it back at the gate.
+        """Return the value of `key` in a graph, which Dask submits to Ray task by task.
 
-        A task that has inputs passes freely: it takes no CPU while it waits for them.
+        A task without inputs waits at the CPU gate before it is submitted. A task with inputs is submitted at
+        once, because it takes no CPU while it waits for them.
         """
-        place, ended, failed = rank.get(), list[Future[None]](), list[Future[Any]]()
+        item_rank, ended, failed = rank.get(), list[Future[None]](), list[Future[Any]]()
 
-        def before(task: Task, key: str, inputs: dict[str, Any]) -> None:
+        def before_submit(task: Task, key: str, inputs: dict[str, Any]) -> None:
             if not inputs:
-                self._result(self._cpu_gate.enter(place, queues=True))
+                self._result(self._cpu_gate.enter(item_rank, queues=True))
                 if failed:
                     self._cpu_gate.leave()
                     raise _AbandonedError
 
-        def after(task: Task, key: str, inputs: dict[str, Any], ref: Any) -> None:
+        def after_submit(task: Task, key: str, inputs: dict[str, Any], ref: Any) -> None:
             ended.append(Future())
-            ref.future().add_done_callback(partial(settle, not inputs, ended[-1]))
+            ref.future().add_done_callback(partial(on_done, not inputs, ended[-1]))
 
-        def settle(is_inside: bool, end: Future[None], outcome: Future[Any]) -> None:
+        def on_done(holds_slot: bool, end: Future[None], outcome: Future[Any]) -> None:
             if outcome.exception():
                 failed.append(outcome)
             else:
                 on_task()
-            if is_inside:
+            if holds_slot:
                 self._cpu_gate.leave()
             end.set_result(None)
 
-        tasks = {k: Task(k, watched, self._timeout, t.func, *t.args, **t.kwargs) for k, t in graph.items()}
-        hooks = RayCallback(before, after, None, None, None, None)  # type: ignore[call-arg]
+        timed = (call_with_timeout, self._timeout)
+        tasks = {name: Task(name, *timed, t.func, *t.args, **t.kwargs) for name, t in graph.items()}
+        hooks = RayCallback(before_submit, after_submit, None, None, None, None)  # type: ignore[call-arg]
         options = {"ray_callbacks": [hooks], "ray_remote_args": self._task_options, "ray_persist": True}
-        try:
-            with ThreadPool(1) as submitter:
-                [result] = ray_dask_get(tasks, [key], pool=submitter, **options)
-        except _AbandonedError:
-            pass
-        for end in ended:  # even after a failure, so that nothing writes once an item has ended
+        with suppress(_AbandonedError), ThreadPool(1) as submitter:
+            [result] = ray_dask_get(tasks, [key], pool=submitter, **options)
+        # Wait for every task even after a failure, so that nothing writes once the item has ended.
+        for end in ended:
             self._result(end)
         return self._result(failed[0] if failed else result.future())
 
@@ -178,34 +146,36 @@ class RayEngine(Engine):
             ray.kill(self._actors.pop())
 
     def _load(self, function: Callable[[T], Any], item: T) -> Any:
-        with self._inside(self._cpu_gate, queues=True):
-            task: Any = _load.options(**self._task_options)
+        with self._slot(self._cpu_gate, queues=True):
+            task: Any = _load_task.options(**self._task_options)
             done, value = task.remote(self._timeout, function, item)
             try:
                 self._result(done.future())
             except Exception:
-                value.future()  # or Ray prints the error again, as one that nobody has seen
+                value.future()  # Otherwise Ray prints the error again, as unhandled.
                 raise
         return value
 
     def _capacity(self) -> int:
         self._cluster.require_alive()
-        if time.monotonic() - self._resized >= TICK:
+        if time.monotonic() - self._resized_at >= POLL_SECONDS:
             self._resize()
-        return self._items
+        return self._max_items
 
     def _resize(self) -> None:
+        """Fit the gates and the number of running items to the cluster's current resources."""
         resources = self._cluster.resources()
-        offered = max(int(resources["CPU"]), 1)  # so that a cluster scaled to nothing sees a demand
+        offered = max(int(resources["CPU"]), 1)  # A cluster that has scaled to zero must still see demand.
         cpus = min(offered, self._workers or offered)
         slots, actors = cpus * self._tasks_per_cpu, max(int(resources["GPU"]), 1) if self._on_gpus else cpus
         # Tasks that queue in Ray hide the driver's latency, and show an autoscaler the demand.
         self._cpu_gate.resize(slots, backlog=slots if cpus == offered else 0)
         self._actor_gate.resize(actors)
-        self._items, self._resized = 2 * max(slots, actors), time.monotonic()
+        self._max_items, self._resized_at = 2 * max(slots, actors), time.monotonic()
 
     @contextmanager
-    def _inside(self, gate: Gate, *, queues: bool = False) -> Iterator[None]:
+    def _slot(self, gate: "Gate", *, queues: bool = False) -> Iterator[None]:
+        """Wait for a slot at the gate, and hold it for the duration of the block."""
         self._result(gate.enter(rank.get(), queues=queues))
         try:
             yield
@@ -213,7 +183,10 @@ class RayEngine(Engine):
             gate.leave()
 
     def _result(self, future: Future[R]) -> R:
-        """Wait outside Ray, which must have no thread in it when it shuts down."""
+        """Return a future's result or raise its task's error. Stop waiting if the engine is closed.
+
+        The wait is on a Python future, because no thread may be inside a call to Ray when Ray shuts down.
+        """
         wait([future, self._closed], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
         self._require_open()
         try:
@@ -222,24 +195,70 @@ class RayEngine(Engine):
             if isinstance(error, RayTaskError) and not isinstance(error.cause, RayError):
                 raise error.cause from error
             log.debug("A worker was lost: %s", error)
-            raise WorkerLostError(f"its worker crashed, ran out of memory or hung, {TRIES} times") from None
+            reason = f"its worker crashed, ran out of memory or hung, {_ATTEMPTS} times"
+            raise _WorkerLostError(reason) from None
+
+
+class Gate:
+    """A resizable semaphore that admits the caller with the lowest rank first.
+
+    A caller that enters with `queues=True` submits work that can wait in Ray's own queue. It is admitted
+    before the others, and may exceed the gate's size by up to `backlog`.
+    """
+
+    def __init__(self) -> None:
+        self._size = self._backlog = self._admitted = 0
+        self._waiting: list[tuple[bool, int, int, Future[None]]] = []
+        self._arrivals = itertools.count()
+        self._lock = threading.RLock()
+
+    def resize(self, size: int, backlog: int = 0) -> None:
+        with self._lock:
+            self._size, self._backlog = size, backlog
+            self._admit()
+
+    def enter(self, rank: int, *, queues: bool = False) -> Future[None]:
+        """Request a slot, and return a future that completes when the caller is admitted."""
+        ticket: Future[None] = Future()
+        with self._lock:
+            heapq.heappush(self._waiting, (not queues, rank, next(self._arrivals), ticket))
+            self._admit()
+        return ticket
+
+    def leave(self) -> None:
+        with self._lock:
+            self._admitted -= 1
+            self._admit()
+
+    def _admit(self) -> None:
+        while self._waiting and self._admitted < self._size + (0 if self._waiting[0][0] else self._backlog):
+            self._admitted += 1
+            heapq.heappop(self._waiting)[-1].set_result(None)
 
 
 class _AbandonedError(Exception):
-    """Stops Dask from submitting the rest of a graph."""
+    """The signal that stops Dask from submitting the rest of a graph after a task has failed."""
 
 
 class _Actor:
-    _state: Callable[[Any], Any] | None = None
+    """The body of a Ray actor, which builds its function once and applies it to each item."""
+
+    _function: Callable[[Any], Any] | None = None
 
     def call(self, timeout: float, item: Any, factory: Callable[..., Any], *arguments: Any) -> Any:
-        """The first call builds the state. Later arguments serve only to bring the driver's latest keys."""
-        if self._state is None:
-            self._state = watched(timeout, factory, *arguments)
-        return watched(timeout, self._state, item)
+        """Apply the actor's function to an item, building it from `factory(*arguments)` on the first call.
+
+        Later calls send the arguments only because unpickling them delivers the driver's latest S3 keys.
+        """
+        if self._function is None:
+            self._function = call_with_timeout(timeout, factory, *arguments)
+        return call_with_timeout(timeout, self._function, item)
 
 
 @ray.remote(num_returns=2)
-def _load(timeout: float, function: Callable[[T], R], item: T) -> tuple[None, R]:
-    """The driver waits for the first value, so that the second never travels to it."""
-    return None, watched(timeout, function, item)
+def _load_task(timeout: float, function: Callable[[T], R], item: T) -> tuple[None, R]:
+    """Return None and `function(item)` as two Ray objects.
+
+    The driver waits only for the first, so that the large result is never sent to it.
+    """
+    return None, call_with_timeout(timeout, function, item)

@@ -1,4 +1,4 @@
-"""All that we use of Ray's private interfaces. pyproject.toml bounds Ray to the releases tested with it."""
+"""Every use of Ray's private interfaces. pyproject.toml limits Ray to the releases tested with them."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,19 +9,19 @@ from ray._private.authentication.authentication_token_setup import ensure_token_
 from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
 ON_HEAD = {"node:__internal_head__": 0.001}
-"""The resources of a task that must run on the head node."""
+"""The resource request that makes a task run on the head node."""
 
 _DRIVER_NODE = "stainops-driver"
 
 
 @contextmanager
 def keeping_to_loopback() -> Iterator[None]:
-    """Around the start of an embedded cluster, which must neither listen nor call beyond this machine."""
+    """Patch Ray so that a cluster started in this block neither listens nor connects beyond this machine."""
     # Ray has no options for these three processes. Even with the dashboard and usage statistics off, the
     # first probes cloud metadata addresses. The autoscaler and the log forwarder only slow the start.
     unwanted = ("start_api_server", "start_monitor", "start_log_monitor")
     changes: list[tuple[Any, str, Any]] = [(node.Node, name, lambda *_, **__: None) for name in unwanted]
-    changes.append((ray_constants, "ENABLE_RAY_CLUSTER", False))  # in case the caller imported Ray before us
+    changes.append((ray_constants, "ENABLE_RAY_CLUSTER", False))  # The caller may have imported Ray first.
     with ExitStack() as restore:
         for owner, name, value in changes:
             restore.callback(setattr, owner, name, getattr(owner, name))
@@ -30,17 +30,24 @@ def keeping_to_loopback() -> Iterator[None]:
 
 
 def has_local_node(address: str) -> bool:
-    """Whether the cluster has a node on this host. Another run's will not do: it ends with that run."""
-    ensure_token_if_auth_enabled(None, create_token_if_missing=False)  # without one, GcsClient aborts
+    """Return whether the cluster has a node on this host.
+
+    A node that another run of stainops started does not count, because it ends with that run.
+    """
+    # GcsClient aborts the process if it needs a token and has none.
+    ensure_token_if_auth_enabled(None, create_token_if_missing=False)
     head = services.canonicalize_bootstrap_address_or_die(address)
     members = GcsClient(address=head).get_all_node_info().items()
-    lasting = {key.hex() for key, info in members if info.node_name != _DRIVER_NODE}
-    return bool(lasting & services.find_node_ids())
+    permanent = {key.hex() for key, info in members if info.node_name != _DRIVER_NODE}
+    return bool(permanent & services.find_node_ids())
 
 
 @contextmanager
 def local_node(address: str, folder: str, object_store_bytes: int) -> Iterator[None]:
-    """A node on this host that takes no work. `ray start` would make one that outlives the run."""
+    """Run a node on this host that joins the cluster but takes no work, for the duration of the block.
+
+    A node made by `ray start` would outlive the run.
+    """
     head = services.canonicalize_bootstrap_address_or_die(address)
     parameters = parameter.RayParams(
         gcs_address=head,

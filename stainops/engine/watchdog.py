@@ -1,6 +1,6 @@
-"""A worker process that falls silent ends itself, so that a hang is handled like a crash.
+"""A timeout that ends a worker process which hangs, so that a hang is handled like a crash.
 
-faulthandler's timer needs no GIL, and so also fires while a codec is stuck in C.
+It uses faulthandler's timer, which does not need the GIL and so fires even while a codec is stuck in C.
 """
 
 import faulthandler
@@ -13,8 +13,8 @@ _STDERR = 2
 _watching = False
 
 
-def watched(seconds: float, function: Callable[..., R], /, *arguments: Any, **options: Any) -> R:
-    """Call `function`, and end this process if it outlasts `seconds`."""
+def call_with_timeout(seconds: float, function: Callable[..., R], /, *arguments: Any, **options: Any) -> R:
+    """Call `function`, and end this process if the call takes longer than `seconds`."""
     global _watching
     _watching = True
     allow(seconds)
@@ -26,6 +26,6 @@ def watched(seconds: float, function: Callable[..., R], /, *arguments: Any, **op
 
 
 def allow(seconds: float) -> None:
-    """From work that is getting on: start the count again. Inline, nothing is counted."""
+    """Restart the running call's timeout with `seconds` from now. Outside a Ray worker, do nothing."""
     if _watching:
         faulthandler.dump_traceback_later(seconds, exit=True, file=_STDERR)

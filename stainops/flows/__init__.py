@@ -6,7 +6,7 @@ __all__ = ["normalize_archive"]
 
 
 def __getattr__(name: str) -> Any:
-    """Prefect reads its environment on import, and `stainops serve` must set that first."""
+    """Import the flow on first use, so that `stainops serve` can set Prefect's environment beforehand."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from stainops.flows.normalize import normalize_archive

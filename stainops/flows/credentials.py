@@ -1,6 +1,7 @@
-"""Prefect stores a run's parameters and shows them, so a URL with credentials is refused before a run exists.
+"""Keep URLs that hold credentials out of Prefect, which stores and displays every run's parameters.
 
-With the types below in a flow's schema, the server does that for every run of a deployment.
+The `Plain*` types add a rule to the flow's schema, so that the server refuses such a run of a deployment
+before creating it. `refuse_credentials` makes the same check in this process.
 """
 
 import re
@@ -16,18 +17,21 @@ from stainops.storage.location import CREDENTIALS_IN_URL
 from stainops.tiles.options import TileOptions
 
 _ADVICE = "must not hold credentials or a query; set them in the worker's environment"
-_PATTERN = rf"{CREDENTIALS_IN_URL}|^\w+:[^@]*@[\w.-]+:\d+$"  # the last is a login before host:port
-_PLAIN: dict[str, Any] = {"not": {"description": f"A URL {_ADVICE}", "type": "string", "pattern": _PATTERN}}
-_FIELDS: dict[str, Any] = {"patternProperties": {".": _PLAIN | {"items": _PLAIN}}}
+# The added alternative matches a login before host:port, as in a Ray address.
+_PATTERN = rf"{CREDENTIALS_IN_URL}|^\w+:[^@]*@[\w.-]+:\d+$"
+_NO_LOGIN: dict[str, Any] = {
+    "not": {"description": f"A URL {_ADVICE}", "type": "string", "pattern": _PATTERN}
+}
+_NO_LOGIN_IN_FIELDS: dict[str, Any] = {"patternProperties": {".": _NO_LOGIN | {"items": _NO_LOGIN}}}
 
-PlainUrl = Annotated[str, Field(json_schema_extra=_PLAIN)]
-PlainSettings = Annotated[Settings, Field(json_schema_extra=_FIELDS)]
-PlainTiles = Annotated[TileOptions | None, Field(json_schema_extra=_FIELDS)]
-PlainFeatures = Annotated[FeatureOptions | None, Field(json_schema_extra=_FIELDS)]
+PlainUrl = Annotated[str, Field(json_schema_extra=_NO_LOGIN)]
+PlainSettings = Annotated[Settings, Field(json_schema_extra=_NO_LOGIN_IN_FIELDS)]
+PlainTiles = Annotated[TileOptions | None, Field(json_schema_extra=_NO_LOGIN_IN_FIELDS)]
+PlainFeatures = Annotated[FeatureOptions | None, Field(json_schema_extra=_NO_LOGIN_IN_FIELDS)]
 
 
 def refuse_credentials(parameters: Mapping[str, Any]) -> None:
-    """Raise if any value, at any depth, is a URL with credentials. The error does not repeat it."""
+    """Raise `SetupError` if any value, at any depth, is a URL with credentials. The error omits the URL."""
     for name, value in parameters.items():
         for part in value if isinstance(value, list | tuple) else [value]:
             if isinstance(part, Mapping):

@@ -1,9 +1,8 @@
-"""Register an archive's two deployments with a Prefect server."""
+"""Register an archive's two deployments with a Prefect server: one scheduled, and one for runs on request."""
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
@@ -20,40 +19,32 @@ from stainops.errors import SetupError
 from stainops.flows.normalize import normalize_archive
 
 POOL = "stainops"
-_NAMING = "stainops-naming"  # a lock, lest two services that start together take the same names
+_NAMING_LOCK = "stainops-naming"  # Two services that start together must not choose the same names.
 
 
-@dataclass(frozen=True)
-class Names:
-    """An archive's deployments, and the work queue that keeps their runs with its own worker."""
+class Names(NamedTuple):
+    """The names of an archive's two deployments, and of the work queue that only its own worker serves."""
 
-    suffix: str = ""
-
-    @property
-    def scheduled(self) -> str:
-        return f"scheduled{self.suffix}"
-
-    @property
-    def ad_hoc(self) -> str:
-        return f"ad-hoc{self.suffix}"
-
-    @property
-    def queue(self) -> str:
-        return f"default{self.suffix}"
+    scheduled: str = "scheduled"
+    ad_hoc: str = "ad-hoc"
+    queue: str = "default"
 
 
 def register(parameters: dict[str, Any], cron: str, timezone: str) -> Names:
-    """Create or update the deployments for the flow's `parameters`. infra/prefect.yaml says the same."""
+    """Create or update the deployments that run the flow with `parameters`, and return their names.
+
+    infra/prefect.yaml describes the same deployments, and must be kept in step.
+    """
     try:
         schedule = CronSchedule(cron=cron, timezone=timezone)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise SetupError(f"--{fault['loc'][0]} cannot be {fault['input']!r}") from None
+        problem = error.errors()[0]
+        raise SetupError(f"--{problem['loc'][0]} cannot be {problem['input']!r}") from None
     try:
         with get_client(sync_client=True) as client:
-            _prepare(client)
-            with concurrency(_NAMING):
-                names = _names(client, parameters["source"], parameters["dest"])
+            _create_pool_and_lock(client)
+            with concurrency(_NAMING_LOCK):
+                names = _choose_names(client, parameters["source"], parameters["dest"])
                 _deploy(client, names, parameters, schedule)
     except httpx.HTTPError as error:
         cause = str(error).partition("\n")[0]
@@ -61,31 +52,41 @@ def register(parameters: dict[str, Any], cron: str, timezone: str) -> Names:
     return names
 
 
-def _prepare(client: SyncPrefectClient) -> None:
-    """`prefect work-pool create` would make the server fetch a list of worker types from GitHub."""
+def _create_pool_and_lock(client: SyncPrefectClient) -> None:
+    """Create the work pool and the naming lock, unless they exist.
+
+    This uses the client, because `prefect work-pool create` makes the server fetch a list of worker types
+    from GitHub.
+    """
     template = ProcessWorker.get_default_base_job_template()
     with suppress(ObjectAlreadyExists):
         client.create_work_pool(WorkPoolCreate(name=POOL, type="process", base_job_template=template))
     with suppress(ObjectAlreadyExists):
-        client.upsert_global_concurrency_limit_by_name(_NAMING, limit=1)
+        client.upsert_global_concurrency_limit_by_name(_NAMING_LOCK, limit=1)
 
 
-def _names(client: SyncPrefectClient, source: str, dest: str) -> Names:
-    """A server's first archive has the plain names. Each archive keeps the names that it has."""
+def _choose_names(client: SyncPrefectClient, source: str, dest: str) -> Names:
+    """Return the names for an archive's deployments, which are the same each time that it is registered.
+
+    The first archive on a server gets the plain names. Later ones get a suffix made from their SOURCE and
+    DEST.
+    """
 
     def archive_of(names: Names) -> tuple[str, str] | None:
         try:
-            held = client.read_deployment_by_name(f"{normalize_archive.name}/{names.scheduled}").parameters
+            stored = client.read_deployment_by_name(f"{normalize_archive.name}/{names.scheduled}").parameters
         except ObjectNotFound:
             return None
-        return held.get("source", ""), held.get("dest", "")
+        return stored.get("source", ""), stored.get("dest", "")
 
-    word = re.sub(r"[^a-z0-9]+", "-", dest.rpartition("/")[2].lower())[:40]
-    plain, own = Names(), Names(f"-{word}-{digest((source, dest), 'sha256')[:6]}")
-    return plain if not archive_of(own) and archive_of(plain) in (None, (source, dest)) else own
+    slug = re.sub(r"[^a-z0-9]+", "-", dest.rpartition("/")[2].lower())[:40]
+    suffix = f"-{slug}-{digest((source, dest), 'sha256')[:6]}"
+    plain = Names()
+    suffixed = Names(*(name + suffix for name in plain))
+    return plain if not archive_of(suffixed) and archive_of(plain) in (None, (source, dest)) else suffixed
 
 
-def _deploy(client: SyncPrefectClient, names: Names, parameters: dict[str, Any], when: CronSchedule) -> None:
+def _deploy(client: SyncPrefectClient, names: Names, parameters: dict[str, Any], cron: CronSchedule) -> None:
     common: dict[str, Any] = {
         "flow_id": client.create_flow_from_name(normalize_archive.name),
         "entrypoint": "stainops.flows.normalize.normalize_archive",
@@ -102,7 +103,7 @@ def _deploy(client: SyncPrefectClient, names: Names, parameters: dict[str, Any],
     client.create_deployment(
         name=names.scheduled,
         description="Process the slides that have arrived or changed since the last run.",
-        schedules=[DeploymentScheduleCreate(schedule=when, slug="regular")],
+        schedules=[DeploymentScheduleCreate(schedule=cron, slug="regular")],
         concurrency_options=ConcurrencyOptions(collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),
         **common,
     )

@@ -1,6 +1,6 @@
-"""The main job as a Prefect flow: one task for each stage, never one for each slide or tile.
+"""The Prefect flow that runs the pipeline, and then optionally updates the tile index and the features.
 
-The flow's last two stages: the tile index, and features. Each returns why any slide failed.
+Each stage is one Prefect task. There is never a task for each slide or tile.
 """
 
 import logging
@@ -15,7 +15,7 @@ from stainops.errors import SetupError, StainopsError
 from stainops.features.embed import embed
 from stainops.features.options import FeatureOptions
 from stainops.flows.credentials import PlainFeatures, PlainSettings, PlainTiles, PlainUrl, refuse_credentials
-from stainops.flows.reporting import causes, final_state, logging_to_prefect, publish
+from stainops.flows.reporting import describe_failures, final_state, log_to_prefect, publish
 from stainops.pipeline.run import Run
 from stainops.settings import Computing, Settings
 from stainops.storage import Location
@@ -23,14 +23,19 @@ from stainops.tiles.index import IndexReader, index_file
 from stainops.tiles.indexer import write_tiles
 from stainops.tiles.options import TileOptions
 
+log = logging.getLogger(__name__)
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _DEFAULTS = Settings()
 
 
-class _Guarded(Flow[P, T]):
-    """Called from Python, Prefect stores a flow's parameters first and validates them afterwards."""
+class _CredentialCheckingFlow(Flow[P, T]):
+    """A flow that refuses credentials in its parameters before Prefect stores them.
+
+    When a flow is called from Python, Prefect stores its parameters first and validates them afterwards.
+    """
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         serialized = super().serialize_parameters(parameters)
@@ -38,15 +43,16 @@ class _Guarded(Flow[P, T]):
         return serialized
 
     def with_options(self, **options: Any) -> Flow[P, T]:
-        return _guarded(super().with_options(**options))
+        return _check_credentials(super().with_options(**options))
 
 
-def _guarded(plain: Flow[P, T]) -> Flow[P, T]:
-    plain.__class__ = _Guarded
-    return plain
+def _check_credentials(prefect_flow: Flow[P, T]) -> Flow[P, T]:
+    """Make an existing flow refuse credentials in its parameters, and return it."""
+    prefect_flow.__class__ = _CredentialCheckingFlow
+    return prefect_flow
 
 
-@_guarded
+@_check_credentials
 @flow(name="stainops", persist_result=False)
 def normalize_archive(
     source: PlainUrl,
@@ -60,38 +66,42 @@ def normalize_archive(
     Args:
         source: A folder, prefix or single slide. Credentials belong in the worker's environment.
         dest: The dataset to create or add to.
-        settings: The options of `stainops run`. Those left out are the deployment's.
-        tiles: If given, the tile index is then written again, as before but for these options.
-        features: If given, so is the index, and then features, with these options of `stainops embed`.
+        settings: The options of `stainops run`. Any that are left out keep the deployment's values.
+        tiles: If given, the tile index is updated afterwards. These options override its previous ones.
+        features: If given, the tile index and then the features are updated, with these options of
+            `stainops embed`.
 
     Example:
         >>> normalize_archive("s3://slides", "s3://datasets/main", {"mpp": 0.5})
     """
     try:
-        settings = _over_deployed(settings)
-        with logging_to_prefect(), Run(source, dest, settings, wait=True) as run:
-            _stage("discover", run.discover)
-            _stage("estimate and apply", run.process)
-            summary = _stage("summarize", run.summarize)
+        settings = _merge_with_deployed(settings)
+        with log_to_prefect(), Run(source, dest, settings, wait=True) as run:
+            _run_stage("discover", run.discover)
+            _run_stage("estimate and apply", run.process)
+            summary = _run_stage("summarize", run.summarize)
     except StainopsError as error:
         return Failed(name="CouldNotStart" if isinstance(error, SetupError) else "Failed", message=str(error))
     publish(summary, dest)
-    faults: list[str] = []
+    errors: list[str] = []
     try:
-        with logging_to_prefect():
+        with log_to_prefect():
             if summary.overall and (tiles or features):
-                faults += causes("tiles", _stage("tiles", lambda: update_index(dest, tiles)))
+                failures = _run_stage("tiles", lambda: _update_index(dest, tiles))
+                errors += describe_failures("tiles", failures)
             if summary.overall and features:
-                faults += causes(
-                    "features", _stage("embed", lambda: update_features(dest, features, settings))
-                )
+                failures = _run_stage("embed", lambda: _update_features(dest, features, settings))
+                errors += describe_failures("features", failures)
     except StainopsError as error:
-        faults.append(str(error))
-    return final_state(summary, faults)
+        errors.append(str(error))
+    return final_state(summary, errors)
 
 
-def _over_deployed(settings: Settings) -> Settings:
-    """Prefect replaces a deployment's parameter as a whole, though a run may give only one of its fields."""
+def _merge_with_deployed(settings: Settings) -> Settings:
+    """Return the settings of this run, with the deployment's values for the fields that it leaves unset.
+
+    Prefect itself replaces a deployment's parameter as a whole, even if a run gives only one of its fields.
+    """
     context = FlowRunContext.get()
     if not (context and context.flow_run and context.flow_run.deployment_id):
         return settings
@@ -100,8 +110,11 @@ def _over_deployed(settings: Settings) -> Settings:
     return Settings.checked(**deployed | settings.model_dump(exclude_unset=True))
 
 
-def _stage(name: str, work: Callable[[], T]) -> T:
-    """Stages share their data by closure: Prefect would walk through arguments, slide by slide."""
+def _run_stage(name: str, work: Callable[[], T]) -> T:
+    """Run `work` as a Prefect task called `name`, and return its result.
+
+    Data reaches a stage through a closure, because Prefect would inspect arguments slide by slide.
+    """
 
     @task(name=name, persist_result=False)
     def stage() -> T:
@@ -110,15 +123,16 @@ def _stage(name: str, work: Callable[[], T]) -> T:
     return stage()
 
 
-log = logging.getLogger(__name__)
+def _update_index(dest: str, changes: TileOptions | None) -> dict[str, str]:
+    """Rewrite the tile index, and return the reason for each slide that failed, by slide ID.
 
-
-def update_index(dest: str, changes: TileOptions | None) -> dict[str, str]:
-    """With the options that it was last made with, its scale among them, so that old bags stay good."""
+    The index keeps its previous options except for `changes`. That includes its scale, so existing bags stay
+    valid.
+    """
     file, options = index_file(Location.parse(dest, "dest")), {}
     if file.entry():
         if not (earlier := IndexReader(file).provenance):
-            raise SetupError(f"{file} does not say how it was made; run `stainops tiles` once")
+            raise SetupError(f"{file} does not record its options; run `stainops tiles` once")
         options = earlier.options.model_dump(exclude={"reshuffle"})
     result = write_tiles(dest, **options | (changes.model_dump(exclude_unset=True) if changes else {}))
     for notice in result.notices:
@@ -127,7 +141,8 @@ def update_index(dest: str, changes: TileOptions | None) -> dict[str, str]:
     return result.failures
 
 
-def update_features(dest: str, features: FeatureOptions, settings: Settings) -> dict[str, str]:
+def _update_features(dest: str, features: FeatureOptions, settings: Settings) -> dict[str, str]:
+    """Embed the indexed tiles, and return the reason for each slide that failed, by slide ID."""
     result = embed(dest, **dict(features), **settings.model_dump(include=set(Computing.model_fields)))
     log.info("%s", result.headline)
     return result.failures

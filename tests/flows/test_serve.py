@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 
 from stainops.errors import SetupError
 from stainops.flows.credentials import refuse_credentials
-from stainops.flows.reporting import literal
+from stainops.flows.reporting import escape_markdown
 from stainops.flows.service import flow_parameters
 from stainops.settings import Settings
 from tests.flows.service import PROJECT
@@ -80,11 +80,11 @@ def test_relative_paths_are_fixed_when_the_service_starts(tmp_path, monkeypatch)
 @example(["__a__/<b>.svs"])
 def test_any_name_stays_text_under_a_markdown_parser(parts):
     name = f"{''.join(parts)}x"
-    _, inline, _ = MarkdownIt("commonmark").enable("strikethrough").parse(literal(name))
+    _, inline, _ = MarkdownIt("commonmark").enable("strikethrough").parse(escape_markdown(name))
     [token] = inline.children
     assert token.type in ("text", "code_inline")
     assert token.content == name
 
 
 def test_an_ordinary_name_is_left_as_it_is():
-    assert literal("st_olav/TCGA-A1 (2).svs") == "st_olav/TCGA-A1 (2).svs"
+    assert escape_markdown("st_olav/TCGA-A1 (2).svs") == "st_olav/TCGA-A1 (2).svs"
