@@ -1,4 +1,4 @@
-"""The `stainops` command. Commands import what they need when they run, so that `--help` is instant."""
+"""The `stainops` command. Each subcommand imports what it needs when it runs, so that `--help` is fast."""
 
 import atexit
 import gc
@@ -18,7 +18,7 @@ from stainops.cli.run import demo, run, serve
 from stainops.cli.terminal import complain
 from stainops.errors import SetupError, StainopsError
 
-_START_UP = 5.0  # seconds
+_START_UP_SECONDS = 5.0
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -54,8 +54,9 @@ def _program(
 
 
 def main() -> None:
+    """Run the command line. Exit with status 2 if the command cannot start, and 1 after any other error."""
     _defer_garbage_collection()
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # our matrices are tiny, and its idle threads spin
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Our matrices are tiny, and idle BLAS threads spin.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, _stop)
     try:
@@ -66,17 +67,23 @@ def main() -> None:
 
 
 def _defer_garbage_collection() -> None:
-    """Searching what imports create, again and again and once more at exit, is a fifth of a short command."""
+    """Turn off garbage collection during start-up and at exit.
+
+    Repeatedly scanning the objects that imports create takes a fifth of a short command's time.
+    """
     gc.disable()
-    timer = threading.Timer(_START_UP, gc.enable)
+    timer = threading.Timer(_START_UP_SECONDS, gc.enable)
     timer.daemon = True
     timer.start()
     atexit.register(gc.freeze)
 
 
 def _stop(number: int, _: FrameType | None) -> NoReturn:
-    """Unwind, which stops the cluster and releases the lease. A second signal must not cut that short."""
+    """Handle a signal by raising `SystemExit`, so that the cluster is stopped and the lease released.
+
+    Further signals are ignored, so that they cannot interrupt that cleanup.
+    """
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.SIG_IGN)
-    complain("Stopping. What is finished stays finished.")
+    complain("Stopping. Finished work is saved.")
     sys.exit(128 + number)

@@ -1,8 +1,7 @@
-"""`stainops status`, `verify` and `report`.
+"""The commands that inspect and curate a dataset.
 
-`stainops review` and `masks`.
-
-`stainops forget`.
+`status`, `verify` and `report` describe its state. `review` and `masks` exchange decisions and masks with a
+person, and `forget` deletes slides.
 """
 
 import json
@@ -41,7 +40,7 @@ def status(dest: Dest, as_json: Annotated[bool, typer.Option("--json", help="Pri
         for name, slides in reasons.items():
             if slides:
                 lines = ([str(value) for value in slide.values()] for slide in slides)
-                show_table(name.capitalize(), ["slide", "reason"], lines, text=2)
+                show_table(name.capitalize(), ["slide", "reason"], lines, text_columns=2)
         tallies = ", ".join(f"{count} {name}" for name, count in counts.items())
         say(f"{tallies}; {len(flagged)} flagged; {usable} usable, {len(reasons['held'])} held")
         if damaged:
@@ -59,7 +58,7 @@ def verify(
     quick: Annotated[
         bool, typer.Option("--quick", help="Look for missing shards without reading any.")
     ] = False,
-    slide: Annotated[str, typer.Option(help="Only slides whose ID fits this glob.")] = "*",
+    slide: Annotated[str, typer.Option(help="Only slides whose ID matches this glob.")] = "*",
 ) -> None:
     """Check every shard of a dataset against its checksums."""
     from stainops.curation.verify import verify
@@ -75,7 +74,7 @@ def verify(
         damaged += bool(inspection.damage)
         repaired += bool(repair and inspection.damage and not inspection.unrepaired)
     if not checked and slide != "*":
-        raise SetupError(f"no finished slide fits {slide!r}; see `stainops status`")
+        raise SetupError(f"no finished slide matches {slide!r}; see `stainops status`")
     say(f"{checked} slides checked, {damaged} damaged" + (f", {repaired} repaired" if repair else ""))
     if damaged > repaired:
         raise typer.Exit(1)
@@ -102,36 +101,36 @@ def review(
         typer.Option(metavar="FOLDER", help="Edited masks: a QuPath GeoJSON file named after each slide."),
     ] = None,
 ) -> None:
-    """Apply the decisions saved from the report, or edited masks. They last across runs."""
+    """Apply the decisions saved from the report, or edited masks. Later runs keep them."""
     from stainops.curation import review as reviewing
 
     if file is None and masks is None:
         raise SetupError("give FILE, the decisions that the report saves, or --masks FOLDER")
     result = reviewing.review(dest, file, masks)
     if result.revisions:
-        show_table("Changed", ["slide", "change", "now"], result.revisions, text=3)
-    advice = "; run `stainops tiles` for an index that obeys" if result.revisions else ""
-    say(f"{len(result.revisions)} changed, {result.unchanged} already so{advice}")
+        show_table("Changed", ["slide", "change", "now"], result.revisions, text_columns=3)
+    advice = "; run `stainops tiles` to apply these decisions" if result.revisions else ""
+    say(f"{len(result.revisions)} changed, {result.unchanged} unchanged{advice}")
 
 
 def masks(
     dest: Dest,
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="Where to write them: a path or URL.")],
-    slide: Annotated[str, typer.Option(help="Only slides whose ID or file name fits this glob.")] = "*",
+    slide: Annotated[str, typer.Option(help="Only slides whose ID or file name matches this glob.")] = "*",
 ) -> None:
     """Write slides' masks as GeoJSON, to edit in QuPath and give to `stainops review --masks`."""
     from stainops.curation.review import write_masks
     from stainops.storage import Location
     from stainops.store.dataset import Dataset
 
-    is_whole = True
-    for file, obstacle in write_masks(Dataset.open(dest), Location.parse(folder, "dest"), slide):
-        if obstacle:
-            complain(f"{file} is not written: {obstacle}")
-            is_whole = False
+    failed = False
+    for file, reason in write_masks(Dataset.open(dest), Location.parse(folder, "dest"), slide):
+        if reason:
+            complain(f"{file} is not written: {reason}")
+            failed = True
         else:
             say(str(file))
-    if not is_whole:
+    if failed:
         raise typer.Exit(1)
 
 
@@ -139,25 +138,24 @@ def forget(
     dest: Dest,
     patient: Annotated[list[str] | None, typer.Option(metavar="ID", help="May be repeated.")] = None,
     slide: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Slides whose ID or name fits. May be repeated.")
+        list[str] | None, typer.Option(metavar="GLOB", help="A glob of slide IDs or names. May be repeated.")
     ] = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask, even on a terminal.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False,
 ) -> None:
     """Delete every trace of a patient or of slides from a dataset, and keep later runs from adding them."""
     from stainops.curation.forget import OUT_OF_REACH, forget, plan_erasure
     from stainops.pipeline.updates import editing
 
     if not (patient or slide):
-        raise SetupError("say whom to forget, with --patient ID or --slide GLOB")
+        raise SetupError("say what to forget, with --patient ID or --slide GLOB")
     with editing(dest) as editor:
         erasure = plan_erasure(editor.index, patient or [], slide or [])
-        versions = ((row.slide_id, row.patient or "") for row in erasure.slides)
-        lines = [list(version) for version in dict.fromkeys(versions)]
-        show_table("To delete", ["slide", "patient"], lines, text=2)
-        say("With them go their images, pictures, decisions, splits, tiles in every index, and features.")
-        if sys.stdin.isatty() and not yes and not typer.confirm("Delete them for good?", err=True):
+        lines = dict.fromkeys((row.slide_id, row.patient or "") for row in erasure.slides)
+        show_table("To delete", ["slide", "patient"], lines, text_columns=2)
+        say("This includes their images, pictures, decisions, splits, tiles in every index, and features.")
+        if sys.stdin.isatty() and not yes and not typer.confirm("Delete them permanently?", err=True):
             raise StainopsError("nothing was deleted")
         forget(editor.index, erasure)
     say(f"{len({name for name, _ in lines})} slides are forgotten. {OUT_OF_REACH}")
     for slide_id in erasure.relatives:
-        complain(f"{slide_id} stays, but seems to show the same glass; forget it too if it does")
+        complain(f"{slide_id} was kept, but may be a rescan of a deleted slide; if so, forget it too")

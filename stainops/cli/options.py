@@ -1,4 +1,4 @@
-"""Command-line options made from a model's fields, so that each is declared once."""
+"""Build command-line options from the fields of a settings model, so that each is declared only once."""
 
 import functools
 import inspect
@@ -20,23 +20,24 @@ Dest = Annotated[str, typer.Argument(metavar="DEST", help="The dataset: a path o
 
 
 def with_settings(model: type[Options]) -> Callable[[Command], Command]:
-    """Replace a command's `settings` parameter by an option for each field of `model`.
+    """Return a decorator that replaces a command's `settings` parameter by an option for each model field.
 
-    A field's description is the option's help, and its title the name of its value.
+    A field's description becomes the option's help, and its title the placeholder for the option's value.
     """
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def wrapper(context: typer.Context, **values: Any) -> None:
             options = {name: values.pop(name) for name in model.model_fields}
-            typed = {name: value for name, value in options.items() if not _is_default(context, name)}
-            command(settings=model.checked(**typed), **values)
+            given = {name: value for name, value in options.items() if not _is_default(context, name)}
+            command(settings=model.checked(**given), **values)
 
-        own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
+        declared = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
         context = inspect.Parameter(
             "context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context
         )
-        parameters = [context, *own, *(_option(name, field) for name, field in model.model_fields.items())]
+        generated = [_option(name, field) for name, field in model.model_fields.items()]
+        parameters = [context, *declared, *generated]
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return wrapper
@@ -45,7 +46,11 @@ def with_settings(model: type[Options]) -> Callable[[Command], Command]:
 
 
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
-    """An option that holds free texts is repeated. Any other tuple is one text, which its model splits."""
+    """Return the Typer parameter for one field of a model.
+
+    A field that holds arbitrary strings becomes a repeatable option. Any other tuple is given as one
+    comma-separated string, which the model splits.
+    """
     kind: Any = field.annotation
     default: Any = inspect.Parameter.empty if field.is_required() else field.default
     if kind in (tuple[str, ...], dict[str, str]):
@@ -59,12 +64,16 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
 
 
 def _is_default(context: typer.Context, name: str) -> bool:
-    """A model may treat a value that was left out otherwise than the same value typed."""
+    """Return whether the user left an option out.
+
+    A model may treat an omitted option differently from the same value given explicitly.
+    """
     source = context.get_parameter_source(name)
     return source is None or source.name == "DEFAULT"
 
 
 def _is_tuple(kind: Any) -> bool:
+    """Return whether a type annotation is a tuple, or a union or `Annotated` that contains one."""
     if get_origin(kind) in (Annotated, Union, UnionType):
         return any(map(_is_tuple, get_args(kind)))
     return get_origin(kind) is tuple

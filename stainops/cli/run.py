@@ -1,7 +1,4 @@
-"""`stainops run` and `stainops demo`.
-
-`stainops serve`.
-"""
+"""The commands that run the pipeline: `run`, `demo` and `serve`."""
 
 import signal
 import sys
@@ -11,12 +8,12 @@ import typer
 from rich.filesize import decimal
 
 from stainops.cli.options import Dest, Source, with_settings
-from stainops.cli.terminal import complain, say, show_table, watching
+from stainops.cli.terminal import complain, run_progress, say, show_table
 from stainops.features.options import BagLayout, FeatureOptions
 from stainops.settings import Settings
 from stainops.tiles.options import TileOptions
 
-_FAILURES_SHOWN = 20
+_PROBLEMS_SHOWN = 20
 
 
 @with_settings(Settings)
@@ -28,7 +25,7 @@ def run(
 ) -> None:
     """Separate and normalise the new and changed slides of SOURCE into DEST."""
     if dry_run:
-        _forecast(source, dest, settings)
+        _print_forecast(source, dest, settings)
     else:
         _run(source, dest, settings)
 
@@ -44,25 +41,59 @@ def demo(dest: Dest = "stainops-demo") -> None:
     say(f"Before and after: {draw_picture(Dataset.open(dest))}")
 
 
+@with_settings(Settings)
+def serve(
+    source: Source,
+    dest: Dest,
+    settings: Settings,
+    tiles: Annotated[
+        bool, typer.Option("--tiles", help="Keep the tile index up to date, with its current options.")
+    ] = False,
+    encoder: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Keep the index and this encoder's features up to date."),
+    ] = None,
+    layout: Annotated[BagLayout, typer.Option(help="The layout of the feature files.")] = "trident",
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the encoder.")
+    ] = False,
+    cron: Annotated[str, typer.Option(help="The schedule, as a cron expression.")] = "0 2 * * *",
+    timezone: Annotated[str, typer.Option(help="The time zone of --cron.")] = "UTC",
+    port: Annotated[
+        int, typer.Option(min=1, max=65535, help="The Prefect server's port, if PREFECT_API_URL is unset.")
+    ] = 4200,
+) -> None:
+    """Process SOURCE into DEST on a schedule and on request, with Prefect, until stopped."""
+    from stainops.features.encoders import find_encoder
+    from stainops.flows import service
+
+    features = None
+    if encoder:
+        find_encoder(encoder)  # A missing extra is reported now, and not at the first scheduled run.
+        features = FeatureOptions.checked(encoder=encoder, layout=layout, trust_remote_code=trust_remote_code)
+    stages = {"tiles": TileOptions.checked() if tiles else None, "features": features}
+    parameters = service.flow_parameters(source, dest, settings, **stages)
+    _handle_stop_signals(_stop_serving)
+    service.serve(parameters, cron, timezone, port)
+
+
 def _run(source: str, dest: str, settings: Settings) -> None:
+    """Run the pipeline and print its summary. Exit with status 1 unless it succeeded."""
     from stainops.pipeline.run import Run
     from stainops.pipeline.summarize import NMI_HEADINGS
 
-    with watching() as watch, Run(source, dest, settings) as current:
+    with run_progress() as watch, Run(source, dest, settings) as current:
         current.discover()
         current.process(watch)
         summary = current.summarize()
     if summary.centres:
         show_table("NMI by centre", [name.replace(" ", "\n") for name in NMI_HEADINGS], summary.nmi_table())
-    troubled = sorted(
-        (row for row in summary.ended if row.reason or row.held), key=lambda row: not row.reason
-    )
-    for row in troubled[:_FAILURES_SHOWN]:
-        say(
-            f"{row.slide_id} {row.status}: {row.reason}" if row.reason else f"{row.slide_id} held: {row.held}"
-        )
-    if len(troubled) > _FAILURES_SHOWN:
-        say(f"and {len(troubled) - _FAILURES_SHOWN} more; see `stainops status`")
+    problems = [f"{row.slide_id} {row.status}: {row.reason}" for row in summary.ended if row.reason]
+    problems += [f"{row.slide_id} held: {row.held}" for row in summary.ended if row.held and not row.reason]
+    for line in problems[:_PROBLEMS_SHOWN]:
+        say(line)
+    if len(problems) > _PROBLEMS_SHOWN:
+        say(f"and {len(problems) - _PROBLEMS_SHOWN} more; see `stainops status`")
     say(summary.headline)
     if not summary.unsaved:
         say(f"Report: {dest.rstrip('/')}/report.html")
@@ -70,7 +101,7 @@ def _run(source: str, dest: str, settings: Settings) -> None:
         raise typer.Exit(1)
 
 
-def _forecast(source: str, dest: str, settings: Settings) -> None:
+def _print_forecast(source: str, dest: str, settings: Settings) -> None:
     from stainops.pipeline.forecast import forecast
 
     result = forecast(source, dest, settings)
@@ -86,52 +117,20 @@ def _forecast(source: str, dest: str, settings: Settings) -> None:
         "CPU hours": f"{result.cpu_seconds / 3600:,.4f}",
     }
     show_table("Forecast", ["", "about"], figures.items())
-    say(f"From a sample of {result.sampled} slides, on this machine. Nothing was written.")
-
-
-@with_settings(Settings)
-def serve(
-    source: Source,
-    dest: Dest,
-    settings: Settings,
-    tiles: Annotated[
-        bool, typer.Option("--tiles", help="Keep the tile index up to date, with the options that it has.")
-    ] = False,
-    encoder: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Keep the index and this encoder's features up to date."),
-    ] = None,
-    layout: Annotated[BagLayout, typer.Option(help="Of the features.")] = "trident",
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the encoder.")
-    ] = False,
-    cron: Annotated[str, typer.Option(help="When to run.")] = "0 2 * * *",
-    timezone: Annotated[str, typer.Option(help="The time zone of --cron.")] = "UTC",
-    port: Annotated[
-        int, typer.Option(min=1, max=65535, help="For the server started if PREFECT_API_URL is unset.")
-    ] = 4200,
-) -> None:
-    """Process SOURCE into DEST on a schedule and on request, with Prefect, until stopped."""
-    from stainops.features.encoders import find_encoder
-    from stainops.flows import service
-
-    features = None
-    if encoder:
-        find_encoder(encoder)  # a missing extra is told now, and not at two in the morning
-        features = FeatureOptions.checked(encoder=encoder, layout=layout, trust_remote_code=trust_remote_code)
-    stages = {"tiles": TileOptions.checked() if tiles else None, "features": features}
-    parameters = service.flow_parameters(source, dest, settings, **stages)
-    _on_stop_signals(_stop_serving)
-    service.serve(parameters, cron, timezone, port)
+    say(f"Estimated from {result.sampled} sampled slides on this machine. Nothing was written.")
 
 
 def _stop_serving(*_: object) -> NoReturn:
-    """Unwind, stopping the worker and then the server. A second signal must not cut that short."""
-    _on_stop_signals(signal.SIG_IGN)
+    """Handle a signal by raising `SystemExit`, which stops the worker and then the server.
+
+    Further signals are ignored, so that they cannot interrupt that cleanup.
+    """
+    _handle_stop_signals(signal.SIG_IGN)
     sys.exit(0)
 
 
-def _on_stop_signals(handler: "signal._HANDLER") -> None:
+def _handle_stop_signals(handler: "signal._HANDLER") -> None:
+    """Set the handler of SIGINT, SIGTERM and SIGHUP, except for a SIGHUP that is ignored, as by nohup."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # respect nohup
+        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
             signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""`stainops fit` and `stainops compare`."""
+"""The commands that examine stains without writing a dataset: `fit` and `compare`."""
 
 from typing import Annotated
 
@@ -14,7 +14,7 @@ def fit(
     image: Annotated[str, typer.Argument(metavar="IMAGE", help="A slide or image: a path or URL.")],
     settings: Fitting,
     source_mpp: Annotated[float | None, typer.Option(help="µm per pixel, if the file does not say.")] = None,
-    accept: Annotated[bool, typer.Option("--accept", help="Overrule a rejection.")] = False,
+    accept: Annotated[bool, typer.Option("--accept", help="Fit it even if it is blank or not H&E.")] = False,
 ) -> None:
     """Print the stain profile of a slide or image as JSON."""
     from stainops import api
@@ -30,35 +30,25 @@ def compare(
         str | None, typer.Option(help="A slide, an image or a profile JSON. Default: built-in profiles.")
     ] = None,
     match: Annotated[
-        Match | None, typer.Option(help="The match of the methods' rows. They differ most with p99.")
+        Match | None, typer.Option(help="The match to use with every method. Methods differ most with p99.")
     ] = None,
     centre_from: Annotated[
         str | None, typer.Option(help=Settings.model_fields["centre_from"].description)
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Seeds the sampling of slides and patches.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="The seed for sampling slides and crops.")] = 0,
 ) -> None:
     """Score every method and match on a sample of your own slides, and draw a contact sheet."""
-    from stainops.report.compare import (
-        FIT,
-        LEGEND,
-        LOOK,
-        check_sheet_location,
-        draw_contact_sheet,
-        in_sampling_order,
-        load_references,
-        score_table,
-        try_slides,
-    )
+    from stainops.report import compare as comparison
     from stainops.storage import Location
 
     archive, target = Location.parse(source), Location.parse(sheet, "dest")
-    check_sheet_location(target, archive)
-    candidates = in_sampling_order(archive, centre_from, seed)
-    references = load_references(reference, match)
-    trials = try_slides(candidates, slides, references, seed, complain, match)
+    comparison.check_sheet_location(target, archive)
+    candidates = comparison.in_sampling_order(archive, centre_from, seed)
+    references = comparison.load_references(reference, match)
+    trials = comparison.try_slides(candidates, slides, references, seed, complain, match)
     title = f"Methods on {len(trials)} of {len(candidates):,} slides"
-    show_table(title, ("method", *LOOK), score_table(trials, LOOK))
-    say(LEGEND)
-    show_table("Their fits", ("method", *FIT), score_table(trials, FIT))
-    target.write(draw_contact_sheet(trials))
+    show_table(title, ("method", *comparison.LOOK), comparison.score_table(trials, comparison.LOOK))
+    say(comparison.LEGEND)
+    show_table("Fits by method", ("method", *comparison.FIT), comparison.score_table(trials, comparison.FIT))
+    target.write(comparison.draw_contact_sheet(trials))
     say(f"Contact sheet: {target}")

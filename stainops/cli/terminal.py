@@ -1,4 +1,4 @@
-"""Results go to standard output; progress and the log go to standard error."""
+"""Print results to standard output, and progress and log messages to standard error."""
 
 import logging
 import re
@@ -11,42 +11,47 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-if TYPE_CHECKING:  # importing the pipeline would slow down `--help`
+if TYPE_CHECKING:  # Importing the pipeline would slow down `--help`.
+    from stainops.notices import Counting
     from stainops.pipeline.backlog import Progress, Watcher
-from stainops.notices import Counting
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
-_UNBOUNDED = 10_000  # columns: in a file or a pipe, no cell is folded
+_UNLIMITED_WIDTH = 10_000  # In a file or a pipe, a table is given so many columns that no cell is wrapped.
 
-_errors = Console(stderr=True, markup=False, emoji=False, highlight=False)
+_stderr = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
 def say(line: str) -> None:
-    print(_plain(line))
+    """Print a line of results to standard output."""
+    print(_escape_controls(line))
 
 
 def complain(line: str) -> None:
-    _errors.print(_plain(line), soft_wrap=True)
+    """Print an error, a notice or a line of the log to standard error."""
+    _stderr.print(_escape_controls(line), soft_wrap=True)
 
 
-def show_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]], *, text: int = 1) -> None:
-    """The first `text` columns hold text, and the others numbers."""
+def show_table(
+    title: str, headings: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1
+) -> None:
+    """Print a table. The first `text_columns` are aligned left, and the others, which hold numbers, right."""
     table = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
     for number, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if number < text else "right", overflow="fold")
+        table.add_column(heading, justify="left" if number < text_columns else "right", overflow="fold")
     for row in rows:
-        table.add_row(*map(_plain, row))
+        table.add_row(*map(_escape_controls, row))
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = _UNBOUNDED
+        console.width = _UNLIMITED_WIDTH
     console.print(table)
 
 
 @contextmanager
-def watching() -> Iterator["Watcher"]:
-    """Show a run's progress."""
-    logging.getLogger("stainops.pipeline.forecast").setLevel(logging.INFO)  # what the run will write
-    with _showing() as display:
+def run_progress() -> Iterator["Watcher"]:
+    """Show the progress bars of a pipeline run, and yield the callback that updates them."""
+    # The forecast of the output size is worth showing even on a terminal.
+    logging.getLogger("stainops.pipeline.forecast").setLevel(logging.INFO)
+    with _progress_display() as display:
         names = ("slides estimated", "blocks written", "slides finished")
         tasks = [display.add_task(name, total=None) for name in names]
 
@@ -63,21 +68,20 @@ def watching() -> Iterator["Watcher"]:
 
 
 @contextmanager
-def counting(what: str) -> Iterator[Counting]:
-    """Show one count, and give the function to call with it and its total."""
-    with _showing() as display:
+def progress_bar(what: str) -> Iterator["Counting"]:
+    """Show one progress bar labelled `what`, and yield the callback that takes its count and total."""
+    with _progress_display() as display:
         task = display.add_task(what, total=None)
         yield lambda done, total: display.update(task, completed=done, total=total)
 
 
 @contextmanager
-def _showing() -> Iterator[bars.Progress]:
-    """On a terminal, progress bars and warnings. Elsewhere, a log with a line for each slide."""
-    logger, handler = logging.getLogger("stainops"), _Log()
-    handler.setFormatter(
-        logging.Formatter(None if _errors.is_terminal else "%(asctime)s %(levelname)s %(message)s")
-    )
-    logger.setLevel(logging.WARNING if _errors.is_terminal else logging.INFO)
+def _progress_display() -> Iterator[bars.Progress]:
+    """Show progress bars and warnings on a terminal, and elsewhere a log with a line for each slide."""
+    on_terminal = _stderr.is_terminal
+    logger, handler = logging.getLogger("stainops"), _StderrHandler()
+    handler.setFormatter(logging.Formatter(None if on_terminal else "%(asctime)s %(levelname)s %(message)s"))
+    logger.setLevel(logging.WARNING if on_terminal else logging.INFO)
     logger.addHandler(handler)
     columns = (
         bars.TextColumn("{task.description}"),
@@ -86,20 +90,18 @@ def _showing() -> Iterator[bars.Progress]:
         bars.TimeElapsedColumn(),
     )
     try:
-        with bars.Progress(
-            *columns, console=_errors, disable=not _errors.is_terminal, transient=True
-        ) as display:
+        with bars.Progress(*columns, console=_stderr, disable=not on_terminal, transient=True) as display:
             yield display
     finally:
         logger.removeHandler(handler)
 
 
-class _Log(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         for line in self.format(record).splitlines():
             complain(line)
 
 
-def _plain(text: str) -> str:
-    """A name or a label must not be able to drive the terminal."""
+def _escape_controls(text: str) -> str:
+    """Escape control characters, so that a file name or a label cannot send commands to the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -1,11 +1,11 @@
-"""`stainops tiles`, `embed`, `audit` and `export`: from a dataset to what a model or a viewer takes."""
+"""The commands that prepare a dataset for a model or a viewer: `tiles`, `embed`, `audit` and `export`."""
 
 from typing import Annotated
 
 import typer
 
 from stainops.cli.options import Dest, with_settings
-from stainops.cli.terminal import complain, counting, say, show_table
+from stainops.cli.terminal import complain, progress_bar, say, show_table
 from stainops.features.options import AuditOptions, EmbedOptions
 from stainops.tiles.options import TileOptions
 
@@ -16,7 +16,7 @@ def tiles(dest: Dest, settings: TileOptions) -> None:
     from stainops.tiles.indexer import write_tiles
     from stainops.tiles.splits import SPLITS
 
-    with counting("slides indexed") as progress:
+    with progress_bar("slides indexed") as progress:
         result = write_tiles(dest, progress=progress, **settings.model_dump(exclude_unset=True))
 
     used = [split for split in (*SPLITS, None) if any(split == key[0] for key in result.tiles)]
@@ -37,7 +37,7 @@ def embed(dest: Dest, settings: EmbedOptions) -> None:
     """Write an encoder's features of every indexed tile, as one h5 file for each slide."""
     from stainops.features.embed import embed
 
-    with counting("tiles encoded") as progress:
+    with progress_bar("tiles encoded") as progress:
         result = embed(dest, progress=progress, **dict(settings))
     for slide_id, reason in result.failures.items():
         say(f"{slide_id} has no features: {reason}")
@@ -48,10 +48,10 @@ def embed(dest: Dest, settings: EmbedOptions) -> None:
 
 @with_settings(AuditOptions)
 def audit(dest: Dest, settings: AuditOptions) -> None:
-    """Say whether normalising helps an encoder, on a balanced sample of the indexed tiles."""
+    """Measure whether normalising helps an encoder, on a balanced sample of the indexed tiles."""
     from stainops.features.audit import audit
 
-    with counting("tiles encoded") as progress:
+    with progress_bar("tiles encoded") as progress:
         result = audit(dest, progress=progress, **dict(settings))
     for notice in result.notices:
         complain(notice)
@@ -70,12 +70,12 @@ def export(
     ],
     quality: Annotated[int, typer.Option(help="JPEG quality, from 1 to 100.")] = 90,
 ) -> None:
-    """Write normalised slides as pyramidal OME-TIFFs, for OpenSlide and QuPath; or patches as files."""
+    """Write normalised slides as pyramidal OME-TIFFs for OpenSlide and QuPath, or patches as image files."""
     from stainops.curation import export as exporting
 
     failed = False
-    for done in exporting.export(dest, slides, out, quality=quality):
-        say(str(done))
-        failed |= bool(done.failure)
+    for result in exporting.export(dest, slides, out, quality=quality):
+        say(str(result))
+        failed |= bool(result.failure)
     if failed:
         raise typer.Exit(1)

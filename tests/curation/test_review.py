@@ -133,7 +133,7 @@ def test_decisions_last_across_runs_with_note_and_date_until_they_are_withdrawn(
     assert kept["a/1.tiff"] == [False, "exclude", "folded,\nnone", today]
     assert kept["a/2_PAS.tiff"] == [True, "keep", None, today]
     assert kept["b/1.tiff"] == [True, None, "ask", None]
-    assert "0 changed, 3 already so" in decide(dest, *rows)
+    assert "0 changed, 3 unchanged" in decide(dest, *rows)
 
     decide(dest, ("a/1.tiff", "undecided"), ("a/2_PAS.tiff", "undecided"), header=("File name", "Decision"))
     assert set(tiles(dest).slide_id) == {"a/1.tiff", "b/1.tiff", ODD}
@@ -187,7 +187,7 @@ def test_our_masks_lie_on_the_tissue_and_come_back_as_no_change(dest, tmp_path):
     file = tmp_path / "masks/b/1.tiff.geojson"
     truth = shapely.box(60, 100, 460, 400) | shapely.box(800, 100, 1200, 400)
     assert shapely.from_geojson(file.read_text()).geoms[0].symmetric_difference(truth).area < 0.2 * truth.area
-    assert "0 changed, 4 already so" in stainops("review", dest, "--masks", tmp_path / "masks")
+    assert "0 changed, 4 unchanged" in stainops("review", dest, "--masks", tmp_path / "masks")
 
     file.write_text("an hour's work")
     assert "may hold your edits" in stainops("masks", dest, tmp_path / "masks", status=1)
