@@ -20,7 +20,7 @@ from scipy.optimize import minimize
 
 from stainops.errors import RejectedError
 from stainops.formats.slide import ArraySlide, Slide
-from stainops.slides import stain_check as stain_doubt
+from stainops.slides import stain_check
 from stainops.slides.opening import open_slide
 from stainops.slides.sampling import sample_crops
 from stainops.slides.stain_check import (
@@ -38,8 +38,9 @@ from stainops.synthetic import CENTRES, render, tissue
 from stainops.synthetic.slides import restained
 
 HE = "H&E"
-PENALTY = 1  # on the squares of the weights of standardised features
-OTHERS_WEIGH = 0.25  # as much as all the H&E, in each family's fit: holding a good slide has its cost too
+PENALTY = 1  # This is the L2 penalty on the weights of the standardised features.
+# A family's examples together weigh this share of all the H&E, since holding a good slide has a cost too.
+OTHER_STAIN_WEIGHT = 0.25
 
 # Overviews do not state their scale. They are measured with it and without, as users may run them.
 SCALES = {"overviews/he": 16, "overviews/pen": 32, "overviews/other": 16}
@@ -61,6 +62,8 @@ SAME_CASE = {
 
 
 class Example(NamedTuple):
+    """A measured slide, with its true family of stain and the case by which it is cross-validated."""
+
     group: str
     name: str
     case: str
@@ -70,14 +73,14 @@ class Example(NamedTuple):
 
 
 def main(data: Path) -> None:
-    examples = [measured(*labelled) for labelled in slides(data)]
+    examples = [measure(*labelled) for labelled in labelled_slides(data)]
     report(examples)
-    target = Path(stain_doubt.__file__).with_name(WEIGHTS_FILE)
+    target = Path(stain_check.__file__).with_name(WEIGHTS_FILE)
     target.write_text(json.dumps(fit(examples), indent=2) + "\n")
 
 
-def slides(data: Path) -> Iterator[tuple[str, str, str, Slide]]:
-    """The group, name and family of every slide to learn from."""
+def labelled_slides(data: Path) -> Iterator[tuple[str, str, str, Slide]]:
+    """Yield the group, name, family of stain and opened slide of every training example."""
     for folder in (*SCALES, "whole", "centres"):
         for path in sorted((data / folder).rglob("*.*")):
             other = folder == "overviews/other" or (folder == "whole" and not path.name.startswith("he_"))
@@ -118,26 +121,30 @@ def slides(data: Path) -> Iterator[tuple[str, str, str, Slide]]:
             yield f"painted as {stain}", path.stem, "blue", ArraySlide(restained(rgb, stain, seed=number))
 
 
-def measured(group: str, name: str, family: str, slide: Slide) -> Example:
-    seen = survey(slide)
-    native = sample_crops(slide, seen, seen.tissue, 0).native
+def measure(group: str, name: str, family: str, slide: Slide) -> Example:
+    surveyed = survey(slide)
+    native = sample_crops(slide, surveyed, surveyed.tissue, 0).native
     try:
-        judge_survey(seen)
-        judge_sample(list(native.rgb), list(native.tissue), native.white, slide.mpp)
+        judge_survey(surveyed)
+        judge_sample(native, slide.mpp)
         rejected = False
     except RejectedError:
         rejected = True
-    return Example(group, name, case_of(group, name), family, rejected, stain_evidence(seen, native))
+    return Example(group, name, case_of(group, name), family, rejected, stain_evidence(surveyed, native))
 
 
 def case_of(group: str, name: str) -> str:
-    """The first word of an atlas slide's name. That joins some cases, and parts none."""
+    """Return the case that a slide belongs to, which for an atlas slide is the first word of its name.
+
+    This merges some distinct cases, but never splits one across folds.
+    """
     if group == "whole":
         return next(case for word, case in SAME_CASE.items() if word in name)
-    return name if name.startswith(("TCGA", "msk")) else re.split("-", name)[0]
+    return name if name.startswith(("TCGA", "msk")) else name.split("-")[0]
 
 
 def fit(examples: list[Example]) -> Weights:
+    """Fit a logistic regression for each family of stains against H&E."""
     weights = {}
     for name, family in FAMILIES.items():
         chosen = [e for e in examples if e.family in (HE, name) and e.evidence]
@@ -149,22 +156,24 @@ def fit(examples: list[Example]) -> Weights:
 
 
 def logistic_regression(values: np.ndarray, other: np.ndarray) -> list[float]:
-    """The slopes and the bias of the log-odds that a row is `other`."""
+    """Return the slopes, then the bias, of the log-odds that a row of (n, features) `values` is `other`."""
     mean, sd = values.mean(axis=0), values.std(axis=0)
     standard, sign = (values - mean) / sd, np.where(other, -1, 1)
-    importance = np.where(other, OTHERS_WEIGH * (~other).sum() / other.sum(), 1)
+    importance = np.where(other, OTHER_STAIN_WEIGHT * (~other).sum() / other.sum(), 1)
 
     def loss(w: np.ndarray) -> float:
-        return (
-            importance @ np.logaddexp(0, sign * (standard @ w[:-1] + w[-1])) + PENALTY / 2 * w[:-1] @ w[:-1]
-        )
+        slopes, bias = w[:-1], w[-1]
+        return importance @ np.logaddexp(0, sign * (standard @ slopes + bias)) + PENALTY / 2 * slopes @ slopes
 
     *slopes, bias = minimize(loss, np.zeros(values.shape[1] + 1)).x
     return np.round([*slopes / sd, bias - mean @ (slopes / sd)], 2).tolist()
 
 
 def report(examples: list[Example]) -> None:
-    """Each case is judged by a classifier fitted without it: alone, and with its source as its centre."""
+    """Print the results of leave-one-case-out cross-validation.
+
+    Each slide is judged twice: by itself, and with its group of examples as its centre.
+    """
     evidence = [None if e.rejected else e.evidence for e in examples]
     centres = {
         "alone": [str(number) for number in range(len(examples))],

@@ -1,1 +1,1 @@
-"""What one slide shows: opening it, its white level, masks and verdict, sampling and fitting."""
+"""The analysis of one slide: opening, masking, quality checks, sampling, fitting and fingerprinting."""

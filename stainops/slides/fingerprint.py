@@ -1,12 +1,12 @@
-"""What stays the same when a glass is scanned again: where its tissue has blobs, and what lies round each.
+"""Fingerprints, which recognise a rescan of the same physical slide.
 
-The blobs are extrema of a difference of Gaussians, as in SIFT (Lowe, 2004), so they do not depend on the
-scale or on the scanned area. The section's outline is left out, because all needle cores have the same.
+A fingerprint is a list of landmarks, each the position of a blob in the tissue and a binary code for the
+texture around it. The blobs are extrema of a difference of Gaussians, as in SIFT (Lowe, 2004), so they depend
+on neither the scale nor the scanned area. The section's outline is not used, because all needle cores have
+much the same outline.
 
-Which slides show the same glass, from their fingerprints, without comparing every pair.
-
-Landmarks that share a hash propose a pair of slides. The pair holds if many landmarks look alike and one
-shift, scale and turn lays them on each other.
+`find_rescans` avoids comparing every pair of slides. Landmarks that share a hash propose a pair, and the pair
+is confirmed if a single similarity transform aligns many landmarks with similar codes.
 """
 
 import base64
@@ -22,53 +22,127 @@ from scipy import ndimage
 from stainops.slides.survey import Survey
 
 LANDMARK = np.dtype([("x", "<u2"), ("y", "<u2"), ("code", "<u8")])
-"""A blob's place, in quarters of a pixel of the reduced overview. `code` is its pose, above its pattern."""
-PATTERN_BITS = 61
+"""The stored form of a landmark. `x` and `y` are in quarters of a pixel of the reduced overview. The low
+61 bits of `code` are the landmark's pattern, and the top three are its pose."""
+_PATTERN_BITS = 61
+_PATTERN_MASK = np.uint64(2**_PATTERN_BITS - 1)
 
-_FEWEST = 16
-_MOST = 64  # which makes 1,024 characters
-_AREA = 200**2  # pixels of tissue in the reduced overview
-_CANVAS = 800**2  # and of all of it, where fragments lie far apart
-_LONGEST = 2**16 // 4 - 1
+# Finding landmarks.
+_MIN_LANDMARKS = 16
+_MAX_LANDMARKS = 64  # These take 1,024 characters in base64.
+_MAX_TISSUE_PIXELS = 200**2  # The overview is reduced until it has no more tissue than this,
+_MAX_PIXELS = 800**2  # and no more pixels in all, which matters where fragments lie far apart.
+_MAX_SIDE = 2**16 // 4 - 1  # A position in quarters of a pixel must fit in 16 bits.
 _SIGMAS = 1.4 * 2 ** (np.arange(8) / 3)
-_WINDOW = 12  # sigmas across
-_SAMPLES = 16  # across the window
-_FAINTEST = 0.002  # a blob's contrast, below which it may be noise
-_COSINES = np.cos(np.pi * np.arange(8)[:, None] * (np.arange(_SAMPLES) + 0.5) / _SAMPLES)
-# The DCT's lowest 8 x 8 frequencies, steadiest first, less the mean and the two that set the pose.
+_MIN_CONTRAST = 0.002  # A fainter blob may be noise.
+
+# Describing landmarks.
+_WINDOW_SIGMAS = 12  # The window around a blob is this many of its sigmas wide,
+_WINDOW_SAMPLES = 16  # and has this many samples a side.
+_DCT_BASIS = np.cos(np.pi * np.arange(8)[:, None] * (np.arange(_WINDOW_SAMPLES) + 0.5) / _WINDOW_SAMPLES)
+# The pattern uses the DCT's lowest 8 x 8 frequencies, most stable first. It leaves out the mean and the two
+# frequencies that set the pose.
 _FREQUENCIES = sorted(np.ndindex(8, 8), key=lambda frequency: math.hypot(*frequency))[3:]
 
+# Matching landmarks.
+_MIN_AGREEMENT = 8  # No more than 4 landmarks have been seen to agree by chance.
+_MIN_AGREEMENT_ACROSS_PATIENTS = 16  # Contradicting the cohort table takes more evidence.
+_SIMILAR_BITS, _VERY_SIMILAR_BITS = 16, 9  # Unrelated patterns differ in about 30 bits.
+_POSITION_TOLERANCE = 10  # This is 2.5 pixels, on tissue that is about 200 pixels across.
+# Each hash takes 24 of the 42 most stable bits. A true match needs only one of the six to be free of errors.
+_HASH_MASKS = [sum(1 << bit for bit in range(42) if bit * step % 7 < 4) for step in range(1, 7)]
+_ANCHORS = 16  # Only pairs among this many of the strongest landmarks are used to propose a transform.
+_NEIGHBOURS = 4  # A landmark is compared with this many that share its hash. Those lead on to any others.
+
 Plane = NDArray[np.float32]
+Landmarks = NDArray[np.void]
+"""A one-dimensional array of `LANDMARK`, strongest first."""
 
 
 def fingerprint(survey: Survey) -> str | None:
-    """Up to 1,024 characters for `same_glass` to compare, or None if the tissue shows too little."""
+    """Return a slide's landmarks as up to 1,024 base64 characters, or None if its tissue has too few."""
     if not survey.section.any():
         return None
     texture, inside = _texture(survey)
-    steps = np.sqrt(np.diff(_SIGMAS**2, prepend=0))  # blurs add in quadrature
+    steps = np.sqrt(np.diff(_SIGMAS**2, prepend=0))  # Successive blurs add in quadrature.
     blurred = np.stack([texture := ndimage.gaussian_filter(texture, step, truncate=3) for step in steps])
-    level, y, x = _blobs(np.diff(blurred, axis=0), inside)
-    if len(level) < _FEWEST:
+    level, y, x = _find_blobs(np.diff(blurred, axis=0), inside)
+    if len(level) < _MIN_LANDMARKS:
         return None
-    found = np.empty(len(level), LANDMARK)
-    found["x"], found["y"] = np.rint(4 * x), np.rint(4 * y)
-    found["code"] = _codes(blurred, level, y, x)
-    return base64.b64encode(found.tobytes()).decode()
+    landmarks = np.empty(len(level), LANDMARK)
+    landmarks["x"], landmarks["y"] = np.rint(4 * x), np.rint(4 * y)
+    landmarks["code"] = _describe_blobs(blurred, level, y, x)
+    return base64.b64encode(landmarks.tobytes()).decode()
 
 
-def landmarks(fingerprint: str) -> NDArray[np.void]:
+def find_rescans(
+    fingerprints: Mapping[str, str | None], patients: Mapping[str, str | None] | None = None
+) -> list[list[str]]:
+    """Return the groups of two or more slide IDs that are scans of the same physical slide, sorted.
+
+    Args:
+        fingerprints: The fingerprint of each slide, by slide ID.
+        patients: The patient of each slide, by slide ID. Patient IDs are compared exactly, so they must
+            already be in canonical spelling. Slides of different patients need more evidence to be grouped.
+    """
+    slides_of = defaultdict(list)
+    for slide_id, fingerprint in sorted(fingerprints.items()):
+        if fingerprint:
+            slides_of[fingerprint].append(slide_id)
+    landmarks, slides = list(map(decode_landmarks, slides_of)), list(slides_of.values())
+
+    def patients_of(index: int) -> set[str]:
+        return set(filter(None, map((patients or {}).get, slides[index])))
+
+    groups = np.arange(len(landmarks))
+    for first, second in _candidate_pairs(landmarks):
+        if groups[first] != groups[second]:
+            a, b = patients_of(first), patients_of(second)
+            needed = _MIN_AGREEMENT_ACROSS_PATIENTS if a and b and a.isdisjoint(b) else _MIN_AGREEMENT
+            if agreement(landmarks[first], landmarks[second]) >= needed:
+                groups[groups == groups[second]] = groups[first]
+    members = defaultdict[int, list[str]](list)
+    for group, ids in zip(groups.tolist(), slides, strict=True):
+        members[group] += ids
+    return sorted(sorted(ids) for ids in members.values() if len(ids) > 1)
+
+
+def decode_landmarks(fingerprint: str) -> Landmarks:
     return np.frombuffer(base64.b64decode(fingerprint), LANDMARK)
 
 
+def agreement(first: Landmarks, second: Landmarks) -> int:
+    """Count the landmarks of two slides that match in pattern and, under the best transform, in position."""
+    distances = _pattern_distance(first["code"][:, None], second["code"])
+    matched = np.flatnonzero(distances.min(axis=1) <= _SIMILAR_BITS)
+    nearest = distances.argmin(axis=1)[matched]
+    poses = _relative_pose(first["code"][matched], second["code"][nearest])
+    pose = np.bincount(poses, minlength=1).argmax()
+    matched, nearest = matched[poses == pose], nearest[poses == pose]
+    if len(matched) < 3:
+        return 0
+    source, target = _positions(first)[matched], _positions(second)[nearest]
+    if int(pose).bit_count() % 2:  # An odd number of flips makes a mirror image.
+        target = target.conj()
+    # As complex numbers, any two matches define a similarity transform: target = scale * source + shift.
+    a, b = np.nonzero(np.triu(source[:_ANCHORS, None] != source[:_ANCHORS]))
+    scales = ((target[a] - target[b]) / (source[a] - source[b]))[:, None]
+    errors = np.abs(target[a, None] + scales * (source - source[a, None]) - target)
+    inliers = errors < _POSITION_TOLERANCE * np.sqrt(np.abs(scales))
+    return int(inliers.sum(axis=1).max(initial=0))
+
+
 def _texture(survey: Survey) -> tuple[Plane, NDArray[np.bool_]]:
-    """How much darker than its surroundings the tissue is, with 0 for glass; and where the tissue is."""
+    """Return how much darker each pixel is than the tissue around it, and a mask of the tissue.
+
+    Both are cut to the section's bounding box and reduced in size. Glass has a texture of 0.
+    """
     rows, columns = (np.flatnonzero(survey.section.any(axis)) for axis in (1, 0))
     box = np.s_[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-    section = ndimage.binary_erosion(survey.section[box], iterations=2)  # its rim is blended with glass
+    section = ndimage.binary_erosion(survey.section[box], iterations=2)  # Its rim is blended with glass.
     darkness = 1 - survey.overview[box] @ (1 / 3 / survey.white).astype(np.float32)
-    share = min(_AREA / np.count_nonzero(survey.section), _CANVAS / section.size, 1)
-    factor = min(math.sqrt(share), _LONGEST / max(section.shape))
+    share = min(_MAX_TISSUE_PIXELS / np.count_nonzero(survey.section), _MAX_PIXELS / section.size, 1)
+    factor = min(math.sqrt(share), _MAX_SIDE / max(section.shape))
     size = max(round(section.shape[1] * factor), 1), max(round(section.shape[0] * factor), 1)
     mass, cover = (
         np.asarray(Image.fromarray(plane.astype(np.float32)).resize(size, Image.Resampling.BILINEAR))
@@ -78,43 +152,53 @@ def _texture(survey: Survey) -> tuple[Plane, NDArray[np.bool_]]:
     return mass - cover * around / np.maximum(weight, 1e-3), cover > 0.5
 
 
-def _blobs(differences: Plane, inside: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """The (level, y, x) of the strongest extrema, to a fraction of a step."""
+def _find_blobs(differences: Plane, inside: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """Return the (3, n) level, y and x of the strongest round blobs, interpolated between samples.
+
+    `differences` is a (level, y, x) difference of Gaussians. Only extrema within the mask `inside` count.
+    """
     strength = np.abs(differences)
     highest = strength
-    for _ in range(3):  # the maximum of each 3 x 3 x 3, sooner than scipy has it
+    for _ in range(3):  # This finds the maximum of each 3 x 3 x 3 block faster than SciPy does.
         highest = np.moveaxis(np.maximum(np.maximum(highest[:-2], highest[1:-1]), highest[2:]), 0, -1)
-    peaks = (strength[1:-1, 1:-1, 1:-1] == highest) & (highest > _FAINTEST) & inside[1:-1, 1:-1]
-    at = np.array(np.nonzero(peaks)) + 1
+    peaks = (strength[1:-1, 1:-1, 1:-1] == highest) & (highest > _MIN_CONTRAST) & inside[1:-1, 1:-1]
+    indices = np.array(np.nonzero(peaks)) + 1
 
-    def near(step: NDArray[np.int_]) -> Plane:
-        return strength[tuple(at + step[:, None])]
+    def shifted(step: NDArray[np.int_]) -> Plane:
+        return strength[tuple(indices + step[:, None])]
 
     steps = np.eye(3, dtype=int)
-    peak = near(0 * steps[0])
-    slopes = np.array([near(step) - near(-step) for step in steps]) / 2
-    bends = np.array([2 * peak - near(step) - near(-step) for step in steps])
+    peak = shifted(0 * steps[0])
+    slopes = np.array([shifted(step) - shifted(-step) for step in steps]) / 2
+    curvatures = np.array([2 * peak - shifted(step) - shifted(-step) for step in steps])
     _, down, right = steps
-    twist = (near(down + right) + near(-down - right) - near(down - right) - near(right - down)) / 4
-    # Along a ridge, a peak has no steady place.
-    roundness = (bends[1] * bends[2] - twist**2) / np.maximum((bends[1] + bends[2]) ** 2, 1e-12)
-    best = np.argsort(-peak * roundness, kind="stable")[: min(np.count_nonzero(roundness > 0.1), _MOST)]
-    places: NDArray[np.float64] = (at + slopes / np.maximum(bends, 1e-9))[:, best]
-    return places
+    diagonal, antidiagonal = down + right, down - right
+    dxy = (shifted(diagonal) + shifted(-diagonal) - shifted(antidiagonal) - shifted(-antidiagonal)) / 4
+    _, dyy, dxx = curvatures
+    # Along a ridge, a peak has no stable position, so round blobs are preferred.
+    roundness = (dyy * dxx - dxy**2) / np.maximum((dyy + dxx) ** 2, 1e-12)
+    count = min(np.count_nonzero(roundness > 0.1), _MAX_LANDMARKS)
+    best = np.argsort(-peak * roundness, kind="stable")[:count]
+    positions: NDArray[np.float64] = (indices + slopes / np.maximum(curvatures, 1e-9))[:, best]
+    return positions
 
 
-def _codes(
+def _describe_blobs(
     blurred: Plane, level: NDArray[np.float64], y: NDArray[np.float64], x: NDArray[np.float64]
 ) -> NDArray[np.uint64]:
-    """The signs of each window's DCT, once it is flipped and transposed to a pose that its own slope sets."""
-    across = np.linspace(-0.5, 0.5, _SAMPLES)
-    reach = (_WINDOW * _SIGMAS[0] * 2 ** (level / 3))[:, None, None]
-    places = np.broadcast_arrays(
+    """Return a 64-bit code for each blob: the pattern of the window around it, and the window's pose.
+
+    The pose is the flips and the transposition that give the window's gradient a standard direction. The
+    pattern is the signs of the window's DCT in that pose, so it survives mirroring and quarter turns.
+    """
+    offsets = np.linspace(-0.5, 0.5, _WINDOW_SAMPLES)
+    widths = (_WINDOW_SIGMAS * _SIGMAS[0] * 2 ** (level / 3))[:, None, None]
+    positions = np.broadcast_arrays(
         np.maximum(np.rint(level) - 2, 0)[:, None, None],
-        y[:, None, None] + reach * across[:, None],
-        x[:, None, None] + reach * across,
+        y[:, None, None] + widths * offsets[:, None],
+        x[:, None, None] + widths * offsets,
     )
-    spectra = _COSINES @ ndimage.map_coordinates(blurred, places, order=1) @ _COSINES.T
+    spectra = _DCT_BASIS @ ndimage.map_coordinates(blurred, positions, order=1) @ _DCT_BASIS.T
     flip_y, flip_x = spectra[:, 1, 0] < 0, spectra[:, 0, 1] < 0
     transposed = np.abs(spectra[:, 1, 0]) > np.abs(spectra[:, 0, 1])
     spectra[flip_y, 1::2] *= -1
@@ -124,101 +208,44 @@ def _codes(
     return np.packbits(bits, axis=1, bitorder="little").view("<u8")[:, 0]
 
 
-ENOUGH = 8  # landmarks that agree; by chance, no more than 4 have
-ENOUGH_AGAINST_THE_TABLE = 16  # where the slides are said to be of different patients
-
-_PATTERN = np.uint64(2**PATTERN_BITS - 1)
-_ALIKE, _VERY_ALIKE = 16, 9  # bits in which two patterns differ; unrelated ones differ in about 30
-_TOLERANCE = 10  # in a landmark's place: 2.5 pixels, of tissue that is about 200 across
-# Six ways to take 24 of the 42 steadiest bits. A true match needs only one to be free of errors.
-_HASHES = [sum(1 << bit for bit in range(42) if bit * step % 7 < 4) for step in range(1, 7)]
-_ANCHORS = 16  # the strongest landmarks, whose pairs are tried
-_NEIGHBOURS = 4  # with the same hash. Any more are reached through those.
-
-Landmarks = NDArray[np.void]
-
-
-def find_rescans(
-    fingerprints: Mapping[str, str | None], patients: Mapping[str, str | None] | None = None
-) -> list[list[str]]:
-    """The groups of two or more slides, each sorted by ID. Both mappings are by slide ID."""
-    slides_of = defaultdict(list)
-    for slide_id, fingerprint in sorted(fingerprints.items()):
-        if fingerprint:
-            slides_of[fingerprint].append(slide_id)
-    marks, slides = list(map(landmarks, slides_of)), list(slides_of.values())
-
-    def patients_of(index: int) -> set[str]:
-        return set(filter(None, map((patients or {}).get, slides[index])))
-
-    groups = np.arange(len(marks))
-    for first, second in _candidates(marks):
-        if groups[first] != groups[second]:
-            ours, theirs = patients_of(first), patients_of(second)
-            differ = ours and theirs and ours.isdisjoint(theirs)
-            if agreement(marks[first], marks[second]) >= (ENOUGH_AGAINST_THE_TABLE if differ else ENOUGH):
-                groups[groups == groups[second]] = groups[first]
-    members = defaultdict[int, list[str]](list)
-    for group, ids in zip(groups.tolist(), slides, strict=True):
-        members[group] += ids
-    return sorted(sorted(ids) for ids in members.values() if len(ids) > 1)
-
-
-def agreement(ours: Landmarks, theirs: Landmarks) -> int:
-    """How many landmarks look alike and lie alike."""
-    distances = _distance(ours["code"][:, None], theirs["code"])
-    mine = np.flatnonzero(distances.min(axis=1) <= _ALIKE)
-    nearest = distances.argmin(axis=1)[mine]
-    turns = _turn(ours["code"][mine], theirs["code"][nearest])
-    turn = np.bincount(turns, minlength=1).argmax()
-    mine, nearest = mine[turns == turn], nearest[turns == turn]
-    if len(mine) < 3:
-        return 0
-    here, there = _places(ours)[mine], _places(theirs)[nearest]
-    if int(turn).bit_count() % 2:  # a mirror image
-        there = there.conj()
-    # As complex numbers, any two landmarks give a similarity, there = scale * here + shift.
-    a, b = np.nonzero(np.triu(here[:_ANCHORS, None] != here[:_ANCHORS]))
-    scales = ((there[a] - there[b]) / (here[a] - here[b]))[:, None]
-    misses = np.abs(there[a, None] + scales * (here - here[a, None]) - there)
-    fitting = misses < _TOLERANCE * np.sqrt(np.abs(scales))
-    return int(fitting.sum(axis=1).max(initial=0))
-
-
-def _candidates(marks: Sequence[Landmarks]) -> list[tuple[int, int]]:
-    """The pairs of slides in which two landmarks are very alike, and turned alike."""
-    if len(marks) < 2:
+def _candidate_pairs(landmarks: Sequence[Landmarks]) -> list[tuple[int, int]]:
+    """Return the index pairs of slides that share two very similar landmarks in the same relative pose."""
+    if len(landmarks) < 2:
         return []
-    codes = np.concatenate([found["code"] for found in marks])
-    owners = np.repeat(np.arange(len(marks)), list(map(len, marks)))
+    codes = np.concatenate([slide["code"] for slide in landmarks])
+    owners = np.repeat(np.arange(len(landmarks)), list(map(len, landmarks)))
     hits = []
-    for mask in _HASHES:
+    for mask in _HASH_MASKS:
         hashes = codes & np.uint64(mask)
         order = np.argsort(hashes)
         hashes = hashes[order]
         for gap in range(1, _NEIGHBOURS + 1):
             equal = np.flatnonzero(hashes[gap:] == hashes[:-gap])
             a, b = order[equal], order[equal + gap]
-            close = (_distance(codes[a], codes[b]) <= _VERY_ALIKE) & (owners[a] != owners[b])
+            close = (_pattern_distance(codes[a], codes[b]) <= _VERY_SIMILAR_BITS) & (owners[a] != owners[b])
             hits.append(np.minimum(a, b)[close] * len(codes) + np.maximum(a, b)[close])
     a, b = np.divmod(np.unique(np.concatenate(hits)), len(codes))
-    votes = (owners[a] * len(marks) + owners[b]) * 8 + _turn(codes[a], codes[b])
+    # Each vote packs a pair of slides and one of the 8 relative poses into an integer.
+    votes = (owners[a] * len(landmarks) + owners[b]) * 8 + _relative_pose(codes[a], codes[b])
     pairs, counts = np.unique(votes, return_counts=True)
-    return [divmod(pair, len(marks)) for pair in np.unique(pairs[counts >= 2] // 8).tolist()]
+    return [divmod(pair, len(landmarks)) for pair in np.unique(pairs[counts >= 2] // 8).tolist()]
 
 
-def _distance(ours: NDArray[np.uint64], theirs: NDArray[np.uint64]) -> NDArray[np.uint8]:
-    distances: NDArray[np.uint8] = np.bitwise_count((ours ^ theirs) & _PATTERN)
+def _pattern_distance(first: NDArray[np.uint64], second: NDArray[np.uint64]) -> NDArray[np.uint8]:
+    """Return the number of bits in which the patterns of landmarks' codes differ."""
+    distances: NDArray[np.uint8] = np.bitwise_count((first ^ second) & _PATTERN_MASK)
     return distances
 
 
-def _turn(ours: NDArray[np.uint64], theirs: NDArray[np.uint64]) -> NDArray[np.int64]:
-    """The flips (bits 0 and 1) and the transposition (bit 2) that lead from our pose to theirs."""
-    first, second = ((codes >> np.uint64(PATTERN_BITS)).astype(np.int64) for codes in (ours, theirs))
-    crossed = (second & 4) | (second & 1) << 1 | (second & 2) >> 1
-    return first ^ np.where((first ^ second) & 4, crossed, second)
+def _relative_pose(first: NDArray[np.uint64], second: NDArray[np.uint64]) -> NDArray[np.int64]:
+    """Return the flips (bits 0 and 1) and transposition (bit 2) from the poses of `first` to `second`."""
+    a, b = ((codes >> np.uint64(_PATTERN_BITS)).astype(np.int64) for codes in (first, second))
+    # A transposition exchanges the two flips.
+    swapped = (b & 4) | (b & 1) << 1 | (b & 2) >> 1
+    return a ^ np.where((a ^ b) & 4, swapped, b)
 
 
-def _places(found: Landmarks) -> NDArray[np.complex128]:
-    places: NDArray[np.complex128] = found["x"] + 1j * found["y"]
-    return places
+def _positions(landmarks: Landmarks) -> NDArray[np.complex128]:
+    """Return the positions of landmarks as complex numbers, x + iy."""
+    positions: NDArray[np.complex128] = landmarks["x"] + 1j * landmarks["y"]
+    return positions

@@ -1,6 +1,7 @@
-"""From a slide to its profile, its flags, or the reason why it has none.
+"""Fitting: estimating the stain profile of a slide.
 
-How a slide's tissue looks, before and after it is normalised.
+`assess` surveys a slide, checks that it is suitable, samples crops from it and fits them with `fit_crops`.
+`before_and_after` measures how normalising changes the appearance of the sampled tissue.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from stainops.formats.slide import Slide
 from stainops.models import Frozen
 from stainops.settings import Fitting
 from stainops.slides.annotations import Outlines
-from stainops.slides.sampling import FULL_SHARE, Crops, largest_region, sample_crops, specimen
+from stainops.slides.sampling import FULL_SHARE, Crops, largest_region, sample_crops, slide_to_fit
 from stainops.slides.stain_check import stain_evidence
 from stainops.slides.survey import Survey, survey
 from stainops.slides.verdict import Amounts, OtherStainError, SurveyedError, judge_sample, judge_survey
@@ -34,18 +35,20 @@ from stainops.stains.metrics import lab_moments, nmi, residual_share
 from stainops.stains.profile import MIN_WHITE, StainProfile
 from stainops.stains.vectors import RUIFROK, validated, with_residual
 
-STATISTICS_PIXELS = 250_000
-MIN_TISSUE_PIXELS = 16
-MIN_P99 = 0.01  # an absent stain's P99 can be zero or less
-POOR_FIT_RESIDUAL = 0.12
-ONE_STAIN, COARSE, FALLBACK = "one stain", "low resolution", ("fallback",)
+_STATISTICS_PIXELS = 250_000
+_MIN_TISSUE_PIXELS = 16
+_MIN_P99 = 0.01  # The 99th percentile of an absent stain can be zero or negative.
+_POOR_FIT_RESIDUAL = 0.12
+ONE_STAIN = "one stain"
+_FALLBACK_FLAGS = ("fallback",)
 
-Attempt = tuple[StainEstimator, tuple[str, ...]]  # and the flags that its result earns
+Attempt = tuple[StainEstimator, tuple[str, ...]]
+"""An estimator of stain vectors, and the flags that a slide gets if its estimate is used."""
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """All that is learnt about a slide before a reference is known."""
+    """A slide's profile, masks, crops and quality flags, none of which depend on the reference."""
 
     profile: StainProfile
     survey: Survey
@@ -53,6 +56,21 @@ class Assessment:
     crops: Crops
     amounts: Amounts
     stain_evidence: dict[str, float]
+    """The colour statistics from which `stain_check` judges whether the slide is H&E."""
+
+
+class Appearance(Frozen):
+    """The NMI of tissue pixels, and their mean and standard deviation in CIELAB."""
+
+    nmi: float
+    lab_mean: tuple[float, float, float]
+    lab_sd: tuple[float, float, float]
+
+    @classmethod
+    def of(cls, pixels: RGB) -> Self:
+        """Measure the appearance of (n, 3) uint8 pixels."""
+        mean, sd = lab_moments(pixels)
+        return cls(nmi=nmi(pixels), lab_mean=tuple(mean), lab_sd=tuple(sd))
 
 
 def assess(
@@ -64,41 +82,50 @@ def assess(
     known_he: bool = False,
     outlines: Outlines | None = None,
 ) -> Assessment:
-    """Survey, judge and fit a slide. The same slide and settings always give the same result.
+    """Survey, check and fit a slide. The same slide and settings always give the same result.
 
-    `prior` is the profile that `fitting.prior` names, if it names one. An unsuitable slide raises
-    `RejectedError`, unless `accept` overrules that. One that is `known_he` is not rejected for its colour.
+    Args:
+        slide: An open slide.
+        fitting: The settings of the fit.
+        prior: The profile that `fitting.prior` names, if it names one.
+        accept: Whether to fit an unsuitable slide anyway, and flag it as "overruled".
+        known_he: Whether the slide is known to be H&E, so that it is not rejected for its colour.
+        outlines: The areas that a person drew to correct the masks.
+
+    Raises:
+        RejectedError: If the slide is unsuitable, such as blank or not H&E.
     """
-    slide = specimen(slide, fitting.seed)
-    seen = survey(slide, outlines)
+    slide = slide_to_fit(slide, fitting.seed)
+    surveyed = survey(slide, outlines)
     amounts: Amounts = {}
     overruled: list[str] = []
-    off_colour = False
+    other_stain = False
 
-    def heed(judge: Callable[[], Amounts]) -> None:
-        nonlocal off_colour
+    def run_check(check: Callable[[], Amounts]) -> None:
+        nonlocal other_stain
         try:
-            amounts.update(judge())
+            amounts.update(check())
         except RejectedError as rejection:
-            off_colour |= isinstance(rejection, OtherStainError)  # which may also leave no clean tissue
+            # Another stain may leave no clean tissue, so it also explains any later rejection.
+            other_stain |= isinstance(rejection, OtherStainError)
             if accept:
                 overruled.append("overruled")
-            elif not (known_he and off_colour):
-                raise SurveyedError(str(rejection), seen) from None
+            elif not (known_he and other_stain):
+                raise SurveyedError(str(rejection), surveyed) from None
 
-    heed(lambda: judge_survey(seen))
-    crops = sample_crops(slide, seen, seen.tissue, fitting.seed)
-    heed(lambda: _judge_patches(crops, slide.mpp))
+    run_check(lambda: judge_survey(surveyed))
+    crops = sample_crops(slide, surveyed, surveyed.tissue, fitting.seed)
+    run_check(lambda: _judge_crops(crops, slide.mpp))
     if fitting.region == "largest":
-        largest = sample_crops(slide, seen, largest_region(seen), fitting.seed).reduced
+        largest = sample_crops(slide, surveyed, largest_region(surveyed), fitting.seed).reduced
         crops = replace(crops, reduced=largest) if _has_tissue(largest) else crops
-    profile, doubts = fit_crops(
-        crops, fitting, prior, one_stain=ONE_STAIN in amounts, coarse=COARSE in amounts
+    profile, fit_flags = fit_crops(
+        crops, fitting, prior, one_stain=ONE_STAIN in amounts, coarse="low resolution" in amounts
     )
-    flags = tuple(dict.fromkeys([*overruled, *amounts, *doubts]))
+    flags = tuple(dict.fromkeys([*overruled, *amounts, *fit_flags]))
     if "poor fit" in flags:
         amounts["poor fit"] = round(profile.residual, 4)
-    return Assessment(profile, seen, flags, crops, amounts, stain_evidence(seen, crops.native))
+    return Assessment(profile, surveyed, flags, crops, amounts, stain_evidence(surveyed, crops.native))
 
 
 def fit_crops(
@@ -109,36 +136,69 @@ def fit_crops(
     one_stain: bool = False,
     coarse: bool = False,
 ) -> tuple[StainProfile, tuple[str, ...]]:
-    """The profile, with flags for a doubtful fit. What is not H&E has no part in it.
+    """Return the profile of a slide's crops, and the flags that mark a doubtful fit.
 
-    Vectors and structures come from the reduced crops, and the other statistics from the native ones.
+    Only clean tissue is used. Stain vectors and structures come from the reduced crops, and the other
+    statistics from the native ones. `one_stain` says that only one stain is visible, and `coarse` that the
+    pixels are too large to show nuclei. Either selects a fallback estimate.
     """
     reduced, native = crops.reduced, crops.native
-    found = measure_structures(reduced) if _has_tissue(reduced) and not (one_stain or coarse) else None
+    structures = measure_structures(reduced) if _has_tissue(reduced) and not (one_stain or coarse) else None
     attempts = _attempts(fitting, _prior_matrix(fitting, prior), one_stain, coarse)
-    estimate, flags = _first_valid(attempts, reduced if found is None else trusted_structures(reduced, found))
-    flags = FALLBACK if found is None else flags
+    trusted = reduced if structures is None else trusted_structures(reduced, structures)
+    estimate, flags = _first_valid_estimate(attempts, trusted)
+    flags = _FALLBACK_FLAGS if structures is None else flags
     matrix, channels = with_residual(estimate.matrix), 3 if fitting.residual else 2
-    pixels = native.colours(STATISTICS_PIXELS) if _has_tissue(native) else native.rgb[0].reshape(-1, 3)
+    pixels = native.colours(_STATISTICS_PIXELS) if _has_tissue(native) else native.rgb[0].reshape(-1, 3)
     densities = optical_density(pixels, native.white)
-    stained = densities[stained_pixels(densities, found)]
+    stained = densities[stained_pixels(densities, structures)]
     p99 = np.percentile(np.linalg.inv(matrix) @ stained.T, 99, axis=1)
     profile = StainProfile(
         matrix=matrix[:, :channels],
         white=np.maximum(native.white, MIN_WHITE),
-        p99=np.maximum(p99, [MIN_P99, MIN_P99, 0])[:channels],
-        structures=assumed_structures(stained, estimate.matrix) if found is None else found,
+        p99=np.maximum(p99, [_MIN_P99, _MIN_P99, 0])[:channels],
+        structures=assumed_structures(stained, estimate.matrix) if structures is None else structures,
         lab=lab_moments(pixels),
         padded=crops.padded,
         method=fitting.method,
         iterations=estimate.iterations,
         converged=estimate.converged,
-        residual=residual_share(reduced.densities(STATISTICS_PIXELS), estimate.matrix),
+        residual=residual_share(reduced.densities(_STATISTICS_PIXELS), estimate.matrix),
     )
-    return profile, (*flags, "poor fit") if profile.residual > POOR_FIT_RESIDUAL else flags
+    return profile, (*flags, "poor fit") if profile.residual > _POOR_FIT_RESIDUAL else flags
+
+
+def before_and_after(sample: Sample, colour_map: ColourMap) -> tuple[Appearance, Appearance]:
+    """Return the appearance of a sample's tissue as scanned, and of the same pixels once normalised."""
+    pixels = full_crops(sample).colours(_STATISTICS_PIXELS)
+    return Appearance.of(pixels), Appearance.of(colour_map.normalize(pixels[None])[0])
+
+
+def full_crops(sample: Sample) -> Sample:
+    """Return the crops that are mostly tissue.
+
+    If those hold under half of the sample's tissue, return the fullest crops that together hold half.
+    """
+    shares = np.array([np.count_nonzero(mask) / mask.size for mask in sample.tissue])
+    if not shares.any():  # The slide is blank, and its rejection was overruled.
+        return Sample(sample.rgb, ~sample.tissue, sample.white)
+    full = shares >= min(FULL_SHARE, np.quantile(shares, 0.5, weights=shares, method="inverted_cdf"))
+    return sample.subset(full)
+
+
+def _judge_crops(crops: Crops, mpp: float | None) -> Amounts:
+    """Return the flags of the crops, and raise `RejectedError` if they have too little tissue to fit."""
+    if not (_has_tissue(crops.native) and _has_tissue(crops.reduced)):
+        raise RejectedError("blank: there is too little clean tissue to fit")
+    return judge_sample(crops.native, mpp)
+
+
+def _has_tissue(sample: Sample) -> bool:
+    return int(np.count_nonzero(sample.tissue)) >= _MIN_TISSUE_PIXELS
 
 
 def _prior_matrix(fitting: Fitting, prior: StainProfile | None) -> Matrix | None:
+    """Return the (3, 2) stain matrix of the prior, or None if it is to be estimated with SCAN."""
     if prior is not None:
         return prior.matrix[:, :2]
     if fitting.prior not in ("scan", "ruifrok"):
@@ -146,61 +206,26 @@ def _prior_matrix(fitting: Fitting, prior: StainProfile | None) -> Matrix | None
     return RUIFROK if fitting.prior == "ruifrok" else None
 
 
-def _has_tissue(sample: Sample) -> bool:
-    return int(np.count_nonzero(sample.tissue)) >= MIN_TISSUE_PIXELS
-
-
-def _judge_patches(crops: Crops, mpp: float | None) -> Amounts:
-    native = crops.native
-    if not (_has_tissue(native) and _has_tissue(crops.reduced)):
-        raise RejectedError("blank: there is too little clean tissue to fit")
-    return judge_sample(list(native.rgb), list(native.tissue), native.white, mpp)
-
-
 def _attempts(fitting: Fitting, prior: Matrix | None, one_stain: bool, coarse: bool) -> list[Attempt]:
-    """The method's own estimate, if the slide can show it two stains, and then SG's from fixed vectors."""
+    """Return the estimators to try, in order.
+
+    The requested method comes first if the slide can show it two stains. The fallback is SG from fixed
+    vectors, or a single-stain estimate.
+    """
     usual = RUIFROK if prior is None else prior
-    own, safe = (estimators(prior, fitting.p)[fitting.method], ()), (estimators(usual)["sg-l1"], FALLBACK)
+    requested = estimators(prior, fitting.p)[fitting.method], ()
+    fallback = estimators(usual)["sg-l1"], _FALLBACK_FLAGS
     if fitting.method == "ruifrok":
-        return [own]
+        return [requested]
     if one_stain:
-        return [(partial(estimate_one_stain, usual=usual), FALLBACK)]
-    return [safe] if coarse else [own, safe]
+        return [(partial(estimate_one_stain, usual=usual), _FALLBACK_FLAGS)]
+    return [fallback] if coarse else [requested, fallback]
 
 
-def _first_valid(attempts: list[Attempt], sample: Sample) -> tuple[Estimate, tuple[str, ...]]:
-    """If none is, Ruifrok's vectors stand in."""
+def _first_valid_estimate(attempts: list[Attempt], sample: Sample) -> tuple[Estimate, tuple[str, ...]]:
+    """Return the first valid estimate with its flags, or Ruifrok's vectors if there is none."""
     for estimator, flags in attempts if _has_tissue(sample) else ():
         estimate = estimator(sample)
         with suppress(RejectedError):
             return replace(estimate, matrix=validated(estimate.matrix)), flags
-    return Estimate(RUIFROK, converged=False), FALLBACK
-
-
-class Appearance(Frozen):
-    """Statistics of tissue pixels."""
-
-    nmi: float
-    lab_mean: tuple[float, float, float]
-    lab_sd: tuple[float, float, float]
-
-    @classmethod
-    def of(cls, pixels: RGB) -> Self:
-        """From (n, 3) pixels."""
-        mean, sd = lab_moments(pixels)
-        return cls(nmi=nmi(pixels), lab_mean=tuple(mean), lab_sd=tuple(sd))
-
-
-def before_and_after(sample: Sample, colour_map: ColourMap) -> tuple[Appearance, Appearance]:
-    """Of the same pixels, as scanned and normalised."""
-    pixels = full_crops(sample).colours(STATISTICS_PIXELS)
-    return Appearance.of(pixels), Appearance.of(colour_map.normalize(pixels[None])[0])
-
-
-def full_crops(sample: Sample) -> Sample:
-    """The crops that are mostly tissue or, if under half of the tissue is in such, the fullest half."""
-    shares = np.array([np.count_nonzero(mask) / mask.size for mask in sample.tissue])
-    if not shares.any():  # a blank slide whose rejection was overruled
-        return Sample(sample.rgb, ~sample.tissue, sample.white)
-    full = shares >= min(FULL_SHARE, np.quantile(shares, 0.5, weights=shares, method="inverted_cdf"))
-    return sample.subset(full)
+    return Estimate(RUIFROK, converged=False), _FALLBACK_FLAGS

@@ -13,7 +13,10 @@ from stainops.storage import Entry
 
 
 def recognise(entry: Entry) -> Recognised | None:
-    """None if the file is no image or slide at all. Raises only `StorageError`: damage shows at open."""
+    """Identify a file's format from its header, or return None if it is not an image or a slide.
+
+    Only `StorageError` is raised. Damage to the file is reported when the slide is opened.
+    """
     file = HeaderFile(entry)
     format = format_of(file)
     if format == DICOM:
@@ -24,17 +27,17 @@ def recognise(entry: Entry) -> Recognised | None:
 
 
 def open_slide(files: Sequence[Entry], mpp: float | None = None) -> Slide:
-    """Open the slide held by `files`: one file, a DICOM series, or a main file and its parts.
+    """Open a slide in any supported format.
 
-    `mpp`, from the cohort table, takes the place of the file's own. Raises `UnreadableError`,
-    `RejectedError` for an image without RGB colours, or `StorageError`.
+    Args:
+        files: The slide's source: a single file, a DICOM series, or a main file followed by its parts.
+        mpp: The micrometres per pixel, usually from the cohort table, to use instead of the file's own.
+
+    Raises:
+        UnreadableError: If the source is empty, damaged or in an unsupported format.
+        RejectedError: If the image has no RGB colours.
+        StorageError: If a file cannot be read from storage.
     """
-    slide = _open(files)
-    slide.mpp = mpp or slide.mpp
-    return slide
-
-
-def _open(files: Sequence[Entry]) -> Slide:
     file = HeaderFile(files[0])
     if file.size == 0:
         raise UnreadableError("the file is empty; copy it again")
@@ -42,11 +45,13 @@ def _open(files: Sequence[Entry]) -> Slide:
     if format is None:
         raise UnreadableError("the file is in no image format that stainops knows; it may be damaged")
     with file.parsing():
-        return _read(format, file, files)
+        slide = _open_as(format, file, files)
+    slide.mpp = mpp or slide.mpp
+    return slide
 
 
-def _read(format: str, file: HeaderFile, files: Sequence[Entry]) -> Slide:
-    """Each reader is imported when it is needed, as several take a good part of a second."""
+def _open_as(format: str, file: HeaderFile, files: Sequence[Entry]) -> Slide:
+    """Open a slide with the reader for `format`, which is imported only now because several load slowly."""
     if format == TIFF:
         from stainops.formats.tiff.opening import open_tiff
 

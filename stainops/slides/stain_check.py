@@ -1,15 +1,13 @@
-"""A few numbers about a slide's colours, from which H&E is told from other stains.
+"""The stain check: whether a slide may be stained with something other than H&E.
 
-A colour is two shares of the optical density. Green's share is a third in grey, and about 0.43 in
-haematoxylin and 0.55 in eosin. The tilt, red's share less blue's, is about 0.2 in haematoxylin and -0.2 in
-eosin.
+`stain_doubts` consults the cohort table first, then the file's name, and last the slide's colours, which
+`stain_evidence` sums up in a few numbers. Other stains differ from H&E in different directions, so each
+family of them has its own logistic regression on two to four of those numbers.
+scripts/fit_stain_classifier.py fits the regressions.
 
-Whether each slide of a cohort may be stained with something other than H&E.
-
-Other stains differ from H&E in different directions, so each family of them has a logistic regression of its
-own, on two to four features. scripts/fit_stain_classifier.py fits them.
-
-Stains as people write them, in a table and in the names of files.
+A colour is described by two shares of its total optical density. Green's share is a third in grey, about 0.43
+in haematoxylin and 0.55 in eosin. The tilt, which is red's share minus blue's, is about 0.2 in haematoxylin
+and -0.2 in eosin.
 """
 
 import json
@@ -27,62 +25,46 @@ from stainops.slides.masks.artefacts import Hue
 from stainops.slides.survey import Survey
 from stainops.stains.density import RGB, Floats, Mask, Sample, optical_density
 
-PIXELS = 40_000
+_MAX_MEASURED_PIXELS = 40_000
 
 
 class Evidence(NamedTuple):
-    # The range of colours on the overview, where noise has been averaged out.
+    """The colour statistics of a slide that tell H&E from other stains.
+
+    The range of colours is measured on the overview, where noise has been averaged out. The densest tenth of
+    the tissue, which in H&E is nuclei, is measured at full resolution.
+    """
+
     pinkest: float
-    """The 95th percentile of green's share. It is low without eosin."""
+    """The 95th percentile of green's share on the overview. It is low without eosin."""
     warmest: float
-    """The 0.2nd percentile of tilt. Eosin takes it below zero, if only in red cells."""
+    """The 0.2nd percentile of tilt on the overview. Eosin takes it below zero, if only in red blood cells."""
     median_tilt: float
+    """The median of tilt on the overview."""
     bluest: float
-    """The 95th percentile of tilt."""
-    # The densest tenth of the tissue at full resolution, which in H&E is nuclei.
+    """The 95th percentile of tilt on the overview."""
     dense_green: float
+    """The median of green's share in the densest tenth of the tissue."""
     dense_tilt: float
+    """The median of tilt in the densest tenth of the tissue."""
     nuclear_shift: float
-    """How much more it tilts to blue than the paler half does."""
+    """The median tilt of the densest tenth of the tissue, minus that of the paler half."""
     strength: float
-    """The least total density in it."""
-
-
-def stain_evidence(survey: Survey, native: Sample) -> dict[str, float]:
-    """The fields of `Evidence`, or nothing if there is no tissue to measure."""
-    chosen = np.flatnonzero(survey.tissue)
-    if not (chosen.size and native.tissue.any()):
-        return {}
-    total, green, tilt = _colours(
-        survey.overview.reshape(-1, 3)[chosen[:: chosen.size // PIXELS + 1]], survey
-    )
-    clear = total >= np.quantile(total, 0.3)  # The colour of a pale pixel is mostly noise.
-    pinkest = float(np.quantile(green[clear], 0.95))
-    warmest, median, bluest = np.quantile(tilt[clear], [0.002, 0.5, 0.95])
-
-    total, green, tilt = _colours(native.colours(PIXELS), survey)
-    middling, strength = np.quantile(total, [0.5, 0.9])
-    dense, pale = total >= strength, total <= middling
-    dense_green, dense_tilt = np.median(green[dense]), np.median(tilt[dense])
-    shift = dense_tilt - np.median(tilt[pale])
-    evidence = Evidence(pinkest, warmest, median, bluest, dense_green, dense_tilt, shift, strength)
-    return {name: round(float(value), 4) for name, value in evidence._asdict().items()}
-
-
-def _colours(pixels: RGB, survey: Survey) -> tuple[Floats, Floats, Floats]:
-    hue = Hue.of(optical_density(pixels, survey.white))
-    total = np.maximum(hue.total, 1e-3)
-    return total, hue.green / total, hue.tilt / total
+    """The 90th percentile of the tissue's optical density, summed over the three channels."""
 
 
 class Family(NamedTuple):
+    """A group of stains that differ from H&E in the same way, and so share a logistic regression."""
+
     doubt: str
+    """The reason that is reported for a slide that seems to be of this family."""
     features: tuple[str, ...]
+    """The fields of `Evidence` that the regression uses."""
     possible: Callable[[Evidence], bool]
-    """A regression knows nothing beyond its examples, so it judges only the slides that could be its own."""
+    """The test of whether a slide could be of this family. The regression is unreliable for other slides."""
 
 
-MIN_STRENGTH = 0.3  # A weaker slide is too noisy for the finer differences.
+_MIN_STRENGTH = 0.3  # A weaker slide is too noisy for the finer differences.
 FAMILIES = {
     "no eosin": Family(
         "it shows little eosin, as in immunohistochemistry", ("pinkest", "dense_green"), lambda _: True
@@ -90,28 +72,81 @@ FAMILIES = {
     "magenta": Family(
         "it is purple or magenta throughout, as in PAS",
         ("warmest", "nuclear_shift"),
-        lambda seen: seen.strength > MIN_STRENGTH and seen.nuclear_shift < 0.1,
+        lambda e: e.strength > _MIN_STRENGTH and e.nuclear_shift < 0.1,
     ),
     "dull": Family(
         "its darkest parts are duller than nuclei, as with a chromogen or silver",
         ("pinkest", "median_tilt", "dense_green", "nuclear_shift"),
-        lambda seen: seen.strength > MIN_STRENGTH and seen.dense_green < 0.47 and seen.nuclear_shift < 0.15,
+        lambda e: e.strength > _MIN_STRENGTH and e.dense_green < 0.47 and e.nuclear_shift < 0.15,
     ),
     "blue": Family(
         "it has blue that is not in its darkest parts, as with a trichrome or a red chromogen",
         ("bluest", "dense_green", "dense_tilt", "nuclear_shift"),
-        lambda seen: seen.strength > 1.5 * MIN_STRENGTH and seen.bluest > 0.12,
+        lambda e: e.strength > 1.5 * _MIN_STRENGTH and e.bluest > 0.12,
     ),
 }
 WEIGHTS_FILE = "stain_classifier.json"
 Weights = Mapping[str, Mapping[str, float]]
-"""For each family, the weight of each feature in its log-odds, and the `bias`."""
+"""The coefficients of the regressions: for each family, a weight for each feature, and a `bias`."""
 
-MIN_PEERS = 8  # Fewer slides do not show what is usual at a centre.
-USUAL_SDS = 3  # Each further SD from the centre's median adds one to the log-odds,
-MAX_SWAY = 3  # up to this. Being like one's centre takes nothing off, as that let PAS through.
+_MIN_PEERS = 8  # Fewer slides do not show what is usual at a centre.
+_USUAL_SDS = 3  # Each SD beyond this many above the centre's median adds one to a slide's log-odds,
+_MAX_PENALTY = 3  # up to this. Resembling the centre subtracts nothing, since that would let PAS pass.
 _MAD_TO_SD = 1.4826
-_FIELDS = set(Evidence._fields)  # Another release may have measured others.
+_FIELDS = set(Evidence._fields)  # Evidence that was stored with other fields is ignored.
+
+
+def _whole_words(pattern: str) -> re.Pattern[str]:
+    """Compile a pattern that matches whole words in any case. An underscore also separates words."""
+    return re.compile(rf"(?<![^\W_])(?:{pattern})(?![^\W_])", re.IGNORECASE)
+
+
+_AND = r"[ ._&+/,-]*(?:and|und|et|en|y|e|n|amp;)?[ ._-]*"
+_HE = _whole_words(
+    rf"\d*(?:h{_AND}e|ha?e?mat(?:o|ox|o[xks]+[iy]lin[ae]?)?{_AND}eo[sz]in[ae]?)(?:stain(?:ed)?)?\d*"
+)
+_NEGATION = _whole_words("no|not|non")
+_UNKNOWN = _whole_words(r"unknown|unspecified|n/?a|nan|none|null|tbd|")
+
+# These words hardly ever mean anything but a stain.
+_STAIN = _whole_words(
+    r"ihc|immuno(?:stain|histo\w*?)?|h?-?dab|cish|sish|eber|d-?pas|pas(?:-?(?:d|ab|m))?|ab-?pas|gms|grocott"
+    r"|masson|trichrom[ae]?|gomori|giemsa|mgg|papanicolaou|mucicarmine?|alcian(?:blue)?|congo(?:red)?"
+    r"|(?:picro)?sirius(?:red)?|reticulin|retic|perls|prussian|ziehl|(?:van)?gieson|evg|verhoeff|orcein|movat"
+    r"|toluidine|luxol|lfb|warthin|ki[ _-]?67|mib-?1|her-?2(?:neu)?|c-?erb-?b-?2|pd-?l-?1|pgr|pan-?ck"
+    r"|(?:pan)?cytokeratin\d*|gfap|ttf-?1|cdx-?2|gata-?3|pax-?[58]|sox-?10|hmb-?45|melan-?a|mlh-?1|msh-?[26]"
+    r"|ae1-?ae3|pms-?2|bcl-?[26]|amacr|phh3|foxp3|synaptophysin|chromogranin|vimentin|desmin|calretinin|napsin"
+    r"|e-?cadherin|(?:beta|b)-?catenine?"
+)
+# These may name a stain, but may equally be a person's initials,
+# or the number of a patient, a slide or a disc.
+_ABBREVIATION = _whole_words(
+    r"er|pr|sma|ema|cea|syn|chr|cga|nfp|pap|afb|zn|psr|ish|s-?100|p(?:16|40|53|57|63)|ck(?:5|7|8|14|18|19|20)"
+    r"|cd(?:1a|3|4|5|8|10|15|20|21|23|30|31|34|38|44|45|56|68|79a|99|117|138|163)"
+)
+_NUMBERED = re.compile(r"(?<![^\W_])(p|s|cd|ck)-?\d+(?![^\W_])", re.IGNORECASE)
+_UUID_OR_BARCODE = _whole_words(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|tcga-\w\w-\w{4}")
+_ID_PREFIX = re.compile(r"(?:patient|pat|pt|subject|case|sample|slide|scan|block|id)[\W_]+$", re.IGNORECASE)
+_MARKER_STATUS = re.compile(r"[ _-]?(?:pos|neg|low|high|status|amp|mut|wt|\+)", re.IGNORECASE)
+_FILE_SUFFIX = re.compile(r"(?:\.[a-z][a-z0-9]{1,6}){1,2}$", re.IGNORECASE)
+
+
+def stain_evidence(survey: Survey, native: Sample) -> dict[str, float]:
+    """Return a slide's `Evidence` as a dictionary, which is empty if there is no tissue to measure."""
+    if not (survey.tissue.any() and native.tissue.any()):
+        return {}
+    total, green, tilt = _total_green_tilt(survey.pixels(survey.tissue, _MAX_MEASURED_PIXELS), survey)
+    dark_enough = total >= np.quantile(total, 0.3)  # The colour of a pale pixel is mostly noise.
+    pinkest = float(np.quantile(green[dark_enough], 0.95))
+    warmest, median, bluest = np.quantile(tilt[dark_enough], [0.002, 0.5, 0.95])
+
+    total, green, tilt = _total_green_tilt(native.colours(_MAX_MEASURED_PIXELS), survey)
+    median_total, strength = np.quantile(total, [0.5, 0.9])
+    dense, pale = total >= strength, total <= median_total
+    dense_green, dense_tilt = np.median(green[dense]), np.median(tilt[dense])
+    shift = dense_tilt - np.median(tilt[pale])
+    evidence = Evidence(pinkest, warmest, median, bluest, dense_green, dense_tilt, shift, strength)
+    return {name: round(float(value), 4) for name, value in evidence._asdict().items()}
 
 
 def stain_doubts(
@@ -120,10 +155,14 @@ def stain_doubts(
     evidence: Sequence[Mapping[str, float] | None],
     stains: Sequence[str | None],
 ) -> list[str | None]:
-    """Why each slide's stain is in doubt, or None. `stains` are the cohort table's, and decide."""
-    by_table = {s: None if is_he(s) else f"the cohort table says {s}" for s in set(stains) if is_stated(s)}
+    """Return, for each slide, the reason to doubt that it is H&E, or None if there is no doubt.
+
+    Each argument has one item for each slide. `stains` holds the cohort table's `stain` column. Where that
+    states a stain, it overrules the slide's name and colours.
+    """
+    by_table = {s: None if is_he(s) else f"the cohort table says {s}" for s in set(stains) if _is_stated(s)}
     by_name = [stain and f"its name says {stain}" for stain in named_stains(slide_ids)]
-    by_colour = colour_doubts(centres, evidence, _fitted())
+    by_colour = colour_doubts(centres, evidence, _load_weights())
     return [
         by_table.get(stain, name or colour)
         for stain, name, colour in zip(stains, by_name, by_colour, strict=True)
@@ -133,93 +172,33 @@ def stain_doubts(
 def colour_doubts(
     centres: Sequence[str], evidence: Sequence[Mapping[str, float] | None], weights: Weights
 ) -> list[str | None]:
-    """What speaks against H&E in each slide's colours, by themselves and beside those of its centre."""
-    known = [Evidence(**seen) if seen and seen.keys() == _FIELDS else None for seen in evidence]
-    alone = log_odds(known, weights)
-    possible = np.array(
-        [[bool(seen and f.possible(seen)) for f in FAMILIES.values()] for seen in known], bool
-    )
-    possible = possible.reshape(alone.shape)
+    """Return, for each slide, the reason why its colours do not look like H&E, or None if they do.
+
+    A slide is judged both by itself and against the other slides of its centre.
+    """
+    known = [Evidence(**slide) if slide and slide.keys() == _FIELDS else None for slide in evidence]
+    alone = _log_odds(known, weights)
+    tests = [bool(slide and family.possible(slide)) for slide in known for family in FAMILIES.values()]
+    possible = np.array(tests, bool).reshape(alone.shape)
     doubted = (possible & (alone > 0)).any(axis=1)
 
     odds = alone.copy()
     members = defaultdict(list)
-    for number, (centre, seen) in enumerate(zip(centres, known, strict=True)):
-        if seen:
+    for number, (centre, slide) in enumerate(zip(centres, known, strict=True)):
+        if slide:
             members[centre].append(number)
     for slides in members.values():
-        odds[slides] += _sway(alone[slides], doubted[slides])
+        odds[slides] += _outlier_penalty(alone[slides], doubted[slides])
     odds[~possible] = -np.inf
     doubts = [family.doubt for family in FAMILIES.values()]
     return [
-        None if most <= 0 else doubts[family] + ("" if by_itself else ", unlike the rest of its centre")
-        for family, most, by_itself in zip(odds.argmax(axis=1), odds.max(axis=1), doubted, strict=True)
+        None if highest <= 0 else doubts[family] + ("" if by_itself else ", unlike the rest of its centre")
+        for family, highest, by_itself in zip(odds.argmax(axis=1), odds.max(axis=1), doubted, strict=True)
     ]
 
 
-def log_odds(evidence: Sequence[Evidence | None], weights: Weights) -> Floats:
-    """(slide, family): of that family against H&E."""
-    blank = (np.nan,) * len(_FIELDS)
-    values = np.array([seen or blank for seen in evidence]).reshape(-1, len(_FIELDS))
-    slopes = [[weights[family].get(name, 0) for family in FAMILIES] for name in Evidence._fields]
-    return values @ np.array(slopes) + np.array([weights[family]["bias"] for family in FAMILIES])
-
-
-def _sway(odds: Floats, doubted: Mask) -> Floats:
-    """What a centre's own H&E adds to the log-odds of its slides. A centre with little of it has no say."""
-    peers = odds[~doubted]
-    if len(peers) < max(MIN_PEERS, len(odds) / 2):
-        return np.zeros_like(odds)
-    usual = np.median(peers, axis=0)
-    spread = np.maximum(_MAD_TO_SD * np.median(abs(peers - usual), axis=0), 1)
-    return np.clip((odds - usual) / spread - USUAL_SDS, 0, MAX_SWAY)
-
-
-@cache
-def _fitted() -> Weights:
-    weights: Weights = json.loads((files(__package__) / WEIGHTS_FILE).read_text())
-    return weights
-
-
-def _words(pattern: str) -> re.Pattern[str]:
-    """Matches between anything but letters and digits: an underscore parts words too."""
-    return re.compile(rf"(?<![^\W_])(?:{pattern})(?![^\W_])", re.IGNORECASE)
-
-
-_AND = r"[ ._&+/,-]*(?:and|und|et|en|y|e|n|amp;)?[ ._-]*"
-_HE = _words(rf"\d*(?:h{_AND}e|ha?e?mat(?:o|ox|o[xks]+[iy]lin[ae]?)?{_AND}eo[sz]in[ae]?)(?:stain(?:ed)?)?\d*")
-_NEGATION = _words("no|not|non")
-_UNKNOWN = _words(r"unknown|unspecified|n/?a|nan|none|null|tbd|")
-
-# What is hardly ever anything but a stain.
-_STAIN = _words(
-    r"ihc|immuno(?:stain|histo\w*?)?|h?-?dab|cish|sish|eber|d-?pas|pas(?:-?(?:d|ab|m))?|ab-?pas|gms|grocott"
-    r"|masson|trichrom[ae]?|gomori|giemsa|mgg|papanicolaou|mucicarmine?|alcian(?:blue)?|congo(?:red)?"
-    r"|(?:picro)?sirius(?:red)?|reticulin|retic|perls|prussian|ziehl|(?:van)?gieson|evg|verhoeff|orcein|movat"
-    r"|toluidine|luxol|lfb|warthin|ki[ _-]?67|mib-?1|her-?2(?:neu)?|c-?erb-?b-?2|pd-?l-?1|pgr|pan-?ck"
-    r"|(?:pan)?cytokeratin\d*|gfap|ttf-?1|cdx-?2|gata-?3|pax-?[58]|sox-?10|hmb-?45|melan-?a|mlh-?1|msh-?[26]"
-    r"|ae1-?ae3|pms-?2|bcl-?[26]|amacr|phh3|foxp3|synaptophysin|chromogranin|vimentin|desmin|calretinin|napsin"
-    r"|e-?cadherin|(?:beta|b)-?catenine?"
-)
-# What may as well be a person's initials, or the number of a patient, a slide or a disc.
-_ABBREVIATION = _words(
-    r"er|pr|sma|ema|cea|syn|chr|cga|nfp|pap|afb|zn|psr|ish|s-?100|p(?:16|40|53|57|63)|ck(?:5|7|8|14|18|19|20)"
-    r"|cd(?:1a|3|4|5|8|10|15|20|21|23|30|31|34|38|44|45|56|68|79a|99|117|138|163)"
-)
-_NUMBERED = re.compile(r"(?<![^\W_])(p|s|cd|ck)-?\d+(?![^\W_])", re.IGNORECASE)
-_CODE = _words(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|tcga-\w\w-\w{4}")
-_COUNTED = re.compile(r"(?:patient|pat|pt|subject|case|sample|slide|scan|block|id)[\W_]+$", re.IGNORECASE)
-_STATUS = re.compile(r"[ _-]?(?:pos|neg|low|high|status|amp|mut|wt|\+)", re.IGNORECASE)
-_SUFFIX = re.compile(r"(?:\.[a-z][a-z0-9]{1,6}){1,2}$", re.IGNORECASE)
-
-
-def is_stated(text: str | None) -> bool:
-    """Whether a cell of the table's `stain` column says anything."""
-    return text is not None and not _UNKNOWN.fullmatch(text.strip(" ?-."))
-
-
 def is_he(text: str | None) -> bool:
-    """Whether `text` names H&E and no other stain: `HE`, `H & E (frozen)`, `Hämatoxylin-Eosin`."""
+    """Return whether `text` names H&E and no other stain, as "H & E (frozen)" and "Hämatoxylin-Eosin" do."""
     letters = unicodedata.normalize("NFKD", text or "")
     plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
     others = (_NEGATION, _STAIN, _ABBREVIATION)
@@ -227,28 +206,72 @@ def is_he(text: str | None) -> bool:
 
 
 def named_stains(slide_ids: Sequence[str]) -> list[str | None]:
-    """The stain other than H&E that each slide's file name gives, as it is written there."""
-    names = [_CODE.sub("0", slide_id.rpartition("/")[2]) for slide_id in slide_ids]
-    # Beside a p15 or a p17, a p16 is a number.
+    """Return the stain other than H&E in each slide's file name, as it is written there, or None."""
+    names = [_UUID_OR_BARCODE.sub("0", slide_id.rpartition("/")[2]) for slide_id in slide_ids]
+    # If other files are named p15 or p17, then p16 is a serial number and not the marker.
     numbered = (match for name in names for match in _NUMBERED.finditer(name))
-    series = {_series(match) for match in numbered if not _ABBREVIATION.fullmatch(match[0])}
+    series = {_series_prefix(match) for match in numbered if not _ABBREVIATION.fullmatch(match[0])}
     return [_named_stain(name, series) for name in names]
+
+
+def _total_green_tilt(pixels: RGB, survey: Survey) -> tuple[Floats, Floats, Floats]:
+    """Return the total optical density of (n, 3) pixels, green's share of it, and their tilt."""
+    hue = Hue.of(optical_density(pixels, survey.white))
+    total = np.maximum(hue.total, 1e-3)
+    return total, hue.green / total, hue.tilt / total
+
+
+def _log_odds(evidence: Sequence[Evidence | None], weights: Weights) -> Floats:
+    """Return the (slide, family) log-odds of each family against H&E, which are NaN without evidence."""
+    blank = (np.nan,) * len(_FIELDS)
+    values = np.array([slide or blank for slide in evidence]).reshape(-1, len(_FIELDS))
+    slopes = [[weights[family].get(name, 0) for family in FAMILIES] for name in Evidence._fields]
+    return values @ np.array(slopes) + np.array([weights[family]["bias"] for family in FAMILIES])
+
+
+def _outlier_penalty(odds: Floats, doubted: Mask) -> Floats:
+    """Return what to add to the (slide, family) log-odds of one centre's slides for being unusual there.
+
+    The slides that are not already `doubted` define what is usual. If they are too few, nothing is added.
+    """
+    peers = odds[~doubted]
+    if len(peers) < max(_MIN_PEERS, len(odds) / 2):
+        return np.zeros_like(odds)
+    usual = np.median(peers, axis=0)
+    spread = np.maximum(_MAD_TO_SD * np.median(abs(peers - usual), axis=0), 1)
+    return np.clip((odds - usual) / spread - _USUAL_SDS, 0, _MAX_PENALTY)
+
+
+@cache
+def _load_weights() -> Weights:
+    weights: Weights = json.loads((files(__package__) / WEIGHTS_FILE).read_text())
+    return weights
+
+
+def _is_stated(text: str | None) -> bool:
+    """Return whether a cell of the `stain` column has a value, rather than a placeholder such as "n/a"."""
+    return text is not None and not _UNKNOWN.fullmatch(text.strip(" ?-."))
 
 
 def _named_stain(name: str, series: set[str]) -> str | None:
     found = [*_STAIN.finditer(name), *(m for m in _ABBREVIATION.finditer(name) if _is_marker(m, series))]
     # The slides of `HER2_positive_07` are H&E of patients who have that status.
-    stains = [match[0] for match in found if not _STATUS.match(name, match.end())]
+    stains = [match[0] for match in found if not _MARKER_STATUS.match(name, match.end())]
     return stains[0] if stains and not _HE.search(name) else None
 
 
 def _is_marker(word: re.Match[str], series: set[str]) -> bool:
-    """A laboratory writes the stain after the case: `B24-117_ER`, but not `ER-0117`."""
-    before, after = word.string[: word.start()], _SUFFIX.sub("", word.string[word.end() :])
-    follows_case = any(map(str.isdigit, before)) or bool(before and not after and not _COUNTED.search(before))
-    return follows_case and not (_NUMBERED.fullmatch(word[0]) and _series(word) in series)
+    """Return whether an abbreviation in a file name is a stain, rather than initials or a serial number.
+
+    Laboratories write the stain after the case, so `B24-117_ER` names a stain and `ER-0117` does not.
+    `series` holds the prefixes that are known to be followed by serial numbers.
+    """
+    before, after = word.string[: word.start()], _FILE_SUFFIX.sub("", word.string[word.end() :])
+    is_last_word = bool(before and not after and not _ID_PREFIX.search(before))
+    follows_case = any(map(str.isdigit, before)) or is_last_word
+    return follows_case and not (_NUMBERED.fullmatch(word[0]) and _series_prefix(word) in series)
 
 
-def _series(word: re.Match[str]) -> str:
-    """What the names in one series share: all that precedes the number, less other numbers."""
+def _series_prefix(word: re.Match[str]) -> str:
+    """Return the part of a file name up to the end of a numbered word, in lower case and without digits."""
     return re.sub(r"\d+", "", word.string[: word.end()]).casefold()

@@ -1,4 +1,8 @@
-"""A first look at a whole slide: where its glass, tissue and artefacts are."""
+"""The survey: a first look at a whole slide, which finds its glass, tissue and artefacts.
+
+`survey` reads a small overview, runs the detectors of `stainops.slides.masks` on it, and applies any outlines
+that a person has drawn.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,35 +12,35 @@ from numpy.typing import NDArray
 
 from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box, Slide
-from stainops.slides.annotations import Outlines, filled
+from stainops.slides.annotations import Outlines, fill_area
 from stainops.slides.masks.artefacts import find_artefacts
 from stainops.slides.masks.morphology import erode
 from stainops.slides.masks.tissue import content_mask, faint_tissue_mask, find_section, tissue_mask
 from stainops.slides.masks.white import black_padding, white_level
 from stainops.stains.density import RGB, Mask
 
-OVERVIEW_MPP = 8.0
-MIN_PIXELS = 500**2  # A small image is seen finer than OVERVIEW_MPP,
-MAX_PIXELS = 2000**2  # and a large slide coarser: 22 µm for all of a 75 x 25 mm glass.
-MAX_OVERVIEW_MPP = 33.0  # A 50 µm fragment still fills half a pixel. Only MAX_PIXELS overrules this.
-USUAL_MPP = 0.5  # Sizes the overview and the margins where the scale is unknown.
+_OVERVIEW_MPP = 8.0
+_MIN_PIXELS = 500**2  # A small image gets a finer overview than _OVERVIEW_MPP,
+_MAX_PIXELS = 2000**2  # and a large one a coarser: 22 µm a pixel for a whole 75 x 25 mm slide.
+_MAX_OVERVIEW_MPP = 33.0  # A 50 µm fragment still fills half a pixel. Only _MAX_PIXELS overrules this.
+USUAL_MPP = 0.5  # This is assumed for the overview and the margins where the scale is unknown.
 
 
 @dataclass(frozen=True, eq=False)
 class Survey:
-    """An overview of a slide, and masks of the overview's shape."""
+    """A (y, x, 3) uint8 overview of a slide, the colour of its glass, and (y, x) boolean masks of it."""
 
     overview: RGB
     downsample: float
-    """Level-0 pixels per overview pixel. The last row and column may reach past the slide."""
+    """The width of an overview pixel in level-0 pixels. The last row and column may reach past the slide."""
     mpp: float | None
-    """Of the overview."""
+    """The width of an overview pixel in micrometres, or None if the slide's scale is unknown."""
     white: NDArray[np.float64]
-    """The (R, G, B) of the glass, or 255 where there is none."""
+    """The (R, G, B) colour of the glass, or 255 in each channel if no glass is visible."""
     padded: bool
-    """Whether what was not scanned is black in the file. The overview shows it white."""
+    """Whether the file fills the area that was not scanned with black. The overview shows that area white."""
     section: Mask
-    """Tissue of any darkness, with its fat, blood and folds, less pen and what is excluded."""
+    """The mask of all tissue, however faint, with its fat, blood and folds, but without pen or exclusions."""
     tissue: Mask
     """The part of the section that is clean and stained, and so is fitted."""
     fat: Mask
@@ -44,37 +48,42 @@ class Survey:
     coverslip: Mask
     folds: Mask
     artefacts: Mask
-    """All that is kept out of the fit, ink included."""
+    """The mask of everything that is kept out of the fit: ink, coverslip edge, folds, blood and dirt."""
     excluded: Mask
-    """By a person."""
+    """The mask of the areas that a person excluded."""
     content: Mask
-    """All that is not surely glass, with a margin."""
+    """The mask of everything that may not be bare glass, with a margin. Only that is written."""
+
+    def pixels(self, mask: Mask, limit: int) -> RGB:
+        """Return the (n, 3) overview pixels within `mask`, evenly thinned to at most `limit`."""
+        indices = np.flatnonzero(mask)
+        return self.overview.reshape(-1, 3)[indices[:: indices.size // limit + 1]]
 
 
 def survey(slide: Slide, outlines: Outlines | None = None) -> Survey:
-    """Read a coarse level of the slide, measure its white level and draw its masks."""
+    """Read an overview of a slide, measure its white level and compute its masks, corrected by `outlines`."""
     downsample = _overview_downsample(slide)
     overview = _read_overview(slide, downsample)
     mpp = slide.mpp * downsample if slide.mpp else None
     padding = black_padding(overview)
     overview[padding] = 255
     white = white_level(overview)
-    found = find_artefacts(overview, white, mpp, downsample)
+    detected = find_artefacts(overview, white, mpp, downsample)
 
     outlines = outlines or Outlines()
     drawn, pen, excluded = (
-        filled(area, overview.shape, downsample)
+        fill_area(area, overview.shape, downsample)
         for area in (outlines.tissue, outlines.pen, outlines.excluded)
     )
-    ink = found.ink & ~drawn | pen
-    artefacts = found.everything | pen
+    ink = detected.ink & ~drawn | pen
+    artefacts = detected.everything | pen
     content = content_mask(overview, white, mpp or USUAL_MPP * downsample)
     stained = tissue_mask(overview, white) & content
     # An image of unknown scale may be a thumbnail, in which wide gaps must not be closed.
-    scale = mpp or max(USUAL_MPP * downsample, OVERVIEW_MPP)
-    foreign = ink | found.coverslip | padding
-    section, fat = find_section(overview, white, scale, stained & ~artefacts, foreign)
-    section = drawn if outlines.tissue is not None else (section & content | stained & ~artefacts) & ~foreign
+    scale = mpp or max(USUAL_MPP * downsample, _OVERVIEW_MPP)
+    covered = ink | detected.coverslip | padding
+    section, fat = find_section(overview, white, scale, stained & ~artefacts, covered)
+    section = drawn if outlines.tissue is not None else (section & content | stained & ~artefacts) & ~covered
     section &= ~ink & ~excluded
 
     clean = section & ~artefacts
@@ -91,8 +100,8 @@ def survey(slide: Slide, outlines: Outlines | None = None) -> Survey:
         tissue=tissue,
         fat=fat & clean & ~tissue,
         ink=ink,
-        coverslip=found.coverslip,
-        folds=found.folds & section,
+        coverslip=detected.coverslip,
+        folds=detected.folds & section,
         artefacts=artefacts,
         excluded=excluded,
         content=content | section,
@@ -100,15 +109,16 @@ def survey(slide: Slide, outlines: Outlines | None = None) -> Survey:
 
 
 def _overview_downsample(slide: Slide) -> float:
+    """Return the width of an overview pixel in level-0 pixels, preferring a multiple of a stored level."""
     area = slide.width * slide.height
     mpp = slide.mpp or USUAL_MPP
-    wanted = min(OVERVIEW_MPP / mpp, math.sqrt(area / MIN_PIXELS))
-    finest = math.sqrt(area / MAX_PIXELS)
+    wanted = min(_OVERVIEW_MPP / mpp, math.sqrt(area / _MIN_PIXELS))
+    finest = math.sqrt(area / _MAX_PIXELS)
     wanted = max(wanted, finest, 1)
     # A level that is a little too coarse beats a finer one, which costs 4 to 16 times the bytes.
     level = max(level.downsample for level in slide.levels if level.downsample <= 1.5 * wanted)
     multiple = level * max(round(wanted / level), math.ceil(finest / level), 1)
-    return min(multiple, max(MAX_OVERVIEW_MPP / mpp, wanted))
+    return min(multiple, max(_MAX_OVERVIEW_MPP / mpp, wanted))
 
 
 def _read_overview(slide: Slide, downsample: float) -> RGB:

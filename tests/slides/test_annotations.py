@@ -11,7 +11,7 @@ from shapely.geometry import shape
 from stainops.errors import RejectedError, SetupError
 from stainops.formats.slide import ArraySlide
 from stainops.settings import Fitting
-from stainops.slides.annotations import Outlines, filled, traced
+from stainops.slides.annotations import Outlines, fill_area, traced
 from stainops.slides.fitting import assess
 from stainops.slides.survey import survey
 from stainops.synthetic import CENTRES, render, tissue
@@ -30,7 +30,7 @@ def test_an_area_is_filled_as_shapely_would(seed, downsample):
         shapely.union_all(shapely.buffer(discs[4:], -6 * downsample))
     )
     y, x = (np.indices((30, 40)) + 0.5) * downsample
-    assert np.array_equal(filled(area, (30, 40), downsample), shapely.contains_xy(area, x, y))
+    assert np.array_equal(fill_area(area, (30, 40), downsample), shapely.contains_xy(area, x, y))
 
 
 @given(arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=12)))
@@ -38,7 +38,7 @@ def test_a_mask_comes_back_from_its_geojson(mask):
     height, width = mask.shape
     features = json.loads(json.dumps(Outlines(tissue=traced(mask, 7 * width, 7 * height)).features()))
     read = Outlines.of((f["properties"]["classification"]["name"], shape(f["geometry"])) for f in features)
-    assert np.array_equal(filled(read.tissue, mask.shape, 7), mask)
+    assert np.array_equal(fill_area(read.tissue, mask.shape, 7), mask)
 
 
 def test_features_count_from_the_origin_of_the_bounds():

@@ -8,7 +8,7 @@ from PIL import Image
 
 from stainops.formats.slide import ArraySlide
 from stainops.slides import fingerprint as grouping
-from stainops.slides.fingerprint import LANDMARK, agreement, find_rescans, fingerprint, landmarks
+from stainops.slides.fingerprint import LANDMARK, agreement, decode_landmarks, find_rescans, fingerprint
 from stainops.slides.opening import open_slide
 from stainops.slides.survey import survey
 from stainops.storage import Location
@@ -48,7 +48,7 @@ def test_a_rescan_is_found_in_another_colour_scale_area_and_pose(cohort, turn):
     assert find_rescans(cohort | {"rescan": rescan}, {"0": "p1", "rescan": "p2"}) == [["0", "rescan"]]
 
 
-def test_cores_of_one_outline_are_not_one_glass():
+def test_cores_of_one_outline_are_not_rescans():
     y, x = np.mgrid[:160, :600]
     core = (abs(y - 80 - 25 * np.sin(x / 40)) < 35 + 12 * np.sin(x / 9))[..., None]
     fields = (np.maximum(tissue(600, 160, seed=seed, mpp=2, glass=False), [0.05, 0.3]) for seed in range(4))
@@ -66,13 +66,13 @@ def test_what_has_no_pattern_has_no_fingerprint(side):
 
 
 def test_slides_of_different_patients_need_more_evidence(cohort):
-    prints = {"a": cohort["0"], "b": encoded(landmarks(cohort["0"])[:12])}
+    prints = {"a": cohort["0"], "b": encoded(decode_landmarks(cohort["0"])[:12])}
     assert find_rescans(prints) == find_rescans(prints, {"a": "007", "b": "007"}) == [["a", "b"]]
     assert find_rescans(prints, {"a": "007", "b": "008"}) == []
 
 
 def test_landmarks_that_look_alike_must_also_lie_alike(cohort):
-    found = landmarks(cohort["0"]).copy()
+    found = decode_landmarks(cohort["0"]).copy()
     found["code"] = np.roll(found["code"], 1)
     assert find_rescans({"a": cohort["0"], "b": encoded(found)}) == []
 
@@ -90,7 +90,7 @@ def test_few_pairs_are_compared_even_among_many_rescans(monkeypatch):
 
 
 @pytest.mark.slow
-def test_real_twins_are_one_glass_and_other_cases_are_not(data):
+def test_real_twins_are_rescans_and_other_cases_are_not(data):
     twins = [*data.glob("slides/CMU-1-Small-Region.*"), data / "slides/CMU-1-Small-Region_dicom/694709.dcm"]
     scanners = list(data.glob("scanners/*"))
     others = [*data.glob("centres/*/*"), *sorted(data.glob("overviews/he/*"))[::20]]
@@ -99,7 +99,7 @@ def test_real_twins_are_one_glass_and_other_cases_are_not(data):
     assert find_rescans(prints) == [sorted(map(str, scanners)), sorted(map(str, twins))]
 
 
-def test_a_run_names_the_first_slide_of_each_glass(tmp_path):
+def test_a_run_names_the_first_scan_of_each_physical_slide(tmp_path):
     (tmp_path / "in").mkdir()
     for name, seed, centre in [("a", 0, "centre-a"), ("b", 1, "centre-a"), ("rescan", 0, "centre-b")]:
         write_slide(tmp_path / f"in/{name}.tiff", render(section(seed), CENTRES[centre]), mpp=2)

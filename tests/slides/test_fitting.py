@@ -72,7 +72,7 @@ def test_another_seed_barely_moves_the_vectors():
     tumour = render(tissue(800, 800, seed=4, tumour=True, glass=False), STAINING)
     slide = np.tile(np.vstack([IMAGE, tumour]), (3, 5, 1))
     first, second = (assessed(slide, seed=seed) for seed in (0, 1))
-    assert len(first.crops.native.rgb) == sampling.MAX_PATCHES
+    assert len(first.crops.native.rgb) == sampling.MAX_CROPS
     assert 0 < angle(first.profile.matrix, second.profile.matrix).max() < 2.5
 
 

@@ -30,7 +30,7 @@ def verdict(image):
         seen = survey(slide)
         flags = judge_survey(seen)
         sample = sample_crops(slide, seen, seen.tissue, 0).native
-        return tuple(flags | judge_sample(list(sample.rgb), list(sample.tissue), seen.white, slide.mpp))
+        return tuple(flags | judge_sample(sample, slide.mpp))
     except RejectedError as error:
         return str(error)
 

@@ -1,1 +1,1 @@
-"""The masks of a slide: its background, tissue and artefacts."""
+"""The detectors behind a slide's survey: its white level, tissue and artefacts."""

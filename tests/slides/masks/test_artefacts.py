@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from stainops.slides.masks.artefacts import artefact_mask, find_artefacts
+from stainops.slides.masks.artefacts import find_artefacts
 from stainops.slides.masks.white import white_level
 from stainops.synthetic import CENTRES, render, tissue
 from tests.support.marks import PENS, dyed, painted, stroke
@@ -12,6 +12,10 @@ STAINING = CENTRES["centre-a"]
 SECTION = tissue(400, 400, seed=1, mpp=MPP)
 COVER = stroke(SECTION.shape)
 CLEAR = stroke(SECTION.shape, share=0.1) < 0.5
+
+
+def artefact_mask(rgb, white, mpp):
+    return find_artefacts(rgb, white, mpp).everything
 
 
 def ink_mask(rgb, white, mpp):
