@@ -1,1 +1,1 @@
-"""Many slides: listing them, and giving each its centre, patient and label."""
+"""The archive: listing its slides, recognising them again, and reading their cohort tables."""

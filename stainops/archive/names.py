@@ -1,129 +1,222 @@
-"""Slide IDs: which paths under SOURCE can serve as one, and which of them a user's glob means.
+"""Slide IDs, and the one way to match a name or a glob to slides.
 
-Which slide a row of the cohort table means, in time linear in the slides and rows.
+A slide's ID is its path under SOURCE. `fault_of` says whether a path can serve as one.
+
+Globs from the command line go through `match_glob`, and names from tables and annotation files through
+`match_names`, which accepts the usual variations in spelling. The other matching functions apply these two to
+a dataset's slides. Where former IDs count, a name means the slide that has it now or, if there is none, the
+slides that once had it.
 """
 
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from enum import IntEnum
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 from stainops.errors import SetupError
 from stainops.storage import Entry, Location
 
-OUTPUT_SUFFIX = ".zarr"
 _ANNOTATION_SUFFIXES = (".geojson", ".json", ".xml")
-MAX_NAME_BYTES = 255  # of one file or folder, on common file systems
-MAX_ID_BYTES = 768  # S3 allows 1,024, which must also hold DEST's prefix and a shard's path
+_MAX_NAME_BYTES = 255  # Common file systems allow this much for the name of one file or folder.
+_MAX_ID_BYTES = 768  # S3 allows 1,024, which must also hold DEST's prefix and a shard's path.
 
 _CONTROL = "\x00-\x1f\x7f-\x9f\u2028\u2029"
-_UNDECODED = "\udc80-\udcff"  # how Python holds the bytes of a file name that are not UTF-8
+_UNDECODED = "\udc80-\udcff"  # Python maps the bytes of a file name that are not UTF-8 to these.
 _UNPRINTABLE = re.compile(f"[\\\\{_CONTROL}{_UNDECODED}]")
 _FAULTS = [
     (re.compile(f"[{_UNDECODED}]"), "its path is not valid UTF-8"),
     (re.compile(f"[{_CONTROL}]"), "its path holds a control character"),
     (re.compile(r"\\"), "its path holds a backslash"),
     (re.compile(r"(^|/)\.{0,2}(/|$)"), 'its path has a part that is empty, "." or ".."'),
-    (
-        re.compile(r"\.zarr/", re.I),
-        "it lies in a folder ending in .zarr, which another slide's output could take",
-    ),
+    (re.compile(r"\.zarr/", re.I), "it is in a .zarr folder, which could clash with another slide's output"),
 ]
+
+_EXTENSION = re.compile(r"(\.ome)?\.[a-z][a-z0-9]{0,7}$", re.I)
+_TCGA_DOWNLOAD = re.compile(r"(tcga-[\w-]+)\.")  # The portal appends a UUID to the barcode.
+
+
+class Closeness(IntEnum):
+    """How closely a name matches a slide's ID, best first. Only a name's best matches count."""
+
+    EXACT = 0
+    SHORTENED = 1
+    """The name lacks the extension, or some of the folders."""
+    RESPELLED = 2
+    """The name differs in case or leading zeros, or is a bare TCGA barcode or a DICOM series' folder."""
+    LENGTHENED = 3
+    """The name includes folders above SOURCE."""
+
+
+class NameMatch(NamedTuple):
+    """The slides that match one name best, and how closely they do."""
+
+    closeness: Closeness
+    slide_ids: list[str]
+
+
+class _Row(Protocol):
+    """The fields of a row of the slide table that matching needs."""
+
+    @property
+    def slide_id(self) -> str: ...
+    @property
+    def former_ids(self) -> tuple[str, ...]: ...
+    @property
+    def has_output(self) -> bool: ...
+
+
+_RowT = TypeVar("_RowT", bound=_Row)
+
+
+def fault_of(path: str) -> str | None:
+    """Return the reason why no output can safely be named after this path, or None if one can."""
+    for pattern, fault in _FAULTS:
+        if pattern.search(path):
+            return f"{fault}; rename it"
+    encoded = path.encode()
+    if len(encoded) > _MAX_ID_BYTES:
+        return f"its path is longer than {_MAX_ID_BYTES} bytes; shorten it"
+    if max(map(len, (encoded + b".zarr").split(b"/"))) > _MAX_NAME_BYTES:
+        return f"a name in its path is too long (over {_MAX_NAME_BYTES} bytes with .zarr); shorten it"
+    return None
 
 
 def printable(path: str) -> str:
-    """A path with what cannot be shown or stored written as escapes. Different paths stay different."""
+    """Return a path with backslashes and unprintable bytes escaped. Different paths stay different."""
     return _UNPRINTABLE.sub(
         lambda match: "".join(f"\\x{byte:02x}" for byte in match[0].encode(errors="surrogateescape")), path
     )
 
 
-def fault_of(path: str) -> str | None:
-    """Why no output can safely be named after this path, if so."""
-    for pattern, fault in _FAULTS:
-        if pattern.search(path):
-            return f"{fault}; rename it"
-    encoded = path.encode()
-    if len(encoded) > MAX_ID_BYTES:
-        return f"its path is longer than {MAX_ID_BYTES} bytes; shorten it"
-    if max(map(len, (encoded + OUTPUT_SUFFIX.encode()).split(b"/"))) > MAX_NAME_BYTES:
-        return (
-            f"a name in its path is too long (over {MAX_NAME_BYTES} bytes with {OUTPUT_SUFFIX}); shorten it"
-        )
-    return None
+def escape_undecodable(text: str) -> str:
+    """Return the text with any bytes that are not UTF-8 written as escapes."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def match_glob(slide_ids: Collection[str], glob: str, *, or_name: bool = False) -> set[str]:
-    """The IDs that fit a glob or, if `or_name`, whose file names do.
+    """Return the IDs that match a glob. If `or_name`, a match of the file name is enough.
 
-    Text that spells out an ID or a name is no glob: "a[1].svs" must not also mean "a1.svs".
+    Text that equals an ID or a name is taken literally: "a[1].svs" must not also mean "a1.svs".
     """
     names = {i: (i, i.rpartition("/")[2]) if or_name else (i,) for i in slide_ids}
-    spelt_out = {i for i in slide_ids if glob in names[i]}
-    return spelt_out or {i for i in slide_ids if any(fnmatchcase(name, glob) for name in names[i])}
+    literal = {i for i in slide_ids if glob in names[i]}
+    return literal or {i for i in slide_ids if any(fnmatchcase(name, glob) for name in names[i])}
 
 
-_EXTENSION = re.compile(r"(\.ome)?\.[a-z][a-z0-9]{0,7}$", re.I)
-_TCGA_DOWNLOAD = re.compile(r"(tcga-[\w-]+)\.")  # a barcode, then the portal's UUID
+def match_finished(rows: Iterable[_Row], glob: str, *, or_name: bool = False) -> list[str]:
+    """Return the sorted IDs of the slides that have output and match a glob, as in `match_glob`."""
+    return sorted(match_glob([row.slide_id for row in rows if row.has_output], glob, or_name=or_name))
 
 
-class Fit(IntEnum):
-    """How a name fits a slide's ID. Only the best fit that any slide gives counts."""
-
-    EXACT = 0
-    SHORTENED = 1
-    """Without the extension, or some of the folders."""
-    RESPELLED = 2
-    """In another case, without leading zeros, as a bare TCGA barcode, or as a DICOM series' folder."""
-    LENGTHENED = 3
-    """With folders that lie above SOURCE."""
-
-
-class NameMatch(NamedTuple):
-    fit: Fit
-    slide_ids: list[str]
+def match_with_former_ids(rows: Sequence[_RowT], glob: str) -> list[_RowT]:
+    """Return the rows whose present or former ID, or the file name in it, matches a glob."""
+    by_name = _rows_by_name(rows)
+    return [row for name in sorted(match_glob(by_name, glob, or_name=True)) for row in by_name[name]]
 
 
 def match_names(names: Iterable[str], slide_ids: Iterable[str]) -> dict[str, NameMatch]:
-    """The slides that fit each name best. A name that fits none is left out."""
-    keys = {name: list(_keys_of_name(name)) for name in names}
-    found: dict[Fit, dict[str, list[str]]] = defaultdict(dict)
-    for wanted in keys.values():
-        for fit, key in wanted:
-            found[fit][key] = []
+    """Return the slides that match each name best, leaving out the names that match none.
+
+    The time taken is linear in the number of names and slides.
+    """
+    forms = {name: list(_forms_of_name(name)) for name in names}
+    found: dict[Closeness, dict[str, list[str]]] = defaultdict(dict)
+    for wanted in forms.values():
+        for closeness, form in wanted:
+            found[closeness][form] = []
     for slide_id in slide_ids:
-        for fit, spellings in _spellings(slide_id).items():
-            for key in found[fit].keys() & spellings:
-                found[fit][key].append(slide_id)
-    fitting = {
-        name: next((NameMatch(fit, found[fit][key]) for fit, key in wanted if found[fit][key]), None)
-        for name, wanted in keys.items()
+        for closeness, spellings in _spellings(slide_id).items():
+            for form in found[closeness].keys() & spellings:
+                found[closeness][form].append(slide_id)
+    matches = {}
+    for name, wanted in forms.items():
+        for closeness, form in wanted:
+            if found[closeness][form]:
+                matches[name] = NameMatch(closeness, found[closeness][form])
+                break
+    return matches
+
+
+def resolve_names(
+    names: Collection[str], rows: Sequence[_Row], clean: Callable[[str], str]
+) -> dict[str, list[str]]:
+    """Return the IDs of the slides that each name may mean, which can be none or several.
+
+    A name is first looked up exactly, as a present and then as a former ID. Failing that, `clean(name)` is
+    matched to the present IDs by `match_names`.
+    """
+    by_name = _rows_by_name(rows)
+    slide_ids = {name: [row.slide_id for row in by_name.get(name, ())] for name in names}
+    cleaned = {name: clean(name) for name in names if name not in by_name}
+    matches = match_names(cleaned.values(), [row.slide_id for row in rows])
+    return slide_ids | {name: matches[text].slide_ids for name, text in cleaned.items() if text in matches}
+
+
+def find_annotation_files(folder: Location, slide_ids: Sequence[str]) -> tuple[dict[str, Entry], list[str]]:
+    """Return the annotation file of each slide that has one, and the paths of files that match no slide.
+
+    `folder` may also be a single file. Raises `SetupError` if a file matches several slides, if a slide has
+    several files, or if no file matches any slide.
+    """
+    single = folder.entry()
+    files = {
+        unicodedata.normalize("NFC", entry.location.key_under(folder) or entry.location.name): entry
+        for entry in ([single] if single else folder.entries())
+        if entry.location.name.lower().endswith(_ANNOTATION_SUFFIXES)
+        and not entry.location.name.startswith(".")
     }
-    return {name: match for name, match in fitting.items() if match}
+    matches = match_names({path.rpartition(".")[0] for path in files}, slide_ids)
+    paths_of_slide, unmatched = defaultdict(list), []
+    for path in sorted(files):
+        if not (match := matches.get(path.rpartition(".")[0])):
+            unmatched.append(path)
+        elif len(match.slide_ids) > 1:
+            first, second = match.slide_ids[:2]
+            raise SetupError(f"{path} fits both {first} and {second}; name it by its slide's whole ID")
+        else:
+            paths_of_slide[match.slide_ids[0]].append(path)
+    if not paths_of_slide:
+        raise SetupError(f"{folder} has no .geojson, .json or .xml file that is named after a slide")
+    for slide_id, paths in paths_of_slide.items():
+        if len(paths) > 1:
+            raise SetupError(f"{paths[0]} and {paths[1]} both annotate {slide_id}; keep one in {folder}")
+    return {slide_id: files[path] for slide_id, (path,) in paths_of_slide.items()}, unmatched
+
+
+def _rows_by_name(rows: Sequence[_RowT]) -> dict[str, list[_RowT]]:
+    """Map each ID to the rows that have it now or, if there are none, to the rows that once had it."""
+    present, former = defaultdict(list), defaultdict(list)
+    for row in rows:
+        present[row.slide_id].append(row)
+        for name in row.former_ids:
+            former[name].append(row)
+    return {**former, **present}
 
 
 def _tails(path: str) -> list[str]:
-    """a/b/c, b/c and c."""
+    """Return a path and each shorter ending of it, such as a/b/c, b/c and c."""
     tails = [path]
     while "/" in tails[-1]:
         tails.append(tails[-1].partition("/")[2])
     return tails
 
 
-def _keys_of_name(name: str) -> Iterator[tuple[Fit, str]]:
+def _forms_of_name(name: str) -> Iterator[tuple[Closeness, str]]:
+    """Yield the forms of a name to look for among the spellings of slide IDs, best first."""
     path = name.replace("\\", "/").removeprefix("./").strip("/")
-    yield Fit.EXACT, path
-    yield Fit.SHORTENED, path
+    yield Closeness.EXACT, path
+    yield Closeness.SHORTENED, path
     folded, *inner = _tails(path.casefold())
-    yield Fit.RESPELLED, folded
-    yield from ((Fit.LENGTHENED, tail) for tail in inner)
+    yield Closeness.RESPELLED, folded
+    yield from ((Closeness.LENGTHENED, tail) for tail in inner)
 
 
-def _spellings(slide_id: str) -> dict[Fit, set[str]]:
-    path = unicodedata.normalize("NFC", slide_id)  # macOS stores accents apart from their letters
+def _spellings(slide_id: str) -> dict[Closeness, set[str]]:
+    """Return the spellings of a slide's ID that each level of match accepts."""
+    path = unicodedata.normalize("NFC", slide_id)  # macOS stores accents apart from their letters.
     stem = _EXTENSION.sub("", path)
     shortened = {*_tails(path), *_tails(stem)}
     respelled = {spelling.casefold() for spelling in shortened}
@@ -135,41 +228,8 @@ def _spellings(slide_id: str) -> dict[Fit, set[str]]:
     if folder and path[len(stem) :].lower() in ("", ".dcm", ".dicom"):
         respelled.update(_tails(folder))
     return {
-        Fit.EXACT: {path},
-        Fit.SHORTENED: shortened,
-        Fit.RESPELLED: respelled,
-        Fit.LENGTHENED: {path.casefold(), stem.casefold()},
+        Closeness.EXACT: {path},
+        Closeness.SHORTENED: shortened,
+        Closeness.RESPELLED: respelled,
+        Closeness.LENGTHENED: {path.casefold(), stem.casefold()},
     }
-
-
-def find_annotation_files(folder: Location, slide_ids: Sequence[str]) -> tuple[dict[str, Entry], list[str]]:
-    """The annotation file of each slide that has one, and the files that name no slide."""
-    single = folder.entry()
-    entries = [single] if single else folder.entries()
-    files = {
-        unicodedata.normalize("NFC", entry.location.key_under(folder) or entry.location.name): entry
-        for entry in entries
-        if entry.location.name.lower().endswith(_ANNOTATION_SUFFIXES)
-        and not entry.location.name.startswith(".")
-    }
-    matches = match_names({key.rpartition(".")[0] for key in files}, slide_ids)
-    claims, strays = defaultdict(list), []
-    for key in sorted(files):
-        if not (match := matches.get(key.rpartition(".")[0])):
-            strays.append(key)
-        elif len(match.slide_ids) > 1:
-            first, second = match.slide_ids[:2]
-            raise SetupError(f"{key} fits both {first} and {second}; name it by its slide's whole ID")
-        else:
-            claims[match.slide_ids[0]].append(key)
-    if not claims:
-        raise SetupError(f"{folder} has no .geojson, .json or .xml file that is named after a slide")
-    for slide_id, keys in claims.items():
-        if len(keys) > 1:
-            raise SetupError(f"{keys[0]} and {keys[1]} both annotate {slide_id}; keep one in {folder}")
-    return {slide_id: files[key] for slide_id, (key,) in claims.items()}, strays
-
-
-def storable(text: str) -> str:
-    """Return the text with any bytes that are not UTF-8 written as escapes."""
-    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")

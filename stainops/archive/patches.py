@@ -1,8 +1,8 @@
-"""One slide's patches: their files as the listing showed them, and what the table says of each.
+"""Archives of patches: images that the user cut from slides beforehand, and lists in a table.
 
-The slides of a table of patches, with their files as they are now under SOURCE.
-
-The table that `--patches` names: each slide's patches, and what holds for the slide as a whole.
+`read_patch_table` reads the table that `--patches` names. `list_patches` finds its files under SOURCE and
+returns a `PatchSource` for each slide, which opens the slide's patches as one image. If no table is given,
+`refuse_unlisted_patches` keeps a folder of patches from being processed as slides.
 """
 
 import random
@@ -19,8 +19,8 @@ import pyarrow.compute as pc
 
 from stainops.archive.cohort import cells
 from stainops.archive.cohort.spreadsheet import Line, Spreadsheet, on_line, open_spreadsheet
-from stainops.archive.cohort.table import HEADINGS, CohortRow, CohortTable, cohort_row
-from stainops.archive.identity import Content, sampled
+from stainops.archive.cohort.table import FACTS, HEADINGS, CohortRow, CohortTable, cohort_row
+from stainops.archive.identity import Content, sample_digest
 from stainops.archive.names import fault_of, printable
 from stainops.archive.sources import SlideSource
 from stainops.digests import digest
@@ -43,8 +43,42 @@ from stainops.storage.parquet import open_parquet, parquet_bytes
 T = TypeVar("T")
 R = TypeVar("R")
 
-OTHER = "table:"  # comes before the heading of each of the table's other columns
-MAX_FILE_BYTES = 64 << 20
+OTHER = "table:"
+"""The prefix of the columns of `file_list` that are copied from the table's other columns."""
+_MAX_FILE_BYTES = 64 << 20
+
+_LISTING = pa.schema({"nfc": pa.string(), "patch": pa.string(), "bytes": pa.int64(), "version": pa.string()})
+
+_HEADINGS = HEADINGS | {
+    "patch": ("patch", "patchpath", "patchfile", "patchname", "tile", "tilepath", "path", "filepath",
+              "filename", "file", "imagepath", "image"),
+    "slide": ("slide", "slideid", "slidename", "wsi", "wsiid"),
+}  # fmt: skip
+_SLIDE_FACTS = tuple(fact for fact in FACTS if fact != "label")
+_WILDS_COLUMNS = {"node", "x_coord", "y_coord", "tumor"}
+_WILDS_MPP = 1.0  # Camelyon17-WILDS is cut at 10x.
+_BATCH_LINES = 1 << 13
+_SPLIT_ADVICE = (
+    "a patient must be in only one split, or the test set would not hold new patients. "
+    "Correct the column, or rename it to keep it as an ordinary column"
+)
+
+MAX_SIDE = 512
+"""The greatest width and height, in pixels, of an image that is suspected to be a patch."""
+MANY = 200
+"""The number of such images from which an archive is taken to hold patches."""
+_MAX_SMALL_BYTES = 9 * MAX_SIDE**2  # This allows for uncompressed 16-bit RGBA and a header.
+_SAMPLE_SIZE = 48
+
+
+@dataclass(frozen=True)
+class PatchTable:
+    """The table that `--patches` names, split into values for each patch and for each slide."""
+
+    patches: pa.Table
+    """A row for each patch, with its `line`, `slide`, `patch`, `label` and other columns."""
+    slides: CohortTable
+    """A row for each slide, with the values that all of its patches share."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,13 +86,13 @@ class PatchSource(SlideSource):
     """The patches of one slide. Its location is SOURCE/ID, although no file need be there.
 
     `file_list` has a row for each patch, sorted by path, with its `patch`, `bytes`, `version`, `label` and
-    other columns. It is kept compressed, because a run holds every slide's, of up to 100,000 rows.
+    other columns. It is kept compressed, because a run holds one for every slide, of up to 100,000 rows.
     """
 
     root: Location
-    """SOURCE, which the patches' paths start from."""
+    """The location of SOURCE, which the patches' paths start from."""
     mosaic: Mosaic | None = None
-    """How the patches were laid out, if the slide has been written."""
+    """The layout of the patches in one image, if the slide has already been written."""
 
     @property
     def location(self) -> Location:
@@ -70,7 +104,7 @@ class PatchSource(SlideSource):
 
     @cached_property
     def version(self) -> str:
-        return digest_of(self._files())
+        return _table_digest(self._files())
 
     @property
     def placement(self) -> None:
@@ -81,10 +115,13 @@ class PatchSource(SlideSource):
         return self._table().drop_columns(["bytes", "version"])
 
     def facts_digest(self) -> str:
-        return digest_of(self.facts())
+        return _table_digest(self.facts())
 
     def content(self) -> Content:
-        """The patches' lengths serve as a slide's tile table does. A bucket is asked for no checksums."""
+        """Return digests of the patches, with their file sizes in place of a slide's tile table.
+
+        In a bucket, the listed versions replace the checksums, which would cost a request each.
+        """
         if self.fault:
             raise StorageError(self.fault)
         patches = self._files()
@@ -92,8 +129,8 @@ class PatchSource(SlideSource):
         checksums = (file.checksum() if self.root.is_local else file.version for file in files)
         return Content(
             source_size=sum(file.size for file in files),
-            source_digest=sampled(max(files, key=lambda file: file.size)),
-            source_tiles=digest_of(patches.select(["bytes"])),
+            source_digest=sample_digest(max(files, key=lambda file: file.size)),
+            source_tiles=_table_digest(patches.select(["bytes"])),
             source_checksum=f"patches-{self.root.protocol}:{digest(list(checksums))}",
         )
 
@@ -101,16 +138,16 @@ class PatchSource(SlideSource):
         """Open the patches as one image. Unless `mosaic` is known, the first gives their size and scale."""
         patches, mosaic = self._files(), self.mosaic
         if mosaic is None:
-            first, own_mpp = _read(self._entry(patches, 0))
-            mosaic, mpp = Mosaic.of(len(patches), first.shape[1], first.shape[0]), mpp or own_mpp
+            first, file_mpp = _read_patch(self._entry(patches, 0))
+            mosaic, mpp = Mosaic.of(len(patches), first.shape[1], first.shape[0]), mpp or file_mpp
 
         def read(number: int) -> RGB:
-            rgb, _ = _read(file := self._entry(patches, number))
+            rgb, _ = _read_patch(file := self._entry(patches, number))
             if rgb.shape[:2] != (mosaic.height, mosaic.width):
                 raise UnreadableError(
                     f"its patches must be of one size, but {file.location} has {rgb.shape[1]} x "
                     f"{rgb.shape[0]} pixels and {patches['patch'][0]} has {mosaic.width} x {mosaic.height}; "
-                    "take the odd ones out of the table"
+                    "remove the patches of other sizes from the table"
                 )
             return rgb
 
@@ -127,122 +164,11 @@ class PatchSource(SlideSource):
         return Entry(self.root / path, size, version)
 
 
-def digest_of(columns: pa.Table) -> str:
-    return digest([(name, digest(columns[name].to_pylist())) for name in columns.column_names])
-
-
-@dataclass(frozen=True)
-class _Fetched(Location):
-    """A file that has been read whole, so that the readers of slides make no more requests for it."""
-
-    content: bytes = b""
-
-    def read_range(self, start: int, stop: int) -> bytes:
-        return self.content[start:stop]
-
-    def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        return list(map(function, items))
-
-
-def _read(file: Entry) -> tuple[RGB, float | None]:
-    """A patch's pixels and scale, from one request."""
-    place = file.location
-    if file.size > MAX_FILE_BYTES:
-        raise UnreadableError(f"{place} is too large for a patch, at over {MAX_FILE_BYTES >> 20} MiB")
-    try:
-        content = place.read()
-    except MissingError:
-        raise UnreadableError(f"the patch {place} is gone; run again") from None
-    now = place.entry() if place.is_local else file
-    if len(content) != file.size or not now or now.version != file.version:
-        raise UnreadableError(f"the patch {place} has changed since it was listed; run again")
-    try:
-        image = open_slide([Entry(_Fetched(place.protocol, place.path, content=content), file.size, "")])
-        return image.read(0, Box(0, 0, image.width, image.height)), image.mpp
-    except (UnreadableError, RejectedError) as error:
-        raise UnreadableError(f"the patch {place}: {error}") from None
-
-
-_FILES = pa.schema({"typed": pa.string(), "patch": pa.string(), "bytes": pa.int64(), "version": pa.string()})
-
-
-def list_patches(source: Location, patches: pa.Table) -> list[SlideSource]:
-    """The slides of a `PatchTable`'s patches, sorted by ID. No patch costs a request of its own."""
-    _require_each_once(patches)
-    files = _files_in(source, pc.replace_substring_regex(patches["patch"], "/?[^/]*$", "").unique())
-    numbers = pc.index_in(patches["patch"], files["typed"])
-    if numbers.null_count == len(patches):
-        raise SetupError(
-            f"none of the table's patches, such as {patches['patch'][0]}, is under {source}; "
-            "give as SOURCE the folder that their paths start from"
-        )
-    order = pc.sort_indices(patches, [("slide", "ascending"), ("patch", "ascending")]).to_numpy()
-    ends = pc.run_end_encode(patches["slide"].take(order).combine_chunks()).run_ends.to_numpy()
-    return [
-        _listed(source, patches.take(own), files.take(numbers.take(own)))
-        for own in np.split(order, ends[:-1])
-    ]
-
-
-def _require_each_once(patches: pa.Table) -> None:
-    counts = pc.value_counts(patches["patch"])
-    if repeated := counts.field("values").filter(pc.greater(counts.field("counts"), 1))[:1].to_pylist():
-        first, second = patches.filter(pc.field("patch") == repeated[0])["line"][:2].to_pylist()
-        raise SetupError(
-            f"lines {first} and {second} of the table of patches both name {repeated[0]}; remove one"
-        )
-
-
-def _files_in(source: Location, folders: pa.Array) -> pa.Table:
-    def files(folder: str) -> pa.Table:
-        paths, sizes, versions = [], [], []
-        for entry in (source / folder if folder else source).entries(deep=False):
-            paths.append(printable(f"{folder}/{entry.location.name}".lstrip("/")))
-            sizes.append(entry.size)
-            versions.append(entry.version)
-        typed = [unicodedata.normalize("NFC", path) for path in paths]  # macOS stores accents apart
-        return pa.table([typed, paths, sizes, versions], schema=_FILES)
-
-    return pa.concat_tables(source.each(files, folders.to_pylist())).combine_chunks()
-
-
-def _listed(source: Location, rows: pa.Table, files: pa.Table) -> PatchSource:
-    name, files = rows["slide"][0].as_py(), files.drop_columns("typed")
-    fault = fault_of(name)
-    if missing := rows["patch"].filter(files["patch"].is_null()).to_pylist():
-        fault = (
-            f"{len(missing):,} of its {len(rows):,} patches are not under {source} ({some(missing)}); "
-            "restore them, or take their rows out of the table"
-        )
-    facts = rows.drop_columns(["line", "slide", "patch"])
-    patches = pa.table([*files.columns, *facts.columns], [*files.column_names, *facts.column_names])
-    return PatchSource(printable(name), fault=fault, file_list=parquet_bytes(patches), root=source)
-
-
-_HEADINGS = HEADINGS | {
-    "patch": ("patch", "patchpath", "patchfile", "patchname", "tile", "tilepath", "path", "filepath",
-              "filename", "file", "imagepath", "image"),
-    "slide": ("slide", "slideid", "slidename", "wsi", "wsiid"),
-}  # fmt: skip
-_OF_A_SLIDE = ("centre", "patient", "mpp", "stain", "split")
-_WILDS_COLUMNS = {"node", "x_coord", "y_coord", "tumor"}
-_WILDS_MPP = 1.0  # it is cut at 10x
-_BATCH_LINES = 1 << 13
-_SPLITS_GO_BY_PATIENT = (
-    "a patient must lie in one split, or the test would not be of new patients. "
-    "Correct the column, or rename it to keep it without having it obeyed"
-)
-
-
-@dataclass(frozen=True)
-class PatchTable:
-    patches: pa.Table
-    """The `line`, `slide`, `patch`, `label` and other columns of each."""
-    slides: CohortTable
-
-
 def read_patch_table(location: Location, source: Location) -> PatchTable:
-    """Lines are read a batch at a time, and kept as Arrow columns. Raises `SetupError`."""
+    """Read a table of patches whose paths start from `source`, or raise `SetupError`.
+
+    Lines are read in batches and kept as Arrow columns, because there may be millions.
+    """
     with open_spreadsheet(location, "table of patches", _HEADINGS, keys=("patch", "slide")) as sheet:
         if "patch" not in sheet.known and _WILDS_COLUMNS.issubset(sheet.others):
             sheet = _from_wilds(sheet)
@@ -251,11 +177,11 @@ def read_patch_table(location: Location, source: Location) -> PatchTable:
                 f"it has no {lacking[0]} column; it needs patch, each file's path under SOURCE, "
                 "and slide, the name of the slide that the patch was cut from"
             )
-        slides, batches = _Slides(), []
-        rows = ((_path(line, source), slides.add(_row(line, sheet))) for line in sheet.lines)
+        slides, batches = _SlideRows(), []
+        rows = ((_parse_path(line, source), slides.add(_parse_row(line, sheet))) for line in sheet.lines)
         headings = [*sheet.others, *filter(None, [sheet.known.get("split")])]
         while batch := list(islice(rows, _BATCH_LINES)):
-            batches.append(_columns(batch, headings))
+            batches.append(_to_arrow(batch, headings))
         if not batches:
             raise SetupError("it has no rows beneath its header")
         patches = pa.concat_tables(batches)
@@ -263,16 +189,51 @@ def read_patch_table(location: Location, source: Location) -> PatchTable:
         return PatchTable(patches.drop_columns(empty), slides.table(sheet))
 
 
-class _Slides:
-    """What the rows of each slide agree on."""
+def list_patches(source: Location, patches: pa.Table) -> list[SlideSource]:
+    """Return the slides of `PatchTable.patches`, sorted by ID.
+
+    Each folder is listed once, so no patch costs a request of its own.
+    """
+    _require_unique_patches(patches)
+    files = _files_in(source, pc.replace_substring_regex(patches["patch"], "/?[^/]*$", "").unique())
+    numbers = pc.index_in(patches["patch"], files["nfc"])
+    if numbers.null_count == len(patches):
+        raise SetupError(
+            f"none of the table's patches, such as {patches['patch'][0]}, is under {source}; "
+            "give as SOURCE the folder that their paths start from"
+        )
+    order = pc.sort_indices(patches, [("slide", "ascending"), ("patch", "ascending")]).to_numpy()
+    ends = pc.run_end_encode(patches["slide"].take(order).combine_chunks()).run_ends.to_numpy()
+    slides = np.split(order, ends[:-1])
+    return [_patch_source(source, patches.take(rows), files.take(numbers.take(rows))) for rows in slides]
+
+
+def refuse_unlisted_patches(slides: Sequence[SlideSource]) -> None:
+    """Raise if many of these slides look like patches, since each would get a profile of its own."""
+    suspects = [slide for slide in slides if slide.size <= _MAX_SMALL_BYTES]
+    if len(suspects) < MANY:
+        return
+    small = concurrently(_is_small, random.Random(0).sample(suspects, _SAMPLE_SIZE))
+    if (count := len(suspects) * sum(small) // _SAMPLE_SIZE) >= MANY:
+        raise SetupError(
+            f"SOURCE holds {'' if all(small) else 'about '}{count:,} images of {MAX_SIDE} px or less, which "
+            "look like patches. A patch is too small to show its slide's stains, so give --patches TABLE, "
+            "with the columns patch and slide (for Camelyon17-WILDS, its metadata.csv). If each image really "
+            "is a slide of its own, give --small-slides. Nothing was written"
+        )
+
+
+class _SlideRows:
+    """A collector that merges the rows of each slide's patches into one cohort row."""
 
     def __init__(self) -> None:
         self._rows: dict[str | None, CohortRow] = {}
         self._varying: set[str] = set()
 
     def add(self, row: CohortRow) -> CohortRow:
+        """Merge a patch's row into its slide's, and return the patch's row unchanged."""
         first = self._rows.setdefault(row.slide, row)
-        facts = {fact: _agreed(fact, first, row) for fact in _OF_A_SLIDE if getattr(row, fact)}
+        facts = {fact: _consistent_value(fact, first, row) for fact in _SLIDE_FACTS if getattr(row, fact)}
         label = first.label if first.label == row.label else None
         columns = dict(item for item in first.columns.items() if item in row.columns.items())
         self._varying |= (first.columns.keys() | row.columns.keys()) - columns.keys()
@@ -282,45 +243,48 @@ class _Slides:
         return row
 
     def table(self, sheet: Spreadsheet) -> CohortTable:
+        """Return the merged rows as a cohort table, after checking their splits."""
         rows, name = tuple(self._rows.values()), "the table of patches"
-        _require_one_split_a_patient(rows)
+        _require_one_split_per_patient(rows)
         for title in sheet.unread_sheets:
             notify(f"the sheet {title!r} of {name} is not read")
         if sheet.known.get("split") in self._varying.union(*(row.columns for row in rows)):
             if any(row.split for row in rows):
                 raise SetupError(
-                    "its split column holds other values beside train, val or test; "
-                    "correct them, or rename the column to keep it without having it obeyed"
+                    "its split column holds other values besides train, val or test; "
+                    "correct them, or rename the column to keep it as an ordinary one"
                 )
             notify(
                 f"the split column of {name} does not hold train, val or test; "
-                "it is kept like any other column, and is not obeyed"
+                "it is kept like any other column, and does not set the splits"
             )
         return CohortTable(rows, False, name, frozenset(self._varying))
 
 
-def _require_one_split_a_patient(slides: Iterable[CohortRow]) -> None:
+def _require_one_split_per_patient(slides: Iterable[CohortRow]) -> None:
     firsts: dict[str, CohortRow] = {}
     for row in slides:
         if row.patient and row.split and (first := firsts.setdefault(row.patient, row)).split != row.split:
             raise SetupError(
                 f"lines {first.line} and {row.line} put the patient {row.patient!r} in {first.split} "
-                f"and in {row.split}; {_SPLITS_GO_BY_PATIENT}"
+                f"and in {row.split}; {_SPLIT_ADVICE}"
             )
 
 
-def _agreed(fact: str, first: CohortRow, row: CohortRow) -> Any:
+def _consistent_value(fact: str, first: CohortRow, row: CohortRow) -> Any:
+    """Return a row's value of a slide-level column, or raise if an earlier row gave another."""
     earlier, value = getattr(first, fact), getattr(row, fact)
     if earlier not in (None, value):
         advice = "correct one or, if they are two slides, name them differently"
         raise SetupError(
             f"line {row.line} gives the slide {row.slide!r} the {fact} {value!r}, and an earlier line "
-            f"{earlier!r}; {_SPLITS_GO_BY_PATIENT if fact == 'split' else advice}"
+            f"{earlier!r}; {_SPLIT_ADVICE if fact == 'split' else advice}"
         )
     return value
 
 
-def _row(line: Line, sheet: Spreadsheet) -> CohortRow:
+def _parse_row(line: Line, sheet: Spreadsheet) -> CohortRow:
+    """Parse a patch's line. A split that is not train, val or test is kept as an ordinary column."""
     if (split := cells.other(line.known.get("split"))) and not cells.names_a_split(split):
         line.others[sheet.known["split"]] = line.known.pop("split")
     if not (row := cohort_row(line)).slide:
@@ -328,7 +292,8 @@ def _row(line: Line, sheet: Spreadsheet) -> CohortRow:
     return row
 
 
-def _path(line: Line, source: Location) -> str:
+def _parse_path(line: Line, source: Location) -> str:
+    """Return the path under SOURCE of the patch that a line names."""
     with on_line(line.number):
         if not (given := cells.text(line.known["patch"])):
             raise SetupError("it names no patch")
@@ -338,7 +303,8 @@ def _path(line: Line, source: Location) -> str:
     return path
 
 
-def _columns(batch: list[tuple[str, CohortRow]], headings: list[str]) -> pa.Table:
+def _to_arrow(batch: list[tuple[str, CohortRow]], headings: list[str]) -> pa.Table:
+    """Return a batch of paths and rows as an Arrow table."""
     paths, rows = zip(*batch, strict=True)
     texts = {
         "slide": [row.slide for row in rows],
@@ -351,49 +317,109 @@ def _columns(batch: list[tuple[str, CohortRow]], headings: list[str]) -> pa.Tabl
 
 
 def _from_wilds(sheet: Spreadsheet) -> Spreadsheet:
-    """Camelyon17-WILDS's metadata.csv, which names no files.
+    """Translate the metadata.csv of Camelyon17-WILDS, which names no files, into a table of patches.
 
     Its `slide` is a serial number, and its `split` divides each slide's patches, so both are renamed.
     """
 
-    def translated() -> Iterator[Line]:
+    def translate_lines() -> Iterator[Line]:
         for number, known, others in sheet.lines:
             patient = f"patient_{cells.text(known.get('patient')):0>3}"
             node, x, y = (cells.text(others[name]) for name in ("node", "x_coord", "y_coord"))
             slide = f"{patient}_node_{node}"
             others |= {"wilds_slide": known["slide"], "wilds_split": known.pop("split", None)}
             patch, label = f"patches/{slide}/patch_{slide}_x_{x}_y_{y}.png", others.pop("tumor")
-            ours = {"patch": patch, "slide": slide, "patient": patient, "label": label}
-            yield Line(number, {"mpp": _WILDS_MPP} | known | ours, others)
+            derived = {"patch": patch, "slide": slide, "patient": patient, "label": label}
+            yield Line(number, {"mpp": _WILDS_MPP} | known | derived, others)
 
     others = (*(name for name in sheet.others if name != "tumor"), "wilds_slide", "wilds_split")
-    return Spreadsheet({"patch": "patch", "slide": "slide"}, others, translated(), sheet.unread_sheets)
+    return Spreadsheet({"patch": "patch", "slide": "slide"}, others, translate_lines(), sheet.unread_sheets)
 
 
-MAX_SIDE = 512
-MANY = 200
-_MAX_SMALL_BYTES = 9 * MAX_SIDE**2  # 16-bit RGBA, uncompressed, and a header
-_SAMPLE = 48
+def _table_digest(columns: pa.Table) -> str:
+    """Return a digest of a table's column names and values."""
+    return digest([(name, digest(columns[name].to_pylist())) for name in columns.column_names])
 
 
-def refuse_unlisted_patches(slides: Sequence[SlideSource]) -> None:
-    """Raise if many of these slides look like patches, since each would get a profile of its own."""
-    suspects = [slide for slide in slides if slide.size <= _MAX_SMALL_BYTES]
-    if len(suspects) < MANY:
-        return
-    small = concurrently(_is_small, random.Random(0).sample(suspects, _SAMPLE))
-    if (count := len(suspects) * sum(small) // _SAMPLE) >= MANY:
+@dataclass(frozen=True)
+class _InMemoryFile(Location):
+    """A file that is already in memory, so that a slide reader makes no more requests for it."""
+
+    content: bytes = b""
+
+    def read_range(self, start: int, stop: int) -> bytes:
+        return self.content[start:stop]
+
+    def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        return list(map(function, items))
+
+
+def _read_patch(file: Entry) -> tuple[RGB, float | None]:
+    """Return a patch's pixels, (height, width, 3) uint8, and its mpp, using a single request."""
+    location = file.location
+    if file.size > _MAX_FILE_BYTES:
+        raise UnreadableError(f"{location} is too large for a patch, at over {_MAX_FILE_BYTES >> 20} MiB")
+    try:
+        content = location.read()
+    except MissingError:
+        raise UnreadableError(f"the patch {location} is gone; run again") from None
+    current = location.entry() if location.is_local else file
+    if len(content) != file.size or not current or current.version != file.version:
+        raise UnreadableError(f"the patch {location} has changed since it was listed; run again")
+    try:
+        image = open_slide(
+            [Entry(_InMemoryFile(location.protocol, location.path, content=content), file.size, "")]
+        )
+        return image.read(0, Box(0, 0, image.width, image.height)), image.mpp
+    except (UnreadableError, RejectedError) as error:
+        raise UnreadableError(f"the patch {location}: {error}") from None
+
+
+def _require_unique_patches(patches: pa.Table) -> None:
+    """Raise if two rows of the table name the same patch."""
+    counts = pc.value_counts(patches["patch"])
+    if repeated := counts.field("values").filter(pc.greater(counts.field("counts"), 1))[:1].to_pylist():
+        first, second = patches.filter(pc.field("patch") == repeated[0])["line"][:2].to_pylist()
         raise SetupError(
-            f"SOURCE holds {'' if all(small) else 'about '}{count:,} images of {MAX_SIDE} px or less, which "
-            "look like patches. A patch is too small to show its slide's stains, so give --patches TABLE, "
-            "with the columns patch and slide (for Camelyon17-WILDS, its metadata.csv). If each image really "
-            "is a slide of its own, give --small-slides. Nothing was written"
+            f"lines {first} and {second} of the table of patches both name {repeated[0]}; remove one"
         )
 
 
-def _is_small(listed: SlideSource) -> bool:
+def _files_in(source: Location, folders: pa.Array) -> pa.Table:
+    """Return the path, size and version of each file in these folders of SOURCE.
+
+    `nfc` is the path in Unicode NFC, as tables have it. macOS stores accents apart from their letters.
+    """
+
+    def list_folder(folder: str) -> pa.Table:
+        paths, sizes, versions = [], [], []
+        for entry in (source / folder if folder else source).entries(deep=False):
+            paths.append(printable(f"{folder}/{entry.location.name}".lstrip("/")))
+            sizes.append(entry.size)
+            versions.append(entry.version)
+        nfc = [unicodedata.normalize("NFC", path) for path in paths]
+        return pa.table([nfc, paths, sizes, versions], schema=_LISTING)
+
+    return pa.concat_tables(source.each(list_folder, folders.to_pylist())).combine_chunks()
+
+
+def _patch_source(source: Location, rows: pa.Table, files: pa.Table) -> PatchSource:
+    """Return one slide's source from its rows of the table and their files, which are null if missing."""
+    name, files = rows["slide"][0].as_py(), files.drop_columns("nfc")
+    fault = fault_of(name)
+    if missing := rows["patch"].filter(files["patch"].is_null()).to_pylist():
+        fault = (
+            f"{len(missing):,} of its {len(rows):,} patches are not under {source} ({some(missing)}); "
+            "restore them, or take their rows out of the table"
+        )
+    facts = rows.drop_columns(["line", "slide", "patch"])
+    patches = pa.table([*files.columns, *facts.columns], [*files.column_names, *facts.column_names])
+    return PatchSource(printable(name), fault=fault, file_list=parquet_bytes(patches), root=source)
+
+
+def _is_small(source: SlideSource) -> bool:
     try:
-        slide = listed.open()
-    except StainopsError:  # it will fail by name
+        slide = source.open()
+    except StainopsError:  # The run will report this slide as failed.
         return False
     return max(slide.width, slide.height) <= MAX_SIDE

@@ -7,7 +7,7 @@ open a slide without knowing which it has. `patches.PatchSource` overrides what 
 from dataclasses import dataclass
 
 from stainops.archive.identity import Content
-from stainops.archive.names import storable
+from stainops.archive.names import escape_undecodable
 from stainops.digests import digest
 from stainops.formats.slide import Slide
 from stainops.slides.opening import open_slide
@@ -21,19 +21,21 @@ class SlideSource:
     id: str
     """The slide's path under SOURCE. An output may be named after it only if there is no `fault`."""
     files: tuple[Entry, ...] = ()
-    """One file, the levels of a DICOM series, or a main file and its parts. The first gives the ID."""
+    """The slide's one file, its DICOM levels, or its main file and parts. The first gives the ID."""
     fault: str | None = None
-    """Why the slide cannot be processed, if the listing already shows that."""
+    """The reason why the slide cannot be processed, if the listing already shows one."""
     file_list: bytes | None = None
     """A Parquet table that replaces `files` if they are too many for a record. The ledger keeps it."""
 
     @property
     def location(self) -> Location:
+        """The location of the file that gives the slide its ID."""
         return self.files[0].location
 
     @property
     def url(self) -> str:
-        return storable(self.location.url)
+        """The URL of the slide's main file, escaped so that it can be stored as UTF-8."""
+        return escape_undecodable(self.location.url)
 
     @property
     def endpoint(self) -> str | None:
@@ -41,7 +43,7 @@ class SlideSource:
 
     @property
     def size(self) -> int:
-        """The number of bytes in all of its files."""
+        """The number of bytes in all of the slide's files."""
         return sum(file.size for file in self.files)
 
     @property

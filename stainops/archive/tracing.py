@@ -1,4 +1,8 @@
-"""Which of a dataset's slides each listed file is, whatever has been touched, renamed or moved."""
+"""Matching the files under SOURCE to the slides that a dataset already has.
+
+A file that was touched, renamed or moved keeps its slide's record and outputs. Files are matched first by
+location and version, then by content under the same ID, and last by content under another ID.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,149 +16,183 @@ from stainops.storage import Location, concurrently
 
 
 @dataclass
-class Traces:
-    """Each is by the ID in the listing."""
+class ListingMatch:
+    """The result of matching a listing to a dataset. The dictionaries are keyed by the listed ID."""
 
     known_as: dict[str, str] = field(default_factory=dict)
-    """The ID that the dataset has the same content under."""
+    """The ID under which the dataset already has each slide's content."""
     contents: dict[str, Content] = field(default_factory=dict)
-    """Of the files that had to be looked into."""
+    """The content digests of the slides whose files had to be read."""
     faults: dict[str, str] = field(default_factory=dict)
+    """The reason why a slide cannot be processed, for each that cannot."""
     left_behind: list[str] = field(default_factory=list)
-    """Not listed: the slides that had left the archive before it moved to SOURCE."""
+    """The IDs of slides that are not listed, because they left the archive before it moved to SOURCE."""
 
 
 def trace(
     slides: Sequence[SlideSource], known: Mapping[str, Identity], source: Location, moved_from: str | None
-) -> Traces:
-    """A file is read only if it is not as the dataset last saw it, and has the size of a missing slide."""
-    traces = Traces(faults={slide.id: slide.fault for slide in slides if slide.fault})
-    sound = [slide for slide in slides if not slide.fault]
-    traces.known_as = {slide.id: slide.id for slide in sound if _is_untouched(slide, known.get(slide.id))}
-    missing = {slide_id: one for slide_id, one in known.items() if slide_id not in traces.known_as}
-    sizes = {one.source_size for one in missing.values()}
+) -> ListingMatch:
+    """Match the listed slides to the `known` slides of a dataset, which are keyed by ID.
 
-    def look_into(slide: SlideSource) -> None:
+    A file is read only if it has changed since the dataset saw it, and has the size of an unmatched slide.
+    """
+    matched = ListingMatch(faults={slide.id: slide.fault for slide in slides if slide.fault})
+    valid = [slide for slide in slides if not slide.fault]
+    matched.known_as = {slide.id: slide.id for slide in valid if _is_untouched(slide, known.get(slide.id))}
+    missing = {slide_id: record for slide_id, record in known.items() if slide_id not in matched.known_as}
+    sizes = {record.source_size for record in missing.values()}
+
+    def read_content(slide: SlideSource) -> None:
         try:
-            traces.contents[slide.id] = _content(slide, missing.get(slide.id))
+            matched.contents[slide.id] = _content(slide, missing.get(slide.id))
         except StorageError as error:
-            traces.faults[slide.id] = str(error)
+            matched.faults[slide.id] = str(error)
 
-    concurrently(look_into, [one for one in sound if one.id not in traces.known_as and one.size in sizes])
-    read = [slide for slide in sound if slide.id in traces.contents]
+    changed = [slide for slide in valid if slide.id not in matched.known_as]
+    concurrently(read_content, [slide for slide in changed if slide.size in sizes])
+    read = [slide for slide in changed if slide.id in matched.contents]
     for slide in read:
-        if (namesake := missing.get(slide.id)) and _is_same(slide, traces.contents[slide.id], namesake):
-            traces.known_as[slide.id] = missing.pop(slide.id).slide_id
+        if slide.id in missing and _has_same_content(slide, matched.contents[slide.id], missing[slide.id]):
+            matched.known_as[slide.id] = missing.pop(slide.id).slide_id
 
-    # An unreadable file may still be the slide whose name it has.
-    sought = [one for one in missing.values() if one.slide_id not in traces.faults]
-    strangers = [slide for slide in read if slide.id not in traces.known_as]
-    traces.known_as |= _renamed(strangers, traces.contents, sought, source, moved_from)
-    _refuse_taken_names(traces, sound, missing, moved_from)
-    if slides and slides[0].location != source:  # one file is no archive
-        traces.left_behind = _left_behind(traces, known, source, moved_from)
-    return traces
+    # An unreadable file may still be the slide that has its ID, so no other file may match that slide.
+    candidates = [record for record in missing.values() if record.slide_id not in matched.faults]
+    unmatched = [slide for slide in read if slide.id not in matched.known_as]
+    matched.known_as |= _find_renames(unmatched, matched.contents, candidates, source, moved_from)
+    _refuse_taken_ids(matched, valid, missing, moved_from)
+    if slides and slides[0].location != source:  # A SOURCE that is a single file cannot be a moved archive.
+        matched.left_behind = _find_left_behind(matched, known, source, moved_from)
+    return matched
 
 
-def _left_behind(
-    traces: Traces, known: Mapping[str, Identity], source: Location, moved_from: str | None
+def _find_left_behind(
+    matched: ListingMatch, known: Mapping[str, Identity], source: Location, moved_from: str | None
 ) -> list[str]:
-    """Where slides have come to SOURCE under the same IDs, their archive has moved."""
-    come = (known[i] for i, known_as in traces.known_as.items() if i == known_as)
-    homes = {_home(one) for one in come if not one.is_from(source, None)}
-    seen = {*traces.known_as.values(), *traces.faults}
-    others = [one for one in known.values() if homes and one.slide_id not in seen and _home(one) in homes]
-    have_left = concurrently(lambda one: _has_left(one, source, moved_from), others)
-    return [one.slide_id for one, has_left in zip(others, have_left, strict=True) if has_left]
+    """Return the IDs of slides that were removed from an archive before it moved to SOURCE.
+
+    An archive counts as moved if any of its slides is now under SOURCE with the same ID.
+    """
+    same_id = (known[i] for i, known_as in matched.known_as.items() if i == known_as)
+    old_roots = {_source_root(record) for record in same_id if not record.is_from(source, None)}
+    seen = {*matched.known_as.values(), *matched.faults}
+    others = [
+        record
+        for record in known.values()
+        if old_roots and record.slide_id not in seen and _source_root(record) in old_roots
+    ]
+    have_left = concurrently(lambda record: _has_left(record, source, moved_from), others)
+    return [record.slide_id for record, has_left in zip(others, have_left, strict=True) if has_left]
 
 
-def _renamed(
+def _find_renames(
     slides: Sequence[SlideSource],
     contents: Mapping[str, Content],
-    sought: Sequence[Identity],
+    candidates: Sequence[Identity],
     source: Location,
     moved_from: str | None,
 ) -> dict[str, str]:
-    """Each sought slide goes to one file at most. Among copies, a file takes the one of its own name."""
+    """Map the new ID of each renamed slide to its old ID, by comparing content.
+
+    Each of `candidates` is matched to one file at most. Among identical copies, a file is matched to the one
+    with the same file name.
+    """
     known_as, by_digest = {}, defaultdict(list)
-    for one in sought:
-        by_digest[one.source_digest].append(one)
+    for record in candidates:
+        by_digest[record.source_digest].append(record)
     for slide in slides:
         alike = by_digest[contents[slide.id].source_digest]
-        alike.sort(key=lambda one: _name(one.slide_id) != _name(slide.id))
-        for one in alike:
-            if _is_same(slide, contents[slide.id], one) and _has_left(one, source, moved_from):
-                known_as[slide.id] = one.slide_id
-                alike.remove(one)
+        alike.sort(key=lambda record: _file_name(record.slide_id) != _file_name(slide.id))
+        for record in alike:
+            if _has_same_content(slide, contents[slide.id], record) and _has_left(record, source, moved_from):
+                known_as[slide.id] = record.slide_id
+                alike.remove(record)
                 break
     return known_as
 
 
-def _refuse_taken_names(
-    traces: Traces, slides: Sequence[SlideSource], missing: Mapping[str, Identity], moved_from: str | None
+def _refuse_taken_ids(
+    matched: ListingMatch, slides: list[SlideSource], missing: Mapping[str, Identity], moved_from: str | None
 ) -> None:
-    """A name is free if its owner is renamed. A rename that is refused frees none, which may refuse more."""
-    claims = {
-        slide.id: _taken(owner, slide)
+    """Give a fault to each listed file whose ID belongs to a different slide of the dataset.
+
+    An ID becomes free when its owner is renamed. A refused rename frees no ID, which can cause further
+    refusals, so this repeats until there are no more.
+    """
+    conflicts = {
+        slide.id: _taken_id_fault(owner, slide)
         for slide in slides
         if (owner := missing.get(slide.id)) and not _is_replaced_by(slide, owner, moved_from)
     }
-    while refused := claims.keys() - traces.faults.keys() - set(traces.known_as.values()):
+    while refused := conflicts.keys() - matched.faults.keys() - set(matched.known_as.values()):
         for slide_id in refused:
-            traces.faults[slide_id] = claims[slide_id]
-            traces.known_as.pop(slide_id, None)
+            matched.faults[slide_id] = conflicts[slide_id]
+            matched.known_as.pop(slide_id, None)
 
 
-def _content(slide: SlideSource, namesake: Identity | None) -> Content:
-    """A bucket's own checksum spares the reads, which an object in cold storage would refuse."""
+def _content(slide: SlideSource, known: Identity | None) -> Content:
+    """Return a slide's content digests, reusing the stored ones if the bucket's checksum still matches.
+
+    That avoids reading the file, which an object in cold storage would not allow.
+    """
     checksum = slide.files[0].checksum() if len(slide.files) == 1 and not slide.location.is_local else None
-    if namesake and checksum and checksum == namesake.source_checksum:
-        return Content.part_of(namesake)
+    if known and checksum and checksum == known.source_checksum:
+        return Content.part_of(known)
     return slide.content()
 
 
 def _is_untouched(slide: SlideSource, known: Identity | None) -> bool:
+    """Return whether the files have the same location, version and names as when they were recorded."""
     if known is None or not _is_at(slide, known):
         return False
     return known.source_version == slide.version and known.source_placement in (None, slide.placement)
 
 
 def _is_at(slide: SlideSource, known: Identity) -> bool:
+    """Return whether the listed slide is at the URL and endpoint that were recorded."""
     return known.source == slide.url and known.is_on(slide.endpoint)
 
 
-def _is_same(slide: SlideSource, content: Content, known: Identity) -> bool:
-    """Samples alone would miss an edit, so they vouch only for a file that has gone elsewhere."""
+def _has_same_content(slide: SlideSource, content: Content, known: Identity) -> bool:
+    """Return whether the listed slide has the content that was recorded.
+
+    A digest of samples could miss an edit in place, so alone it is trusted only for a file that has moved.
+    """
     return known.has_content_of(content) and (known.covers_whole_file or not _is_at(slide, known))
 
 
 def _is_replaced_by(slide: SlideSource, known: Identity, moved_from: str | None) -> bool:
+    """Return whether the listed file takes the place of the known slide's, directly or after a move."""
     return _is_at(slide, known) or known.source in (moved_from, f"{moved_from}/{slide.id}")
 
 
 def _has_left(known: Identity, source: Location, moved_from: str | None) -> bool:
-    """Under SOURCE, the listing has told. No store is asked but SOURCE's own and the local disk."""
+    """Return whether an unmatched slide's file is gone from where it was recorded.
+
+    Under SOURCE, the listing has already shown that. Elsewhere, only the local disk and SOURCE's own store
+    are queried, and a file in any other store is assumed to exist.
+    """
     if known.is_from(source, moved_from):
         return True
     with suppress(StorageError, SetupError):
         place = Location.parse(known.source)
-        is_near = place.is_local or (place.shares_store_with(source) and known.is_on(source.endpoint))
-        return is_near and place.entry() is None
+        may_query = place.is_local or (place.shares_store_with(source) and known.is_on(source.endpoint))
+        return may_query and place.entry() is None
     return False
 
 
-def _taken(owner: Identity, newcomer: SlideSource) -> str:
-    theirs, ours = (
+def _taken_id_fault(owner: Identity, newcomer: SlideSource) -> str:
+    """Return the fault of a listed file whose ID belongs to another slide."""
+    old, new = (
         f"{url} at {endpoint}" if endpoint else url
         for url, endpoint in [(owner.source, owner.source_endpoint), (newcomer.url, newcomer.endpoint)]
     )
-    return f"its ID belongs to {theirs}, not to {ours}; use another DEST, or --moved-from if it replaces that"
+    return f"its ID belongs to {old}, not to {new}; use another DEST, or --moved-from if it replaces that"
 
 
-def _home(known: Identity) -> tuple[str, str | None]:
-    """The SOURCE that it was listed under."""
+def _source_root(known: Identity) -> tuple[str, str | None]:
+    """Return the URL and endpoint of the SOURCE that a slide was listed under."""
     return known.source.removesuffix(known.slide_id), known.source_endpoint
 
 
-def _name(slide_id: str) -> str:
+def _file_name(slide_id: str) -> str:
     return slide_id.rpartition("/")[2]

@@ -1,6 +1,8 @@
-"""What the names in a listing say about each file, before any is read.
+"""Deciding which files of an archive are slides.
 
-What files turned out to hold, remembered between runs so that an unchanged file is read once.
+`triage` sorts the files by their paths alone, and skips hidden files, documents and the companion files of
+slides. `Recogniser` reads the headers of the files that are still in doubt, and caches the results between
+runs so that an unchanged file is read only once.
 """
 
 import logging
@@ -40,72 +42,134 @@ _MIRAX_INDEX = "slidedat.ini"
 _SIDE_IMAGE = re.compile(r"(.+)[-_. ](label|macro|overview|preview|thumb|thumbnail|map\d*)")
 _VMS_TILE = re.compile(r"\(\d+,\d+\)$")
 
+_BATCH = 1024  # This many reads are queued at a time.
+
 
 class FileKind(Enum):
+    """What a file's path says about it. The values of PACKED and ORPHAN are shown as the slide's fault."""
+
     SLIDE = "a slide, by its suffix"
     UNSURE = "to be recognised by content"
     PACKED = "it is a compressed copy of a slide; unpack it"
     ORPHAN = "it is part of a 3DHISTECH MIRAX slide, whose .mrxs file is missing"
 
 
-def split_suffix(key: str) -> tuple[str, str]:
-    dot = key.rfind(".")
-    return (key[:dot], key[dot:]) if dot > key.rfind("/") + 1 else (key, "")
-
-
-def is_hidden(key: str) -> bool:
-    return bool(_HIDDEN.search(key.lower()))
-
-
-def triage(keys: Collection[str]) -> Iterator[tuple[str, FileKind]]:
-    """The keys that are or may be slides. The rest are passed over."""
-    archive = _Archive([key.lower() for key in keys])
-    for key in keys:
-        if kind := archive.kind_of(key.lower()):
-            yield key, kind
-    if names := archive.side_images:
+def triage(paths: Collection[str]) -> Iterator[tuple[str, FileKind]]:
+    """Yield the path and kind of each file that is or may be a slide, without reading any."""
+    index = _PathIndex([path.lower() for path in paths])
+    for path in paths:
+        if kind := index.kind_of(path.lower()):
+            yield path, kind
+    if names := index.side_images:
         log.warning(
             "%d pictures, such as %r, are left out as the labels or overviews of slides", len(names), names[0]
         )
 
 
-class _Archive:
-    """What stands beside a file, which tells a slide's companions from slides. All is in lower case."""
+class Recogniser:
+    """A reader of file headers that caches the format of each file under one SOURCE.
 
-    def __init__(self, keys: list[str]) -> None:
+    The cache is stored in DEST, so paths and DICOM UIDs are kept in it only as digests.
+    """
+
+    def __init__(self, source: Location, cache: MutableMapping[str, Any]) -> None:
+        self._source, self._cache, self._source_digest = source, cache, digest(source.url)
+        cached = cache.get(self._source_digest, {})
+        self._cached: dict[str, list[Any]] = cached.get("files", {})
+        self._id_instances = set(cached.get("leaders", ()))
+        self._current: dict[str, list[Any]] = {}
+
+    def recognise_files(self, files: Mapping[str, Entry]) -> dict[str, Recognised | StorageError | None]:
+        """Return each file's format, None if it is no image, or the error from reading it."""
+        paths = list(files)
+        results = []
+        for start in range(0, len(paths), _BATCH):
+            batch = paths[start : start + _BATCH]
+            results += self._source.each(lambda path: self._identify(digest(path), files[path]), batch)
+        return dict(zip(paths, results, strict=True))
+
+    def gave_slide_id(self, path: str) -> bool:
+        """Return whether this DICOM instance gave its slide its ID in the last run."""
+        return digest(path) in self._id_instances
+
+    def update_cache(self, id_instances: Iterable[str]) -> None:
+        """Replace the cached results with this run's, which drops the files that no longer exist.
+
+        `id_instances` are the paths of the DICOM instances that give their slides their IDs.
+        """
+        if self._current:
+            digests = sorted(map(digest, id_instances))
+            self._cache[self._source_digest] = {"files": self._current, "leaders": digests}
+        else:
+            self._cache.pop(self._source_digest, None)
+
+    def _identify(self, path_digest: str, entry: Entry) -> Recognised | StorageError | None:
+        """Return a file's cached result, or read its header if its version has changed."""
+        version, *fields = self._cached.get(path_digest, [None])
+        cached = Recognised(*fields) if fields else None
+        if version != entry.version:
+            result = _read_header(entry)
+            # A damaged level keeps its cached series, or the others would look like a new, coarser slide.
+            was_level = cached is not None and cached.series and cached.is_volume
+            if not was_level or (isinstance(result, Recognised) and result.series):
+                if not isinstance(result, StorageError):
+                    self._current[path_digest] = [entry.version, *(astuple(result) if result else ())]
+                return result
+        self._current[path_digest] = self._cached[path_digest]
+        return cached
+
+
+def split_suffix(path: str) -> tuple[str, str]:
+    """Split a path into its stem and its last suffix. A name's leading dot starts no suffix."""
+    dot = path.rfind(".")
+    return (path[:dot], path[dot:]) if dot > path.rfind("/") + 1 else (path, "")
+
+
+def is_hidden(path: str) -> bool:
+    """Return whether a path has a part that starts with a dot, or is in a system folder."""
+    return bool(_HIDDEN.search(path.lower()))
+
+
+class _PathIndex:
+    """An index of an archive's paths in lower case, which tells slides from their companion files."""
+
+    def __init__(self, paths: list[str]) -> None:
         self.side_images: list[str] = []
-        self._slides = {key for key in keys if split_suffix(key)[1] in SLIDE_SUFFIXES}
-        self._stems = {split_suffix(key)[0].removesuffix(".ome") for key in self._slides}
-        self._mirax = _folders_holding(keys, _MIRAX_INDEX) | {f"{stem}/" for stem in self._stems_of(".mrxs")}
-        self._zarr = _folders_holding(keys, *_ZARR_METADATA)
+        self._slides = {path for path in paths if split_suffix(path)[1] in SLIDE_SUFFIXES}
+        self._stems = {split_suffix(path)[0].removesuffix(".ome") for path in self._slides}
+        self._mirax = _folders_holding(paths, _MIRAX_INDEX) | {f"{stem}/" for stem in self._stems_of(".mrxs")}
+        self._zarr = _folders_holding(paths, *_ZARR_METADATA)
         self._vms = self._stems_of(".vms", ".vmu")
         vsi = (stem.rpartition("/") for stem in self._stems_of(".vsi"))
+        # The data folders of Olympus slides are skipped whole, and so are the datasets that stainops wrote.
+        self._skipped = {f"{folder}{slash}_{name}_/" for folder, slash, name in vsi}
         ledger = f"/{LEDGER_FOLDER}/"
-        ledgers = {key[: key.rindex(ledger) + 1] for key in keys if ledger in key}
-        self._closed = {f"{folder}{slash}_{name}_/" for folder, slash, name in vsi}
-        datasets = _folders_holding(keys, "dataset.json")
-        self._closed |= datasets & ledgers
-        if "" in datasets:  # SOURCE itself was once a DEST, and may hold slides besides
-            self._closed.add(f"{LEDGER_FOLDER}/")
+        ledgers = {path[: path.rindex(ledger) + 1] for path in paths if ledger in path}
+        datasets = _folders_holding(paths, "dataset.json")
+        self._skipped |= datasets & ledgers
+        if "" in datasets:  # SOURCE itself was once a DEST, and may also hold slides.
+            self._skipped.add(f"{LEDGER_FOLDER}/")
 
-    def kind_of(self, key: str) -> FileKind | None:
-        stem, suffix = split_suffix(key)
-        folder = key[: key.rfind("/") + 1]
-        if is_hidden(key) or _lies_in(self._closed, folder) or self._is_companion(stem, suffix, folder):
+    def kind_of(self, path: str) -> FileKind | None:
+        """Return the kind of a file, or None if it is to be skipped."""
+        stem, suffix = split_suffix(path)
+        folder = path[: path.rfind("/") + 1]
+        if is_hidden(path) or _is_under(self._skipped, folder) or self._is_companion(stem, suffix, folder):
             return None
         if suffix in SLIDE_SUFFIXES:
             return FileKind.UNSURE if suffix in DICOM_SUFFIXES else FileKind.SLIDE
-        if key == folder + _MIRAX_INDEX and f"{folder[:-1]}.mrxs" not in self._slides:
+        if path == folder + _MIRAX_INDEX and f"{folder[:-1]}.mrxs" not in self._slides:
             return FileKind.ORPHAN
         if suffix in _OTHER_SUFFIXES:
             is_packed = suffix in _PACKED.split() and split_suffix(stem)[1] in SLIDE_SUFFIXES
             return FileKind.PACKED if is_packed and stem not in self._slides else None
-        return None if _lies_in(self._zarr, folder) else FileKind.UNSURE
+        return None if _is_under(self._zarr, folder) else FileKind.UNSURE
 
     def _stems_of(self, *suffixes: str) -> set[str]:
-        return {split_suffix(key)[0] for key in self._slides if key.endswith(suffixes)}
+        return {split_suffix(path)[0] for path in self._slides if path.endswith(suffixes)}
 
     def _is_companion(self, stem: str, suffix: str, folder: str) -> bool:
+        """Return whether a file is a part, label or overview of a slide beside it."""
         if suffix == ".dat":
             return folder in self._mirax
         if suffix in (".jpg", ".ngr") and _VMS_TILE.sub("", stem) in self._vms:
@@ -119,67 +183,21 @@ class _Archive:
         return is_side_image
 
 
-def _folders_holding(keys: list[str], *names: str) -> set[str]:
-    """Each ends in a slash, but for SOURCE itself, which is empty."""
-    split = (key.rpartition("/") for key in keys if key.endswith(names))
+def _folders_holding(paths: list[str], *names: str) -> set[str]:
+    """Return the folders that hold a file of one of these names, as "a/b/", or "" for SOURCE itself."""
+    split = (path.rpartition("/") for path in paths if path.endswith(names))
     return {folder + slash for folder, slash, name in split if name in names}
 
 
-def _lies_in(folders: set[str], folder: str) -> bool:
+def _is_under(folders: set[str], folder: str) -> bool:
+    """Return whether `folder` is one of `folders`, or is beneath one."""
     while folders and folder and folder not in folders:
         folder = folder[: folder.rfind("/", 0, -1) + 1]
     return folder in folders
 
 
-_BATCH = 1024  # reads queued at a time
-
-
-class Recogniser:
-    """One SOURCE's part of the memo. That is stored in DEST, so names and UIDs enter only as digests."""
-
-    def __init__(self, source: Location, memo: MutableMapping[str, Any]) -> None:
-        self._source, self._memo, self._name = source, memo, digest(source.url)
-        earlier = memo.get(self._name, {})
-        self._earlier: dict[str, list[Any]] = earlier.get("files", {})
-        self._leaders = set(earlier.get("leaders", ()))
-        self._current: dict[str, list[Any]] = {}
-
-    def of(self, files: Mapping[str, Entry]) -> dict[str, Recognised | StorageError | None]:
-        """What each file holds, or why that could not be found out."""
-        keys = list(files)
-        answers = []
-        for start in range(0, len(keys), _BATCH):
-            batch = keys[start : start + _BATCH]
-            answers += self._source.each(lambda key: self._identify(digest(key), files[key]), batch)
-        return dict(zip(keys, answers, strict=True))
-
-    def led_a_series(self, key: str) -> bool:
-        """Whether this instance gave a DICOM slide its ID in the last run."""
-        return digest(key) in self._leaders
-
-    def remember(self, leaders: Iterable[str]) -> None:
-        """Keep what this run saw, and so forget the files that have vanished."""
-        if self._current:
-            self._memo[self._name] = {"files": self._current, "leaders": sorted(map(digest, leaders))}
-        else:
-            self._memo.pop(self._name, None)
-
-    def _identify(self, name: str, entry: Entry) -> Recognised | StorageError | None:
-        version, *fields = self._earlier.get(name, [None])
-        earlier = Recognised(*fields) if fields else None
-        if version != entry.version:
-            answer = _read(entry)
-            # A level that has gone bad stays in its series, or the rest would pass for a new, coarser slide.
-            was_level = earlier is not None and earlier.series and earlier.is_volume
-            if not was_level or (isinstance(answer, Recognised) and answer.series):
-                if not isinstance(answer, StorageError):
-                    self._current[name] = [entry.version, *(astuple(answer) if answer else ())]
-                return answer
-        self._current[name] = self._earlier[name]
-        return earlier
-
-
-def _read(entry: Entry) -> Recognised | StorageError | None:
+def _read_header(entry: Entry) -> Recognised | StorageError | None:
+    """Recognise a file from its header, with its DICOM series UID replaced by a digest."""
     try:
         recognised = recognise(entry) if entry.size else None
     except StorageError as error:

@@ -1,6 +1,7 @@
-"""Finished slides as files outside their dataset, whatever outputs it has.
+"""`stainops export`: write finished slides as files outside their dataset, whichever outputs it stores.
 
-A slide's normalised patches as files, under the paths that they have in SOURCE.
+A whole slide becomes one pyramidal OME-TIFF. A slide of patches becomes a file for each patch, under the path
+that the patch has in SOURCE.
 """
 
 import itertools
@@ -16,7 +17,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from PIL import Image
 
-from stainops.archive.names import match_glob
+from stainops.archive.names import match_finished
 from stainops.errors import SetupError, StainopsError, StorageError
 from stainops.formats.slide import Box, image_file
 from stainops.storage import Location, concurrently
@@ -29,59 +30,61 @@ from stainops.store.layout import CHUNK, Block, Cell, Pixels, Planes
 from stainops.tiles.patches import bands_of_patches, patch_facts
 
 _RGB = Pixels.of("normalized", 3)
-_ROWS_AT_ONCE = 4  # of chunks
+_CHUNK_ROWS_PER_READ = 4
 _MAX_THREADS = 8
 
 
 @dataclass(frozen=True)
 class Export:
+    """The result of exporting one slide. As a string, it is the line to show to the user."""
+
     slide_id: str
     file: Location
     failure: str | None = None
+    """The reason why the slide was not exported, if it was not."""
     patches: int = 0
-    """How many files were written under `file`, which is then a folder."""
+    """The number of patch files under `file`, which is then a folder, or 0 for a whole slide."""
 
     def __str__(self) -> str:
         if self.failure:
             return f"{self.slide_id} is not exported: {self.failure}"
-        return (
-            f"{self.patches:,} patches of {self.slide_id} under {self.file}"
-            if self.patches
-            else str(self.file)
-        )
+        if self.patches:
+            return f"{self.patches:,} patches of {self.slide_id} under {self.file}"
+        return str(self.file)
 
 
 def export(
     dest: str | os.PathLike[str], slides: Sequence[str], out: str | os.PathLike[str], *, quality: int
 ) -> Iterator[Export]:
-    """Write the slides that these IDs or globs name: one to the file `out`, or any number into that folder.
+    """Export the slides that these IDs or globs name, and yield the result for each.
 
-    Nothing is replaced. In a folder, a slide's earlier export counts as done, so an export can be resumed.
-    A slide of patches becomes a file for each patch.
+    `out` is a .tif file for one slide, or a folder for any number. No file is replaced. A slide's earlier
+    export counts as done, so an export can be resumed.
     """
     if not 1 <= quality <= 100:
         raise SetupError(f"the JPEG quality must be from 1 to 100, not {quality}")
     dataset, target = Dataset.open(dest), Location.parse(out, "dest")
-    slide_ids = _chosen(dataset, slides)
+    slide_ids = _select_slides(dataset, slides)
     if _is_file_name(os.fspath(out)):
         if len(slide_ids) > 1:
             raise SetupError(f"{len(slide_ids)} slides cannot go into the one file {target}; give a folder")
         if (slide := SlidePixels(dataset, slide_ids[0])).record.mosaic:
             raise SetupError(f"patches cannot go into the one file {target}; give a folder")
-        _require_vacant(target)
+        _require_absent(target)
         _export_slide(slide, target, quality)
         yield Export(slide_ids[0], target)
-        return
-    for slide_id in slide_ids:
-        yield _export_into(target, dataset, slide_id, quality)
+    else:
+        for slide_id in slide_ids:
+            yield _export_into(target, dataset, slide_id, quality)
 
 
 def _export_into(folder: Location, dataset: Dataset, slide_id: str, quality: int) -> Export:
+    """Export one slide into a folder. A failure is returned in the result, and not raised."""
     file = folder / f"{slide_id}.tif"
     try:
         slide = SlidePixels(dataset, slide_id)
         if slide.record.mosaic:
-            export_patches(slide, dataset, folder, quality)
+            _export_patches(slide, dataset, folder, quality)
             return Export(slide_id, folder, patches=slide.record.patch_count or 0)
         _export_slide(slide, file, quality)
     except StainopsError as error:
@@ -89,40 +92,42 @@ def _export_into(folder: Location, dataset: Dataset, slide_id: str, quality: int
     return Export(slide_id, file)
 
 
-def _chosen(dataset: Dataset, patterns: Sequence[str]) -> list[str]:
-    slide_ids = [row.slide_id for row in Index(dataset).sorted_rows() if row.has_output]
-    chosen = []
+def _select_slides(dataset: Dataset, patterns: Sequence[str]) -> list[str]:
+    """Return the IDs of the finished slides that match any pattern, or raise if a pattern matches none."""
+    rows, chosen = Index(dataset).sorted_rows(), []
     for pattern in patterns:
-        # Where nothing fits, `finished` says why.
-        chosen += sorted(match_glob(slide_ids, pattern)) or [dataset.finished(pattern).record.slide_id]
+        # If nothing matches, `finished` raises an error that says why.
+        chosen += match_finished(rows, pattern) or [dataset.finished(pattern).record.slide_id]
     return list(dict.fromkeys(chosen))
 
 
 def _is_file_name(out: str) -> bool:
+    """Return whether `out` names a TIFF file and not a folder. Raise if it names another image format."""
     if re.search(r"\.(svs|ndpi|png|jpe?g|btf|dcm|zarr)$", out, re.IGNORECASE):
         raise SetupError(f"an export is a TIFF, so {out} must end in .tif, or be a folder")
     return out.lower().endswith((".tif", ".tiff"))
 
 
-def _require_vacant(file: Location) -> None:
+def _require_absent(file: Location) -> None:
     if file.entry():
         raise SetupError(f"{file} exists, and an export replaces nothing; remove it or give another name")
 
 
 def _export_slide(slide: SlidePixels, file: Location, quality: int) -> None:
-    with _scratch(file) as scratch, ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+    """Write a whole slide as a TIFF, unless the file already holds this export."""
+    with _scratch_folder(file) as scratch, ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
         writer = TiffWriter(slide.record, slide.layout, _RGB, file, scratch, quality)
         if writer.is_current():
             return
-        _require_vacant(file)
+        _require_absent(file)
         _write_block(slide, writer, slide.layout.top, pool)
-        _require_vacant(file)
+        _require_absent(file)
         writer.finish()
 
 
 @contextmanager
-def _scratch(file: Location) -> Iterator[Location]:
-    """Beside a local file, since the temporary folder may be small."""
+def _scratch_folder(file: Location) -> Iterator[Location]:
+    """Yield a temporary folder, beside `file` if that is local, since the system's may be small."""
     folder = Path(file.path).parent if file.is_local else Path(tempfile.gettempdir())
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -134,11 +139,13 @@ def _scratch(file: Location) -> Iterator[Location]:
 
 
 def _write_block(slide: SlidePixels, writer: TiffWriter, block: Block, pool: Executor) -> Chunks:
-    """Write a block after all beneath it, and return its coarse chunk."""
+    """Write a block of the pyramid after the finer blocks beneath it, and return its downsampled chunk."""
     layout = slide.layout
     cells = layout.chunks(block, layout.levels_of(block).start)
-    each = pool.map if block.tier == 1 else map  # only the first tier's blocks take long
-    children = each(lambda child: _write_block(slide, writer, child, pool), layout.children(block))
+    map_blocks = (
+        pool.map if block.tier == 1 else map
+    )  # Only the finest blocks take long enough to need threads.
+    children = map_blocks(lambda child: _write_block(slide, writer, child, pool), layout.children(block))
     chunks = zip(cells, children, strict=True) if block.tier else _read_chunks(slide, cells)
     files, coarse = encode_chunks([writer], block, chunks)
     write_files(files)
@@ -146,7 +153,8 @@ def _write_block(slide: SlidePixels, writer: TiffWriter, block: Block, pool: Exe
 
 
 def _read_chunks(slide: SlidePixels, cells: Sequence[Cell]) -> Iterator[tuple[Cell, Chunks]]:
-    for _, group in itertools.groupby(cells, lambda cell: cell[0] // _ROWS_AT_ONCE):
+    """Yield the normalised full-resolution chunk of each cell, reading a few rows of chunks at a time."""
+    for _, group in itertools.groupby(cells, lambda cell: cell[0] // _CHUNK_ROWS_PER_READ):
         band = list(group)
         rows, columns = zip(*band, strict=True)
         x, y = min(columns) * CHUNK, min(rows) * CHUNK
@@ -158,11 +166,13 @@ def _read_chunks(slide: SlidePixels, cells: Sequence[Cell]) -> Iterator[tuple[Ce
             yield cell, {_RGB.name: chunk}
 
 
-def export_patches(slide: SlidePixels, dataset: Dataset, folder: Location, quality: int) -> None:
-    """A file that is already just what would be written counts as done. No other is replaced."""
+def _export_patches(slide: SlidePixels, dataset: Dataset, folder: Location, quality: int) -> None:
+    """Write a file for each patch. An identical file counts as done, and any other is an error."""
 
     def write(path: str, planes: Planes) -> None:
-        if not (file := folder / path).create(_encoded(planes, PurePosixPath(path).suffix.lower(), quality)):
+        if not (file := folder / path).create(
+            _encode_patch(planes, PurePosixPath(path).suffix.lower(), quality)
+        ):
             raise SetupError(f"{file} exists, and an export replaces nothing; give another folder")
 
     paths = iter(patch_facts(dataset, slide.record)["patch"].to_pylist())
@@ -170,7 +180,8 @@ def export_patches(slide: SlidePixels, dataset: Dataset, folder: Location, quali
         concurrently(lambda pair: write(*pair), zip(itertools.islice(paths, len(band)), band, strict=True))
 
 
-def _encoded(planes: Planes, suffix: str, quality: int) -> bytes:
+def _encode_patch(planes: Planes, suffix: str, quality: int) -> bytes:
+    """Encode (3, height, width) uint8 pixels as JPEG or TIFF if the suffix says so, and else as PNG."""
     image = Image.fromarray(np.moveaxis(planes, 0, -1))
     if suffix in (".jpg", ".jpeg"):
         return image_file(image, "JPEG", quality=quality, subsampling=0)

@@ -1,6 +1,8 @@
-"""`stainops forget`: remove every trace of a patient or of slides from a dataset, for good.
+"""`stainops forget`: permanently remove every trace of some patients or slides from a dataset.
 
-Remove every trace of some slides and patients from the tile indexes and what lies beneath them.
+`plan_erasure` finds the slides, so that the user can confirm them. `forget` then removes them from the tile
+indexes, the split history, the features, the outputs and the ledger, and keeps later runs from adding them
+again.
 """
 
 import os
@@ -15,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stainops.archive.cohort.naming_rules import canonical
-from stainops.archive.names import fault_of, match_glob
+from stainops.archive.names import fault_of, match_with_former_ids
 from stainops.errors import SetupError, some
 from stainops.pipeline.recipe import FORGOTTEN
 from stainops.pipeline.updates import update_records
@@ -34,84 +36,82 @@ OUT_OF_REACH = (
     "This cannot reach SOURCE, your cohort tables and annotations, exports and other copies of DEST, a "
     "bucket's old versions, backups, the logs of past runs and of Prefect, or models that were trained."
 )
+"""The message that tells the user which copies `forget` cannot delete."""
 
 
 @dataclass(frozen=True)
-class Erasure:
-    """What is to be forgotten."""
+class DeletionPlan:
+    """The slides and patients that `forget` is to remove."""
 
     slides: list[SlideRow]
-    """Every version of each, the table's first."""
+    """The rows of every version of each slide, with those of the slide table first."""
     patients: list[str]
     relatives: list[str]
-    """The IDs of slides that stay, although they show the same glass as one that goes."""
+    """The IDs of slides that are not removed, although they seem to be rescans of one that is."""
 
 
-def plan_erasure(index: Index, patients: Collection[str], globs: Collection[str]) -> Erasure:
-    """The slides of these patients however spelt, those whose ID fits or once fitted a glob, and copies."""
+def plan_erasure(index: Index, patients: Collection[str], globs: Collection[str]) -> DeletionPlan:
+    """Find the slides of these patients, the slides that match these globs, and all copies of them.
+
+    A patient matches in any spelling, and a glob also matches former IDs. Raises `SetupError` if a patient or
+    glob matches no slide, or if a patient's ID is ambiguous.
+    """
     root, rows = index.dataset.root, _all_rows(index)
-    named = []
+    selected = []
     for patient in patients:
-        if not (own := [row for row in rows if row.patient and canonical(row.patient) == canonical(patient)]):
-            raise SetupError(f"no slide of {root} is of the patient {patient!r}; nothing is deleted")
-        spellings = sorted({row.patient for row in own if row.patient})
+        matched = [row for row in rows if row.patient and canonical(row.patient) == canonical(patient)]
+        if not matched:
+            raise SetupError(f"no slide of {root} belongs to the patient {patient!r}; nothing is deleted")
+        spellings = sorted({row.patient for row in matched if row.patient})
         if len(spellings) > 1 and not set(spellings) <= set(patients):
             raise SetupError(
                 f"the patients {some(spellings)} look alike. If they are one, give --patient for each; if "
                 "not, name the slides with --slide. Nothing is deleted"
             )
-        named += own
-    present = {row.slide_id for row in rows}
-    # A name that has changed hands means its present owner.
-    names = [(row, {row.slide_id} | (set(row.former_ids) - present)) for row in rows]
+        selected += matched
     for glob in globs:
-        meant = match_glob({name for _, its in names for name in its}, glob, or_name=True)
-        if not (own := [row for row, its in names if its & meant]):
+        if not (matched := match_with_former_ids(rows, glob)):
             raise SetupError(f"no slide of {root} fits {glob!r}; nothing is deleted")
-        named += own
+        selected += matched
 
     alike = defaultdict(list)
-    for row in named:
+    for row in selected:
         alike[row.source_digest].append(row)
     copies = [
         row for row in rows if row.source_digest and any(map(row.has_content_of, alike[row.source_digest]))
     ]
-    ids = {row.slide_id for row in (*named, *copies)}
+    ids = {row.slide_id for row in (*selected, *copies)}
     slides = [row for row in rows if row.slide_id in ids]
-    glass = {row.same_glass_as for row in slides if row.same_glass_as}
-    relatives = [row.slide_id for row in rows if row.same_glass_as in glass and row.slide_id not in ids]
-    return Erasure(slides, list(patients), relatives)
+    rescans = {row.same_glass_as for row in slides if row.same_glass_as}
+    relatives = [row.slide_id for row in rows if row.same_glass_as in rescans and row.slide_id not in ids]
+    return DeletionPlan(slides, list(patients), relatives)
 
 
-def _all_rows(index: Index) -> list[SlideRow]:
-    """The table's, and what it hides: replacements that failed, and slides that a killed run had begun."""
-    begun = (SlideRow.of(record).replace(status="failed") for record in index.dataset.under_way())
-    hidden = [*index.failures.values(), *begun]
-    return [*with_their_patients(index.dataset, index.sorted_rows()), *hidden]
+def forget(index: Index, deletion: DeletionPlan) -> None:
+    """Remove the planned slides and patients from a dataset. The caller must hold the lease.
 
-
-def forget(index: Index, erasure: Erasure) -> None:
-    """Needs the lease. The records go last, so that after a kill the same command finds the slides again."""
-    dataset, slides = index.dataset, erasure.slides
+    The records are deleted last, so that the same command finds the slides again if it is interrupted.
+    """
+    dataset, slides = index.dataset, deletion.slides
     ids = {row.slide_id for row in slides}
-    stay = [row for row in _all_rows(index) if row.slide_id not in ids]
+    remaining = [row for row in _all_rows(index) if row.slide_id not in ids]
     names = ids | {name for row in slides for name in row.former_ids}
-    Forgotten.read(dataset.root).add(dataset.root, slides, erasure.patients)
+    Forgotten.read(dataset.root).add(dataset.root, slides, deletion.patients)
     index.begin(ids)
 
-    forget_slides(dataset, slides, erasure.patients)
-    dataset.root.each(Location.delete, list(_by_products(dataset, names, stay)))
-    _drop_former_names(index, names - {row.slide_id for row in stay}, ids)
-    dataset.root.each(lambda row: _renew_plan(dataset, row), [row for row in stay if row.has_output])
+    forget_slides(dataset, slides, deletion.patients)
+    dataset.root.each(Location.delete, list(_derived_files(dataset, names, remaining)))
+    _drop_former_names(index, names - {row.slide_id for row in remaining}, ids)
+    dataset.root.each(lambda row: _refresh_plan(dataset, row), [row for row in remaining if row.has_output])
     manifest, sources = dataset.manifest, [row.source for row in slides]
     if any(_mentions(manifest.reference_origin, name) for name in (*names, *sources)):
         settings = manifest.settings.replace(reference=FORGOTTEN)
         index.dataset = dataset.with_manifest(manifest.replace(settings=settings, reference_origin=FORGOTTEN))
 
-    storable = [slide_id for slide_id in ids if not fault_of(slide_id)]
-    dataset.root.each(lambda slide_id: erase(dataset, slide_id), storable)
+    valid_ids = [slide_id for slide_id in ids if not fault_of(slide_id)]
+    dataset.root.each(lambda slide_id: erase(dataset, slide_id), valid_ids)
     if dataset.root.is_local:
-        _sweep(Path(dataset.root.path))
+        _remove_leftovers(Path(dataset.root.path))
     for slide_id, failure in list(index.failures.items()):
         if slide_id in ids or any(source in (failure.reason or "") for source in sources):
             index.fail(slide_id, None)
@@ -119,13 +119,57 @@ def forget(index: Index, erasure: Erasure) -> None:
         index.put(slide_id, None)
 
 
+def forget_slides(dataset: Dataset, rows: Sequence[SlideRow], patients: Collection[str]) -> None:
+    """Remove slides and patients from the tile indexes, the focus scores and the split history.
+
+    All other patients keep their split. A slide's patient is forgotten with their last slide. This may be
+    called before or after the slides' records are deleted, and again after an interruption.
+    """
+    ledger = dataset.ledger.tiles
+    if not (index_files(dataset.root) or any(ledger.entries())):
+        return
+    with Lease(ledger):
+        history, keys = SplitHistory.read(dataset.root), {row.key for row in rows}
+        others = with_their_patients(dataset, [row for row in current_rows(dataset) if row.key not in keys])
+        staying = {row.key: row.patient for row in others}
+        names = {name for row in rows for name in (row.slide_id, *row.former_ids)}
+        former_keys = (history.keys.get(name, ()) for name in names if history)
+        keys = keys.union(names, *former_keys).difference(staying)
+        # With `--patient-from slide`, a slide's name is also its patient's ID.
+        slide_patients = _canonical_names(
+            [*names, *(row.patient for row in with_their_patients(dataset, rows))]
+        )
+        people = _canonical_names(patients) | (slide_patients - _canonical_names(staying.values()))
+
+        for file in index_files(dataset.root):
+            keys |= _purge_index(file, keys, names, people, staying)
+        dataset.root.each(lambda key: dataset.ledger.focus(key).delete(), keys)
+        if history:
+            history.forget(keys, people)
+            history.write(dataset.root)
+
+
+def with_their_patients(dataset: Dataset, rows: Sequence[SlideRow]) -> list[SlideRow]:
+    """Return the rows with the patients filled in that were given only to `stainops tiles`."""
+    history = SplitHistory.read(dataset.root) or SplitHistory()
+    history.follow(rows)
+    return [history.described(row, {}) for row in rows]
+
+
+def _all_rows(index: Index) -> list[SlideRow]:
+    """Return the slide table's rows, and those it omits: failed replacements and unfinished slides."""
+    unfinished = (SlideRow.of(record).replace(status="failed") for record in index.dataset.under_way())
+    hidden = [*index.failures.values(), *unfinished]
+    return [*with_their_patients(index.dataset, index.sorted_rows()), *hidden]
+
+
 def _mentions(text: str, name: str) -> bool:
-    """As a whole: "11.svs" does not mention "1.svs"."""
+    """Return whether the text contains the whole name: "11.svs" does not mention "1.svs"."""
     return name in text and bool(re.search(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", text))
 
 
 def _drop_former_names(index: Index, names: set[str], leaving: set[str]) -> None:
-    """A slide that stays may once have been filed under the name of one that goes."""
+    """Remove the forgotten names from the former IDs of the slides that remain."""
 
     def without(rows: Mapping[str, SlideRow]) -> dict[str, SlideRow]:
         return {
@@ -139,20 +183,25 @@ def _drop_former_names(index: Index, names: set[str], leaving: set[str]) -> None
         index.fail(slide_id, failure)
 
 
-def _renew_plan(dataset: Dataset, row: SlideRow) -> None:
-    """A plan has its slide's name and patient as they were at first, and either may have been a mistake."""
+def _refresh_plan(dataset: Dataset, row: SlideRow) -> None:
+    """Rewrite a slide's plan if its source or description has changed since it was written.
+
+    The plan holds the slide's original name and patient, which may have been a forgotten one by mistake.
+    """
     plan = dataset.plan(row.key)
     if plan and (plan.record.source, plan.record.description) != (row.source, row.description):
         dataset.write_plan(dataset.finished(row.slide_id))
 
 
-def _by_products(dataset: Dataset, names: Collection[str], stay: Collection[SlideRow]) -> Iterator[Location]:
-    """Their features, and all in the ledger that belongs to no slide that stays."""
+def _derived_files(
+    dataset: Dataset, names: Collection[str], remaining: Collection[SlideRow]
+) -> Iterator[Location]:
+    """Yield the forgotten slides' features, the ledger files of no remaining slide, and the picture."""
     for entry in (features := dataset.root / "features").entries():
         if (entry.location.key_under(features) or "").partition("/")[2].removesuffix(".h5") in names:
             yield entry.location
-    claimed = {row.outlines for row in stay}
-    for row in stay:
+    claimed = {row.outlines for row in remaining}
+    for row in remaining:
         claimed |= {dataset.ledger.slide(row.key).name, dataset.ledger.attempt(row.slide_id).name}
     for place in (dataset.ledger.slides, dataset.ledger.attempts, dataset.ledger.outlines):
         for entry in place.entries():
@@ -161,8 +210,8 @@ def _by_products(dataset: Dataset, names: Collection[str], stay: Collection[Slid
     yield dataset.root / "before-after.png"
 
 
-def _sweep(root: Path) -> None:
-    """A killed writer's half-written table may name a slide, and so may a folder that is now empty."""
+def _remove_leftovers(root: Path) -> None:
+    """Delete temporary files and empty folders under a local dataset, since either may name a slide."""
     for folder, _, files in os.walk(root, topdown=False):
         for name in files:
             if name.endswith(PARTIAL_SUFFIX) and Path(folder).name != "lease":
@@ -171,86 +220,50 @@ def _sweep(root: Path) -> None:
             Path(folder).rmdir()
 
 
-def with_their_patients(dataset: Dataset, rows: Sequence[SlideRow]) -> list[SlideRow]:
-    """The same rows, with the patients that only `stainops tiles` was told of."""
-    history = SplitHistory.read(dataset.root) or SplitHistory()
-    history.follow(rows)
-    return [history.described(row, {}) for row in rows]
-
-
-def forget_slides(dataset: Dataset, rows: Sequence[SlideRow], patients: Collection[str]) -> None:
-    """Everyone else keeps their split. A slide's patient is forgotten with their last slide.
-
-    It may be called before or after the slides' records are gone, and again after a kill.
-    """
-    ledger = dataset.ledger.tiles
-    if not (index_files(dataset.root) or any(ledger.entries())):
-        return
-    with Lease(ledger):
-        history, keys = SplitHistory.read(dataset.root), {row.key for row in rows}
-        others = with_their_patients(dataset, [row for row in current_rows(dataset) if row.key not in keys])
-        staying = {row.key: row.patient for row in others}
-        names = {name for row in rows for name in (row.slide_id, *row.former_ids)}
-        keys = keys.union(names, *(history.keys.get(name, ()) for name in names if history)).difference(
-            staying
-        )
-        # With `--patient-from slide`, a slide's name is its patient's too.
-        theirs = _canonical_names([*names, *(row.patient for row in with_their_patients(dataset, rows))])
-        people = _canonical_names(patients) | (theirs - _canonical_names(staying.values()))
-
-        for file in index_files(dataset.root):
-            keys |= _purge(file, keys, names, people, staying)
-        dataset.root.each(lambda key: dataset.ledger.focus(key).delete(), keys)
-        if history:
-            history.forget(keys, people)
-            history.write(dataset.root)
-
-
 def _canonical_names(patients: Iterable[str | None]) -> set[str]:
     return {canonical(patient) for patient in patients if patient}
 
 
-def _purge(
+def _purge_index(
     file: Location, keys: set[str], names: set[str], people: set[str], staying: Mapping[str, str | None]
 ) -> set[str]:
-    """Write an index again if it holds a trace, and return the keys of the slides that it has lost."""
-    index, lost, corrected = IndexReader(file), set(), {}
+    """Rewrite a tile index without the forgotten slides and patients, and return the removed keys.
+
+    `staying` maps the key of each remaining slide to its patient. An index with no trace is left as it is.
+    """
+    index, removed, corrected = IndexReader(file), set(), {}
     for cells in index.distinct(["slide_id", "key", "patient"]):
-        key, is_theirs = (
-            upgrades.indexed_key(cells),
-            bool(_canonical_names([cells["patient"]]) & people),
-        )
-        if key not in staying and (key in keys or cells["slide_id"] in names or is_theirs):
-            lost.add(key)
-        elif is_theirs:  # once filed under that patient by mistake
+        key = upgrades.indexed_key(cells)
+        has_forgotten_patient = bool(_canonical_names([cells["patient"]]) & people)
+        if key not in staying and (key in keys or cells["slide_id"] in names or has_forgotten_patient):
+            removed.add(key)
+        elif has_forgotten_patient:  # This slide remains, but was once given that patient by mistake.
             corrected[key] = staying[key]
 
-    def purged(tiles: pa.Table) -> pa.Table:
-        own = pc.coalesce(tiles["key"], tiles["slide_id"])
-        number = pc.index_in(own, pa.array(corrected.keys(), pa.string()))
+    def purge_batch(tiles: pa.Table) -> pa.Table:
+        tile_keys = pc.coalesce(tiles["key"], tiles["slide_id"])
+        number = pc.index_in(tile_keys, pa.array(corrected.keys(), pa.string()))
         patient = pc.if_else(
             number.is_valid(), pa.array(corrected.values(), pa.string()).take(number), tiles["patient"]
         )
         tiles = tiles.set_column(tiles.column_names.index("patient"), "patient", patient)
-        return tiles.filter(pc.invert(pc.is_in(own, pa.array(lost, pa.string()))))
+        return tiles.filter(pc.invert(pc.is_in(tile_keys, pa.array(removed, pa.string()))))
 
-    provenance = index.provenance and _without(index.provenance, names, people)
-    if lost or corrected or provenance != index.provenance:
+    provenance = index.provenance and _redact_provenance(index.provenance, names, people)
+    if removed or corrected or provenance != index.provenance:
         with written_locally(file) as path:
-            write_index(path, map(purged, index.batches(index.schema.names)), provenance, index.schema)
-    return lost
+            write_index(path, map(purge_batch, index.batches(index.schema.names)), provenance, index.schema)
+    return removed
 
 
-def _without(provenance: Provenance, names: set[str], people: set[str]) -> Provenance:
-    """A table or an annotation file may be named after a slide or a patient."""
+def _redact_provenance(provenance: Provenance, names: set[str], people: set[str]) -> Provenance:
+    """Return an index's provenance without the table and annotation paths that name someone forgotten."""
     traces = people | _canonical_names(PurePosixPath(name).name.partition(".")[0] for name in names)
 
-    def hidden(path: str) -> str:
+    def redact(path: str) -> str:
         return "(forgotten)" if any(trace in canonical(path) for trace in traces) else path
 
     options = provenance.options
-    tables, annotations = (
-        tuple(map(hidden, options.table)),
-        options.annotations and hidden(options.annotations),
-    )
+    tables = tuple(map(redact, options.table))
+    annotations = options.annotations and redact(options.annotations)
     return provenance.replace(options=options.replace(table=tables, annotations=annotations))

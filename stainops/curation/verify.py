@@ -1,10 +1,13 @@
-"""Verify a dataset, and rewrite only what is damaged. It runs in this process: damage is rare and small."""
+"""`stainops verify`: check a dataset's files, and rewrite only those that are damaged.
+
+Repairs run in this process and not on the engine, because damage is rare and small.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-from stainops.archive.names import match_glob
+from stainops.archive.names import match_finished
 from stainops.archive.sources import SlideSource
 from stainops.errors import DamagedError, StainopsError
 from stainops.pipeline.apply import Work, encode_block, stored_chunks
@@ -21,31 +24,35 @@ from stainops.store.records import Plan
 
 @dataclass(frozen=True)
 class Inspection:
+    """The damage that was found in one slide's files."""
+
     slide_id: str
     damage: list[Damage]
     unrepaired: str | None = None
-    """Why a repair that was asked for did not succeed."""
+    """The reason why a requested repair did not succeed, if it did not."""
 
 
 def verify(
     dataset: Dataset, *, only: str = "*", quick: bool = False, repair: bool = False
 ) -> Iterator[Inspection]:
-    """An inspection of each slide that has output and whose ID fits the glob `only`."""
+    """Check each slide that has output and whose ID matches the glob `only`, and yield the results.
+
+    `quick` checks only that the files exist. `repair` takes the lease, and rewrites the damaged files.
+    """
     with Lease(dataset.root) if repair else nullcontext() as lease:
         if lease:
             finish_moves(dataset := replace(dataset, lease=lease.number))
         index = Index(dataset)
-        finished = [row.slide_id for row in index.sorted_rows() if row.has_output]
-        for slide_id in sorted(match_glob(finished, only)):
+        for slide_id in match_finished(index.sorted_rows(), only):
             inspection = Inspection(slide_id, _find_damage(dataset, slide_id, quick=quick))
             if lease and inspection.damage:
                 lease.check()
-                inspection = _repaired(index, inspection, quick)
+                inspection = _repair_slide(index, inspection, quick)
             yield inspection
 
 
 def _find_damage(dataset: Dataset, slide_id: str, *, quick: bool) -> list[Damage]:
-    """Read every byte of a slide's outputs; if `quick`, only see that their files exist."""
+    """Return the damage in a slide's ledger files and outputs. Every byte is read, unless `quick`."""
     if (record := dataset.record(slide_id)) is None:
         return [Damage(dataset.record_file(slide_id), "the record is missing or damaged")]
     masks = dataset.ledger.slide(record.key) / MASKS
@@ -55,16 +62,15 @@ def _find_damage(dataset: Dataset, slide_id: str, *, quick: bool) -> list[Damage
     except DamagedError as error:
         found.append(Damage(dataset.ledger.file_list(record.key), str(error)))
     if (plan := dataset.plan(record.key)) is None:
-        return [
-            Damage(dataset.ledger.plan(record.key), f"the plan of {slide_id} is missing or damaged"),
-            *found,
-        ]
+        lost_plan = Damage(dataset.ledger.plan(record.key), f"the plan of {slide_id} is missing or damaged")
+        return [lost_plan, *found]
     for writer in writers_of(dataset, Plan(record=record, kept=plan.kept), record.outputs):
         found += writer.find_damage(quick=quick)
     return found
 
 
-def _repaired(index: Index, inspection: Inspection, quick: bool) -> Inspection:
+def _repair_slide(index: Index, inspection: Inspection, quick: bool) -> Inspection:
+    """Repair a slide, and return its inspection with any further damage found and any failure."""
     dataset, slide_id, damage = index.dataset, inspection.slide_id, inspection.damage
     try:
         if (record := dataset.record(slide_id)) is None:
@@ -73,28 +79,27 @@ def _repaired(index: Index, inspection: Inspection, quick: bool) -> Inspection:
             return replace(inspection, unrepaired="it is now marked unfinished; `stainops run` will redo it")
         if any(item.file.key_under(dataset.ledger.slide(record.key)) for item in damage):
             restore_ledger(dataset, slide_id)
-            # Without the plan, the outputs could not be checked.
-            damage = damage + [
-                item for item in _find_damage(dataset, slide_id, quick=quick) if item not in damage
-            ]
-        dataset.file_list(record)  # which only a run can list again
+            # The outputs could not be checked while the plan was missing, so check them now.
+            found = _find_damage(dataset, slide_id, quick=quick)
+            damage = damage + [item for item in found if item not in damage]
+        dataset.file_list(record)  # This raises if the list is damaged, since only a run can rebuild it.
         plan = dataset.finished(slide_id)
         for writer in writers_of(dataset, plan, record.outputs):
-            if own := [item for item in damage if writer.owns(item.file)]:
-                _mend(dataset, plan, writer, own)
+            if output_damage := [item for item in damage if writer.owns(item.file)]:
+                _repair_output(dataset, plan, writer, output_damage)
     except StainopsError as error:
         return Inspection(slide_id, damage, str(error))
     return Inspection(slide_id, damage)
 
 
-def _mend(dataset: Dataset, plan: Plan, writer: Writer, damage: Sequence[Damage]) -> None:
-    """Encode the blocks concerned again, and write of their files only the damaged and the missing."""
-    blocks = sorted({block for item in damage for block in item.blocks})  # finer tiers feed coarser ones
+def _repair_output(dataset: Dataset, plan: Plan, writer: Writer, damage: Sequence[Damage]) -> None:
+    """Encode the affected blocks of one output again, and write only the damaged and missing files."""
+    blocks = sorted({block for item in damage for block in item.blocks})  # Finer tiers must come first.
     from_source = any(block.tier == 0 for block in blocks)
-    work = Work(
-        dataset, dataset.source(plan.record) if from_source else SlideSource(plan.record.slide_id), plan
-    )
-    writer = replace(writer, scratch=writer.scratch / "repair")  # apart from what a killed run has begun
+    source = dataset.source(plan.record) if from_source else SlideSource(plan.record.slide_id)
+    work = Work(dataset, source, plan)
+    # A folder of its own keeps the repair apart from the temporary files of a killed run.
+    writer = replace(writer, scratch=writer.scratch / "repair")
     writer.scratch.delete_tree()
     damaged = {item.file for item in damage}
     for block in blocks:

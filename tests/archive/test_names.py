@@ -1,10 +1,18 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stainops.archive.names import fault_of, match_glob, printable
+from stainops.archive.names import (
+    fault_of,
+    match_finished,
+    match_glob,
+    match_with_former_ids,
+    printable,
+    resolve_names,
+)
 from tests.support.listings import TIFF, Archive
 
 
@@ -55,3 +63,25 @@ def test_a_name_that_is_spelt_out_is_no_glob():
         == {"a/s1.svs", "b/s2.svs"}
     )
     assert match_glob(ids, "s[12].svs") == set()
+
+
+def row(slide_id, *former_ids, has_output=True):
+    return SimpleNamespace(slide_id=slide_id, former_ids=former_ids, has_output=has_output)
+
+
+def test_a_name_means_its_present_owner_or_else_its_former_ones():
+    rows = [row("a/new.svs", "a/old.svs", "taken.svs"), row("b.svs", "a/old.svs"), row("taken.svs")]
+    assert match_with_former_ids(rows, "taken*") == rows[2:]
+    assert match_with_former_ids(rows, "old.*") == rows[:2]
+    assert resolve_names(["taken.svs", "a/old.svs", " new ", "old"], rows, str.strip) == {
+        "taken.svs": ["taken.svs"],
+        "a/old.svs": ["a/new.svs", "b.svs"],
+        " new ": ["a/new.svs"],
+        "old": [],
+    }
+
+
+def test_only_present_ids_with_output_match_as_finished():
+    rows = [row("b.svs", "old.svs"), row("a.svs"), row("c.svs", has_output=False)]
+    assert match_finished(rows, "*") == ["a.svs", "b.svs"]
+    assert match_finished(rows, "old.svs") == []

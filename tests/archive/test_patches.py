@@ -41,9 +41,9 @@ def test_a_slide_has_what_its_rows_agree_on(tmp_path):
         ("patch,slide\na,s\nb,s\na,t", "lines 2 and 4 .* both name a"),
         ("patch,slide\na,s", "none of the table's patches, such as a,"),
         ("patch,slide,centre\na,s,x\nb,s,y", "line 3 gives the slide 's' the centre 'y'"),
-        ("patch,slide,split\na,s,train\nb,s,test", "a patient must lie in one split"),
+        ("patch,slide,split\na,s,train\nb,s,test", "a patient must be in only one split"),
         ("patch,slide,patient,split\na,s,p,train\nb,t,p,val", "patient 'p' in train and in val"),
-        ("patch,slide,split\na,s,train\nb,s,id_val", "other values beside train"),
+        ("patch,slide,split\na,s,train\nb,s,id_val", "other values besides train"),
     ],
 )
 def test_a_wrong_table_is_refused_with_the_cause(tmp_path, text, cause):
@@ -55,7 +55,7 @@ def test_a_split_column_of_other_values_is_only_kept(tmp_path, caplog):
     table = read(tmp_path, "patch,slide,split\na,s,0\nb,s,1")
     assert table.patches["table:split"].to_pylist() == ["0", "1"]
     assert table.slides.rows[0].split is None
-    assert "not obeyed" in caplog.messages[0]
+    assert "does not set the splits" in caplog.messages[0]
 
 
 def test_paths_are_found_however_they_are_written_and_in_any_order(tmp_path):

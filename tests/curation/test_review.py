@@ -192,7 +192,7 @@ def test_our_masks_lie_on_the_tissue_and_come_back_as_no_change(dest, tmp_path):
     file.write_text("an hour's work")
     assert "may hold your edits" in stainops("masks", dest, tmp_path / "masks", status=1)
     assert file.read_text() == "an hour's work"
-    with pytest.raises(SetupError, match="lies in the dataset"):
+    with pytest.raises(SetupError, match="is inside the dataset"):
         stainops("masks", dest, dest / "masks")
 
 

@@ -1,1 +1,1 @@
-"""What tables and file names say of each slide."""
+"""Each slide's centre, patient, label and other metadata, from cohort tables and file names."""

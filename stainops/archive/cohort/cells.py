@@ -1,4 +1,8 @@
-"""What a cell of the cohort table means, once spreadsheets and scripts have had their way with it."""
+"""Parsing the cells of a table, and undoing or reporting what spreadsheets and scripts did to them.
+
+`text` turns any cell into a clean string. `name`, `mpp` and `split` parse the columns that stainops uses, and
+raise `SetupError` for a corrupted value. `other` parses all other columns, and never raises.
+"""
 
 import datetime
 import math
@@ -16,7 +20,7 @@ _SPLITS = {
     **dict.fromkeys(("test", "testing", "holdout", "hold-out"), "test"),
 }
 Use = Literal["name", "label", "target", "other"]
-"""What a cell is read as. A name is any column with a role but the label, such as the patient."""
+"""The way in which a cell is used. "name" covers every column with a role, except the label."""
 
 # This is every way in which a cell can say that it has no value, with the uses in which it means that.
 # The spellings in brackets are those of GDC, TCGA and cBioPortal. As a label, "unknown" may be a class.
@@ -32,15 +36,15 @@ _BLANK_FOR = {
 }
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u202a\u202c\ufeff"))
 _CONTROL = re.compile(r"[\x00-\x1f]")
-_GUARDED = re.compile(r'="(.*)"')  # how exports keep a spreadsheet from dropping leading zeros
+_TEXT_FORMULA = re.compile(r'="(.*)"')  # Exports write this to keep leading zeros in a spreadsheet.
 _FORMULA_ERROR = re.compile(r"#(REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
 _ROUNDED = re.compile(r"\d([.,]\d+)?[Ee]\+\d+")
-_EXACT_DIGITS = 15  # that a spreadsheet keeps of a number
+_EXACT_DIGITS = 15  # A spreadsheet keeps this many digits of a number.
 _MPP = re.compile(r"(\d*[.,]?\d+(?:e[-+]?\d+)?)\s*((?:[uμ]m|microns?)(?:\s*/\s*(?:px|pixel))?|mpp)?", re.I)
 
 
 def text(cell: object) -> str:
-    """A cell as the user sees it, without padding or invisible characters."""
+    """Return a cell as the user sees it, without padding or invisible characters."""
     match cell:
         case None:
             return ""
@@ -53,21 +57,26 @@ def text(cell: object) -> str:
     shown = str(cell)
     if not shown.isascii():
         shown = unicodedata.normalize("NFC", shown.translate(_INVISIBLE).replace("\xa0", " "))
-    shown = shown.rstrip("\0").strip()  # fixed-width exports pad with NUL
-    return guarded[1].strip() if (guarded := _GUARDED.fullmatch(shown)) else shown
+    shown = shown.rstrip("\0").strip()  # Fixed-width exports pad with NUL.
+    return formula[1].strip() if (formula := _TEXT_FORMULA.fullmatch(shown)) else shown
 
 
 def is_blank(value: str, use: Use) -> bool:
+    """Return whether a cell's text, such as "n/a", means "no value" in this use."""
     return bool(_BLANK_FOR[use].fullmatch(value))
 
 
 def name(cell: object, column: str) -> str | None:
-    """The text in a column, or None where the cell says that there is none."""
+    """Return the text of a cell in a column that has a role, or None if it is blank.
+
+    Raises `SetupError` for a formula error, a control character, or an ID that a spreadsheet has turned into
+    a date or a rounded number.
+    """
     value = text(cell)
     if is_blank(value, "label" if column == "label" else "name"):
         return None
     if _FORMULA_ERROR.fullmatch(value):
-        raise SetupError(f"the {column} is {value!r}; mend the formula, or empty the cell")
+        raise SetupError(f"the {column} is {value!r}; fix the formula, or empty the cell")
     if _CONTROL.search(value):
         raise SetupError(f"the {column} {value[:60]!r} holds a line break or control character; remove it")
     is_date = isinstance(cell, datetime.date | datetime.time | datetime.timedelta)
@@ -80,7 +89,7 @@ def name(cell: object, column: str) -> str | None:
 
 
 def other(cell: object) -> str | None:
-    """The text in a column that has no meaning to stainops. Nothing in it is an error."""
+    """Return the text of a cell in a column with no role, or None if it is blank or a formula error."""
     if isinstance(cell, datetime.datetime) and cell.time() == datetime.time() and not cell.tzinfo:
         cell = cell.date()
     value = text(cell)
@@ -88,11 +97,11 @@ def other(cell: object) -> str | None:
 
 
 def mpp(cell: object) -> float | None:
-    """µm per pixel, with a decimal point or comma and with or without its unit."""
+    """Parse a scale in µm per pixel, with a decimal point or comma, and with or without its unit."""
     if (value := name(cell, "mpp")) is None:
         return None
     advice = "give µm per pixel (about 0.25 at 40x and 0.5 at 20x)"
-    match = _MPP.fullmatch(unicodedata.normalize("NFKC", value))  # which also makes µ a Greek mu
+    match = _MPP.fullmatch(unicodedata.normalize("NFKC", value))  # NFKC also makes µ a Greek mu.
     if not match or not FINEST_MPP <= (number := float(match[1].replace(",", "."))) <= COARSEST_MPP:
         limits = f"from {FINEST_MPP:g} to {COARSEST_MPP:g}"
         raise SetupError(f"the mpp {value!r} is not a number {limits}; {advice}, or empty the cell")
@@ -102,11 +111,12 @@ def mpp(cell: object) -> float | None:
 
 
 def names_a_split(value: str) -> bool:
+    """Return whether the text is a known spelling of train, val or test."""
     return value.casefold() in _SPLITS
 
 
 def split(cell: object) -> str | None:
-    """train, val or test."""
+    """Return "train", "val" or "test" for any known spelling of them, or None for a blank cell."""
     if (value := name(cell, "split")) is None:
         return None
     if not names_a_split(value):

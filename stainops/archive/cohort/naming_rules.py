@@ -1,10 +1,9 @@
-"""The centre and patient that a slide's name gives, and what looks wrong in a cohort's as a whole."""
+"""Deriving each slide's centre and patient from its path, and checking a cohort for likely mistakes."""
 
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from functools import partial
 from typing import Any, Protocol
 
 from stainops.errors import SetupError, some
@@ -20,10 +19,12 @@ _CAMELYON17 = re.compile(r"(?:^|/)(?P<patient>patient_(?P<number>\d{3}))_node_\d
 _CAMELYON17_FOLDER = re.compile(r"(?:^|/)(?P<word>centre|center)_(?P<number>[0-4])/")
 
 Facts = dict[str, Any]
-"""Some of a slide's centre, patient, label, mpp, stain, split and other columns."""
+"""Some of a slide's centre, patient, label, mpp, stain, split and other columns, by name."""
 
 
-class Labelled(Protocol):
+class _CohortSlide(Protocol):
+    """A slide with a centre, and perhaps a patient and a label."""
+
     @property
     def centre(self) -> str: ...
     @property
@@ -33,41 +34,50 @@ class Labelled(Protocol):
 
 
 def from_names(slide_ids: Iterable[str], centre_from: str | None) -> dict[str, Facts]:
-    """Each slide's centre and patient: by "folder", "tcga", a regex with a `centre` group, or the layout."""
+    """Return the centre and patient that each slide's ID gives, by slide ID.
+
+    `centre_from` is "folder", "tcga", a regex with a `centre` group, or None to infer the layout.
+    """
     if centre_from is None:
         slide_ids = list(slide_ids)
         folders = filter(None, map(_CAMELYON17_FOLDER.search, slide_ids))
-        facts = partial(_by_layout, word=min((folder["word"] for folder in folders), default="centre"))
-    else:
-        rule = {"folder": _FOLDER, "tcga": _TCGA}.get(centre_from.lower()) or _compiled(centre_from, "centre")
-        facts = partial(_by_rule, rule=rule)
-    return {slide_id: facts(slide_id) for slide_id in slide_ids}
+        centre_word = min((folder["word"] for folder in folders), default="centre")
+        return {slide_id: _facts_by_layout(slide_id, centre_word) for slide_id in slide_ids}
+    rule = {"folder": _FOLDER, "tcga": _TCGA}.get(centre_from.lower()) or _compile_rule(centre_from, "centre")
+    return {slide_id: _facts_by_rule(slide_id, rule) for slide_id in slide_ids}
 
 
 def patient_from(pattern: str, slide_id: str) -> str | None:
-    """What the `patient` group of a regex finds in a slide's ID."""
-    match = _compiled(pattern, "patient").search(slide_id)
+    """Return the text that the `patient` group of a regex matches in a slide's ID, or None."""
+    match = _compile_rule(pattern, "patient").search(slide_id)
     return (match["patient"] or None) if match else None
 
 
-def check_cohort(slides: Collection[Labelled]) -> None:
-    """What looks like a mistake among all of a dataset's slides, whichever run or table each came from."""
-    notify_each(list(_look_alikes(slides)), "pairs of values look alike")
+def check_cohort(slides: Collection[_CohortSlide]) -> None:
+    """Give notices for values that look like misspellings of each other, and for implausible centres.
+
+    `slides` should be all of a dataset's, whichever run or table each came from.
+    """
+    notify_each(list(_look_alike_notices(slides)), "pairs of values look alike")
     alone = [centre for centre, count in Counter(slide.centre for slide in slides).items() if count == 1]
     if len(alone) >= max(0.8 * len(slides), 5):
         notify(
             f"{len(alone):,} of {len(slides):,} slides are each alone in their centre ({some(alone)}), so "
-            "these are hardly centres; give --centre-from, or a table with a centre column"
+            "these are probably not centres; give --centre-from, or a table with a centre column"
         )
 
 
 def canonical(value: str) -> str:
-    """What values have in common that differ only as typing and spreadsheets make them differ."""
+    """Return a form of a value for comparing it despite differences from typing and spreadsheets.
+
+    Case, spaces, apostrophes, leading zeros, a final full stop and a whole number's ".0" are dropped.
+    """
     plain = re.sub(r"[\s'\u2019]", "", unicodedata.normalize("NFKC", value).casefold())
     return re.sub(r"^0+(?=\w)|\.$", "", re.sub(r"^(\d+)\.0$", r"\1", plain))
 
 
-def _compiled(pattern: str, group: str) -> re.Pattern[str]:
+def _compile_rule(pattern: str, group: str) -> re.Pattern[str]:
+    """Compile the user's regex, or raise `SetupError` if it is invalid or lacks the named group."""
     keywords = "folder, tcga, or " if group == "centre" else ""
     advice = f"give {keywords}a regex such as '^(?P<{group}>[^_]+)_'"
     try:
@@ -79,7 +89,8 @@ def _compiled(pattern: str, group: str) -> re.Pattern[str]:
     return rule
 
 
-def _by_rule(slide_id: str, rule: re.Pattern[str]) -> Facts:
+def _facts_by_rule(slide_id: str, rule: re.Pattern[str]) -> Facts:
+    """Return the centre and patient that a regex finds in a slide's ID."""
     groups = match.groupdict() if (match := rule.search(slide_id)) else {}
     if rule is _TCGA:
         groups = {name: value.upper() for name, value in groups.items()}
@@ -89,34 +100,37 @@ def _by_rule(slide_id: str, rule: re.Pattern[str]) -> Facts:
     }
 
 
-def _by_layout(slide_id: str, word: str) -> Facts:
-    """The first folder, except in the public archives, whose folders are no centres.
+def _facts_by_layout(slide_id: str, centre_word: str) -> Facts:
+    """Return a slide's centre and patient when the user gave no rule.
 
-    `word` is how this copy of Camelyon17 spells "centre".
+    The centre is the first folder, except in TCGA and Camelyon17, whose folders are not centres.
+    `centre_word` is how this copy of Camelyon17 spells "centre".
     """
     if _TCGA.search(slide_id) and (_UUID.search(slide_id) or "/" not in slide_id):
-        return _by_rule(slide_id, _TCGA)
-    facts = _by_rule(slide_id, _FOLDER)
+        return _facts_by_rule(slide_id, _TCGA)
+    facts = _facts_by_rule(slide_id, _FOLDER)
     if (name := _CAMELYON17.search(slide_id)) and int(name["number"]) < 200:
         # Both its training and its test set number 20 patients from each centre in turn.
         folder = _CAMELYON17_FOLDER.search(slide_id)
-        facts["centre"] = f"{word}_{folder['number'] if folder else int(name['number']) % 100 // 20}"
-    elif _UUID.fullmatch(facts["centre"]):  # gdc-client's, for a project other than TCGA
+        facts["centre"] = f"{centre_word}_{folder['number'] if folder else int(name['number']) % 100 // 20}"
+    elif _UUID.fullmatch(facts["centre"]):  # gdc-client names folders by UUID, also outside TCGA.
         facts["centre"] = UNKNOWN_CENTRE
     return facts
 
 
 def _public_patient(slide_id: str) -> str | None:
+    """Return the patient in a TCGA barcode or a Camelyon17 file name, or None."""
     if match := _TCGA.search(slide_id):
         return match["patient"].upper()
     return match["patient"].lower() if (match := _CAMELYON17.search(slide_id)) else None
 
 
-def _look_alikes(slides: Collection[Labelled]) -> Iterator[str]:
+def _look_alike_notices(slides: Collection[_CohortSlide]) -> Iterator[str]:
+    """Yield a notice for each pair of centres, patients or labels that differ only in spelling."""
     for fact in ("centre", "patient", "label"):
-        first_like: dict[str, str] = {}
+        first_spelling: dict[str, str] = {}
         for value in dict.fromkeys(filter(None, (getattr(slide, fact) for slide in slides))):
-            first = first_like.setdefault(canonical(value), value)
+            first = first_spelling.setdefault(canonical(value), value)
             if first != value:
-                kept = ", though they share a split" if fact == "patient" else ""
-                yield f"{first!r} and {value!r} count as two {fact}s{kept}; if they are one, spell them alike"
+                note = ", though they share a split" if fact == "patient" else ""
+                yield f"{first!r} and {value!r} count as two {fact}s{note}; if they are one, spell them alike"

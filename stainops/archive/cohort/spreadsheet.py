@@ -1,6 +1,8 @@
-"""The cells of a CSV, TSV, Excel or Parquet file, before any meaning is given to them.
+"""Reading a CSV, TSV, Excel or Parquet file as a table with a header.
 
-A table as people keep one: its header is found, and its columns are known by any of their headings.
+The file is first read as one or more grids of raw cells: a workbook's sheets, or text split at each possible
+delimiter. `open_spreadsheet` then picks the grid and line that look most like a header, and finds the known
+columns by any of their headings. The `cells` module parses the values.
 """
 
 import csv
@@ -23,29 +25,103 @@ _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # XLSX, XLS
 _DELIMITERS = ",;\t|"
 _LAST_CELL = re.compile(rb'<(?:\w+:)?dimension ref="\w+:([A-Z]{1,3})(\d{1,7})"')
 
-MAX_CELLS = 50_000_000  # of a worksheet, up to its last cell: all of them are held in memory
+_MAX_CELLS = 50_000_000  # Every cell up to a worksheet's last is held in memory.
 
-RawLine = tuple[int, list[object]]
+_RawLine = tuple[int, list[object]]
 """A row's number as the user's editor shows it, and its cells."""
 
+_MAX_BYTES = 512 << 20
+_HEADER_LINES = 100  # The header must be among this many first lines.
+_INDEX_HEADING = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # pandas and R add row numbers under these.
 
-class MisquotedError(SetupError):
-    """Text has a stray quotation mark, or was split at the wrong delimiter."""
+Headings = Mapping[str, Sequence[str]]
+"""The headings of each known column, best first, in lower case and with only letters and digits."""
+
+
+class Line(NamedTuple):
+    """One line of a table, with its cells still unparsed. The cells that it lacks are None."""
+
+    number: int
+    known: dict[str, object]
+    """The cells of the known columns, by the column's standard name."""
+    others: dict[str, object]
+    """The cells of the other columns, by heading."""
 
 
 @dataclass(frozen=True)
-class Sheet:
+class Spreadsheet:
+    """A table whose header has been found. Its `lines` are read lazily, and only once."""
+
+    known: dict[str, str]
+    """The heading of each known column that the table has."""
+    others: tuple[str, ...]
+    """The headings of the other columns."""
+    lines: Iterator[Line]
+    unread_sheets: tuple[str, ...]
+    """The names of a workbook's other sheets that seem to hold a table."""
+
+
+@contextmanager
+def open_spreadsheet(
+    location: Location, title: str, headings: Headings, keys: Sequence[str]
+) -> Iterator[Spreadsheet]:
+    """Open a CSV, TSV, XLSX or Parquet file, whose format is recognised by content.
+
+    Its header must name one of the columns in `keys`, best first, and at least one other column. Any
+    `SetupError`, also from the `with` block, is prefixed with `title` and the location.
+    """
+    try:
+        if (entry := location.entry()) is None:
+            raise SetupError("there is no such file")
+        if entry.size > _MAX_BYTES:
+            raise SetupError(f"it is larger than {_MAX_BYTES >> 20} MiB; keep only the columns that you need")
+        yield _find_table(_read_sheets(location.read()), headings, keys)
+    except (SetupError, StorageError) as error:
+        raise SetupError(f"{title} {location}: {error}") from None
+
+
+@contextmanager
+def on_line(number: int) -> Iterator[None]:
+    """Prefix the line number to any `SetupError` that the `with` block raises."""
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"line {number}: {error}") from None
+
+
+class _QuotingError(SetupError):
+    """An error for text that has a stray quotation mark, or was split at the wrong delimiter."""
+
+
+@dataclass(frozen=True)
+class _Sheet:
     """One grid of cells. `lines` is lazy, and raises `SetupError` where the file is malformed."""
 
     name: str | None
-    """Only a workbook's sheets have names."""
-    lines: Iterator[RawLine]
+    """The name of a workbook's sheet, or None for any other format."""
+    lines: Iterator[_RawLine]
 
 
-def sheets(content: bytes) -> list[Sheet]:
-    """Each grid that a file may hold: a workbook's visible sheets, or text split at each delimiter."""
+class _Header(NamedTuple):
+    """A line that may be a table's header, and the lines beneath it."""
+
+    rank: tuple[bool, int]
+    """A sort key that puts the likeliest header first.
+
+    It holds whether the line names only one known column, as a title may, and its key column's rank.
+    """
+    line: int
+    texts: list[str]
+    body: _Sheet
+
+
+def _read_sheets(content: bytes) -> list[_Sheet]:
+    """Return the grids that a file may hold: a workbook's visible sheets, or text split at each delimiter.
+
+    A Parquet file has only one.
+    """
     if content.startswith(_PARQUET):
-        return [Sheet(None, _parquet_lines(content))]
+        return [_Sheet(None, _parquet_lines(content))]
     if content.startswith(_WORKBOOKS):
         return _worksheets(content)
     try:
@@ -56,10 +132,10 @@ def sheets(content: bytes) -> list[Sheet]:
             f"line {line} is not UTF-8 text (Excel writes plain CSV as Windows-1252, and Unicode Text as "
             'UTF-16); save the table as "CSV UTF-8" or as XLSX'
         ) from None
-    return [Sheet(None, _text_lines(text, delimiter)) for delimiter in _DELIMITERS]
+    return [_Sheet(None, _text_lines(text, delimiter)) for delimiter in _DELIMITERS]
 
 
-def _text_lines(text: str, delimiter: str) -> Iterator[RawLine]:
+def _text_lines(text: str, delimiter: str) -> Iterator[_RawLine]:
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
     )
@@ -69,18 +145,18 @@ def _text_lines(text: str, delimiter: str) -> Iterator[RawLine]:
             yield number, list(row)
             number = reader.line_num + 1
     except csv.Error as error:
-        raise MisquotedError(
+        raise _QuotingError(
             f"line {number} has a stray quotation mark ({error}); close or remove it"
         ) from None
 
 
-def _parquet_lines(content: bytes) -> Iterator[RawLine]:
+def _parquet_lines(content: bytes) -> Iterator[_RawLine]:
     import pyarrow as pa
 
     from stainops.storage.parquet import open_parquet
 
     def values(column: pa.Array) -> list[object]:
-        # Widened, a float32 0.2527 would be 0.252700001.
+        # Widening a float32 to a Python float would turn 0.2527 into 0.252700001.
         return (column.cast(pa.string()) if column.type == pa.float32() else column).to_pylist()
 
     try:
@@ -93,13 +169,13 @@ def _parquet_lines(content: bytes) -> Iterator[RawLine]:
         raise SetupError(f"it is a damaged Parquet file ({error}); write it again") from None
 
 
-def _worksheets(content: bytes) -> list[Sheet]:
+def _worksheets(content: bytes) -> list[_Sheet]:
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-    def lines(name: str) -> Iterator[RawLine]:
+    def lines(name: str) -> Iterator[_RawLine]:
         sheet = workbook.get_sheet_by_name(name, load_merged_cells=True)
         grid: list[list[object]] = [list(row) for row in sheet.to_python(skip_empty_area=False)]
-        # A value merged down several rows, such as the patient of several slides, holds for each of them.
+        # A value merged down several rows, such as the patient of several slides, applies to each of them.
         for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
             for row in grid[top + 1 : bottom + 1]:
                 row[left : left + 1] = grid[top][left : left + 1]
@@ -109,7 +185,7 @@ def _worksheets(content: bytes) -> list[Sheet]:
         _check_extent(content)
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
         return [
-            Sheet(sheet.name, lines(sheet.name))
+            _Sheet(sheet.name, lines(sheet.name))
             for sheet in workbook.sheets_metadata
             if sheet.visible == SheetVisibleEnum.Visible and sheet.typ == SheetTypeEnum.WorkSheet
         ]
@@ -118,7 +194,7 @@ def _worksheets(content: bytes) -> list[Sheet]:
 
 
 def _check_extent(content: bytes) -> None:
-    """One stray cell in the far corner of an XLSX sheet would cost hundreds of gigabytes."""
+    """Raise if an XLSX sheet is too large to load. One stray cell can cost hundreds of gigabytes."""
     if not zipfile.is_zipfile(io.BytesIO(content)):
         return
     with zipfile.ZipFile(io.BytesIO(content)) as parts:
@@ -126,169 +202,111 @@ def _check_extent(content: bytes) -> None:
             with parts.open(name) as part:
                 last = _LAST_CELL.search(part.read(4096))
             if last:
-                columns = sum(26**place * (letter - ord("@")) for place, letter in enumerate(last[1][::-1]))
-                if columns * int(last[2]) > MAX_CELLS:
+                columns = sum(
+                    26**position * (letter - ord("@")) for position, letter in enumerate(last[1][::-1])
+                )
+                if columns * int(last[2]) > _MAX_CELLS:
                     cell = (last[1] + last[2]).decode()
                     raise SetupError(f"a sheet reaches to cell {cell}; delete the unused rows and columns")
 
 
-MAX_BYTES = 512 << 20
-_HEADER_LINES = 100  # among which the header must be
-_INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # the row numbers that pandas and R add
-
-Headings = Mapping[str, Sequence[str]]
-"""The spellings of each known column, best first: in lower case, and with letters and digits only."""
-
-
-class Line(NamedTuple):
-    """One line's cells as the file has them; `cells` gives them meaning. Those it lacks are None."""
-
-    number: int
-    known: dict[str, object]
-    others: dict[str, object]
-    """By heading."""
-
-
-@dataclass(frozen=True)
-class Spreadsheet:
-    known: dict[str, str]
-    """The heading of each known column that the table has."""
-    others: tuple[str, ...]
-    lines: Iterator[Line]
-    unread_sheets: tuple[str, ...]
-    """A workbook's other sheets that seem to hold a table."""
-
-
-@contextmanager
-def open_spreadsheet(
-    location: Location, title: str, headings: Headings, keys: Sequence[str]
-) -> Iterator[Spreadsheet]:
-    """Read a CSV, TSV, XLSX or Parquet file, told apart by content.
-
-    Its header names one of the `keys` (best first) and another column. A `SetupError`, from here or from the
-    block, begins with the `title` and the location.
-    """
-    try:
-        if (entry := location.entry()) is None:
-            raise SetupError("there is no such file")
-        if entry.size > MAX_BYTES:
-            raise SetupError(f"it is larger than {MAX_BYTES >> 20} MiB; keep only the columns that you need")
-        yield _spreadsheet(sheets(location.read()), headings, keys)
-    except (SetupError, StorageError) as error:
-        raise SetupError(f"{title} {location}: {error}") from None
-
-
-@contextmanager
-def on_line(number: int) -> Iterator[None]:
-    try:
-        yield
-    except SetupError as error:
-        raise SetupError(f"line {number}: {error}") from None
-
-
-class _Header(NamedTuple):
-    doubt: tuple[bool, int]
-    """Whether it has only one known column, as a title may have, and the place of its key."""
-    line: int
-    texts: list[str]
-    body: Sheet
-
-
-def _spreadsheet(candidates: Sequence[Sheet], headings: Headings, keys: Sequence[str]) -> Spreadsheet:
-    headers = [header for sheet in candidates if (header := _header_of(sheet, headings, keys))]
+def _find_table(candidates: Sequence[_Sheet], headings: Headings, keys: Sequence[str]) -> Spreadsheet:
+    """Return the table under the likeliest header in any of the grids."""
+    headers = [header for sheet in candidates if (header := _find_header(sheet, headings, keys))]
     if not headers:
         raise SetupError(
             f"no line names the columns; add a header with {' or '.join(keys)}, and others such as "
             + ", ".join(column for column in headings if column not in keys)
         )
-    header = min(headers, key=lambda header: (header.doubt, header.line))
-    if len(rivals := [repr(h.body.name) for h in headers if h.body.name and h.doubt == header.doubt]) > 1:
-        raise SetupError(
-            f"the sheets {' and '.join(rivals)} each hold a table; join them, or hide all but one"
-        )
+    header = min(headers, key=lambda header: (header.rank, header.line))
+    if len(tied := [repr(h.body.name) for h in headers if h.body.name and h.rank == header.rank]) > 1:
+        raise SetupError(f"the sheets {' and '.join(tied)} each hold a table; join them, or hide all but one")
     with on_line(header.line):
         known = _known_columns(header.texts, headings)
     others = _other_columns(header.texts, set(known.values()))
     return Spreadsheet(
-        known={column: header.texts[place] for column, place in known.items()},
+        known={column: header.texts[position] for column, position in known.items()},
         others=tuple(others),
         lines=_lines(header, known, others),
         unread_sheets=tuple(h.body.name for h in headers if h.body.name and h is not header),
     )
 
 
-def _header_of(sheet: Sheet, headings: Headings, keys: Sequence[str]) -> _Header | None:
-    """The first of the sheet's likeliest headers."""
+def _find_header(sheet: _Sheet, headings: Headings, keys: Sequence[str]) -> _Header | None:
+    """Return the likeliest header among a sheet's first lines, or None. The earliest wins a tie."""
     top, fault = [], None
     try:
         for line in islice(sheet.lines, _HEADER_LINES):
             top.append(line)
-    except MisquotedError as error:
-        fault = error  # it matters only if this proves to be the right delimiter
+    except _QuotingError as error:
+        fault = error  # It is raised only if this proves to be the right delimiter.
 
-    def rest() -> Iterator[RawLine]:
+    def rest() -> Iterator[_RawLine]:
         if fault:
             raise fault
         yield from sheet.lines
 
     found = []
-    for place, (number, row) in enumerate(top, 1):
+    for position, (number, row) in enumerate(top, 1):
         texts = [cells.text(cell) for cell in row]
-        plain = set(map(_plain, texts))
+        plain = set(map(_simplify_heading, texts))
         known = {column for column, spellings in headings.items() if plain.intersection(spellings)}
         ranks = [rank for rank, key in enumerate(keys) if key in known]
         if ranks and sum(map(bool, texts)) > 1:
-            body = Sheet(sheet.name, chain(top[place:], rest()))
+            body = _Sheet(sheet.name, chain(top[position:], rest()))
             found.append(_Header((len(known) < 2, ranks[0]), number, texts, body))
-    return min(found, key=lambda header: header.doubt, default=None)
+    return min(found, key=lambda header: header.rank, default=None)
 
 
-def _plain(heading: str) -> str:
-    """A heading without its case, its punctuation, or a unit or remark in brackets."""
+def _simplify_heading(heading: str) -> str:
+    """Return a heading in lower case, without punctuation or a unit or remark in brackets."""
     return re.sub(r"\(.*\)|\[.*\]|[\W_]", "", heading).lower()
 
 
 def _known_columns(texts: Sequence[str], headings: Headings) -> dict[str, int]:
-    plain = [_plain(text) for text in texts]
+    """Return the position in the header of each known column that it has."""
+    plain = [_simplify_heading(text) for text in texts]
     columns = {}
     for column, spellings in headings.items():
         best = next((spelling for spelling in spellings if spelling in plain), None)
-        places = [place for place, heading in enumerate(plain) if heading == best]
-        if len(places) > 1:
-            twins = " and ".join(repr(texts[place]) for place in places)
-            raise SetupError(f"{twins} could each be the {column}; rename all but one")
-        if places:
-            columns[column] = places[0]
+        positions = [position for position, heading in enumerate(plain) if heading == best]
+        if len(positions) > 1:
+            duplicates = " and ".join(repr(texts[position]) for position in positions)
+            raise SetupError(f"{duplicates} could each be the {column}; rename all but one")
+        if positions:
+            columns[column] = positions[0]
     return columns
 
 
 def _other_columns(texts: Sequence[str], known: set[int]) -> dict[str, int]:
-    """A heading that comes again gets a number: `date`, `date_2`."""
+    """Return the position of each other column by its heading. Repeats are numbered: `date`, `date_2`."""
     columns: dict[str, int] = {}
-    for place, text in enumerate(texts):
-        if place not in known and not _INDEX.fullmatch(text):
-            name, count = " ".join(text.split()), 1
+    for position, text in enumerate(texts):
+        if position not in known and not _INDEX_HEADING.fullmatch(text):
+            heading = " ".join(text.split())
+            name, count = heading, 1
             while name in columns or (count > 1 and name in texts):
                 count += 1
-                name = f"{' '.join(text.split())}_{count}"
-            columns[name] = place
+                name = f"{heading}_{count}"
+            columns[name] = position
     return columns
 
 
 def _lines(header: _Header, known: dict[str, int], others: dict[str, int]) -> Iterator[Line]:
+    """Yield the lines beneath a header, skipping empty ones."""
     width = len(header.texts)
     for number, row in header.body.lines:
         texts = [cells.text(cell) for cell in row]
-        if not any(texts) or texts == header.texts:  # files joined end to end repeat their header
+        if not any(texts) or texts == header.texts:  # Concatenated files repeat their header.
             continue
         if extra := next(filter(None, texts[width:]), None):
             raise SetupError(
-                f"line {number}: {extra!r} lies beyond the last column; "
+                f"line {number}: {extra!r} is beyond the last column; "
                 "quote any value that holds the delimiter"
             )
         row = [*row, *[None] * (width - len(row))]
         yield Line(
             number,
-            {column: row[place] for column, place in known.items()},
-            {heading: row[place] for heading, place in others.items()},
+            {column: row[position] for column, position in known.items()},
+            {heading: row[position] for heading, position in others.items()},
         )

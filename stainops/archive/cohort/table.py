@@ -1,10 +1,10 @@
-"""The cohort table: what the user knows about each slide, or about each patient."""
+"""Reading cohort tables, which give the user's metadata for each slide or for each patient."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stainops.archive.cohort import cells
-from stainops.archive.cohort.spreadsheet import Line, Spreadsheet, on_line, open_spreadsheet
+from stainops.archive.cohort.spreadsheet import Line, on_line, open_spreadsheet
 from stainops.errors import some
 from stainops.notices import notify
 from stainops.storage import Location
@@ -20,12 +20,14 @@ HEADINGS = {
     "stain": ("stain", "staining"),
     "split": ("split",),
 }  # fmt: skip
+"""The accepted headings of each column that has a role, best first."""
 FACTS = ("centre", "patient", "label", "mpp", "stain", "split")
+"""The columns with a role that describe a slide, as opposed to naming it."""
 
 
 @dataclass(frozen=True, slots=True)
 class CohortRow:
-    """One line of the table. What it leaves empty is None, or is not among its other `columns`."""
+    """One line of a cohort table. An empty cell is None, or is absent from `columns`."""
 
     line: int
     slide: str | None
@@ -36,20 +38,24 @@ class CohortRow:
     stain: str | None = None
     split: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
+    """The cells of the columns that have no role, by heading."""
 
 
 @dataclass(frozen=True)
 class CohortTable:
+    """The parsed rows of one cohort table."""
+
     rows: tuple[CohortRow, ...]
     by_patient: bool = False
-    """A clinical table has no slide column: a row holds for all of its patient's slides."""
+    """Whether the table has no slide column, so that a row applies to all of its patient's slides."""
     name: str = "the cohort table"
+    """The name by which messages refer to the table."""
     varying: frozenset[str] = frozenset()
     """The facts and columns that differ between the patches of a slide, and so are empty in its row."""
 
 
 def read_tables(urls: Sequence[str]) -> list[CohortTable]:
-    """The tables that `--table` names. Raises `SetupError`."""
+    """Read the tables that `--table` names, each once, or raise `SetupError`."""
     locations = list(dict.fromkeys(map(Location.parse, urls)))
     if len(locations) == 1:
         return [read_table(locations[0])]
@@ -57,39 +63,37 @@ def read_tables(urls: Sequence[str]) -> list[CohortTable]:
 
 
 def read_table(location: Location, name: str = "the cohort table") -> CohortTable:
+    """Read one cohort table, which notices will call `name`, or raise `SetupError`."""
     with open_spreadsheet(location, "cohort table", HEADINGS, keys=("slide", "patient")) as sheet:
-        return cohort_table(sheet, list(sheet.lines), name)
-
-
-def cohort_table(sheet: Spreadsheet, lines: Sequence[Line], name: str) -> CohortTable:
-    """The meaning of any table's cohort columns. Its other known columns are the caller's to read."""
-    for title in sheet.unread_sheets:
-        notify(f"the sheet {title!r} of {name} is not read; save it as a table of its own")
-    splits = {value for line in lines if (value := cells.other(line.known.get("split")))}
-    if splits and not any(map(cells.names_a_split, splits)):
-        notify(
-            f"the split column of {name} holds {some(sorted(splits))}, not train, val or test; "
-            "it is kept like any other column, and is not obeyed"
-        )
-        for line in lines:
-            line.others[sheet.known["split"]] = line.known.pop("split")
-    rows = tuple(row for row in map(cohort_row, lines) if row != CohortRow(row.line, None))
+        lines = list(sheet.lines)
+        for title in sheet.unread_sheets:
+            notify(f"the sheet {title!r} of {name} is not read; save it as a table of its own")
+        splits = {value for line in lines if (value := cells.other(line.known.get("split")))}
+        if splits and not any(map(cells.names_a_split, splits)):
+            notify(
+                f"the split column of {name} holds {some(sorted(splits))}, not train, val or test; "
+                "it is kept like any other column, and does not set the splits"
+            )
+            for line in lines:
+                line.others[sheet.known["split"]] = line.known.pop("split")
+        rows = tuple(row for row in map(cohort_row, lines) if row != CohortRow(row.line, None))
     if not rows:
         notify(f"{name} has no rows beneath its header")
     return CohortTable(rows, "slide" not in sheet.known, name)
 
 
 def cohort_row(line: Line) -> CohortRow:
-    given = line.known.get
+    """Parse one line of a table, or raise `SetupError` with its line number."""
+    known = line.known.get
     with on_line(line.number):
         return CohortRow(
             line.number,
-            slide=cells.name(given("slide"), "slide"),
-            centre=cells.name(given("centre"), "centre"),
-            patient=cells.name(given("patient"), "patient"),
-            label=cells.name(given("label"), "label"),
-            mpp=cells.mpp(given("mpp")),
-            stain=cells.name(given("stain"), "stain"),
-            split=cells.split(given("split")),
+            slide=cells.name(known("slide"), "slide"),
+            centre=cells.name(known("centre"), "centre"),
+            patient=cells.name(known("patient"), "patient"),
+            label=cells.name(known("label"), "label"),
+            mpp=cells.mpp(known("mpp")),
+            stain=cells.name(known("stain"), "stain"),
+            split=cells.split(known("split")),
             columns={name: value for name, cell in line.others.items() if (value := cells.other(cell))},
         )

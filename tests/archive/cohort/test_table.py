@@ -102,7 +102,7 @@ FAULTS = {
     "no line names the columns": "001.svs,Zürich\n",
     "line 2 is not UTF-8.*Windows-1252.*CSV UTF-8": CLEAN.encode("cp1252"),
     "line 1 is not UTF-8.*UTF-16": CLEAN.encode("utf-16"),
-    "line 2: '2527' lies beyond the last column": CLEAN.replace("0.2527", "0,2527"),
+    "line 2: '2527' is beyond the last column": CLEAN.replace("0.2527", "0,2527"),
     "line 2: the mpp '40' looks like a magnification": CLEAN.replace("0.2527", "40"),
     "line 2: the mpp '65' is not a number from 0.05 to 64": CLEAN.replace("0.2527", "65"),
     "line 3: the split 'tset' is not train, val or test": "slide,split\na,train\nb,tset\n",
@@ -176,7 +176,7 @@ def test_a_split_column_of_another_kind_is_only_kept(table, caplog):
         (None, {"split": "0"}),
         (None, {"split": "1"}),
     ]
-    assert "is not obeyed" in caplog.messages[0]
+    assert "does not set the splits" in caplog.messages[0]
 
 
 @pytest.mark.parametrize(
