@@ -24,17 +24,22 @@ from stainops.stains.profile import StainProfile
 from stainops.stains.vectors import unit
 from stainops.storage import Location
 
-TARGET = Path(__file__).parents[1] / "stainops" / "stains" / "references.json"
-SLIDES = {"balanced": (2, 2), "blue": (3, 1), "red": (1, 3)}  # weights in haematoxylin's hue and in eosin's
-# All three are heavily stained, and at full strength nuclei lose their texture to black.
+OUTPUT = Path(__file__).parents[1] / "stainops" / "stains" / "references.json"
+# Each slide has one weight for the hue of haematoxylin, and one for that of eosin.
+SLIDES = {"balanced": (2, 2), "blue": (3, 1), "red": (1, 3)}
+# All three slides are heavily stained. Their strengths are scaled down, or nuclei would be nearly black
+# and lose their texture.
 P99_SHARE = 0.7
 STRUCTURE_SHARES = np.array([0.56, 0.43])  # of nuclei and of stroma
-STRUCTURE_WEIGHTS = np.array([[1, 1], [1, 0], [1, 1]])[:, None]  # the blue slide has no pink stroma
+STRUCTURE_WEIGHTS = np.array([[1, 1], [1, 0], [1, 1]])[:, None]  # The blue slide has no pink stroma.
 
 
 def blend(slides: Sequence[Crops], method: Method) -> StainProfile:
-    """Means of the slides' profiles, and the Lab of the slides once they have that look."""
-    profiles = [fit_crops(patches, Fitting(method=method))[0] for patches in slides]
+    """Return one method's reference: a weighted mean of the slides' profiles.
+
+    Its CIELAB statistics are measured on the slides after they are normalised to that mean.
+    """
+    profiles = [fit_crops(crops, Fitting(method=method))[0] for crops in slides]
     weights = np.array(list(SLIDES.values()))[:, None]
     structures = np.array([profile.structures for profile in profiles])
     blended = StainProfile(
@@ -47,8 +52,8 @@ def blend(slides: Sequence[Crops], method: Method) -> StainProfile:
         method=method,
     )
     moments = [
-        lab_moments(ColourMap(profile, blended).normalize(patches.native.colours(100_000)[None])[0])
-        for profile, patches in zip(profiles, slides, strict=True)
+        lab_moments(ColourMap(profile, blended).normalize(crops.native.colours(100_000)[None])[0])
+        for profile, crops in zip(profiles, slides, strict=True)
     ]
     return StainProfile(**blended.model_dump(exclude_unset=True) | {"lab": np.mean(moments, axis=0)})
 
@@ -57,7 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for name in SLIDES:
         parser.add_argument(name, help="a slide's path or URL")
-    parser.add_argument("--output", type=Path, default=TARGET)
+    parser.add_argument("--output", type=Path, default=OUTPUT)
     arguments = parser.parse_args()
     entries = [Location.parse(getattr(arguments, name)).entry() for name in SLIDES]
     slides = [assess(open_slide([entry]), Fitting()).crops for entry in entries]

@@ -1,4 +1,4 @@
-"""What all of our pydantic models start from: frozen values, and values that a user gives."""
+"""The base classes and field types of the package's pydantic models."""
 
 import os
 from collections.abc import Iterable
@@ -10,34 +10,40 @@ from stainops.errors import SetupError
 
 
 class Frozen(BaseModel):
+    """An immutable model."""
+
     model_config = ConfigDict(frozen=True)
 
     def replace(self, *parts: "Frozen", **fields: Any) -> Self:
-        """A copy that takes the fields of `parts`, and then `fields`."""
+        """Return a copy updated with all fields of `parts` and then with `fields`, without validation."""
         return self.model_copy(update={name: value for part in parts for name, value in part} | fields)
 
     @classmethod
     def part_of(cls, whole: "Frozen") -> Self:
-        """These fields alone, of a model that has more."""
+        """Return an instance that copies this class's fields from `whole`, a model that has more fields."""
         return cast(Self, cls.model_construct(**{name: getattr(whole, name) for name in cls.model_fields}))
 
 
 class Options(Frozen):
-    """Values that a user gives. The command line makes an option of each field."""
+    """A model of values that a user supplies. The command line makes an option of each field."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @classmethod
     def checked(cls, **values: Any) -> Self:
-        """Build from a user's values, with one plain line for any that is wrong."""
+        """Build the model from a user's values, and raise a one-line `SetupError` if any is invalid."""
         try:
             return cls(**values)
         except ValidationError as error:
-            faults = (
-                ": ".join([*map(str, fault["loc"][:1]), fault["msg"].removeprefix("Value error, ")])
-                for fault in error.errors()
-            )
-            raise SetupError("; ".join(faults)) from None
+            raise SetupError(describe_invalid(error)) from None
+
+
+def describe_invalid(error: ValidationError) -> str:
+    """Return one line that names each invalid field and says what is wrong with it."""
+    return "; ".join(
+        ": ".join([*map(str, fault["loc"][:1]), fault["msg"].removeprefix("Value error, ")])
+        for fault in error.errors()
+    )
 
 
 def _as_text(value: Any) -> Any:
@@ -45,11 +51,11 @@ def _as_text(value: Any) -> Any:
 
 
 def _as_texts(value: Any) -> Any:
-    several = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    return [] if value is None else list(map(_as_text, several))
+    values = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return [] if value is None else list(map(_as_text, values))
 
 
 Text = Annotated[str, BeforeValidator(_as_text)]
-"""It may be given as a path."""
+"""A string field that also accepts a path object."""
 Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts, json_schema_input_type=str | list[str] | None)]
-"""It may be given as one text or path, as several, or as None."""
+"""A field for a tuple of strings that accepts one string or path, an iterable of them, or None."""

@@ -1,4 +1,4 @@
-"""The map from a slide's pixels to its concentrations and to the reference's colours."""
+"""The map from a slide's pixels to its stain concentrations and to the reference's colours."""
 
 import math
 from collections.abc import Sequence
@@ -13,30 +13,28 @@ from stainops.settings import Match
 from stainops.stains.density import RGB, Matrix
 from stainops.stains.formulas import Pixel, Value
 from stainops.stains.gamut import Gamut, foreignness
-from stainops.stains.kernel import Kernel, jittered_rgb
+from stainops.stains.kernel import Kernel, jitter_rgb
 from stainops.stains.matches import Matcher
-from stainops.stains.matches.p99 import P99, bounded
+from stainops.stains.matches.p99 import P99, limit_gains
 from stainops.stains.matches.reinhard import Reinhard
 from stainops.stains.matches.structures import Structures
 from stainops.stains.profile import StainProfile
 
-__all__ = ["ColourMap", "Match"]
-
 AnyPlanes = Any  # (..., c, y, x): a NumPy array, or a torch tensor on any device
 Jitter = NDArray[np.float64]
-"""(2, 2), or (n, 2, 2) for n images: a linear map of haematoxylin and eosin, at the reference's strengths."""
+"""A linear map of the two concentrations at the reference's strengths: (2, 2), or (n, 2, 2) for n images."""
 
 MATCHERS: dict[Match, type[Matcher]] = {"structures": Structures, "p99": P99, "reinhard": Reinhard}
 WHITE = np.full(3, 255.0)
 
 
 class ColourMap:
-    """Takes a slide with `profile` to the look of `reference`. Every output is a function of one pixel.
+    """The per-pixel map from a slide with `profile` to its concentrations and the colours of `reference`.
 
-    With no `match`, it is structures, unless a profile holds only P99.
+    The default `match` is "structures", or "p99" if either profile has no `structures`.
 
     `fill`, `separate` and `normalize` are compiled, and take (y, x, 3) NumPy pixels. The other methods take
-    and give `AnyPlanes`, in the library and on the device of their input.
+    (..., c, y, x) NumPy arrays or torch tensors, and return the same kind on the same device.
     """
 
     def __init__(self, profile: StainProfile, reference: StainProfile, match: Match | None = None) -> None:
@@ -47,58 +45,64 @@ class ColourMap:
             "p99" if profile.structures is None or reference.structures is None else "structures"
         )
         self._matcher = MATCHERS[self.match].between(profile, reference)
-        self._kernel = Kernel.of(profile)
-        self._gain = bounded(reference.p99[:2] / profile.p99[:2])
+        self._kernel = Kernel.from_profile(profile)
+        self._gain = limit_gains(reference.p99[:2] / profile.p99[:2])
         self.channels: int = profile.matrix.shape[1]
         self.flags = ("gain bounded",) if self._matcher.is_bounded else ()
 
     def fill(self, rgb: RGB, left: int, concentrations: NDArray[np.float16], normalized: RGB) -> None:
-        """Map `rgb`, from column `left` on, into the top left corners of two (c, y, x) arrays.
+        """Write the concentrations and normalised colours of `rgb` into two existing (c, y, x) arrays.
 
-        An array with no channels is skipped.
+        Pixels are read from column `left` on, and written to each array's top left corner. An array with no
+        channels is skipped.
         """
         self._kernel.fill(self._matcher, rgb, left, concentrations, normalized)
 
     def separate(self, rgb: RGB) -> NDArray[np.float32]:
-        """(y, x, channels) concentrations, unrounded."""
+        """Return (y, x, channels) float32 concentrations, without the rounding that stored ones get."""
         return self._kernel.separate(rgb, self.channels)
 
     def normalize(self, rgb: RGB) -> RGB:
-        """(y, x, 3) pixels in the reference's colours."""
+        """Return (y, x, 3) pixels in the reference's colours."""
         planes = np.empty((3, *rgb.shape[:2]), np.uint8)
         self.fill(rgb, 0, np.empty((0, *rgb.shape[:2]), np.float16), planes)
         return np.stack(list(planes), axis=-1)
 
     def normalize_planes(self, raw: AnyPlanes) -> AnyPlanes:
-        """`normalize`, for uint8 planes, to within a level."""
-        return _seen_through(self._matcher.recolour(self._densities(raw)), WHITE.tolist())
+        """Return uint8 planes in the reference's colours. They equal those of `normalize` within 1 level."""
+        return _transmit(self._matcher.recolour(self._raw_densities(raw)), WHITE.tolist())
 
     def paint(self, concentrations: AnyPlanes) -> AnyPlanes:
-        """Normalised RGB from stored concentrations. Without a residual, all of it is taken for H&E."""
-        red, green, blue = _mixed(self._profile.matrix, _channels(concentrations))
+        """Return normalised RGB planes, computed from stored concentrations.
+
+        Without a residual channel pigments cannot be recognised, so every pixel is painted as H&E.
+        """
+        red, green, blue = _multiply(self._profile.matrix, _channels(concentrations))
         recolour = self._matcher.recolour if self.channels == 3 else self._matcher.repaint
-        return _seen_through(recolour((red, green, blue)), WHITE.tolist())
+        return _transmit(recolour((red, green, blue)), WHITE.tolist())
 
     def scale(self, concentrations: AnyPlanes) -> AnyPlanes:
-        """Float32 concentrations, with the two stains at the reference's strengths."""
-        return _remapped(np.diag(self._gain), concentrations)
+        """Return float32 concentrations with the two stains scaled to the reference's strengths."""
+        return _remap_stains(np.diag(self._gain), concentrations)
 
     def jitter_concentrations(self, concentrations: AnyPlanes, jitter: Jitter) -> AnyPlanes:
-        """Float32 concentrations, still at the slide's own strengths. A residual is left alone."""
-        return _remapped(self._at_own_strengths(jitter), concentrations)
+        """Apply `jitter` to concentrations, keeping the slide's scale and leaving any residual unchanged."""
+        return _remap_stains(self._at_slide_strengths(jitter), concentrations)
 
     def jitter_normalized(self, normalized: AnyPlanes, jitter: Jitter) -> AnyPlanes:
-        """Normalised RGB, had its stains been `jitter` times what they are."""
-        return _jittered(normalized, WHITE, self._reference, jitter)
+        """Return normalised RGB planes as they would look with their concentrations mapped by `jitter`."""
+        return _jitter_planes(normalized, WHITE, self._reference, jitter)
 
     def jitter_raw(self, raw: AnyPlanes, jitter: Jitter) -> AnyPlanes:
-        """RGB as scanned, had its stains been `jitter` times what they are."""
-        return _jittered(raw, self._profile.white, self._profile, self._at_own_strengths(jitter))
+        """Return scanned RGB planes as they would look with their concentrations mapped by `jitter`."""
+        return _jitter_planes(raw, self._profile.white, self._profile, self._at_slide_strengths(jitter))
 
-    def _at_own_strengths(self, jitter: Jitter) -> Jitter:
+    def _at_slide_strengths(self, jitter: Jitter) -> Jitter:
+        """Convert a jitter of concentrations at the reference's strengths to one at the slide's."""
         return jitter * self._gain / self._gain[:, None]
 
-    def _densities(self, raw: AnyPlanes) -> Pixel:
+    def _raw_densities(self, raw: AnyPlanes) -> Pixel:
+        """Return the optical densities of scanned RGB planes, with any black padding counted as glass."""
         red, green, blue = _densities(raw, self._profile.white)
         if not self._profile.padded:
             return red, green, blue
@@ -106,33 +110,38 @@ class ColourMap:
         return red * scanned, green * scanned, blue * scanned
 
 
-def _jittered(rgb: AnyPlanes, white: Matrix, profile: StainProfile, jitter: Jitter) -> AnyPlanes:
-    """Only the change is painted on, and only on what the two stains can have coloured."""
+def _jitter_planes(rgb: AnyPlanes, white: Matrix, profile: StainProfile, jitter: Jitter) -> AnyPlanes:
+    """Add to RGB planes the change in density that `jitter` causes, except where colours are not H&E."""
     stains, gamut = profile.matrix[:, :2], Gamut.around(profile.structures)
     change = stains @ (jitter - np.eye(2)) @ np.linalg.pinv(stains)
     if isinstance(rgb, np.ndarray) and rgb.ndim == 3:
-        return jittered_rgb(rgb, white, gamut, change)
+        return jitter_rgb(rgb, white, gamut, change)
     density = _densities(rgb, white)
     stained = 1 - foreignness(gamut, density)
-    return _seen_through([added * stained for added in _mixed(change, density)], _channels(rgb))
+    return _transmit([added * stained for added in _multiply(change, density)], _channels(rgb))
 
 
-def _remapped(matrix: Matrix, concentrations: AnyPlanes) -> AnyPlanes:
+def _remap_stains(matrix: Matrix, concentrations: AnyPlanes) -> AnyPlanes:
+    """Multiply the haematoxylin and eosin planes by a (2, 2) `matrix`, and keep any residual plane."""
     channels = _channels(concentrations)
-    return _stacked([*_mixed(matrix, channels[:2]), *channels[2:]])
+    return _stack([*_multiply(matrix, channels[:2]), *channels[2:]])
 
 
 def _channels(planes: AnyPlanes) -> Sequence[Value]:
+    """Split (..., c, y, x) planes into c float32 arrays."""
     xp = array_namespace(planes)
     return xp.unstack(xp.astype(planes, xp.float32, copy=False), axis=-3)
 
 
-def _stacked(channels: Sequence[Value]) -> AnyPlanes:
+def _stack(channels: Sequence[Value]) -> AnyPlanes:
     return array_namespace(*channels).stack(channels, axis=-3)
 
 
-def _mixed(matrix: NDArray[np.floating], channels: Sequence[Value]) -> list[Value]:
-    """`matrix`, or one for each image, times each pixel. BLAS would start threads in each loader worker."""
+def _multiply(matrix: NDArray[np.floating], channels: Sequence[Value]) -> list[Value]:
+    """Multiply each pixel by `matrix`, which may also be a stack of one matrix for each image.
+
+    The product is written out because BLAS would start threads in each data loader worker.
+    """
     weights = np.moveaxis(matrix, (-2, -1), (0, 1))[..., None, None].astype(np.float32)
     rows = array_namespace(*channels).asarray(weights, device=device(channels[0]))
     return [sum(weight * channel for weight, channel in zip(row, channels, strict=True)) for row in rows]
@@ -144,7 +153,9 @@ def _densities(rgb: AnyPlanes, white: Matrix) -> Pixel:
     return tuple(xp.log10(glass / channel.clip(1, glass)) for glass, channel in pairs)
 
 
-def _seen_through(densities: Sequence[Value], light: Sequence[Value]) -> AnyPlanes:
+def _transmit(densities: Sequence[Value], light: Sequence[Value]) -> AnyPlanes:
+    """Return the uint8 planes that result when `light` passes through these optical densities."""
     xp = array_namespace(*densities)
-    passed = [xp.exp(-math.log(10) * over) * under for over, under in zip(densities, light, strict=True)]
-    return xp.astype((_stacked(passed) + 0.5).clip(0, 255), xp.uint8)
+    pairs = zip(densities, light, strict=True)
+    passed = [xp.exp(-math.log(10) * density) * level for density, level in pairs]
+    return xp.astype((_stack(passed) + 0.5).clip(0, 255), xp.uint8)

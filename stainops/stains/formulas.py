@@ -1,10 +1,10 @@
-"""Arithmetic on one pixel, written once for compiled loops, NumPy and torch.
+"""Building blocks for per-pixel arithmetic that is written once and runs under Numba, NumPy and torch.
 
-A formula uses operators and the functions here, and never branches. So a value may be one number in a loop
-that the compiler turns into SIMD, or a whole plane of any array library. Constants are float32, since a
-Python float would make compiled code work in double precision.
+A formula uses only operators and the functions here, and never branches. Each value may therefore be one
+number in a loop that the compiler vectorises, or a whole plane of any array library. Constants are float32,
+because a Python float would make compiled code work in double precision.
 
-Numba, as every inner loop uses it.
+`formula` marks such a function, and `compiler` makes the decorator for the package's compiled loops.
 """
 
 import zlib
@@ -18,7 +18,7 @@ from numba import njit
 from numba.extending import overload, register_jitable
 from numpy.typing import ArrayLike
 
-Value = Any
+Value = Any  # one float32 in compiled code, or else a whole plane of a NumPy array or torch tensor
 Pixel = tuple[Value, Value, Value]
 Triple = tuple[np.float32, np.float32, np.float32]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -28,11 +28,30 @@ ZERO, ONE, HUGE = np.array([0, 1, 1e30], np.float32)
 
 
 def formula(function: Function) -> Function:
-    """Let compiled loops call a function, which stays plain Python for everything else."""
+    """Let Numba-compiled code call and inline a function, which stays plain Python for other callers."""
     return register_jitable(forceinline=True, **FAST)(function)
 
 
+def compiler(dependencies: Iterable[Path] = (), **options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Return a decorator like `njit(**options)` that caches compiled code on disk where possible.
+
+    Numba invalidates its cache only when the function's own file changes. `dependencies` are the other source
+    files that the compiled code is built from. Their checksum becomes part of the cache's name.
+    """
+    version = zlib.crc32(b"".join(path.read_bytes() for path in sorted(dependencies)))
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        function.__qualname__ += f"_{version:x}"
+        try:
+            return njit(cache=True, nogil=True, **options)(function)
+        except RuntimeError:  # Numba cannot cache in a read-only install with no home folder.
+            return njit(nogil=True, **options)(function)
+
+    return decorate
+
+
 def triple(values: ArrayLike) -> Triple:
+    """Convert three numbers to a tuple of float32 scalars, which compiled code and formulas can take."""
     first, second, third = np.asarray(values, np.float32)
     return first, second, third
 
@@ -61,33 +80,17 @@ def dot(pixel: Pixel, weights: Triple) -> Value:
 
 
 @formula
-def mix(first: Pixel, of_first: Value, second: Pixel, of_second: Value) -> Pixel:
+def mix(first: Pixel, first_weight: Value, second: Pixel, second_weight: Value) -> Pixel:
+    """Return the weighted sum of two pixels."""
     return (
-        first[0] * of_first + second[0] * of_second,
-        first[1] * of_first + second[1] * of_second,
-        first[2] * of_first + second[2] * of_second,
+        first[0] * first_weight + second[0] * second_weight,
+        first[1] * first_weight + second[1] * second_weight,
+        first[2] * first_weight + second[2] * second_weight,
     )
 
 
 @formula
 def ease(value: Value) -> Value:
-    """0 below 0 and 1 above 1, with no corner between."""
-    share = clip(value, ZERO, ONE)
-    return share * share * (np.float32(3) - share - share)
-
-
-def compiler(sources: Iterable[Path] = (), **options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """A decorator like `njit`. It keeps the compiled code on disk, if there is anywhere to write it.
-
-    Numba watches only a function's own file. Other `sources` that it is made from go into its cache's name.
-    """
-    version = zlib.crc32(b"".join(path.read_bytes() for path in sorted(sources)))
-
-    def compiled(function: Callable[..., Any]) -> Any:
-        function.__qualname__ += f"_{version:x}"
-        try:
-            return njit(cache=True, nogil=True, **options)(function)
-        except RuntimeError:  # a read-only install, and no home folder
-            return njit(nogil=True, **options)(function)
-
-    return compiled
+    """Return the smoothstep of a value: 0 below 0, 1 above 1, and a smooth S-curve in between."""
+    fraction = clip(value, ZERO, ONE)
+    return fraction * fraction * (np.float32(3) - fraction - fraction)

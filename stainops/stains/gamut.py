@@ -1,7 +1,8 @@
-"""The colours that a slide's two stains can give, and how far outside them a pixel lies.
+"""The gamut of a slide: the colours that its two stains can produce. A pixel outside it is "foreign".
 
-Both dyes absorb green most. Carbon, melanin, bile, saffron and most inks do not, so fixed limits find them.
-Blood has the colour of some laboratories' eosin, so it is found as yellower than this slide's own stains.
+Both dyes absorb green most. Carbon, melanin, bile, saffron and most inks do not, so fixed limits detect them.
+Blood has the colour of some laboratories' eosin, so it is detected as being yellower than this slide's
+stains.
 """
 
 from typing import NamedTuple, Self
@@ -12,35 +13,41 @@ from stainops.stains.density import Floats, Matrix
 from stainops.stains.formulas import HUGE, ONE, ZERO, Pixel, Triple, Value, clip, dot, ease, formula, triple
 from stainops.stains.vectors import unit
 
-# Each measure is a share of the pixel's total density, and the pixel turns foreign between two values of it.
-GREENNESS = np.array([0.25, 1, -0.25])  # haematoxylin absorbs less green than eosin, and more red
-GREEN_LIMITS = np.array([0.41, 0.355])  # black has a third
+# Each measure is a weighted sum of a pixel's R, G and B densities, divided by their total. The pixel starts
+# to count as foreign at the first of the measure's limits, and is fully foreign at the second.
+GREENNESS = np.array([0.25, 1, -0.25])  # Haematoxylin absorbs less green than eosin, and more red.
+GREEN_LIMITS = np.array([0.41, 0.355])  # Black has a greenness of 1/3.
 BLUENESS, BLUE_LIMITS = np.array([1, 0, -1]), np.array([0.28, 0.4])
-PLANE_LIMITS = np.array([0.01, 0.07])
-# Optical densities by which a limit must be passed, since the hue of a faint pixel is mostly noise.
+PLANE_LIMITS = np.array([0.01, 0.07])  # of the distance from the slide's stain plane, on its yellow side
+# A limit must be exceeded by this much optical density, because the hue of a faint pixel is mostly noise.
 NOISE, PLANE_NOISE = 0.008, 0.025
 
 
-class Side(NamedTuple):
-    """A side of the gamut, scaled so that the measure is 0 at its first limit and 1 at its second."""
+class _Boundary(NamedTuple):
+    """One boundary of a gamut: a linear measure of colour, scaled to run from 0 to 1 between its limits."""
 
     weights: Triple
     noise: np.float32
 
     @classmethod
-    def of(cls, measure: Floats, limits: Floats, noise: float) -> Self:
+    def from_limits(cls, measure: Floats, limits: Floats, noise: float) -> Self:
         width = limits[1] - limits[0]
         return cls(triple((measure - limits[0]) / width), np.float32(noise / abs(width)))
 
 
 class Gamut(NamedTuple):
-    green: Side
-    blue: Side
-    plane: Side
+    """The three boundaries of H&E colours: too little green absorbed, too blue, and off the stain plane."""
+
+    green: _Boundary
+    blue: _Boundary
+    plane: _Boundary
 
     @classmethod
     def around(cls, structures: Matrix | None) -> Self:
-        """Of a slide whose nuclei and stroma have these (3, 2) densities, or else of any H&E."""
+        """Return the gamut of a slide whose nuclei and stroma have the (3, 2) densities `structures`.
+
+        If `structures` is None, return the gamut of H&E in general.
+        """
         green, blue, yellowness = GREEN_LIMITS, BLUE_LIMITS, np.zeros(3)
         if structures is not None:
             hues = structures / structures.sum(axis=0)
@@ -50,27 +57,30 @@ class Gamut(NamedTuple):
             normal = unit(np.cross(hues[:, 0], hues[:, 1]))
             yellowness = normal * np.sign(normal[2] - normal[1])
         return cls(
-            Side.of(GREENNESS, green, NOISE),
-            Side.of(BLUENESS, blue, NOISE),
-            Side.of(yellowness, PLANE_LIMITS, PLANE_NOISE),
+            _Boundary.from_limits(GREENNESS, green, NOISE),
+            _Boundary.from_limits(BLUENESS, blue, NOISE),
+            _Boundary.from_limits(yellowness, PLANE_LIMITS, PLANE_NOISE),
         )
 
 
 @formula
 def excess(gamut: Gamut, density: Pixel) -> tuple[Value, Value]:
-    """How far a pixel is beyond the colours of any H&E, and of this slide's. 0 is inside, and 1 well out."""
+    """Return how far a pixel lies outside the colours of H&E in general, and outside this slide's stains.
+
+    Each distance is 0 inside the gamut, and 1 or more for a pixel that is clearly foreign.
+    """
     scale = ONE / clip(density[0] + density[1] + density[2], np.float32(0.01), HUGE)
-    beyond_any = _beyond(gamut.green, density) + _beyond(gamut.blue, density)
-    return beyond_any * scale, _beyond(gamut.plane, density) * scale
+    beyond_he = _distance_beyond(gamut.green, density) + _distance_beyond(gamut.blue, density)
+    return beyond_he * scale, _distance_beyond(gamut.plane, density) * scale
 
 
 @formula
 def foreignness(gamut: Gamut, density: Pixel) -> Value:
-    """From 0, for a mixture of the two stains, smoothly to 1."""
-    beyond_any, beyond_own = excess(gamut, density)
-    return ease(beyond_any + beyond_own)
+    """Return 0 for a mixture of the two stains, rising smoothly to 1 for a pixel outside the gamut."""
+    beyond_he, beyond_slide = excess(gamut, density)
+    return ease(beyond_he + beyond_slide)
 
 
 @formula
-def _beyond(side: Side, density: Pixel) -> Value:
-    return clip(dot(density, side.weights) - side.noise, ZERO, HUGE)
+def _distance_beyond(boundary: _Boundary, density: Pixel) -> Value:
+    return clip(dot(density, boundary.weights) - boundary.noise, ZERO, HUGE)

@@ -1,9 +1,8 @@
-"""The fused kernel: one pass from 8-bit pixels to concentrations and normalised RGB.
+"""The compiled loops that turn 8-bit pixels into concentrations, normalised RGB or stain-jittered RGB.
 
-Each row takes three table look-ups a pixel for its optical densities, which then stay in the CPU's
-first cache. Everything after that is straight-line arithmetic, which the compiler turns into SIMD.
-
-Stain jitter of one RGB tile in a single compiled pass, as a data loader needs it.
+Each loop makes one pass over the image, row by row. Three table look-ups per pixel give a row's optical
+densities, which then stay in the CPU's L1 cache. The rest is branch-free arithmetic, which the compiler
+vectorises. `ColourMap` is the interface to these loops.
 """
 
 from pathlib import Path
@@ -23,11 +22,15 @@ from stainops.stains.vectors import with_residual
 # Stored concentrations are float16 multiples of 1/256. That is within 0.002 of the exact value, and
 # the zeros it leaves in the mantissa compress to nothing.
 GRID = 256
-PADDING_LEVEL = 12  # black, after JPEG
+PADDING_LEVEL = 12  # JPEG compression can raise black padding to this level.
 
-_EXPONENT_BIAS = 112 << 10  # float32's bias less float16's, in float16's position
+_EXPONENT_BIAS = 112 << 10  # float32's exponent bias minus float16's, in float16's bit position
 _LOG2_255, _LOG2_10 = np.log2([255, 10], dtype=np.float32)
+# Level 0 counts as 0.25, so that black rounds back to black.
+_DENSITY_OF_LEVEL = np.log10(255 / np.arange(256).clip(0.25)).astype(np.float32)
 
+# The compiled loops inline functions and constants from these files, so a change to any of them must
+# invalidate Numba's cache. Keep whatever a formula reads inside them.
 _HERE = Path(__file__).parent
 compiled = compiler(
     [*(_HERE / f"{name}.py" for name in ("formulas", "gamut", "kernel")), *_HERE.glob("matches/*.py")], **FAST
@@ -37,15 +40,15 @@ Float32 = NDArray[np.float32]
 
 
 class Kernel(NamedTuple):
-    """A slide's profile in the form that compiled code takes."""
+    """A slide's profile as the look-up table and unmixing matrix that the compiled loops take."""
 
     table: Float32  # (3, 256) optical densities
-    padding: int  # a pixel with no level above this is glass
-    unmix: Float32  # (3, 3)
-    floors: Float32  # (3,)
+    padding: int  # A pixel with no level above this counts as glass. It is -1 if the slide is not padded.
+    unmix: Float32  # (3, 3) from optical densities to concentrations
+    floors: Float32  # (3,) the lower bound of each concentration
 
     @classmethod
-    def of(cls, profile: StainProfile) -> Self:
+    def from_profile(cls, profile: StainProfile) -> Self:
         return cls(
             density_table(profile.white).astype(np.float32),
             PADDING_LEVEL if profile.padded else -1,
@@ -56,22 +59,34 @@ class Kernel(NamedTuple):
     def fill(
         self, matcher: Matcher, rgb: RGB, left: int, concentrations: NDArray[np.float16], normalized: RGB
     ) -> None:
-        _fill(self, matcher, _rows(rgb), left, concentrations.view(np.uint16), normalized)
+        """Write the concentrations and normalised colours of `rgb`, as `ColourMap.fill` describes."""
+        _fill(self, matcher, _flatten_rows(rgb), left, concentrations.view(np.uint16), normalized)
 
     def separate(self, rgb: RGB, channels: int) -> Float32:
+        """Return the first `channels` concentrations of (y, x, 3) pixels, as (y, x, channels)."""
         planes = np.empty((channels, *rgb.shape[:2]), np.float32)
-        _separate(self, _rows(rgb), planes)
+        _separate(self, _flatten_rows(rgb), planes)
         return np.stack(list(planes), axis=-1)
 
 
-def _rows(rgb: RGB) -> NDArray[np.uint8]:
-    """(y, 3x), always of one array type, so that the kernel is compiled once."""
-    return np.require(rgb, np.uint8, ["C", "W"]).reshape(rgb.shape[0], 3 * rgb.shape[1])
+def jitter_rgb(planes: RGB, white: Matrix, gamut: Gamut, change: Matrix) -> RGB:
+    """Return (3, y, x) pixels with their stains perturbed, in one pass that is fast enough for a loader.
+
+    Each pixel's optical density gains the (3, 3) matrix `change` times that density. The effect fades to
+    nothing for colours outside `gamut`.
+    """
+    planes = np.require(planes, np.uint8, ["C", "W"])
+    result, table = np.empty_like(planes), density_table(white).astype(np.float32)
+    _jitter(planes, table, _DENSITY_OF_LEVEL, gamut, tuple(map(triple, change)), result)
+    return result
 
 
 @compiled
 def float16_bits(value: float) -> np.uint16:
-    """The float16 nearest to the multiple of 1 / GRID that is nearest to `value`. Numba has no float16."""
+    """Round `value` to a multiple of 1 / GRID, and return the bits of the nearest float16.
+
+    The conversion is done by hand because Numba has no float16.
+    """
     on_grid = np.float32(np.rint(np.float32(value) * np.float32(GRID)) * np.float32(1 / GRID))
     magnitude = np.int32((np.float32(abs(on_grid)).view(np.int32) + 0x1000) >> 13)
     sign = np.int32(0x8000 if on_grid < 0 else 0)
@@ -80,14 +95,19 @@ def float16_bits(value: float) -> np.uint16:
 
 @compiled
 def float16_value(bits: np.uint16) -> np.float32:
-    """The inverse of `float16_bits`."""
+    """Return the number that a float16's bits encode. This is the inverse of `float16_bits`."""
     shifted = np.uint32((np.uint32(bits & 0x8000) << 16) | (np.uint32(bits & 0x7FFF) << 13))
     return np.uint32(shifted).view(np.float32) * np.float32(2.0**112)
 
 
+def _flatten_rows(rgb: RGB) -> NDArray[np.uint8]:
+    """Return (y, x, 3) pixels as a contiguous, writable (y, 3x) array, so that Numba compiles only once."""
+    return np.require(rgb, np.uint8, ["C", "W"]).reshape(rgb.shape[0], 3 * rgb.shape[1])
+
+
 @compiled
-def level_of(density: np.float32) -> np.uint8:
-    """255 * 10^-density, rounded and clipped. The cubic is within 0.03 of a level."""
+def _level_of(density: np.float32) -> np.uint8:
+    """Return the 8-bit level 255 * 10^-density, by a cubic approximation that is within 0.03 of a level."""
     power = min(max(np.float32(_LOG2_255 - _LOG2_10 * density), np.float32(-2)), _LOG2_255)
     whole = np.floor(power)
     part = np.float32(power - whole)
@@ -103,21 +123,21 @@ def _recolour(self: Matcher, density: Pixel) -> Pixel:
 
 
 @overload(_recolour, jit_options=FAST | {"forceinline": True}, strict=False)
-def _recolour_number(self, density):  # type: ignore[no-untyped-def]
-    """Numba knows no methods, so it is given the one of the matcher's class."""
+def _recolour_compiled(self, density):  # type: ignore[no-untyped-def]
+    """Give Numba the `recolour` function of the matcher's class, as compiled code cannot call methods."""
     return self.instance_class.recolour
 
 
 @compiled
 def _look_up(kernel: Kernel, pixels: RGB, densities: Float32) -> None:
-    """Leave the optical densities of a row of pixels in (3, x) `densities`."""
+    """Write the optical densities of one row of interleaved pixels into the (3, x) array `densities`."""
     red, green, blue = densities[0], densities[1], densities[2]
     reds, greens, blues = kernel.table[0], kernel.table[1], kernel.table[2]
     for x in range(len(red)):
-        at = np.uint64(3 * x)  # unsigned, or every look-up tests for a negative index
-        red[x] = reds[pixels[at]]
-        green[x] = greens[pixels[at + np.uint64(1)]]
-        blue[x] = blues[pixels[at + np.uint64(2)]]
+        offset = np.uint64(3 * x)  # An unsigned index spares Numba its test for negative ones.
+        red[x] = reds[pixels[offset]]
+        green[x] = greens[pixels[offset + np.uint64(1)]]
+        blue[x] = blues[pixels[offset + np.uint64(2)]]
     if kernel.padding >= 0:
         r, g, b = reds[kernel.padding], greens[kernel.padding], blues[kernel.padding]
         for x in range(len(red)):
@@ -127,6 +147,7 @@ def _look_up(kernel: Kernel, pixels: RGB, densities: Float32) -> None:
 
 @compiled
 def _unmix(kernel: Kernel, channel: int, densities: Float32, amounts: Float32) -> None:
+    """Write one concentration channel of a row of (3, x) `densities` into `amounts`."""
     red, green, blue = densities[0], densities[1], densities[2]
     (r, g, b), floor = kernel.unmix[channel], kernel.floors[channel]
     for x in range(len(amounts)):
@@ -165,34 +186,23 @@ def _fill(
             for x in range(width):
                 red[x], green[x], blue[x] = _recolour(matcher, (red[x], green[x], blue[x]))
         for channel in range(len(normalized)):
-            source, levels = densities[channel], normalized[channel, y]
+            channel_densities, levels = densities[channel], normalized[channel, y]
             for x in range(width):
-                levels[x] = level_of(source[x])
-
-
-_DENSITY_OF_LEVEL = np.log10(255 / np.arange(256).clip(0.25)).astype(np.float32)  # black stays black
-
-
-def jittered_rgb(planes: RGB, white: Matrix, gamut: Gamut, change: Matrix) -> RGB:
-    """(3, y, x) pixels, each darkened by `change` times its densities, as far as it lies within `gamut`."""
-    planes = np.require(planes, np.uint8, ["C", "W"])
-    result, table = np.empty_like(planes), density_table(white).astype(np.float32)
-    _restain(planes, table, _DENSITY_OF_LEVEL, gamut, tuple(map(triple, change)), result)
-    return result
+                levels[x] = _level_of(channel_densities[x])
 
 
 @compiled
-def _restain(
-    planes: RGB, table: Float32, of_level: Float32, gamut: Gamut, change: Pixel, result: RGB
+def _jitter(
+    planes: RGB, table: Float32, density_of_level: Float32, gamut: Gamut, change: Pixel, result: RGB
 ) -> None:
     width = planes.shape[2]
     densities, unchanged = np.empty((3, width), np.float32), np.empty(width, np.float32)
     red, green, blue = densities[0], densities[1], densities[2]
     for y in range(planes.shape[1]):
         for channel in range(3):
-            levels, looked_up, own = planes[channel, y], densities[channel], table[channel]
+            levels, looked_up, channel_table = planes[channel, y], densities[channel], table[channel]
             for x in range(width):
-                looked_up[x] = own[levels[x]]
+                looked_up[x] = channel_table[levels[x]]
         for x in range(width):
             density = red[x], green[x], blue[x]
             stained = np.float32(1) - foreignness(gamut, density)
@@ -202,6 +212,6 @@ def _restain(
         for channel in range(3):
             levels, added, target = planes[channel, y], densities[channel], result[channel, y]
             for x in range(width):
-                unchanged[x] = of_level[levels[x]]
+                unchanged[x] = density_of_level[levels[x]]
             for x in range(width):
-                target[x] = level_of(unchanged[x] + added[x])
+                target[x] = _level_of(unchanged[x] + added[x])

@@ -1,6 +1,7 @@
-"""What is known about one slide's colour.
+"""Stain profiles, which describe one slide's colour, and the choice of a reference profile.
 
-The profiles that slides are normalised to when the user names none.
+The reference is the profile that slides are normalised to. Each method has a built-in one, in
+references.json.
 """
 
 from collections.abc import Sequence
@@ -23,13 +24,14 @@ from pydantic import (
 )
 
 from stainops.errors import RejectedError, SetupError
+from stainops.models import describe_invalid
 from stainops.stains.density import Matrix
 from stainops.stains.vectors import STAIN_NAMES, angle, unit, validated, with_residual
 
 __all__ = ["STAIN_NAMES", "StainProfile"]
 
-ROUNDING = 0.02  # how far from 1 the length of a vector typed to two decimals can be
-MIN_WHITE = 32
+LENGTH_TOLERANCE = 0.02  # A unit vector typed to two decimals can miss length 1 by this much.
+MIN_WHITE = 32  # the darkest 8-bit level that glass may have
 
 
 def _frozen_array(value: Any) -> NDArray[np.float64]:
@@ -47,59 +49,90 @@ Array = Annotated[NDArray[np.float64], PlainValidator(_frozen_array), PlainSeria
 
 
 class StainProfile(BaseModel):
-    """A slide's stain vectors, glass colour and stain strengths. An invalid one cannot be made.
+    """The colour of one slide: its stain vectors, the colour of its glass, and its stains' strengths.
 
-    `stainops.fit` gives every field. One that is typed needs only the first three, and is matched by P99.
+    A profile is immutable, and is validated when it is made. `stainops.fit` fills in every field. One that
+    you write yourself needs only `matrix`, `white` and `p99`, and is then matched by "p99".
+
+    Args:
+        matrix: The (3, n) stain matrix. Rows are R, G, B. Columns have length 1, and are haematoxylin, eosin
+            and, if n is 3, their cross product, the residual.
+        white: The (3,) colour of the glass, each from 32 to 255.
+        p99: The (n,) 99th percentile of each concentration over the tissue.
+        structures: The (3, 2) typical optical densities of nuclei and of stroma, for the "structures" match.
+        lab: The (2, 3) mean and standard deviation of the tissue's CIELAB colour, for the "reinhard" match.
+        padded: Whether the scanner filled unscanned areas with black, which then counts as glass.
+        method: The name of the method that fitted the profile, or "given".
+        iterations: The number of iterations that the method took.
+        converged: Whether the method converged.
+        residual: The RMS distance of the fitted pixels from the two stains' plane, relative to their RMS
+            density.
+
+    Raises:
+        pydantic.ValidationError: An array has the wrong shape, or its values are not plausible for H&E.
 
     Example:
         >>> matrix = [[0.56, 0.22], [0.72, 0.80], [0.41, 0.56]]
         >>> reference = stainops.StainProfile(matrix=matrix, white=[255, 255, 255], p99=[0.86, 0.45])
+        >>> reference.method, reference.matrix.shape
+        ('given', (3, 2))
     """
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     matrix: Array
-    """(3, n). Rows are R, G, B; unit columns are haematoxylin, eosin and, if n is 3, the residual."""
     white: Array
-    """(3,) the colour of the slide's glass, from 0 to 255."""
     p99: Array
-    """(n,) the 99th percentile of each concentration over the slide's tissue."""
     structures: Array | None = None
-    """(3, 2) the typical optical densities of nuclei and of stroma."""
     lab: Array | None = None
-    """(2, 3) the mean and the SD of the tissue's CIELAB colour."""
     padded: bool = False
-    """Whether the scanner filled what it skipped with black, which then counts as glass."""
     method: str = "given"
     iterations: int = Field(0, ge=0)
     converged: bool = True
     residual: float = Field(0, ge=0)
-    """The RMS distance of the fitted pixels from the two stains' plane, as a share of their RMS density."""
 
     @classmethod
     def from_json(cls, content: bytes, source: str) -> Self:
-        """Read a user's profile, with one plain line for whatever is wrong with it."""
+        """Parse and validate the content of a profile's JSON file.
+
+        Args:
+            content: UTF-8 JSON, with or without a byte order mark.
+            source: The name of the file, for the error message.
+
+        Returns:
+            The profile.
+
+        Raises:
+            SetupError: The content is not a valid profile. The one-line message names each invalid field.
+        """
         try:
             return cls.model_validate_json(content.removeprefix(b"\xef\xbb\xbf"))
         except ValidationError as error:
-            faults = (
-                ": ".join([*map(str, fault["loc"]), fault["msg"].removeprefix("Value error, ")])
-                for fault in error.errors()
-            )
+            faults = describe_invalid(error)
             raise SetupError(
-                f"{source} is not a stain profile ({'; '.join(faults)}); `stainops fit` prints a valid one"
+                f"{source} is not a stain profile ({faults}); `stainops fit` prints a valid one"
             ) from None
 
     @property
     def floor(self) -> np.float32:
-        """The least concentration of a stain. Only SCAN's are never negative."""
+        """The lower bound of a stain's concentration: 0 for the "scan" method, and otherwise -1e30."""
         return np.float32(0 if self.method == "scan" else -1e30)
 
     def required(self, field: Literal["structures", "lab"]) -> Matrix:
-        """A statistic that a typed profile, or one from an earlier release, may lack."""
+        """Return an optional statistic that a match needs, or raise if this profile lacks it.
+
+        Args:
+            field: The name of the statistic.
+
+        Returns:
+            The float64 array: (3, 2) for "structures", and (2, 3) for "lab".
+
+        Raises:
+            SetupError: The field is None, as in a profile that holds only P99.
+        """
         if (value := getattr(self, field)) is None:
             raise SetupError(
-                f"a profile without `{field}` can be matched only by p99; ask for that, or fit it again"
+                f"a profile without `{field}` can be matched only by p99; use that match, or fit it again"
             )
         return value
 
@@ -108,7 +141,7 @@ class StainProfile(BaseModel):
     def _check_matrix(cls, matrix: Matrix) -> Matrix:
         if matrix.shape not in ((3, 2), (3, 3)):
             raise ValueError("must have rows R, G, B and columns haematoxylin, eosin[, residual]")
-        if np.abs(np.linalg.norm(matrix, axis=0) - 1).max() > ROUNDING:
+        if np.abs(np.linalg.norm(matrix, axis=0) - 1).max() > LENGTH_TOLERANCE:
             raise ValueError("each column must have length 1; rows are R, G, B")
         try:
             stains = validated(matrix[:, :2])
@@ -160,7 +193,7 @@ class StainProfile(BaseModel):
 
 @cache
 def built_in(method: str) -> StainProfile:
-    """The reference that scripts/build_references.py fitted by `method`."""
+    """Return the built-in reference profile of a method. scripts/build_references.py generates them."""
     content = files(__package__).joinpath("references.json").read_bytes()
     profiles = TypeAdapter(dict[str, StainProfile]).validate_json(content)
     if method not in profiles:
@@ -169,7 +202,7 @@ def built_in(method: str) -> StainProfile:
 
 
 def most_typical(profiles: Sequence[StainProfile]) -> int:
-    """The index of the profile nearest to the cohort's median, in the hue and strength of both stains."""
+    """Return the index of the profile nearest to the median, in the hue and strength of both stains."""
     if not profiles:
         raise SetupError("no slide could be fitted, so none can be the reference")
     colours = np.array([(profile.matrix[:, :2] * profile.p99[:2]).ravel() for profile in profiles])

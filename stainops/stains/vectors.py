@@ -1,33 +1,35 @@
-"""The geometry of stain vectors.
-
-What a stain matrix must be before any pixel is mapped through it.
-"""
+"""The geometry of stain vectors, and the checks that a stain matrix must pass before it is used."""
 
 import numpy as np
 
 from stainops.errors import RejectedError
 from stainops.stains.density import Floats, Matrix
 
+STAIN_NAMES = ("haematoxylin", "eosin", "residual")
+MIN_SEPARATION_DEGREES = 5  # Unmixing multiplies noise by 1 / sin of the angle between the stains.
+MAX_DEVIATION_DEGREES = 40  # from Ruifrok's vector for the same stain
+MIN_COMPONENT = -0.15  # No stain emits light, but scanners' colour corrections overshoot a little.
+
 
 def unit(matrix: Floats) -> Matrix:
-    """Columns scaled to length 1. A zero column stays zero."""
+    """Scale a vector, or each column of a matrix, to length 1. A zero column stays zero."""
     return matrix / np.maximum(np.linalg.norm(matrix, axis=0), np.float64(1e-30))
 
 
 RUIFROK = unit(np.array([[0.644211, 0.092789], [0.716556, 0.954111], [0.266844, 0.283111]]))
-"""Haematoxylin and eosin, as measured by Ruifrok and Johnston's method on singly stained slides."""
+"""The textbook (3, 2) stain matrix, measured on singly stained slides by Ruifrok and Johnston's method."""
 
 
 def angle(first: Floats, second: Floats) -> Floats:
-    """Degrees between two vectors, or between the matching columns of two matrices."""
+    """Return the angle in degrees between two vectors, or between matching columns of two matrices."""
     chord = np.linalg.norm(unit(first) - unit(second), axis=0)
     return np.degrees(2 * np.arcsin(np.minimum(chord / 2, 1)))
 
 
-def ordered(matrix: Floats) -> Matrix:
-    """Two columns of any sign, length and order as unit haematoxylin and eosin.
+def order_stains(matrix: Floats) -> Matrix:
+    """Return two stain vectors of any sign, length and order as unit columns, haematoxylin first.
 
-    They are assigned together, since both can be nearer to the same textbook stain.
+    The two are compared with each other, because both can be nearest to the same textbook stain.
     """
     columns = unit(matrix * np.where(matrix.sum(axis=0) < 0, -1, 1))
     blueness = (RUIFROK[:, 0] - RUIFROK[:, 1]) @ columns
@@ -35,30 +37,28 @@ def ordered(matrix: Floats) -> Matrix:
 
 
 def with_residual(matrix: Matrix) -> Matrix:
-    """(3, 3): the two stain vectors and the unit normal of their plane."""
+    """Return a (3, 3) matrix of the two stain vectors and the unit normal of their plane."""
     return np.column_stack([matrix[:, :2], unit(np.cross(matrix[:, 0], matrix[:, 1]))])
 
 
 def principal_plane(densities: Floats) -> Matrix:
-    """(3, 2) orthonormal axes of the plane through zero that fits (n, 3) densities best."""
+    """Return (3, 2) orthonormal axes of the plane through the origin that best fits (n, 3) densities."""
     axes = np.linalg.eigh(densities.T @ densities).eigenvectors[:, :0:-1]
     return axes * np.where(axes[0] < 0, -1, 1)
 
 
-STAIN_NAMES = ("haematoxylin", "eosin", "residual")
-MIN_SEPARATION_DEGREES = 5  # unmixing multiplies noise by 1 / sin of this
-MAX_STRAY_DEGREES = 40  # from the textbook vector
-MIN_COMPONENT = -0.15  # no stain gives off light, but scanners' colour corrections overshoot a little
-
-
 def validated(matrix: Matrix) -> Matrix:
-    """Two columns of any sign, length and order as unit haematoxylin and eosin, or `RejectedError`."""
+    """Return two stain vectors as unit columns, haematoxylin first, after checking that they are plausible.
+
+    Raises:
+        RejectedError: A vector is zero, not finite or unlike its stain, or the two are nearly parallel.
+    """
     if not np.isfinite(matrix).all() or not matrix.any(axis=0).all():
         raise RejectedError("a stain vector is zero or not finite")
-    matrix = ordered(matrix)
+    matrix = order_stains(matrix)
     if (separation := angle(*matrix.T)) < MIN_SEPARATION_DEGREES:
         raise RejectedError(f"the two stain vectors are only {separation:.1f}° apart")
-    for name, vector, stray in zip(STAIN_NAMES, matrix.T, angle(matrix, RUIFROK), strict=False):
-        if stray > MAX_STRAY_DEGREES or vector.min() < MIN_COMPONENT:
-            raise RejectedError(f"({', '.join(f'{part:.2f}' for part in vector)}) is no colour of {name}")
+    for name, vector, deviation in zip(STAIN_NAMES, matrix.T, angle(matrix, RUIFROK), strict=False):
+        if deviation > MAX_DEVIATION_DEGREES or vector.min() < MIN_COMPONENT:
+            raise RejectedError(f"({', '.join(f'{part:.2f}' for part in vector)}) is not a colour of {name}")
     return matrix

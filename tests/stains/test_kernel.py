@@ -29,20 +29,20 @@ def random_profile(rng, **fields):
 def random_case(seed, **fields):
     """Two profiles, pixels of any colour, and their concentrations."""
     rng = np.random.default_rng(seed)
-    own, target = random_profile(rng, **fields), random_profile(rng)
+    profile, reference = random_profile(rng, **fields), random_profile(rng)
     rgb = rng.integers(0, 256, (rng.integers(1, 40), rng.integers(4, 70), 3), np.uint8)
     rgb[0, :4] = [0, 0, 0], [255, 255, 255], [0, 255, 0], [12, 13, 12]
-    amounts = np.maximum(-np.log10(np.maximum(rgb, 1) / own.white), 0) @ np.linalg.inv(own.matrix).T
-    return own, target, rgb, amounts
+    amounts = np.maximum(-np.log10(np.maximum(rgb, 1) / profile.white), 0) @ np.linalg.inv(profile.matrix).T
+    return profile, reference, rgb, amounts
 
 
 @given(st.integers(0), st.sampled_from(["scan", "given"]))
 def test_p99_separates_and_normalises_any_pixel_as_the_papers_say(seed, method):
-    own, target, rgb, amounts = random_case(seed, method=method)
+    profile, reference, rgb, amounts = random_case(seed, method=method)
     if method == "scan":
         amounts[..., :2] = amounts[..., :2].clip(0)
-    density = (amounts * target.p99 / own.p99)[..., :2] @ target.matrix[:, :2].T
-    colours = ColourMap(own, target, "p99")
+    density = (amounts * reference.p99 / profile.p99)[..., :2] @ reference.matrix[:, :2].T
+    colours = ColourMap(profile, reference, "p99")
     np.testing.assert_allclose(colours.separate(rgb), amounts, atol=1e-4)
     np.testing.assert_allclose(colours.normalize(rgb), np.minimum(255 * 10**-density, 255), atol=0.55)
 
@@ -50,8 +50,8 @@ def test_p99_separates_and_normalises_any_pixel_as_the_papers_say(seed, method):
 @pytest.mark.parametrize("match", get_args(Match))
 @given(seed=st.integers(0), padded=st.booleans())
 def test_compiled_code_and_numpy_agree_and_glass_is_white(match, seed, padded):
-    own, target, rgb, _ = random_case(seed, padded=padded)
-    colours, planes = ColourMap(own, target, match), np.moveaxis(rgb, -1, 0)
+    profile, reference, rgb, _ = random_case(seed, padded=padded)
+    colours, planes = ColourMap(profile, reference, match), np.moveaxis(rgb, -1, 0)
     normalized, amounts = (np.moveaxis(way(rgb), -1, 0) for way in (colours.normalize, colours.separate))
     np.testing.assert_allclose(colours.normalize_planes(planes), normalized, atol=1)
     np.testing.assert_allclose(colours.paint(amounts), normalized, atol=1)
@@ -63,8 +63,8 @@ def test_compiled_code_and_numpy_agree_and_glass_is_white(match, seed, padded):
 @pytest.mark.parametrize("match", get_args(Match))
 def test_torch_gives_the_same_on_any_device_with_a_jitter_for_each_image(match):
     torch = pytest.importorskip("torch")
-    own, target, rgb, _ = random_case(0, padded=True)
-    colours, raw = ColourMap(own, target, match), np.stack([np.moveaxis(rgb, -1, 0)] * 2)
+    profile, reference, rgb, _ = random_case(0, padded=True)
+    colours, raw = ColourMap(profile, reference, match), np.stack([np.moveaxis(rgb, -1, 0)] * 2)
     jitters = np.array([np.eye(2), [[1.2, 0.1], [0, 0.8]]])
     normalized = colours.normalize_planes(torch.tensor(raw))
     np.testing.assert_allclose(normalized, colours.normalize_planes(raw), atol=1)
@@ -75,9 +75,9 @@ def test_torch_gives_the_same_on_any_device_with_a_jitter_for_each_image(match):
 
 @given(st.integers(0))
 def test_stored_concentrations_keep_their_tolerance(seed):
-    own, target, rgb, amounts = random_case(seed)
+    profile, reference, rgb, amounts = random_case(seed)
     stored = np.empty((3, *rgb.shape[:2]), np.float16)
-    ColourMap(own, target).fill(rgb, 0, stored, np.empty((0, *rgb.shape[:2]), np.uint8))
+    ColourMap(profile, reference).fill(rgb, 0, stored, np.empty((0, *rgb.shape[:2]), np.uint8))
     error = abs(np.moveaxis(stored, 0, -1) - amounts)
     assert (error <= np.maximum(0.002, 0.001 * abs(amounts))).all()
 

@@ -33,8 +33,8 @@ def test_columns_in_any_order_sign_and_length_come_out_haematoxylin_first(matrix
         ([np.nan, 1, 0], "not finite"),
         ([0, 0, 0], "zero"),
         ([0.635, 0.727, 0.26], "apart"),
-        ([0.1, 0.2, 0.97], "no colour of"),
-        ([-0.3, 0.9, 0.3], "no colour of eosin"),
+        ([0.1, 0.2, 0.97], "not a colour of"),
+        ([-0.3, 0.9, 0.3], "not a colour of eosin"),
     ],
 )
 def test_an_implausible_matrix_is_rejected_with_the_reason(second, reason):

@@ -1,4 +1,4 @@
-"""Ways to match a slide's colours to a reference's. Each is a few numbers and a formula on one pixel."""
+"""The ways to match a slide's colours to a reference's. Each is a few parameters and a per-pixel formula."""
 
 from typing import Protocol, Self
 
@@ -7,17 +7,18 @@ from stainops.stains.profile import StainProfile
 
 
 class Matcher(Protocol):
-    """A named tuple of float32 numbers, so that compiled code can take it."""
+    """The interface of a match. Each is a named tuple of float32 numbers, so that Numba can take it."""
 
     @classmethod
-    def between(cls, profile: StainProfile, reference: StainProfile) -> Self: ...
+    def between(cls, profile: StainProfile, reference: StainProfile) -> Self:
+        """Return the matcher that gives a slide with `profile` the colours of `reference`."""
 
     @property
     def is_bounded(self) -> bool:
-        """Whether a limit on gain keeps the slide from reaching the reference's strength."""
+        """Whether the limit on gain keeps the slide from reaching the reference's strength."""
 
     def recolour(self, density: Pixel) -> Pixel:
-        """From optical densities against the slide's glass to those of the output, against pure white."""
+        """Map optical densities relative to the slide's glass to the output's, relative to pure white."""
 
     def repaint(self, density: Pixel) -> Pixel:
-        """The same, for densities rebuilt from two concentrations, which show nothing but the stains."""
+        """Recolour densities that were rebuilt from two concentrations, and so hold nothing but H&E."""

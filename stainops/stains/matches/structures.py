@@ -1,9 +1,10 @@
-"""Nuclei are matched to the reference's nuclei, stroma to its stroma, and what is neither keeps its colour.
+"""The default match: nuclei get the colour of the reference's nuclei, and stroma that of its stroma.
+
+A slide's "structures" are the typical optical densities of its nuclei and of its stroma. `measure_structures`
+finds them while the slide is fitted, and `Structures` maps pixels by them. Colours that are not H&E are kept.
 
 In the plane of the two stains, a pixel has a strength, along the direction midway between nuclei and stroma,
-and a hue, across it. Hue is shifted and hardly stretched, so that colour noise stays as small as it was.
-
-The typical optical densities of a slide's nuclei and of its stroma.
+and a hue, across that direction. Hue is shifted but hardly stretched, so that colour noise is not amplified.
 """
 
 from dataclasses import replace
@@ -12,24 +13,150 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import ndimage
 
-from stainops.stains.density import LEGIBLE, Floats, Mask, Matrix, Sample
+from stainops.stains.density import Floats, Mask, Matrix, Sample
 from stainops.stains.formulas import ONE, ZERO, Pixel, Triple, Value, clip, dot, ease, formula, mix, triple
 from stainops.stains.gamut import Gamut, excess, foreignness
-from stainops.stains.matches.p99 import bounded
+from stainops.stains.matches.p99 import limit_gains
 from stainops.stains.profile import StainProfile
 from stainops.stains.vectors import angle, unit, with_residual
 
+MAX_DENSITY = np.float32(1.2)  # A denser channel has under 16 levels left, and so is mostly noise.
+
+# Constants of the match.
 MAX_HUE_GAIN = 1.15
-NUCLEAR_WEIGHT = 0.8  # where hues cannot both be met, nuclei count for this much
-STROMAL_WEIGHT = 0.5  # stroma differs between tissues, so the rest of its gain is the nuclei's
-BEYOND_STROMA, BEYOND_NUCLEI = 0.9, 0.1  # how far a hue can go, in distances between the reference's two
-FAINT = np.float32(0.01)  # a strength at which hue is half noise
-# How fast a pixel regains its own strength, beyond the colours of any H&E and beyond the slide's.
-PIGMENT, BLOOD = np.array([0.7, 0.25], np.float32)
+NUCLEAR_WEIGHT = 0.8  # If both hues cannot be matched, the nuclei's hue has this weight.
+STROMAL_WEIGHT = 0.5  # Stroma differs between tissues, so the rest of its gain is taken from the nuclei's.
+# An output hue can pass the reference's stroma and nuclei by these fractions of the distance between them.
+BEYOND_STROMA, BEYOND_NUCLEI = 0.9, 0.1
+FAINT_STRENGTH = np.float32(0.01)  # At this strength, half of a pixel's hue is noise.
+# A pixel regains its original strength at these rates as it leaves the colours of H&E, and of this slide.
+PIGMENT_RATE, BLOOD_RATE = np.array([0.7, 0.25], np.float32)
+
+# Constants of the measurement.
+MAX_PIXELS = 50_000
+MIN_NUCLEAR_SHARE = 0.04  # With a smaller share of the tissue, a few mitoses could represent all nuclei.
+NUCLEAR_THRESHOLD = 0.61  # the fraction of the way from the other tissue's red density to the nuclei's
+# Pink begins at this multiple of the nuclei's green-to-red density ratio, which excludes the edges of nuclei.
+PAST_NUCLEI = 1.2
+PINKEST_SHARE = 0.06  # the share of the pink tissue that is taken as stroma
+BLOOD_MARGIN = 0.06  # Blood exceeds the pink tissue's lower quartile of blue-to-green density by this much.
+# These blurs are in pixels. JPEG keeps colour at half the resolution of brightness, so only smoothed hues
+# agree between a coarse scan and a fine one that was averaged.
+HUE_SIGMA, RED_SIGMA = 1, 0.5
+FRINGE = 5  # the side in pixels of the square that is left out around a foreign pixel
+MAX_OFF_PLANE = 0.05  # the distance from the stain plane, as a share of a pixel's total density
+MIN_DEGREES = 4  # Nuclei and stroma must differ by this angle. Real slides have 7 to 25 degrees.
+USUAL_STRUCTURES = np.array([[0.22, 0.05], [0.34, 0.21], [0.18, 0.11]])  # of a balanced slide
 
 
-class Frame(NamedTuple):
-    """Axes of a profile's plane. Its stroma has the hue -`hue`, and its nuclei `hue`."""
+class Structures(NamedTuple):
+    """A `Matcher` that gives a slide's nuclei and stroma the hue and strength of the reference's."""
+
+    along: Triple  # the slide's axis of strength
+    across: Triple  # the slide's axis of hue
+    nuclear_by_hue: np.float32  # a slope that takes stroma to -1/2 and nuclei to 1/2
+    gains: tuple[np.float32, np.float32]  # of nuclei and stroma
+    place_by_hue: tuple[np.float32, np.float32]  # the slope and offset from hue to a place from -1 to 1
+    middle: Triple  # the output's colour at place 0
+    reach: Triple  # the change in the output's colour from place 0 to place 1
+    gamut: Gamut
+    is_bounded: bool
+
+    @classmethod
+    def between(cls, profile: StainProfile, reference: StainProfile) -> Self:
+        slide, target = _Frame.from_profile(profile), _Frame.from_profile(reference)
+        nuclear, stromal = target.strengths / slide.strengths
+        gains = np.array([nuclear, nuclear * (stromal / nuclear) ** STROMAL_WEIGHT])
+        stretch = min(target.hue / slide.hue, MAX_HUE_GAIN)
+        shift = (2 * NUCLEAR_WEIGHT - 1) * (target.hue - stretch * slide.hue)
+        middle = target.hue * (BEYOND_NUCLEI - BEYOND_STROMA)
+        reach = target.hue * (1 + BEYOND_NUCLEI + BEYOND_STROMA)
+        return cls(
+            triple(slide.along),
+            triple(slide.across),
+            np.float32(0.5 / slide.hue),
+            (np.float32(limit_gains(gains)[0]), np.float32(limit_gains(gains)[1])),
+            (np.float32(stretch / reach), np.float32((shift - middle) / reach)),
+            triple(target.along + middle * target.across),
+            triple(reach * target.across),
+            Gamut.around(profile.structures),
+            bool((gains != limit_gains(gains)).any()),
+        )
+
+    def recolour(self, density: Pixel) -> Pixel:
+        stained, gain, nuclear = _match_hue(self, density)
+        beyond_he, beyond_slide = excess(self.gamut, density)
+        foreign = ease(beyond_he + beyond_slide)
+        # Strength is restored later than hue, or noise at the gamut's edge would look like grains of pigment.
+        restored = ease(beyond_he * PIGMENT_RATE + beyond_slide * (ONE - nuclear) * BLOOD_RATE)
+        gain = gain + (ONE - gain) * restored
+        return mix(stained, gain * (ONE - foreign), density, gain * foreign)
+
+    def repaint(self, density: Pixel) -> Pixel:
+        stained, gain, _ = _match_hue(self, density)
+        return stained[0] * gain, stained[1] * gain, stained[2] * gain
+
+
+def measure_structures(sample: Sample) -> Matrix | None:
+    """Return the (3, 2) typical optical densities of a sample's nuclei and stroma.
+
+    Return None if the two have the same hue, as when no nuclei are visible. Pigments are excluded in two
+    passes: first by fixed limits, and then by the colours that the first pass found.
+    """
+    indices = np.flatnonzero(sample.tissue)
+    indices = indices[:: len(indices) // MAX_PIXELS + 1]
+    red = _smooth(sample.density[..., 0], RED_SIGMA).ravel()[indices]
+    totals = sample.density.reshape(-1, 3)[indices].sum(axis=1)
+    colours = _smooth(sample.rgb.astype(np.float32), HUE_SIGMA)
+    blurred = np.maximum(np.log10(sample.white.astype(np.float32) / np.maximum(colours, 1)), 1e-3)
+    densities = blurred.reshape(-1, 3)[indices]
+
+    def measure_within(gamut: Gamut) -> Matrix:
+        # The fringe of a pigment is as dark as nuclei, but is still inside the gamut.
+        foreign = foreignness(gamut, tuple(np.moveaxis(blurred, -1, 0)))
+        stained = _mask_or_all(ndimage.maximum_filter(foreign, FRINGE, axes=(1, 2)).ravel()[indices] < 0.5)
+        threshold = _nuclear_threshold(red[stained])
+        nuclear = stained & (red >= threshold)
+        nuclei = _bluer_hue(densities[nuclear]) * max(np.median(totals[nuclear]), 0.01)
+        return np.column_stack([nuclei, _stroma_density(densities[stained & (red <= threshold)], nuclei)])
+
+    structures = measure_within(Gamut.around(measure_within(Gamut.around(None))))
+    return structures if angle(*structures.T) >= MIN_DEGREES else None
+
+
+def assumed_structures(densities: Floats, matrix: Matrix) -> Matrix:
+    """Return typical (3, 2) densities of nuclei and stroma, scaled to the strength of (n, 3) `densities`.
+
+    This is the fallback when the two cannot be told apart. Matching with it leaves the hue nearly unchanged.
+    """
+    usual = np.maximum(matrix @ np.linalg.pinv(matrix) @ USUAL_STRUCTURES, 1e-3)
+    amounts = np.linalg.lstsq(usual, densities.T)[0].sum(axis=0)
+    return usual * max(np.quantile(amounts, 0.75), 0.05)
+
+
+def stained_pixels(densities: Floats, structures: Matrix | None) -> Mask:
+    """Return a mask of the (n, 3) densities that haematoxylin and eosin could have produced."""
+    return _mask_or_all(foreignness(Gamut.around(structures), tuple(densities.T)) < 0.5)
+
+
+def trusted_structures(sample: Sample, structures: Matrix) -> Sample:
+    """Restrict a sample's tissue mask to the pixels that are reliable for fitting stain vectors.
+
+    Pixels are dropped if they are not H&E, are nearly black, or were moved off the stain plane by JPEG.
+    """
+    densities, tissue = sample.density[sample.tissue], sample.tissue.copy()
+    distances = abs(densities @ with_residual(structures)[:, 2])
+    near_plane = distances < MAX_OFF_PLANE * densities.sum(axis=1) + 0.01
+    reliable = _mask_or_all(densities.max(axis=1) < MAX_DENSITY)
+    tissue[sample.tissue] = _mask_or_all(stained_pixels(densities, structures) & near_plane & reliable)
+    return replace(sample, tissue=tissue)
+
+
+class _Frame(NamedTuple):
+    """The axes of strength (`along`) and of hue (`across`) in a profile's stain plane.
+
+    The profile's nuclei have the hue `hue`, and its stroma has -`hue`.
+    """
 
     along: Floats
     across: Floats
@@ -37,7 +164,7 @@ class Frame(NamedTuple):
     strengths: Floats  # of nuclei and stroma
 
     @classmethod
-    def of(cls, profile: StainProfile) -> Self:
+    def from_profile(cls, profile: StainProfile) -> Self:
         stains = profile.matrix[:, :2]
         structures = stains @ np.linalg.pinv(stains) @ profile.required("structures")
         along = unit(unit(structures).sum(axis=1))
@@ -46,173 +173,69 @@ class Frame(NamedTuple):
         return cls(along, across, max(across @ structures[:, 0] / strengths[0], 0.02), strengths)
 
 
-class Structures(NamedTuple):
-    along: Triple
-    across: Triple
-    nuclear_by_hue: np.float32  # a slope that takes stroma to -1/2 and nuclei to 1/2
-    gains: tuple[np.float32, np.float32]  # of nuclei and stroma
-    place_by_hue: tuple[np.float32, np.float32]  # a slope and offset; the output's hue lies from -1 to 1
-    middle: Triple  # the output's colour at 0
-    reach: Triple  # and its change from there to 1
-    gamut: Gamut
-    is_bounded: bool
-
-    @classmethod
-    def between(cls, profile: StainProfile, reference: StainProfile) -> Self:
-        own, target = Frame.of(profile), Frame.of(reference)
-        nuclear, stromal = target.strengths / own.strengths
-        gains = np.array([nuclear, nuclear * (stromal / nuclear) ** STROMAL_WEIGHT])
-        stretch = min(target.hue / own.hue, MAX_HUE_GAIN)
-        shift = (2 * NUCLEAR_WEIGHT - 1) * (target.hue - stretch * own.hue)
-        middle = target.hue * (BEYOND_NUCLEI - BEYOND_STROMA)
-        reach = target.hue * (1 + BEYOND_NUCLEI + BEYOND_STROMA)
-        return cls(
-            triple(own.along),
-            triple(own.across),
-            np.float32(0.5 / own.hue),
-            (np.float32(bounded(gains)[0]), np.float32(bounded(gains)[1])),
-            (np.float32(stretch / reach), np.float32((shift - middle) / reach)),
-            triple(target.along + middle * target.across),
-            triple(reach * target.across),
-            Gamut.around(profile.structures),
-            bool((gains != bounded(gains)).any()),
-        )
-
-    def recolour(self, density: Pixel) -> Pixel:
-        stained, gain, nuclear = _matched(self, density)
-        beyond_any, beyond_own = excess(self.gamut, density)
-        foreign = ease(beyond_any + beyond_own)
-        # Strength comes back later than hue, or noise at the gamut's edge would show as grains of pigment.
-        sure = ease(beyond_any * PIGMENT + beyond_own * (ONE - nuclear) * BLOOD)
-        gain = gain + (ONE - gain) * sure
-        return mix(stained, gain * (ONE - foreign), density, gain * foreign)
-
-    def repaint(self, density: Pixel) -> Pixel:
-        stained, gain, _ = _matched(self, density)
-        return stained[0] * gain, stained[1] * gain, stained[2] * gain
-
-
 @formula
-def _matched(match: Structures, density: Pixel) -> tuple[Pixel, Value, Value]:
-    """The pixel in the reference's hue, the gain that it is due, and how nuclear it is, from 0 to 1."""
+def _match_hue(match: Structures, density: Pixel) -> tuple[Pixel, Value, Value]:
+    """Return a pixel in the reference's hue, the gain to apply to it, and how nuclear it is from 0 to 1."""
     red, green, blue = density
-    legible = clip(red, ZERO, LEGIBLE), clip(green, ZERO, LEGIBLE), clip(blue, ZERO, LEGIBLE)
-    hue = dot(legible, match.across) / (abs(dot(legible, match.along)) + FAINT)
+    reliable = clip(red, ZERO, MAX_DENSITY), clip(green, ZERO, MAX_DENSITY), clip(blue, ZERO, MAX_DENSITY)
+    hue = dot(reliable, match.across) / (abs(dot(reliable, match.along)) + FAINT_STRENGTH)
     nuclear = clip(hue * match.nuclear_by_hue + np.float32(0.5), ZERO, ONE)
     gain = match.gains[1] + (match.gains[0] - match.gains[1]) * nuclear
     strength = dot(density, match.along)
-    place = _levelled(hue * match.place_by_hue[0] + match.place_by_hue[1])
+    place = _soft_clip(hue * match.place_by_hue[0] + match.place_by_hue[1])
     return mix(match.middle, strength, match.reach, strength * place), gain, nuclear
 
 
 @formula
-def _levelled(value: Value) -> Value:
-    """The value itself up to 0.7 either way, and from there a parabola that levels off at 1."""
+def _soft_clip(value: Value) -> Value:
+    """Limit a value smoothly to [-1, 1]. It is unchanged within ±0.7, and follows a parabola beyond."""
     value = clip(value, np.float32(-1.3), np.float32(1.3))
     over = value - clip(value, np.float32(-0.7), np.float32(0.7))
     return value - over * abs(over) * np.float32(1 / 1.2)
 
 
-MAX_PIXELS = 50_000
-MIN_NUCLEI = 0.04  # of the tissue, or a few mitoses would stand for all nuclei
-NUCLEAR = 0.61  # of the way from the other tissue's red density to the nuclei's
-PAST_NUCLEI = 1.2  # times their green over red density, so that the edges of nuclei do not count as pink
-PINKEST = 0.06  # of the pink tissue
-BLOOD_MARGIN = 0.06  # in blue over green density, beyond the least yellow quarter of the pink tissue
-# In pixels. JPEG keeps colour at half the resolution of brightness, so only smoothed hues are the same
-# in a coarse scan and in a fine one that was averaged.
-HUE_SIGMA, RED_SIGMA = 1, 0.5
-FRINGE = 5  # the side of the square that is left out around a foreign pixel
-MAX_OFF_PLANE = 0.05  # of a pixel's total density
-MIN_DEGREES = 4  # between nuclei and stroma; real slides have 7 to 25
-USUAL = np.array([[0.22, 0.05], [0.34, 0.21], [0.18, 0.11]])  # nuclei and stroma of a balanced slide
-
-
-def measure_structures(sample: Sample) -> Matrix | None:
-    """(3, 2), or None if the two have one hue, as where there are no nuclei to be seen.
-
-    Pigments are left out by fixed limits at first, and then by the slide's own colours.
-    """
-    chosen = np.flatnonzero(sample.tissue)
-    chosen = chosen[:: len(chosen) // MAX_PIXELS + 1]
-    red = _smoothed(sample.density[..., 0], RED_SIGMA).ravel()[chosen]
-    totals = sample.density.reshape(-1, 3)[chosen].sum(axis=1)
-    colours = _smoothed(sample.rgb.astype(np.float32), HUE_SIGMA)
-    blurred = np.maximum(np.log10(sample.white.astype(np.float32) / np.maximum(colours, 1)), 1e-3)
-    densities = blurred.reshape(-1, 3)[chosen]
-
-    def within(gamut: Gamut) -> Matrix:
-        # The fringe of a pigment is as dark as nuclei, and not yet out of the gamut.
-        foreign = foreignness(gamut, tuple(np.moveaxis(blurred, -1, 0)))
-        stained_pixels = _enough(ndimage.maximum_filter(foreign, FRINGE, axes=(1, 2)).ravel()[chosen] < 0.5)
-        threshold = _nuclear_threshold(red[stained_pixels])
-        nuclear = stained_pixels & (red >= threshold)
-        nuclei = _bluer_hue(densities[nuclear]) * max(np.median(totals[nuclear]), 0.01)
-        return np.column_stack([nuclei, _stroma(densities[stained_pixels & (red <= threshold)], nuclei)])
-
-    found = within(Gamut.around(within(Gamut.around(None))))
-    return found if angle(*found.T) >= MIN_DEGREES else None
-
-
-def assumed_structures(densities: Floats, matrix: Matrix) -> Matrix:
-    """For tissue of (n, 3) densities whose structures cannot be told apart: the usual ones, at its strength.
-
-    Matching these leaves its hue much as it is.
-    """
-    usual = np.maximum(matrix @ np.linalg.pinv(matrix) @ USUAL, 1e-3)
-    amounts = np.linalg.lstsq(usual, densities.T)[0].sum(axis=0)
-    return usual * max(np.quantile(amounts, 0.75), 0.05)
-
-
-def stained_pixels(densities: Floats, structures: Matrix | None) -> Mask:
-    """Which of (n, 3) densities the two stains can have given."""
-    return _enough(foreignness(Gamut.around(structures), tuple(densities.T)) < 0.5)
-
-
-def trusted_structures(sample: Sample, structures: Matrix) -> Sample:
-    """The pixels to fit stain vectors to: not foreign, not clipped, and not discoloured by JPEG."""
-    densities, tissue = sample.density[sample.tissue], sample.tissue.copy()
-    near = abs(densities @ with_residual(structures)[:, 2]) < MAX_OFF_PLANE * densities.sum(axis=1) + 0.01
-    legible = _enough(densities.max(axis=1) < LEGIBLE)
-    tissue[sample.tissue] = _enough(stained_pixels(densities, structures) & near & legible)
-    return replace(sample, tissue=tissue)
-
-
-def _enough(mask: Mask) -> Mask:
-    """A test that nearly all tissue fails has told nothing apart."""
+def _mask_or_all(mask: Mask) -> Mask:
+    """Return `mask`, or select everything if it keeps too few pixels to have told anything apart."""
     return mask if mask.mean() > 0.1 else np.ones_like(mask)
 
 
-def _smoothed(patches: Floats, sigma: float) -> Floats:
-    return ndimage.gaussian_filter(patches, sigma, axes=(1, 2), truncate=2.5)
+def _smooth(crops: Floats, sigma: float) -> Floats:
+    return ndimage.gaussian_filter(crops, sigma, axes=(1, 2), truncate=2.5)
 
 
 def _nuclear_threshold(red: Floats) -> float:
-    """Eosin hardly absorbs red. The threshold settles between the medians of the two sides of itself."""
+    """Return the red density above which a pixel counts as nuclear. Eosin hardly absorbs red.
+
+    The threshold is iterated until it lies at a fixed fraction between the medians of the two classes.
+    """
     red, count = np.sort(red), len(red)
-    split, highest = int(0.8 * count), int((1 - MIN_NUCLEI) * (count - 1))
+    split, highest = int(0.8 * count), int((1 - MIN_NUCLEAR_SHARE) * (count - 1))
     for _ in range(30):
-        threshold = (1 - NUCLEAR) * red[split // 2] + NUCLEAR * red[(split + count) // 2]
+        threshold = (1 - NUCLEAR_THRESHOLD) * red[split // 2] + NUCLEAR_THRESHOLD * red[(split + count) // 2]
         split = min(int(np.searchsorted(red, threshold)), highest)
     return red[split]
 
 
 def _bluer_hue(nuclei: Floats) -> Floats:
-    """Of the bluer half, since small nuclei are blended with what lies around them."""
+    """Return the median hue of the bluer half of the nuclei, since small ones blend with nearby tissue."""
     blueness = (nuclei[:, 0] - nuclei[:, 2]) / nuclei.sum(axis=1)
-    return _hue(nuclei[blueness >= np.median(blueness)])
+    return _median_hue(nuclei[blueness >= np.median(blueness)])
 
 
-def _stroma(densities: Floats, nuclei: Floats) -> Floats:
-    """What has most eosin beyond the nuclei's. The bulk of the tissue would follow what is in view."""
+def _stroma_density(densities: Floats, nuclei: Floats) -> Floats:
+    """Return the (3,) typical density of stroma: the pixels, other than blood, that are pinkest.
+
+    An average over all non-nuclear tissue would depend on which kinds of tissue were sampled.
+    """
     red, green, blue = densities.T
     pink = red / green <= np.median(red / green)
     bloodless = pink & (blue / green <= np.quantile((blue / green)[pink], 0.25) + BLOOD_MARGIN)
     pinkness = (green - PAST_NUCLEI * red * nuclei[1] / nuclei[0])[bloodless]
-    stroma = densities[bloodless][pinkness >= np.quantile(pinkness, 1 - PINKEST)]
-    return _hue(stroma) * np.median(stroma.sum(axis=1))
+    stroma = densities[bloodless][pinkness >= np.quantile(pinkness, 1 - PINKEST_SHARE)]
+    return _median_hue(stroma) * np.median(stroma.sum(axis=1))
 
 
-def _hue(densities: Floats) -> Floats:
+def _median_hue(densities: Floats) -> Floats:
+    """Return the median shares of R, G and B in (n, 3) densities, scaled to sum to 1."""
     shares = np.median(densities / densities.sum(axis=1, keepdims=True), axis=0)
     return shares / shares.sum()

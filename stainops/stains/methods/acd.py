@@ -1,4 +1,7 @@
-"""Adaptive colour deconvolution. Zheng et al., Computer Methods and Programs in Biomedicine 170 (2019)."""
+"""Stain vectors by adaptive colour deconvolution (ACD).
+
+Zheng et al., Computer Methods and Programs in Biomedicine 170 (2019).
+"""
 
 import math
 
@@ -12,13 +15,13 @@ STEPS, LEARNING_RATE, START_ACCUMULATOR = 300, 0.05, 0.1
 BATCHES, BATCH_PIXELS = 20, 1500
 PURITY_WEIGHT, BALANCE_WEIGHT, ENERGY_WEIGHT = 0.002, 10, 1
 HAEMATOXYLIN_SHARE, ENERGY = 0.6, 0.3
-MIN_AMOUNT = 0.05  # bounds the weight of a stain that is absent
-DAB = unit(np.array([0.27, 0.57, 0.78]))  # where the third vector starts
-SETTLED_DEGREES = 0.5  # over the last pass through the batches
+MIN_AMOUNT = 0.05  # This floor keeps the weight of an absent stain finite.
+DAB = unit(np.array([0.27, 0.57, 0.78]))  # the initial value of the third vector
+CONVERGED_DEGREES = 0.5  # the most that a vector may move in the last pass over the batches
 
 
 def estimate(sample: Sample) -> Estimate:
-    """Descend by AdaGrad on two angles for each of three vectors, and on a weight for each stain."""
+    """Estimate stain vectors by AdaGrad descent on two angles per vector and one weight per stain."""
     densities = sample.densities(BATCHES * BATCH_PIXELS) * math.log(10)
     batches = [densities[start::BATCHES].T.copy() for start in range(min(BATCHES, len(densities)))]
     red, green, blue = np.column_stack([RUIFROK, DAB])
@@ -31,28 +34,32 @@ def estimate(sample: Sample) -> Estimate:
         accumulated += gradient**2
         parameters -= LEARNING_RATE * gradient / np.sqrt(accumulated)
     matrix = _matrix(parameters)[:, :2]
-    return Estimate(matrix, STEPS, bool(angle(matrix, before).max() < SETTLED_DEGREES))
+    return Estimate(matrix, STEPS, bool(angle(matrix, before).max() < CONVERGED_DEGREES))
 
 
 def _balanced_weights(densities: Floats) -> Floats:
-    """Weights that meet the balance and the energy from the start.
+    """Return initial stain weights that already satisfy the balance and energy terms of the cost.
 
-    From the paper's 1, the first steps turn the vectors to do the weights' work, and nuclei come out cyan.
+    The paper starts the weights at 1. The first steps then rotate the vectors to do the weights' work, and
+    nuclei come out cyan.
     """
     amounts = np.maximum(np.linalg.pinv(RUIFROK) @ densities.mean(axis=0), MIN_AMOUNT)
     return np.append(ENERGY * np.array([HAEMATOXYLIN_SHARE, 1 - HAEMATOXYLIN_SHARE]) / amounts, 1)
 
 
 def _matrix(parameters: Floats) -> Matrix:
+    """Return the (3, 3) unit vectors that the elevations and azimuths in `parameters` describe."""
     elevation, azimuth, _ = parameters
     flat = np.cos(elevation)
     return np.array([flat * np.sin(azimuth), flat * np.cos(azimuth), np.sin(elevation)])
 
 
 def _gradient(parameters: Floats, densities: Floats) -> Floats:
-    """Of mean(d²) + purity mean(2he / (h² + e²)) + balance imbalance² + energy excess².
+    """Return the (3, 3) gradient of ACD's cost with respect to the elevations, azimuths and weights.
 
-    h, e and d are the weighted concentrations of haematoxylin, eosin and the third vector.
+    The cost is mean(d²) + purity mean(2he / (h² + e²)) + balance imbalance² + energy excess², where h, e and
+    d are the weighted concentrations of haematoxylin, eosin and the third vector. A variable `by_x` holds the
+    derivative with respect to x.
     """
     elevation, azimuth, weights = parameters
     matrix = _matrix(parameters)

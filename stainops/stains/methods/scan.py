@@ -1,7 +1,7 @@
-"""SCAN: stain vectors as the median colours of nuclei and of stroma.
+"""Stain vectors by SCAN: the median colours of nuclei and of stroma.
 
-Salvi, Michielli and Molinari, Computer Methods and Programs in Biomedicine 193 (2020) 105506.
-Its last step, the floor on concentrations, is `StainProfile.floor`.
+Salvi, Michielli and Molinari, Computer Methods and Programs in Biomedicine 193 (2020) 105506. The paper's
+last step, a floor of 0 on concentrations, is `StainProfile.floor`.
 """
 
 from dataclasses import replace
@@ -20,61 +20,62 @@ WHITE_SHARE = 0.9
 WIENER_WINDOW = (1, 5, 5)
 THRESHOLDS = 128
 MIN_CLASS_SHARE = 0.01
-SETTLED_DENSITY = 0.10
+CONVERGED_DENSITY = 0.10
 MAX_ROUNDS = 10
 
-# Not in the paper. Each is a share of the way from one hue to another.
-BEYOND_NUCLEI = 0.2  # from stroma to nuclei
-TOWARD_EOSIN = 0.12  # from stroma to Ruifrok's eosin
-BLUEST_SHARE = 0.05  # of the nuclei
+# These control the extrapolation in `_pure_stains`, which is not in the paper.
+BEYOND_NUCLEI = 0.2  # a fraction of the distance in hue from stroma to nuclei
+TOWARD_EOSIN = 0.12  # a fraction of the distance in hue from stroma to Ruifrok's eosin
+BLUEST_SHARE = 0.05  # Haematoxylin goes no further than the hue of this bluest share of the nuclei.
 
 
 def estimate(sample: Sample) -> Estimate:
-    """The paper's rounds, and then a purer reading of the nuclei and the stroma that they end with."""
+    """Estimate stain vectors as in the paper, then extrapolate from its nuclei and stroma to pure stains."""
     stained = stained_mask(sample)
-    rough = medians(sample, stained)
-    nuclei, stroma = (sample.density[mask] for mask in structures(sample, stained, rough.matrix))
+    rough = median_colours(sample, stained)
+    nuclei, stroma = (sample.density[mask] for mask in segment(sample, stained, rough.matrix))
     return replace(rough, matrix=_pure_stains(nuclei, stroma))
 
 
-def medians(sample: Sample, stained: Mask) -> Estimate:
-    """The vectors as the paper defines them."""
+def median_colours(sample: Sample, stained: Mask) -> Estimate:
+    """Return the paper's estimate, by alternately segmenting nuclei and stroma and taking their medians."""
     densities = sample.density[stained]
-    vectors = macenko.extremes(densities[:: len(densities) // macenko.MAX_PIXELS + 1].astype(np.float64))
-    for done in range(1, MAX_ROUNDS + 1):
+    stride = len(densities) // macenko.MAX_PIXELS + 1
+    vectors = macenko.extreme_directions(densities[::stride].astype(np.float64))
+    for rounds in range(1, MAX_ROUNDS + 1):
         before = vectors
-        classes = structures(sample, stained, unit(vectors))
+        classes = segment(sample, stained, unit(vectors))
         # Density falls monotonically with intensity, so this is the density of the median colour.
         vectors = np.column_stack([np.median(sample.density[mask], axis=0) for mask in classes]).astype(float)
-        if np.linalg.norm(vectors - before, axis=0).max() < SETTLED_DENSITY:
-            return Estimate(unit(vectors), done)
+        if np.linalg.norm(vectors - before, axis=0).max() < CONVERGED_DENSITY:
+            return Estimate(unit(vectors), rounds)
     return Estimate(unit(vectors), MAX_ROUNDS, converged=False)
 
 
 def stained_mask(sample: Sample) -> Mask:
-    """The sample's tissue, less what the Gabor filters call white."""
+    """Return the sample's (crop, y, x) tissue mask without the pixels that Gabor filters class as white."""
     grey = sample.rgb @ np.array([0.299, 0.587, 0.114], np.float32)
     response = ndimage.correlate(grey, _gabor_sum()[None])
     stained = sample.tissue & (response <= WHITE_SHARE * response.max())
-    # With no glass in sight, or on a faded slide, the brightest tissue is all there is.
+    # With no glass in view, or on a faded slide, the filters take most tissue for white, so they are ignored.
     return stained if stained.sum() > sample.tissue.sum() / 4 else sample.tissue
 
 
-def structures(sample: Sample, stained: Mask, matrix: Matrix) -> tuple[Mask, Mask]:
-    """The nuclei and the stroma among the `stained` pixels. Neither is empty."""
+def segment(sample: Sample, stained: Mask, matrix: Matrix) -> tuple[Mask, Mask]:
+    """Return (crop, y, x) masks of the nuclei and the stroma among the `stained` pixels. Neither is empty."""
     haematoxylin, eosin = (sample.density @ row for row in np.linalg.pinv(matrix).astype(np.float32))
     low, high = haematoxylin[stained].min(), haematoxylin[stained].max()
-    smooth = _wiener(np.clip((haematoxylin - low) * (255 / max(high - low, 1e-6)), 0, 255))
+    smooth = _wiener_filter(np.clip((haematoxylin - low) * (255 / max(high - low, 1e-6)), 0, 255))
     pinkness = eosin - haematoxylin
     return (
-        _above(smooth, _nuclear_threshold(smooth[stained]), stained),
-        _above(pinkness, _two_means(np.maximum(pinkness[stained], 0)), stained),
+        _select_above(smooth, _nuclear_threshold(smooth[stained]), stained),
+        _select_above(pinkness, _two_means(np.maximum(pinkness[stained], 0)), stained),
     )
 
 
 @cache
 def _gabor_sum() -> Floats:
-    """Filtering is linear, so one summed kernel does the work of eight."""
+    """Return the sum of the Gabor kernels at all angles. Filtering is linear, so it replaces all eight."""
     y, x = np.mgrid[-3:4, -3:4][..., None]
     angles = np.arange(GABOR_ANGLES) * np.pi / GABOR_ANGLES
     along, across = x * np.cos(angles) + y * np.sin(angles), y * np.cos(angles) - x * np.sin(angles)
@@ -82,8 +83,8 @@ def _gabor_sum() -> Floats:
     return (envelope * np.cos(2 * np.pi * along / GABOR_WAVELENGTH)).sum(axis=-1)
 
 
-def _wiener(images: Floats) -> Floats:
-    """Unlike SciPy's, this filter does not darken borders, which small patches have much of."""
+def _wiener_filter(images: Floats) -> Floats:
+    """Denoise each crop with a Wiener filter. SciPy's would darken borders, which matters in small crops."""
     mean = ndimage.uniform_filter(images, WIENER_WINDOW)
     variance = ndimage.uniform_filter(images**2, WIENER_WINDOW) - mean**2
     noise = max(variance.mean(), 1e-6)
@@ -91,7 +92,7 @@ def _wiener(images: Floats) -> Floats:
 
 
 def _nuclear_threshold(values: Floats) -> float:
-    """The threshold from 0 to 255 with the least energy. Terms that do not depend on it are left out."""
+    """Return the threshold from 0 to 255 that minimises the paper's energy, omitting its constant terms."""
     width = 256 / THRESHOLDS
     bins = (values / width).astype(np.intp)
     below = np.array([np.bincount(bins, values**power, THRESHOLDS).cumsum() for power in range(3)])
@@ -104,7 +105,7 @@ def _nuclear_threshold(values: Floats) -> float:
 
 
 def _two_means(values: Floats) -> float:
-    """The boundary between two clusters that start at the extremes."""
+    """Return the boundary between two k-means clusters of `values`, initialised at the extremes."""
     counts, edges = np.histogram(values, 1024, (0, max(values.max(), 1e-6)))
     centres = (edges[:-1] + edges[1:]) / 2
     upper = centres > (values.min() + values.max()) / 2
@@ -116,8 +117,8 @@ def _two_means(values: Floats) -> float:
     return float(values.max())
 
 
-def _above(score: Floats, threshold: float, within: Mask) -> Mask:
-    """The pixels that reach the threshold, lowered if need be until they are enough for a median."""
+def _select_above(score: Floats, threshold: float, within: Mask) -> Mask:
+    """Return a mask of the pixels that reach `threshold`, lowering it if too few do for a stable median."""
     mask = within & (score >= threshold)
     if mask.sum() < MIN_CLASS_SHARE * within.sum():
         return within & (score >= np.quantile(score[within], 1 - MIN_CLASS_SHARE))
@@ -125,7 +126,10 @@ def _above(score: Floats, threshold: float, within: Mask) -> Mask:
 
 
 def _pure_stains(nuclei: Floats, stroma: Floats) -> Matrix:
-    """Nuclei take up some eosin, and stroma some haematoxylin, so the stains lie a little beyond both."""
+    """Return (3, 2) stain vectors, extrapolated from the (n, 3) densities of nuclei and of stroma.
+
+    Nuclei take up some eosin, and stroma some haematoxylin, so the pure stains lie a little beyond both.
+    """
     hues = np.column_stack([_median_hue(nuclei), _median_hue(stroma)])
     purple, pink = hues.T
     blueness = (purple - pink) @ unit(nuclei.T)
@@ -134,16 +138,16 @@ def _pure_stains(nuclei: Floats, stroma: Floats) -> Matrix:
     haematoxylin = min(
         purple + BEYOND_NUCLEI * (purple - pink), bluest, key=lambda hue: float(angle(hue, pink))
     )
-    # The stroma's hue depends on what tissue is in view, and a fixed point steadies it.
+    # The stroma's hue depends on what tissue is in view, so it is pulled toward a fixed vector.
     textbook = unit(hues @ np.linalg.pinv(hues) @ RUIFROK[:, 1])
     return unit(np.column_stack([haematoxylin, pink + TOWARD_EOSIN * (textbook - pink)]))
 
 
 def _median_hue(densities: Floats) -> Floats:
-    """The median direction of (n, 3) densities.
+    """Return the weighted median direction of (n, 3) densities.
 
-    Noise, or a wrong white level, turns a pixel by an angle that falls with its density. So each counts
-    by its density squared.
+    Noise or a wrong white level rotates a faint pixel more than a dense one, so each pixel is weighted by its
+    squared density.
     """
     weights = np.sum(densities**2, axis=1, dtype=np.float64) + 1e-12
     return unit(np.quantile(unit(densities.T), 0.5, axis=1, weights=weights, method="inverted_cdf"))

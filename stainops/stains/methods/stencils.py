@@ -1,7 +1,7 @@
-"""First differences between neighbouring pixels, and the linear systems made of them.
+"""First differences between neighbouring pixels, and a solver for the linear systems built from them.
 
-Patches lie end to end in one flat array, so each filter is a fixed offset and each loop vectorises.
-A pair of pixels counts only if both are tissue of the same patch.
+The Bayesian methods use these for their smoothness priors. A sample's crops lie end to end in one flat array,
+so each difference filter D is a fixed offset and each loop vectorises.
 """
 
 from dataclasses import dataclass
@@ -13,14 +13,17 @@ from numpy.typing import NDArray
 from stainops.stains.density import Mask
 from stainops.stains.formulas import compiler
 
-Flat = NDArray[Any]  # float32 or float64, the same throughout a solve
+Flat = NDArray[Any]  # flattened pixels, in float32 or float64 throughout one solve
 
-STEPS = ((0, 1), (1, 0), (1, 1), (1, -1))  # (down, right)
-BLOCK = 4096  # pixels handled at a time, so that four filters share one trip through memory
+STEPS = ((0, 1), (1, 0), (1, 1), (1, -1))  # the (down, right) offset of each difference filter
+BLOCK = 4096  # Pixels are processed this many at a time, so that the four filters share one pass over memory.
 
 
 def _power_spectra(size: int = 32) -> NDArray[np.float64]:
-    """(filter, frequency). Only means of smooth functions of it are needed, so a coarse grid will do."""
+    """Return the (filter, frequency) power spectrum of each difference filter.
+
+    A coarse grid of frequencies is enough, because only means of smooth functions of the spectra are needed.
+    """
     frequencies = np.mgrid[:size, :size].reshape(2, -1) * (2 * np.pi / size)
     return 1 - np.cos(np.array(STEPS) @ frequencies)
 
@@ -30,14 +33,15 @@ SPECTRA = _power_spectra()
 
 @dataclass(frozen=True)
 class Pairs:
-    """The pairs of pixels that each filter joins."""
+    """The pairs of neighbouring pixels that each difference filter compares. Both are tissue of one crop."""
 
-    offsets: NDArray[np.intp]  # (filter,) from a pixel to its partner
-    valid: Mask  # (filter, pixel)
-    counts: NDArray[np.intp]  # (filter,) at least 1
+    offsets: NDArray[np.intp]  # (filter,) the flat offset from a pixel to its neighbour
+    valid: Mask  # (filter, pixel) whether a pixel and its neighbour form a pair
+    counts: NDArray[np.intp]  # (filter,) the number of valid pairs, but at least 1
 
     @classmethod
     def within(cls, tissue: Mask) -> Self:
+        """Return the pairs whose two pixels are both in a (crop, y, x) tissue mask."""
         _, height, width = tissue.shape
         framed = np.pad(tissue, ((0, 0), (0, 1), (1, 1)))
         partners = [framed[:, down : down + height, 1 + right : 1 + right + width] for down, right in STEPS]
@@ -46,20 +50,23 @@ class Pairs:
         return cls(offsets, valid, np.array([max(np.count_nonzero(row), 1) for row in valid]))
 
     def weights(self, image: Flat, variances: NDArray[np.float64], epsilon: float, p: float) -> Flat:
-        """(filter, pixel): η = u^(p - 2), where u is the expected size of a difference; 0 for no pair."""
+        """Return the (filter, pixel) weights η = u^(p - 2), where u is the expected size of a difference.
+
+        The weight is 0 where there is no valid pair.
+        """
         weights = _inverse_sizes(image, self.offsets, self.valid, variances, epsilon)
         if p != 1:
             weights **= 2 - p
         return weights
 
     def laplacian(self, image: Flat) -> Flat:
-        """Σ DᵀD over the filters that go right and down."""
+        """Return the Laplacian of a flat image: Σ DᵀD image, over the horizontal and vertical filters."""
         result = np.empty_like(image)
         _multiply(image, self.valid[:2].astype(image.dtype), self.offsets[:2], result)
         return result - image
 
     def solve(self, image: Flat, target: Flat, weights: Flat, tolerance: float, max_steps: int) -> None:
-        """Move `image` toward the solution of (I + Σ Dᵀ diag(weights) D) x = target."""
+        """Solve (I + Σ Dᵀ diag(weights) D) x = target by conjugate gradients, in place in `image`."""
         _conjugate_gradients(image, target, weights, self.offsets, tolerance, max_steps)
 
 
@@ -67,6 +74,7 @@ class Pairs:
 def _inverse_sizes(
     image: Flat, offsets: NDArray[np.intp], valid: Mask, variances: NDArray[np.float64], epsilon: float
 ) -> Flat:
+    """Return 1 / (epsilon + √(difference² / 2 + variance)) for each filter and pixel, or 0 with no pair."""
     real = image.dtype.type
     result = np.zeros(valid.shape, image.dtype)
     for v in range(len(offsets)):
@@ -79,12 +87,13 @@ def _inverse_sizes(
 
 @compiler(fastmath=True)
 def _multiply(image: Flat, weights: Flat, offsets: NDArray[np.intp], out: Flat) -> None:
+    """Write (I + Σ Dᵀ diag(weights) D) image into `out`."""
     flow, copied = np.empty(BLOCK, image.dtype), 0
     for start in range(0, len(image), BLOCK):
-        source, copy = image[copied : start + BLOCK + offsets.max()], out[copied:]
-        for i in range(len(source)):
-            copy[i] = source[i]
-        copied += len(source)
+        pending, copy = image[copied : start + BLOCK + offsets.max()], out[copied:]
+        for i in range(len(pending)):
+            copy[i] = pending[i]
+        copied += len(pending)
         for v in range(len(offsets)):
             here, there = image[start:], image[start + offsets[v] :]
             out_here, out_there, weight = out[start:], out[start + offsets[v] :], weights[v, start:]
@@ -98,7 +107,7 @@ def _multiply(image: Flat, weights: Flat, offsets: NDArray[np.intp], out: Flat) 
 
 @compiler(fastmath=True)
 def inner(first: Flat, second: Flat) -> float:
-    """Summed in double precision, and on one thread whatever BLAS is installed."""
+    """Return the dot product, summed in double precision and on one thread whichever BLAS is installed."""
     total = 0.0
     for i in range(len(first)):
         total += np.float64(first[i]) * np.float64(second[i])
@@ -109,21 +118,21 @@ def inner(first: Flat, second: Flat) -> float:
 def _conjugate_gradients(
     image: Flat, target: Flat, weights: Flat, offsets: NDArray[np.intp], tolerance: float, max_steps: int
 ) -> None:
-    product, error, direction = np.empty_like(image), np.empty_like(image), np.empty_like(image)
+    product, residual, direction = np.empty_like(image), np.empty_like(image), np.empty_like(image)
     _multiply(image, weights, offsets, product)
     for i in range(len(image)):
-        error[i] = direction[i] = target[i] - product[i]
-    size, enough = inner(error, error), tolerance**2 * inner(target, target)
+        residual[i] = direction[i] = target[i] - product[i]
+    norm, converged_norm = inner(residual, residual), tolerance**2 * inner(target, target)
     for _ in range(max_steps):
-        if size <= enough:
+        if norm <= converged_norm:
             break
         _multiply(direction, weights, offsets, product)
-        step = image.dtype.type(size / inner(direction, product))
-        size, before = 0.0, size
+        step = image.dtype.type(norm / inner(direction, product))
+        norm, before = 0.0, norm
         for i in range(len(image)):
-            error[i] -= step * product[i]
-            size += np.float64(error[i]) * np.float64(error[i])
-        memory = image.dtype.type(size / before)
+            residual[i] -= step * product[i]
+            norm += np.float64(residual[i]) * np.float64(residual[i])
+        momentum = image.dtype.type(norm / before)
         for i in range(len(image)):
             image[i] += step * direction[i]
-            direction[i] = error[i] + memory * direction[i]
+            direction[i] = residual[i] + momentum * direction[i]

@@ -29,8 +29,8 @@ def test_the_gabor_filters_find_glass_without_a_tissue_mask():
 def test_nuclei_are_where_haematoxylin_is_and_stroma_where_eosin_is(staining):
     sample = sample_of(AMOUNTS, staining)
     stained = scan.stained_mask(sample)
-    estimate = scan.medians(sample, stained)
-    nuclei, stroma = scan.structures(sample, stained, estimate.matrix)
+    estimate = scan.median_colours(sample, stained)
+    nuclei, stroma = scan.segment(sample, stained, estimate.matrix)
     assert estimate.converged
     assert nuclei[np.quantile(HAEMATOXYLIN[stained], 0.97) < HAEMATOXYLIN].mean() > 0.95
     assert (HAEMATOXYLIN > EOSIN)[nuclei].mean() > 0.9
@@ -40,7 +40,7 @@ def test_nuclei_are_where_haematoxylin_is_and_stroma_where_eosin_is(staining):
 @pytest.mark.parametrize("staining", CENTRES.values(), ids=CENTRES)
 def test_the_stains_lie_nearer_the_truth_than_the_median_colours(staining):
     sample = sample_of(AMOUNTS, staining)
-    medians = scan.medians(sample, scan.stained_mask(sample)).matrix
+    medians = scan.median_colours(sample, scan.stained_mask(sample)).matrix
     error = angle(scan.estimate(sample).matrix, staining.matrix)
     assert error.max() < 2.5
     assert error.mean() < angle(medians, staining.matrix).mean()
@@ -52,5 +52,5 @@ def test_a_few_outliers_do_not_pass_for_the_stroma():
     amounts[150:152, 150:152] = 0, 2
     sample = sample_of(amounts, staining)
     stained = scan.stained_mask(sample)
-    _, stroma = scan.structures(sample, stained, staining.matrix)
+    _, stroma = scan.segment(sample, stained, staining.matrix)
     assert stroma.sum() >= 0.0099 * stained.sum() > 100

@@ -19,12 +19,12 @@ from stainops.synthetic import CENTRES, render, tissue
 STAINING = CENTRES["centre-b"]
 AMOUNTS = tissue(192, 128, seed=0, mpp=1, glass=False)
 IMAGE = render(AMOUNTS, STAINING)
-PATCHES = np.stack(np.split(IMAGE, 3, axis=1))
+CROPS = np.stack(np.split(IMAGE, 3, axis=1))
 PENALTIES = [1, 0.6, 0.2, sg.LOG]
 
 
-def jointly(patches, tissue=None):
-    return Sample(patches, np.ones(patches.shape[:3], bool) if tissue is None else tissue, STAINING.white)
+def jointly(crops, tissue=None):
+    return Sample(crops, np.ones(crops.shape[:3], bool) if tissue is None else tissue, STAINING.white)
 
 
 @pytest.mark.parametrize(("penalty", "p", "degrees"), [("l1", 1, 0.05), ("log", sg.LOG, 0.1)])
@@ -56,30 +56,30 @@ def test_a_search_that_is_cut_short_says_so(monkeypatch):
 
 
 @pytest.mark.parametrize("p", [1, sg.LOG])
-def test_joint_estimation_on_one_patch_or_its_copies_is_single_estimation(p):
-    single = sg.estimate(Sample.whole(PATCHES[0], STAINING.white), RUIFROK, p).matrix
-    assert (sg.estimate(jointly(PATCHES[:1]), RUIFROK, p).matrix == single).all()
-    assert angle(sg.estimate(jointly(PATCHES[[0, 0]]), RUIFROK, p).matrix, single).max() < 0.1
+def test_joint_estimation_on_one_crop_or_its_copies_is_single_estimation(p):
+    single = sg.estimate(Sample.whole(CROPS[0], STAINING.white), RUIFROK, p).matrix
+    assert (sg.estimate(jointly(CROPS[:1]), RUIFROK, p).matrix == single).all()
+    assert angle(sg.estimate(jointly(CROPS[[0, 0]]), RUIFROK, p).matrix, single).max() < 0.1
 
 
 @pytest.mark.parametrize("p", [1, sg.LOG])
-def test_the_order_of_patches_changes_nothing(p):
-    first, second = (sg.estimate(jointly(PATCHES[order]), RUIFROK, p) for order in ([0, 1, 2], [2, 0, 1]))
+def test_the_order_of_crops_changes_nothing(p):
+    first, second = (sg.estimate(jointly(CROPS[order]), RUIFROK, p) for order in ([0, 1, 2], [2, 0, 1]))
     assert first.iterations == second.iterations
     assert angle(first.matrix, second.matrix).max() < 1e-3
 
 
 def test_pixels_outside_the_mask_change_nothing():
-    mask, inked = np.ones(PATCHES.shape[:3], bool), PATCHES.copy()
+    mask, inked = np.ones(CROPS.shape[:3], bool), CROPS.copy()
     mask[:, 20:50], inked[:, 20:50] = False, (0, 200, 0)
-    clean, marked = (sg.estimate(jointly(patches, mask), RUIFROK).matrix for patches in (PATCHES, inked))
+    clean, marked = (sg.estimate(jointly(crops, mask), RUIFROK).matrix for crops in (CROPS, inked))
     assert (clean == marked).all()
 
 
 @given(st.integers(0), st.integers(1, 3), st.integers(1, 70), st.integers(1, 70))
-def test_the_solver_solves_the_system_that_plain_differences_define(seed, patches, height, width):
+def test_the_solver_solves_the_system_that_plain_differences_define(seed, crops, height, width):
     rng = np.random.default_rng(seed)
-    mask, truth = rng.random((patches, height, width)) < 0.9, rng.random((patches, height, width))
+    mask, truth = rng.random((crops, height, width)) < 0.9, rng.random((crops, height, width))
     pairs = Pairs.within(mask)
     weights = rng.random((len(STEPS), *mask.shape))
     target = truth.copy()
