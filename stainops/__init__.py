@@ -6,6 +6,7 @@ Names are imported on first use, so that `import stainops` costs nothing.
 from importlib import import_module
 from typing import Any
 
+# The module that defines each exported name.
 _HOMES = {
     "run": "pipeline.run",
     "fit": "api",

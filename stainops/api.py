@@ -1,4 +1,4 @@
-"""Fit, separate and normalise single images from Python."""
+"""The Python functions that fit, separate and normalise single images, with the same arithmetic as a run."""
 
 import logging
 import os
@@ -38,27 +38,33 @@ def fit(
     accept: bool = False,
     **fitting: Any,
 ) -> StainProfile:
-    """Estimate the stain profile of one slide. Doubts that a run would flag are logged as a warning.
+    """Estimate the stain profile of one slide. Any flags that a run would give it are logged as a warning.
 
     Args:
-        rgb_or_url: A (y, x, 3) uint8 image; a list or (n, y, x, 3) array of patches of one slide, which
-            are fitted jointly; or the path or URL of a slide or image.
-        method: How the stain vectors are found: see docs/methods.md.
-        mpp: µm per pixel, where the file does not say.
-        accept: Fit an image that would be rejected as blank or not H&E.
+        rgb_or_url: A (y, x, 3) uint8 image; a list or (n, y, x, 3) array of patches of one slide, which are
+            fitted jointly; or the path or URL of a slide or image.
+        method: The method that estimates the stain vectors: see docs/methods.md.
+        mpp: The resolution in µm per pixel, for an array or for a file that does not record it.
+        accept: Whether to fit an image that would be rejected as blank or not H&E.
         **fitting: `region`, `prior` (which may be a profile), `p`, `residual` and `seed`, as in a run.
+
+    Returns:
+        The profile. Its float64 `matrix` is (3, 2), or (3, 3) with `residual=True`.
 
     Raises:
         RejectedError: The image is blank, or is not H&E.
+        UnreadableError: The file is damaged, or its format is not supported.
+        SetupError: An argument is invalid, or there is no slide at the path.
+        StorageError: The storage refused a request.
 
     References:
         Pérez-Bueno et al., Computer Methods and Programs in Biomedicine 211 (2021) 106453.
         Salvi, Michielli and Molinari, the same journal, 193 (2020) 105506.
 
     Example:
-        >>> profile = stainops.fit("slide.svs")
-        >>> profile.matrix.shape
-        (3, 2)
+        >>> profile = stainops.fit("demo/demo-archive/centre-a/slide-a01.tiff")
+        >>> profile.method, profile.matrix.shape
+        ('sg-l1', (3, 2))
     """
     prior = fitting.pop("prior") if isinstance(fitting.get("prior"), StainProfile) else None
     if isinstance(fitting.get("prior"), os.PathLike):
@@ -70,30 +76,40 @@ def fit(
         location = Location.parse(rgb_or_url)
         name, slide = str(location), open_slide(slide_files(location), mpp)
     elif isinstance(rgb_or_url, Sequence) or np.ndim(rgb_or_url) == 4:
-        name, slide = "the patches", stacked(_patches(rgb_or_url), mpp, settings.seed)
+        name, slide = "the patches", stacked(_as_patches(rgb_or_url), mpp, settings.seed)
     else:
-        name, slide = "the image", ArraySlide(_pixels(rgb_or_url), mpp)
+        name, slide = "the image", ArraySlide(_as_rgb(rgb_or_url), mpp)
     return _fit(name, slide, settings, prior, accept)
 
 
 def separate(rgb: ArrayLike, profile: StainProfile) -> NDArray[np.float32]:
-    """Unmix an image into its stains, as a run stores them: pinv(M) y.
+    """Unmix an image into stain concentrations, pinv(M) y, for stain matrix M and optical density y.
 
     Args:
         rgb: (y, x, 3) uint8 pixels of the slide that `profile` describes.
-        profile: From `fit`.
+        profile: The slide's profile, from `fit`.
 
     Returns:
-        (y, x, n) float32 optical densities, in base 10: haematoxylin, eosin and any residual.
+        (y, x, n) float32 concentrations in base-10 optical density: haematoxylin, eosin and any residual.
+
+    Raises:
+        SetupError: `rgb` is not a uint8 RGB image, or `profile` is not a `StainProfile`.
 
     References:
         Ruifrok and Johnston, Analytical and Quantitative Cytology and Histology 23 (2001) 291.
 
     Example:
-        >>> haematoxylin = stainops.separate(rgb, profile)[..., 0]
+        >>> profile = stainops.fit("demo/demo-archive/centre-a/slide-a01.tiff")
+        >>> rgb = np.full((64, 64, 3), (120, 70, 150), np.uint8)  # the purple of a nucleus
+        >>> concentrations = stainops.separate(rgb, profile)
+        >>> concentrations.shape, concentrations.dtype
+        ((64, 64, 2), dtype('float32'))
+        >>> haematoxylin, eosin = concentrations[0, 0]
+        >>> bool(haematoxylin > eosin)
+        True
     """
     _require_profile(profile)
-    return ColourMap(profile, profile).separate(_pixels(rgb))
+    return ColourMap(profile, profile).separate(_as_rgb(rgb))
 
 
 def normalize(
@@ -107,51 +123,79 @@ def normalize(
 
     Args:
         rgb: (y, x, 3) uint8 pixels of the slide that `profile` describes.
-        profile: From `fit`.
-        reference: Another profile. By default, the built-in one of the profile's method.
-        match: "structures", "p99" or "reinhard": see docs/methods.md. By default, "structures", unless a
-            profile holds only P99.
+        profile: The slide's profile, from `fit`.
+        reference: The profile to normalise to. The default is the built-in one of the profile's method.
+        match: "structures", "p99" or "reinhard": see docs/methods.md. The default is "structures", or "p99"
+            if either profile holds only P99.
 
     Returns:
-        (y, x, 3) uint8 pixels, on white glass.
+        (y, x, 3) uint8 pixels, in which glass is white.
+
+    Raises:
+        SetupError: An argument is invalid, a profile lacks the statistics that `match` needs, or no reference
+            is given and the profile's method has no built-in one.
 
     Example:
-        >>> normalized = stainops.normalize(rgb, profile, stainops.fit("reference.png"))
+        >>> profile = stainops.fit("demo/demo-archive/centre-a/slide-a01.tiff")
+        >>> glass = np.full((64, 64, 3), np.ceil(profile.white), np.uint8)
+        >>> stainops.normalize(glass, profile)[0, 0].tolist()
+        [255, 255, 255]
     """
     _require_profile(profile)
     reference = built_in(profile.method) if reference is None else reference
     _require_profile(reference)
-    return ColourMap(profile, reference, match).normalize(_pixels(rgb))
+    return ColourMap(profile, reference, match).normalize(_as_rgb(rgb))
 
 
 def posterior(rgb: ArrayLike, profile: StainProfile, *, p: float = 1) -> NDArray[np.float32]:
-    """Denoised concentrations: their posterior mean under SG's prior, given the profile's vectors.
+    """Return denoised concentrations: their posterior mean under the edge-preserving SG prior.
 
     Args:
-        rgb: (y, x, 3) uint8 pixels.
-        profile: From `fit`.
-        p: The exponent of the penalty, from 0 (log) to 1.
+        rgb: (y, x, 3) uint8 pixels of the slide that `profile` describes.
+        profile: The slide's profile, from `fit`.
+        p: The exponent of the penalty on differences between neighbouring pixels, from 0 (log) to 1.
 
     Returns:
-        (y, x, 2) float32 optical densities of haematoxylin and eosin.
+        (y, x, 2) float32 concentrations of haematoxylin and eosin, in base-10 optical density.
+
+    Raises:
+        SetupError: `rgb` is not a uint8 RGB image, `profile` is not a `StainProfile`, or `p` is out of range.
 
     References:
         Pérez-Bueno et al., Computer Methods and Programs in Biomedicine 211 (2021) 106453.
 
     Example:
-        >>> denoised = stainops.posterior(rgb, profile, p=0.5)
+        >>> profile = stainops.fit("demo/demo-archive/centre-a/slide-a01.tiff")
+        >>> noisy = np.random.default_rng(0).normal((120, 70, 150), 5, (64, 64, 3)).astype(np.uint8)
+        >>> denoised, plain = stainops.posterior(noisy, profile), stainops.separate(noisy, profile)
+        >>> bool(denoised[..., 0].std() < plain[..., 0].std())
+        True
     """
     _require_profile(profile)
     if not 0 <= p <= 1:
         raise SetupError(f"p must be from 0 to 1, not {p}")
-    return denoise(Sample.whole(_pixels(rgb), profile.white), profile.matrix[:, :2], p)[0]
+    return denoise(Sample.whole(_as_rgb(rgb), profile.white), profile.matrix[:, :2], p)[0]
 
 
 def single_stains(rgb: ArrayLike, profile: StainProfile) -> tuple[RGB, RGB]:
-    """Show a (y, x, 3) uint8 image as haematoxylin alone would colour it, and as eosin alone would.
+    """Return an image as it would look with only its haematoxylin, and with only its eosin.
+
+    Args:
+        rgb: (y, x, 3) uint8 pixels of the slide that `profile` describes.
+        profile: The slide's profile, from `fit`.
+
+    Returns:
+        The haematoxylin image and the eosin image, each (y, x, 3) uint8 on white glass.
+
+    Raises:
+        SetupError: `rgb` is not a uint8 RGB image, or `profile` is not a `StainProfile`.
 
     Example:
-        >>> haematoxylin, eosin = stainops.single_stains(rgb, profile)  # each (y, x, 3) uint8
+        >>> profile = stainops.fit("demo/demo-archive/centre-a/slide-a01.tiff")
+        >>> rgb = np.full((64, 64, 3), (120, 70, 150), np.uint8)  # the purple of a nucleus
+        >>> haematoxylin, eosin = stainops.single_stains(rgb, profile)
+        >>> haematoxylin.shape, bool(haematoxylin.mean() < eosin.mean())
+        ((64, 64, 3), True)
     """
     amounts = separate(rgb, profile)
     haematoxylin, eosin = (transmitted(amounts[..., i, None] * profile.matrix[:, i]) for i in range(2))
@@ -159,10 +203,28 @@ def single_stains(rgb: ArrayLike, profile: StainProfile) -> tuple[RGB, RGB]:
 
 
 def load_profile(url: Url, fitting: Fitting | None = None, prior: StainProfile | None = None) -> StainProfile:
-    """Read the profile in a .json file, or fit the slide or image at `url` with `fitting` and `prior`.
+    """Read a profile from a .json file, or fit the profile of a slide or image.
+
+    Args:
+        url: The path or URL of a profile's .json file, a slide or an image.
+        fitting: The settings with which to fit a slide or image. The defaults are those of `fit`.
+        prior: The Bayesian methods' prior, to use instead of the one that `fitting` names.
+
+    Returns:
+        The profile. Its float64 `matrix` is (3, 2), or (3, 3) with a residual.
+
+    Raises:
+        SetupError: There is nothing at `url`, or the .json file is not a valid profile.
+        RejectedError: The image is blank, or is not H&E.
+        UnreadableError: The slide is damaged, or its format is not supported.
+        StorageError: The storage refused a request.
 
     Example:
-        >>> reference = stainops.load_profile("profile.json")
+        >>> from pathlib import Path
+        >>> profile = stainops.fit("demo/demo-archive/centre-a/slide-a01.tiff")
+        >>> _ = Path("profile.json").write_text(profile.model_dump_json())
+        >>> stainops.load_profile("profile.json") == profile
+        True
     """
     location, fitting = Location.parse(url), fitting or Fitting()
     if location.name.lower().endswith(".json"):
@@ -171,13 +233,31 @@ def load_profile(url: Url, fitting: Fitting | None = None, prior: StainProfile |
 
 
 def load_prior(fitting: Fitting) -> StainProfile | None:
-    """The profile that `fitting.prior` names, if it names a file."""
+    """Read the profile file that `fitting.prior` names. Return None if the prior is "scan" or "ruifrok"."""
     if fitting.prior in ("scan", "ruifrok"):
         return None
     location = Location.parse(fitting.prior)
     if not location.name.lower().endswith(".json"):
         raise SetupError(f"the prior must be scan, ruifrok or a profile's .json file, not {fitting.prior!r}")
     return _read_profile(location)
+
+
+def slide_files(location: Location) -> list[Entry]:
+    """Return the files of one slide: the file at `location`, or the DICOM series in that folder."""
+    if entry := location.entry():
+        return [entry]
+    try:
+        entries = list(islice(location.entries(), MAX_SERIES_FILES + 1))
+    except MissingError:
+        entries = []
+    if not entries:
+        raise SetupError(f"there is no slide or image at {location}")
+    kinds = location.each(recognise, entries) if len(entries) <= MAX_SERIES_FILES else []
+    recognised = zip(entries, kinds, strict=False)
+    series = {entry: kind.series for entry, kind in recognised if kind and kind.format == DICOM}
+    if len(set(series.values())) != 1:
+        raise SetupError(f"{location} is a folder; name one slide, or a folder that holds one DICOM series")
+    return list(series)
 
 
 def _fit(
@@ -197,37 +277,18 @@ def _read_profile(location: Location) -> StainProfile:
     return StainProfile.from_json(location.read(), str(location))
 
 
-def slide_files(location: Location) -> list[Entry]:
-    """The one file at `location`, or the instances of the DICOM series in that folder."""
-    if entry := location.entry():
-        return [entry]
-    try:
-        entries = list(islice(location.entries(), MAX_SERIES_FILES + 1))
-    except MissingError:
-        entries = []
-    if not entries:
-        raise SetupError(f"there is no slide or image at {location}")
-    found = location.each(recognise, entries) if len(entries) <= MAX_SERIES_FILES else []
-    series = {
-        entry: one.series for entry, one in zip(entries, found, strict=False) if one and one.format == DICOM
-    }
-    if len(set(series.values())) != 1:
-        raise SetupError(f"{location} is a folder; name one slide, or a folder that holds one DICOM series")
-    return list(series)
-
-
 def _require_profile(value: object) -> None:
     if not isinstance(value, StainProfile):
         raise SetupError(f"a profile is needed, not a {type(value).__name__}; get one from stainops.fit")
 
 
-def _patches(images: Any) -> list[RGB]:
+def _as_patches(images: Any) -> list[RGB]:
     if not len(images):
         raise SetupError("the list of patches is empty")
-    return [_pixels(image) for image in images]
+    return [_as_rgb(image) for image in images]
 
 
-def _pixels(image: ArrayLike) -> RGB:
+def _as_rgb(image: ArrayLike) -> RGB:
     pixels = np.asarray(image)
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
         raise SetupError(

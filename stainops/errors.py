@@ -1,23 +1,18 @@
-"""Every error that stainops raises on purpose. A message names the cause and what to do about it."""
+"""The errors that stainops raises on purpose. Each message names the cause and what to do about it."""
 
 from collections.abc import Sequence
 
 
-def some(names: Sequence[str], count: int = 3) -> str:
-    """The first few names, for a message."""
-    return ", ".join(map(repr, names[:count])) + (", ..." if len(names) > count else "")
-
-
 class StainopsError(Exception):
-    """Base of all errors below."""
+    """The base class of every error that stainops raises on purpose."""
 
 
 class SetupError(StainopsError):
-    """A command cannot start: a setting, a cohort table or a dataset is not what it must be."""
+    """A command cannot start, because a setting, a cohort table or a dataset is invalid."""
 
 
 class StorageError(StainopsError):
-    """Storage refused a request, or kept failing it."""
+    """The storage refused a request, or the request still failed after retries."""
 
 
 class MissingError(StorageError):
@@ -25,17 +20,22 @@ class MissingError(StorageError):
 
 
 class UnreadableError(StainopsError):
-    """A slide's pixels cannot be read as asked. The slide has `failed`, and the next run tries again."""
+    """A slide's pixels cannot be read. The slide is marked `failed`, and the next run tries it again."""
 
 
 class RejectedError(StainopsError):
-    """A slide is readable but unsuitable, such as blank or not H&E. It is left alone until it changes."""
+    """A slide is readable but unsuitable, such as blank or not H&E. Runs skip it until it changes."""
 
 
 class DamagedError(StainopsError):
-    """Something that a run wrote is no longer as it was written."""
+    """A file that a run wrote is missing, corrupt or altered."""
+
+
+def some(names: Sequence[str], count: int = 3) -> str:
+    """Quote the first `count` names for use in a message, adding "..." if there are more."""
+    return ", ".join(map(repr, names[:count])) + (", ..." if len(names) > count else "")
 
 
 def outdated_index(slide_id: str, what: str) -> SetupError:
-    """Return the error for a tile index that no longer fits a slide. `what` says what became of the slide."""
+    """Return the error for a tile index that is out of date. `what` says what happened to the slide."""
     return SetupError(f"the tile index is out of date: {slide_id} {what}; run `stainops tiles` again")

@@ -1,4 +1,8 @@
-"""Every setting, declared once for the CLI, the flows and dataset.json."""
+"""The settings of a run, declared once for the command line, the Prefect flows and dataset.json.
+
+`Settings` is what a user asks for, and `Recipe` is the part of it that a dataset stores. A field's
+description is its command-line help.
+"""
 
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -6,9 +10,10 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from stainops.models import Options, Texts
 
-LEDGER_FOLDER = "ledger"  # A listing also knows a dataset inside SOURCE by this name.
-FINEST_MPP, COARSEST_MPP = 0.05, 64.0  # of any slide, image or tile
+LEDGER_FOLDER = "ledger"  # The listing of SOURCE also recognises a nested dataset by this folder.
+FINEST_MPP, COARSEST_MPP = 0.05, 64.0  # the allowed µm per pixel of any slide, image or tile
 
+# These repeat the names in `stains.methods.estimators`, so that the command line can start without Numba.
 Method = Literal[
     "sg-l1", "sg-log", "sar", "tv", "scan", "macenko", "vahadane", "nmf", "ica", "acd", "ruifrok"
 ]
@@ -17,7 +22,8 @@ Region = Literal["largest", "joint"]
 Output = Literal["concentrations", "normalized", "tiff"]
 
 
-def _as_outputs(value: Any) -> Any:
+def _parse_outputs(value: Any) -> Any:
+    """Return sorted, distinct output names from a list, a comma-separated string, or "none"."""
     names = [name.strip().lower() for name in value.split(",")] if isinstance(value, str) else value
     if list(names) == ["none"]:
         return ()
@@ -26,23 +32,23 @@ def _as_outputs(value: Any) -> Any:
     return tuple(sorted(set(names)))
 
 
-Outputs = Annotated[tuple[Output, ...], BeforeValidator(_as_outputs)]
+Outputs = Annotated[tuple[Output, ...], BeforeValidator(_parse_outputs)]
 
 
 class Fitting(Options):
-    """How a slide's profile is estimated."""
+    """The settings that decide how a slide's profile is estimated."""
 
-    method: Method = Field("sg-l1", description="How stain vectors are estimated.")
+    method: Method = Field("sg-l1", description="The method that estimates stain vectors.")
     region: Region = Field(
-        "joint", description="Fit on the largest region of tissue, or jointly across patches."
+        "joint", description="Fit on crops from the largest piece of tissue, or jointly from all tissue."
     )
-    prior: str = Field("scan", description="The Bayesian methods' prior: scan, ruifrok, or a profile JSON.")
+    prior: str = Field("scan", description="The Bayesian methods' prior: scan, ruifrok or a JSON profile.")
     p: float = Field(1, gt=0, le=1, description="The exponent of sg-l1's penalty; lower is sparser.")
-    residual: bool = Field(False, description="Also store a residual channel.")
-    seed: int = Field(0, ge=0, description="Seeds the sampling of patches.")
+    residual: bool = Field(False, description="Also store what the two stains do not explain.")
+    seed: int = Field(0, ge=0, description="The random seed for choosing the crops to fit.")
 
     @model_validator(mode="after")
-    def _refuse_what_would_be_ignored(self) -> Self:
+    def _reject_ignored_settings(self) -> Self:
         for name in ignored_by(self.method):
             if getattr(self, name) != Fitting.model_fields[name].default:
                 raise ValueError(f"--{name} means nothing to --method {self.method}; leave it out")
@@ -50,14 +56,16 @@ class Fitting(Options):
 
 
 def ignored_by(method: str) -> list[str]:
-    """The settings that a method has no use for."""
-    users = {"p": ("sg-l1",), "prior": ("sg-l1", "sg-log", "sar", "tv")}
-    return [name for name, methods in users.items() if method not in methods]
+    """Return the names of the settings that have no effect on a method."""
+    used_by = {"p": ("sg-l1",), "prior": ("sg-l1", "sg-log", "sar", "tv")}
+    return [name for name, methods in used_by.items() if method not in methods]
 
 
-class _Target(Fitting):
+class _FittingAndTarget(Fitting):
+    """The fields that `Recipe` and `Settings` share: fitting, the reference and the output resolution."""
+
     reference: str | None = Field(
-        None, description='A slide, an image, a profile JSON, or "cohort". Default: a built-in profile.'
+        None, description='The slide, image or JSON profile to normalise to, or "cohort". Default: built in.'
     )
     mpp: float | None = Field(
         None,
@@ -67,64 +75,68 @@ class _Target(Fitting):
     )
 
 
-class Recipe(_Target):
-    """Everything that decides the pixels written. Only its outputs may change in a dataset's life."""
+class Recipe(_FittingAndTarget):
+    """The settings that decide a dataset's pixels. Only `outputs` may change after the first run."""
 
     match: Match = "structures"
     outputs: Outputs = ("concentrations", "normalized")
 
 
 class Computing(Options):
-    """Where the work is done."""
+    """The settings that decide where tasks run, and with how many CPUs."""
 
-    engine: Literal["ray", "inline"] = Field("ray", description="inline runs in this process, with no Ray.")
-    address: str | None = Field(None, description="An existing Ray cluster. Default: an embedded one.")
-    workers: int | None = Field(None, ge=1, description="CPUs to use. Default: all.")
-    task_timeout: float = Field(600, gt=0, description="Seconds before a silent worker counts as hung.")
+    engine: Literal["ray", "inline"] = Field("ray", description="Run on Ray, or inline in this process.")
+    address: str | None = Field(None, description="The Ray cluster to join. Default: start a local one.")
+    workers: int | None = Field(None, ge=1, description="The number of CPUs to use. Default: all.")
+    task_timeout: float = Field(600, gt=0, description="Seconds after which a task counts as hung.")
 
 
-class Settings(Computing, _Target):
-    """What a run is asked to do."""
+class Settings(Computing, _FittingAndTarget):
+    """All settings of one run."""
 
     match: Match | None = Field(
-        None, description="How colours are matched to the reference. Default: DEST's own, or structures."
+        None, description="How colours are matched to the reference. Default: as in DEST, or structures."
     )
     outputs: Outputs | None = Field(
         None,
-        description="Any of concentrations,normalized,tiff; or none. Default: DEST's own, or the first two.",
+        description="What to store: any of concentrations,normalized,tiff, or none. "
+        "Default: as in DEST, or the first two.",
     )
     delete_outputs: bool = Field(False, description="Delete the stored pixels that --outputs leaves out.")
     centre_from: str | None = Field(
         None,
-        description="folder, tcga, or a regex with a centre group. Default: the first folder under SOURCE, "
-        "but for GDC downloads and Camelyon17.",
+        description="How to find a slide's centre: folder, tcga, or a regex with a group named centre. "
+        "Default: the first folder under SOURCE, except in GDC downloads and Camelyon17.",
     )
     table: Texts = Field((), description="A cohort or clinical table. May be repeated.")
     patches: str | None = Field(
         None,
         title="TABLE",
-        description="SOURCE holds pre-cut patches: a table with the columns patch and slide.",
+        description="Treat SOURCE as pre-cut patches, listed in this table with the columns patch and slide.",
     )
     small_slides: bool = Field(
-        False, description="Each image of 512 px or less is a slide, not a patch. DEST remembers this."
+        False, description="Treat images of 512 px or less as slides, not patches. Later runs do so too."
     )
-    accept: Texts = Field((), description="Overrule the rejection of slides whose ID fits this glob.")
-    moved_from: str | None = Field(None, description="Where the archive at SOURCE used to be.")
+    accept: Texts = Field((), description="Never reject slides whose ID matches this glob.")
+    moved_from: str | None = Field(None, description="The previous path or URL of SOURCE, if it moved.")
 
     @model_validator(mode="after")
-    def _refuse_what_patches_cannot_have(self) -> Self:
-        cures = {
+    def _reject_conflicts_with_patches(self) -> Self:
+        conflicts = {
             "--mpp": (self.mpp, "`stainops tiles --size` resizes them"),
             "--outputs tiff": ("tiff" in (self.outputs or ()), "`stainops export` writes them as files"),
             "--region largest": (self.region == "largest", "they are always fitted jointly"),
             "--small-slides": (self.small_slides, "give one of the two"),
         }
-        for option, (is_given, cure) in cures.items():
+        for option, (is_given, advice) in conflicts.items():
             if self.patches and is_given:
-                raise ValueError(f"{option} does not go with --patches; {cure}")
+                raise ValueError(f"{option} does not go with --patches; {advice}")
         return self
 
     def recipe(self, earlier: Recipe | None = None) -> Recipe:
-        """`earlier` is the dataset's, which gives the match and the outputs unless these settings do."""
-        kept = earlier.model_dump(include={"match", "outputs"}) if earlier else {}
-        return Recipe(**kept | self.model_dump(include=set(Recipe.model_fields), exclude_none=True))
+        """Return the recipe that these settings ask for.
+
+        If the match or the outputs are not set, they come from `earlier`, the dataset's existing recipe.
+        """
+        inherited = earlier.model_dump(include={"match", "outputs"}) if earlier else {}
+        return Recipe(**inherited | self.model_dump(include=set(Recipe.model_fields), exclude_none=True))

@@ -1,8 +1,7 @@
-"""How a laboratory and its scanner turn concentrations into colour.
+"""Synthetic slides: concentrations rendered in a laboratory's colours, and written as a scanner would.
 
-Synthetic slides on disk, as a scanner would leave them.
-
-An image of H&E, painted as other stains would have coloured the same tissue.
+`render` colours the output of `anatomy.tissue` with a `Staining`, and `write_slide` and `write_cohort` save
+such images. `restained` imitates stains other than H&E, to train and test the stain check.
 """
 
 import csv
@@ -19,19 +18,33 @@ from scipy import ndimage
 from stainops.stains.density import RGB, Floats, optical_density
 from stainops.synthetic.anatomy import tissue
 
-_BAND_PIXELS = 1 << 16  # rendered at a time, to stay in the cache
+_BAND_PIXELS = 1 << 16  # This many pixels are rendered at a time, to stay in the CPU cache.
+
+_JPEG_QUALITY = 90
+_MICRONS_PER_CM = 10_000
+
+_HE = np.array([[0.6, 0.74, 0.3], [0.17, 0.86, 0.48]])  # rows are haematoxylin and eosin
+_GLASS_LEVEL = 243
+
+# Each other stain has three RGB densities: one replaces haematoxylin, one replaces eosin, and the last
+# replaces eosin where the tissue is positive for the stain.
+RESTAINS = {
+    "trichrome": ([0.5, 0.65, 0.5], [0.15, 0.8, 0.55], [0.85, 0.55, 0.17]),
+    "red chromogen": ([0.6, 0.62, 0.3], [0.14, 0.14, 0.07], [0.3, 1.2, 0.95]),
+    "DAB": ([0.6, 0.62, 0.3], [0.14, 0.14, 0.07], [0.4, 0.85, 1.15]),
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Staining:
-    """The truth about a synthetic slide's colour."""
+    """The true colour parameters of a synthetic slide."""
 
     matrix: NDArray[np.float64]
-    """(3, 2). Rows are R, G, B; columns are haematoxylin and eosin, and are scaled to unit length."""
+    """The (3, 2) stain matrix. Rows are R, G, B; columns are haematoxylin and eosin, scaled to length 1."""
     strength: NDArray[np.float64]
-    """(2,) the factor on each concentration."""
+    """The (2,) factors by which the concentrations are multiplied."""
     white: NDArray[np.float64]
-    """(3,) the colour of the glass."""
+    """The (3,) colour of the glass."""
     noise: float = 1.5
     """The standard deviation of the sensor's noise, in 8-bit levels."""
 
@@ -43,7 +56,7 @@ class Staining:
             object.__setattr__(self, name, array)
 
     def another_batch(self, rng: np.random.Generator) -> Self:
-        """The same laboratory on another day: vectors move by about 1°, strengths by about 8%."""
+        """Return this staining as on another day: vectors move by about 1°, and strengths by about 8%."""
         return replace(
             self,
             matrix=np.abs(self.matrix + rng.normal(0, 0.012, (3, 2))),
@@ -57,7 +70,7 @@ def _laboratory(h: list[float], e: list[float], strength: list[float], white: li
 
 
 CENTRES = {
-    # Balanced; heavy, red eosin; blue and cold; pale, on a warm scanner.
+    # In order, these are balanced, heavy in red eosin, blue and cold, and pale on a warm scanner.
     "centre-a": _laboratory([0.60, 0.73, 0.33], [0.18, 0.88, 0.44], [1.00, 1.00], [244, 243, 245]),
     "centre-b": _laboratory([0.53, 0.74, 0.41], [0.16, 0.82, 0.55], [1.10, 1.75], [240, 238, 238]),
     "centre-c": _laboratory([0.67, 0.68, 0.30], [0.27, 0.88, 0.39], [1.35, 0.75], [236, 239, 242]),
@@ -66,7 +79,10 @@ CENTRES = {
 
 
 def render(concentrations: Floats, staining: Staining, *, seed: int = 0) -> RGB:
-    """The scan of (y, x, 2) concentrations: white * 10^-(matrix @ (strength * c)), plus noise."""
+    """Return the (y, x, 3) scan of (y, x, 2) concentrations c.
+
+    Each pixel is white * 10^-(matrix @ (strength * c)), plus noise.
+    """
     rng = np.random.default_rng(seed)
     absorption = (-np.log(10) * staining.matrix * staining.strength).T.astype(np.float32)
     white = staining.white.astype(np.float32)
@@ -79,14 +95,13 @@ def render(concentrations: Floats, staining: Staining, *, seed: int = 0) -> RGB:
     return rgb
 
 
-_JPEG_QUALITY = 90
-_MICRONS_PER_CM = 10_000
-
-
 def write_slide(
     path: Path | str, rgb: RGB, *, mpp: float | None = 0.5, tile: int = 256, compression: str = "jpeg"
 ) -> None:
-    """Write a tiled TIFF whose levels halve until one tile holds the image. "zlib" is lossless."""
+    """Write a tiled, pyramidal TIFF whose levels halve until the image fits in one tile.
+
+    `compression` is "jpeg", or "zlib" for a lossless file. If `mpp` is None, the file has no resolution.
+    """
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     levels = [Image.fromarray(rgb)]
     while max(levels[-1].size) > tile:
@@ -108,14 +123,12 @@ def write_slide(
             )
 
 
-def write_cohort(
-    folder: Path, *, slides_per_centre: int = 3, size: tuple[int, int] = (2000, 1500), seed: int = 0
-) -> Path:
-    """Write `folder/<centre>/<slide>.tiff`, of (width, height) `size`, and return their cohort table.
+def write_cohort(folder: Path, *, slides_per_centre: int = 3, size: tuple[int, int] = (2000, 1500)) -> Path:
+    """Write slides as `folder/<centre>/<slide>.tiff`, and return the path of their cohort table.
 
-    Normal and tumour slides alternate, and each comes from a patient of its own.
+    `size` is (width, height). Normal and tumour slides alternate, and each has a different patient.
     """
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     rows = [("slide", "centre", "patient", "label")]
     for centre, staining in CENTRES.items():
         for index in range(slides_per_centre):
@@ -131,24 +144,16 @@ def write_cohort(
     return table
 
 
-_HE = np.array([[0.6, 0.74, 0.3], [0.17, 0.86, 0.48]])
-_GLASS = 243
-
-# The densities in place of haematoxylin, of eosin, and of eosin where the stain is taken up.
-RESTAINS = {
-    "trichrome": ([0.5, 0.65, 0.5], [0.15, 0.8, 0.55], [0.85, 0.55, 0.17]),
-    "red chromogen": ([0.6, 0.62, 0.3], [0.14, 0.14, 0.07], [0.3, 1.2, 0.95]),
-    "DAB": ([0.6, 0.62, 0.3], [0.14, 0.14, 0.07], [0.4, 0.85, 1.15]),
-}
-
-
 def restained(rgb: RGB, stain: str, *, seed: int = 0) -> RGB:
-    """(y, x, 3) pixels in which random patches, a third of the tissue or so, have taken up `stain`."""
+    """Repaint (y, x, 3) H&E pixels as if the tissue had been stained with `stain`, a key of `RESTAINS`.
+
+    Random areas, about a third of the tissue, are positive for the stain.
+    """
     rng = np.random.default_rng(seed)
-    amounts = (optical_density(rgb, _GLASS) @ np.linalg.pinv(_HE)).clip(0)
+    amounts = (optical_density(rgb, _GLASS_LEVEL) @ np.linalg.pinv(_HE)).clip(0)
     haematoxylin, eosin = np.split(amounts, 2, axis=-1)
     clouds = ndimage.gaussian_filter(rng.standard_normal(rgb.shape[:2]), 4)[..., None]
-    taken = (clouds / clouds.std() + rng.uniform(-0.3, 0.4)).clip(0, 1)
+    uptake = (clouds / clouds.std() + rng.uniform(-0.3, 0.4)).clip(0, 1)
     nuclear, plain, positive = np.array(RESTAINS[stain]) * rng.lognormal(0, 0.08, (3, 3))
-    density = haematoxylin * nuclear + eosin * ((1 - taken) * plain + taken * positive)
-    return np.rint(_GLASS * 10**-density).astype(np.uint8)
+    density = haematoxylin * nuclear + eosin * ((1 - uptake) * plain + uptake * positive)
+    return np.rint(_GLASS_LEVEL * 10**-density).astype(np.uint8)
