@@ -1,1 +1,1 @@
-"""The four stages and the cluster that runs them."""
+"""A run and its four stages: discover, estimate, apply and summarize."""

@@ -1,7 +1,7 @@
-"""Stage 3, in Dask tasks: write a slide's outputs, block by block, and then mark it complete.
+"""Stage 3, in Dask tasks: write a slide's outputs block by block, and then mark the slide complete.
 
-A task is given URLs and numbers, and can be run twice. The only pixels that travel between tasks are
-a block's coarse chunks: the block at 1/16 of its size, which is one chunk of the next tier.
+A task is given only URLs and numbers, and is safe to run twice. The only pixels that pass between tasks are a
+block's coarse chunks: the block at 1/16 of its width, which is one chunk of the next tier.
 """
 
 from collections.abc import Sequence
@@ -24,17 +24,21 @@ from stainops.store.records import Plan
 
 @dataclass(frozen=True)
 class Work:
-    """What every task of one slide needs."""
+    """The inputs that all tasks of one slide share."""
 
     dataset: Dataset
     source: SlideSource
     plan: Plan
 
     def writers(self) -> list[Writer]:
+        """Return a writer for each output that the slide still lacks."""
         return writers_of(self.dataset, self.plan, self.plan.missing)
 
     def receipt(self, block: Block) -> Location:
-        """Names the outputs that a block has written. Glass is unwritten, so files alone prove nothing."""
+        """Return the file that names the outputs that a block has written.
+
+        Glass is not written, so the outputs' own files cannot show whether a block is finished.
+        """
         return self.dataset.ledger.receipts(self.plan.record.slide_id) / block.name
 
     def require_unchanged_source(self) -> None:
@@ -42,7 +46,10 @@ class Work:
 
 
 def apply_block(work: Work, block: Block, *children: Chunks) -> Chunks:
-    """Write a block below the top one, unless an earlier try did, and return its coarse chunks."""
+    """Write a block other than the top one, unless an earlier try did, and return its coarse chunks.
+
+    `children` are the coarse chunks of the blocks that it merges.
+    """
     writers, names = work.writers(), ",".join(work.plan.missing).encode()
     if work.receipt(block).read_if_present() == names:
         with suppress(DamagedError):
@@ -62,11 +69,11 @@ def finish_slide(work: Work, *children: Chunks) -> None:
         if finish_commit(work.dataset, record):
             return
     if (top.tier or children) and work.dataset.in_place().record(record.slide_id) == record:
-        work.dataset.fence()  # an earlier try died while it cleared up
+        work.dataset.fence()  # An earlier try wrote the record, and died before it cleaned up.
         work.dataset.ledger.attempt(record.slide_id).delete_tree()
         return
     files = encode_block(work, writers, top, children)[0] if writers else {}
-    if top.tier or not writers:  # no source was read just now
+    if top.tier or not writers:  # `encode_block` has not read the source, so it has not checked it.
         work.require_unchanged_source()
     work.dataset.fence()
     write_files(files)
@@ -80,37 +87,44 @@ def finish_slide(work: Work, *children: Chunks) -> None:
 def encode_block(
     work: Work, writers: Sequence[Writer], block: Block, children: Sequence[Chunks]
 ) -> tuple[Files, Chunks]:
-    """A block's files and coarse chunks: from the source in the first tier, else from its children's."""
+    """Return a block's files and coarse chunks, without writing anything.
+
+    A block of the first tier is computed from the source, and any other from its children's coarse chunks.
+    """
     layout = writers[0].layout
     cells = layout.chunks(block, layout.levels_of(block).start)
     if block.tier:
         return encode_chunks(writers, block, zip(cells, children, strict=True))
     colour_map = work.dataset.manifest.colour_map(work.plan.profile)
     images = {writer.pixels for writer in writers}
-    slide = _opened(work.source)
+    slide = _open_cached(work.source)
     chunks = transformed_chunks(slide, work.plan.record, colour_map, layout, cells, images)
     encoded = encode_chunks(writers, block, chunks)
-    work.require_unchanged_source()  # after reading, so that no pixel of another file can be written
+    # This comes after the read, so that the pixels of a replaced file can never be written.
+    work.require_unchanged_source()
     return encoded
 
 
 def stored_chunks(writers: Sequence[Writer], block: Block) -> Chunks:
-    """The coarse chunks of a block that is already written."""
+    """Read back the coarse chunks of a block that is already written, by image."""
     return {writer.pixels.name: writer.coarse_chunk(block) for writer in writers}
 
 
 @lru_cache(maxsize=1)
-def _opened(source: SlideSource) -> Slide:
-    """Blocks come slide by slide, so a worker reads each header once."""
+def _open_cached(source: SlideSource) -> Slide:
+    """Open a source, keeping the last one. Blocks come slide by slide, so a worker reads a header once."""
     return source.open()
 
 
 def _require_all_blocks(work: Work, writers: Sequence[Writer]) -> None:
-    """A receipt says that a block was written, not that nobody has deleted it since."""
+    """Raise `DamagedError` if any block's files have been deleted since they were written.
+
+    The receipts of those blocks are deleted, so that a retry writes them again.
+    """
     workspaces = {writer.workspace for writer in writers}
     present = {entry.location for workspace in workspaces for entry in workspace.entries()}
     for file in present:
-        if file.name.endswith(PARTIAL_SUFFIX):  # left by a task that was killed
+        if file.name.endswith(PARTIAL_SUFFIX):  # A killed task left this temporary file.
             file.delete()
     lost = {
         block

@@ -1,8 +1,7 @@
-"""What a run has to do, slide by slide.
+"""The work that a run has to do (`Backlog`, a `Job` for each slide), and its `Progress`.
 
-How far a run has come.
-
-How a person overrules a rejection: by --accept, by a `keep` in review, or by the table's stain.
+The functions here decide when a person has overruled a slide's rejection: with --accept, with a `keep` in
+review, or with the cohort table's stain.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -19,10 +18,13 @@ from stainops.slides.stain_check import is_he
 from stainops.store.records import Result
 from stainops.store.tables import SlideRow
 
+OVERRULED = "overruled"
+"""The flag of a slide whose rejection a person has overruled."""
+
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """A slide to process. If its identity has a key, it is finished, and only lacks some of `outputs`."""
+    """A slide to process. If `identity` has a key, the slide is finished and only lacks some of `outputs`."""
 
     slide: SlideSource
     identity: Identity
@@ -31,55 +33,66 @@ class Job:
     arrival: int = 0
     accept: bool = False
     used_keys: tuple[str, ...] = ()
-    """Of the slides that have or once had its name. Its own must differ."""
+    """The keys of the slides that have, or once had, this slide's name. Its new key must differ."""
     present: tuple[Output, ...] = ()
-    """The outputs that it has, if it is finished."""
+    """The outputs that the slide already has, if it is finished."""
 
     def failure(self, reason: str) -> SlideRow:
+        """Return the table row that reports this slide as failed."""
         return SlideRow(**dict(self.identity), **dict(self.description), status="failed", reason=reason)
 
 
 @dataclass
 class Backlog:
+    """The slides of an archive, sorted by what a run has to do for each."""
+
     to_update: dict[str, SlideRow] = field(default_factory=dict)
-    """By their ID in the dataset, the slides whose pixels stand while their rows become these."""
+    """The new rows of the slides whose pixels need no work, by their current ID in the dataset."""
     to_process: list[Job] = field(default_factory=list)
     refused: list[SlideRow] = field(default_factory=list)
+    """The failure rows of the slides that cannot be processed at all."""
     ended_failures: list[str] = field(default_factory=list)
-    """The bad file has been taken away, or put back as it was."""
+    """The IDs of the failures to clear, because the bad file was removed or restored."""
     listed: dict[str, SlideSource] = field(default_factory=dict)
+    """The source of every slide in the archive, by ID, except the forgotten ones."""
 
     @property
     def to_try(self) -> set[str]:
-        """The IDs of the slides that this run will end, one way or another."""
+        """The IDs of the slides that this run will process or refuse."""
         return {job.slide.id for job in self.to_process} | {row.slide_id for row in self.refused}
 
     @property
     def up_to_date(self) -> int:
+        """The number of listed slides that need no processing."""
         return len(self.listed) - len(self.to_process) - len(self.refused)
 
 
 @dataclass
 class Progress:
+    """The counts of the slides and blocks that a run has handled so far."""
+
     slides: int
     estimated: int = 0
     ended: int = 0
     blocks: int = 0
-    """Of the slides that have been estimated so far."""
+    """The number of blocks in the slides that have been estimated so far."""
     blocks_written: int = 0
 
     @contextmanager
     def writing(self, blocks: int) -> Iterator[Callable[[], None]]:
-        """Count a slide's blocks. Gives the function to call for each; any left over are taken back."""
+        """Add a slide's blocks to the total, and yield a function to call as each is written.
+
+        On exit, any blocks that were not written are taken off the total again.
+        """
         self.blocks += blocks
 
-        def written() -> None:
+        def count_block() -> None:
             nonlocal blocks
             blocks -= 1
             self.blocks_written += 1
 
         try:
-            yield written
+            yield count_block
         finally:
             self.blocks -= blocks
 
@@ -87,28 +100,26 @@ class Progress:
 Watcher = Callable[[Progress], None]
 
 
-OVERRULED = "overruled"
-
-
-def accepted(slide_ids: Collection[str], patterns: Iterable[str]) -> set[str]:
+def match_accepted(slide_ids: Collection[str], patterns: Iterable[str]) -> set[str]:
+    """Return the IDs that match any of the --accept patterns, by path or by file name."""
     return {slide_id for pattern in patterns for slide_id in match_glob(slide_ids, pattern, or_name=True)}
 
 
 def is_overruled(slide: Result, *, accept: bool) -> bool:
-    """Whether a rejected slide is to be tried again, although it has not changed."""
+    """Return whether a rejected slide is to be tried again, although its source has not changed."""
     if slide.status != "rejected" or OVERRULED in slide.flags:
         return False
     return accept or (is_he(slide.stain) and (slide.reason or "").startswith("not H&E"))
 
 
 def explain_unaccepted(patterns: Iterable[str], rows: Sequence[SlideRow]) -> None:
-    """Why --accept did not bring a slide into training, wherever it did not."""
+    """Notify the user of each --accept pattern or slide that did not get into training, and say why."""
     for pattern in patterns:
-        if not (meant := accepted([row.slide_id for row in rows], [pattern])):
+        if not (matched := match_accepted([row.slide_id for row in rows], [pattern])):
             notify(
                 f"--accept {pattern!r} fits no slide; give a slide's path under SOURCE, its name or a glob"
             )
-        for row in (row for row in rows if row.slide_id in meant):
+        for row in (row for row in rows if row.slide_id in matched):
             if not row.has_output:
                 notify(f"--accept cannot overrule {row.slide_id}: {row.reason}")
             elif row.held and not row.decision:

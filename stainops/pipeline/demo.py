@@ -13,7 +13,7 @@ from stainops.synthetic import write_cohort
 
 
 def make_archive(dest_url: str) -> tuple[Location, Location]:
-    """Put the slides and their cohort table under DEST, unless they are there, and return both."""
+    """Write the demo's slides and cohort table under DEST, unless they exist, and return both paths."""
     dest = Location.parse(dest_url, "dest")
     archive = dest / "demo-archive"
     table = archive / "cohort.csv"
@@ -22,13 +22,14 @@ def make_archive(dest_url: str) -> tuple[Location, Location]:
     if (dest / "dataset.json").entry():
         raise SetupError(f"{dest} is a dataset already; give the demo a folder of its own")
     with tempfile.TemporaryDirectory() as scratch:
-        made = write_cohort(Path(scratch))
-        for path in [*Path(scratch).glob("*/*"), made]:  # the table last: it marks the archive complete
+        local_table = write_cohort(Path(scratch))
+        for path in [*Path(scratch).glob("*/*"), local_table]:  # The table comes last, to mark completion.
             (archive / path.relative_to(scratch).as_posix()).write(path.read_bytes())
     return archive, table
 
 
 def draw_picture(dataset: Dataset) -> Location:
+    """Write a picture of the dataset's slides before and after normalisation, and return its path."""
     picture = dataset.root / "before-after.png"
     picture.write(image_file(before_after(dataset, Index(dataset).sorted_rows()), "PNG"))
     return picture

@@ -1,10 +1,10 @@
-"""Stage 2, in an actor: from a slide to a plan for writing it, or to its rejection.
+"""Stage 2, in an actor: fit a slide, and store either the plan for writing it or its rejection.
 
-Rebuild what the ledger held of a finished slide, without writing any of its pixels again.
+`restore_ledger` fits a finished slide in the same way to rebuild its lost ledger files, and writes no pixels.
 """
 
 from collections.abc import Mapping
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from stainops.engine.watchdog import allow
 from stainops.errors import DamagedError, RejectedError
 from stainops.formats.slide import Slide
 from stainops.pipeline.backlog import OVERRULED, Job
+from stainops.slides.fitting import Assessment
 from stainops.slides.masks.morphology import enlarge
 from stainops.stains.density import Mask
 from stainops.store import previews
@@ -26,28 +27,30 @@ from stainops.store.masks import read_outlines
 from stainops.store.planning import chunks_to_write, plan_slide
 from stainops.store.records import SOFTWARE, Plan, Record, SourceFile
 
-# A slide without a pyramid is read whole, as is a file that needs a checksum. They get time in proportion.
+# A slide without a pyramid is read whole, as is a file that needs a checksum, so timeouts grow with size.
 _PIXELS_PER_TIMEOUT = 2e9
 _BYTES_PER_TIMEOUT = 2e9
 
 
 def estimate(dataset: Dataset, job: Job, timeout: float) -> Plan | Record:
-    """Return the slide's plan once it is stored, or its record if it is rejected."""
+    """Fit a slide, and return its stored plan, or its stored record if it is rejected.
+
+    A finished slide that only lacks some outputs keeps its fit. `timeout` is in seconds, for a small slide.
+    """
     earlier = dataset.record(job.slide.id)
     if earlier and earlier.key == job.identity.key:
         plan = dataset.finished(job.slide.id)
-        return _begin(
-            dataset, plan.replace(record=earlier.replace(outputs=job.outputs), present=earlier.outputs)
-        )
+        plan = plan.replace(record=earlier.replace(outputs=job.outputs), present=earlier.outputs)
+        return _begin_attempt(dataset, plan)
 
     allow(timeout * (1 + job.slide.size / _BYTES_PER_TIMEOUT))
-    record = first_record(job, job.identity if job.identity.covers_whole_file else job.slide.content())
+    record = initial_record(job, job.identity if job.identity.covers_whole_file else job.slide.content())
     replaces = earlier is not None and earlier.status == "done"
 
-    # A new version must not undo the user's decision.
+    # A new version of the file must not undo the user's overruling of a rejection.
     accept = job.accept or (earlier is not None and OVERRULED in earlier.flags)
     try:
-        slide, outlines = opened_in_time(job, timeout), read_outlines(dataset, record.outlines)
+        slide, outlines = open_with_timeout(job, timeout), read_outlines(dataset, record.outlines)
         plan, assessment = plan_slide(slide, record, dataset.manifest, accept=accept, outlines=outlines)
     except RejectedError as rejection:
         removed = "; the output of its earlier version is removed" if replaces else ""
@@ -59,17 +62,42 @@ def estimate(dataset: Dataset, job: Job, timeout: float) -> Plan | Record:
         move(dataset, [Move(record=record, origin=None)])
         return record
 
-    normalize = dataset.manifest.colour_map(plan.profile).normalize
-    pictures = previews.pictures(assessment, plan.record.width, normalize)
-    _begin(dataset, plan := plan.replace(replaces=replaces))
+    pictures = _draw_pictures(dataset, plan, assessment)
+    plan = _begin_attempt(dataset, plan.replace(replaces=replaces))
     _write_pictures(dataset, record, pictures)
     dataset.write_file_list(record.key, job.slide)
     dataset.write_plan(plan)
     return plan
 
 
-def first_record(job: Job, content: Content) -> Record:
-    """A slide's record before anything is known of its pixels. It is rejected until it is fitted."""
+def restore_ledger(dataset: Dataset, slide_id: str) -> None:
+    """Rebuild the plan, masks and pictures of a finished slide, if they are missing from the ledger.
+
+    The plan is derived from the stored outputs where possible, so it is restored even if the source is gone.
+    """
+    if (record := dataset.record(slide_id)) is None:
+        raise DamagedError("its record is lost too")
+    has_plan = dataset.plan(record.key) is not None
+    if not has_plan and (kept := _kept_from_outputs(dataset, record)).any():
+        dataset.fence()
+        dataset.write_plan(Plan.of(record, kept))
+        has_plan = True
+    if has_plan and (dataset.ledger.slide(record.key) / MASKS).entry():
+        return
+
+    outlines = read_outlines(dataset, record.fitted_outlines)
+    slide = dataset.open_source(record)
+    _, assessment = plan_slide(slide, record, dataset.manifest, accept=True, outlines=outlines)
+    plan = Plan.of(record, chunks_to_write(record, assessment.survey))
+    pictures = _draw_pictures(dataset, plan, assessment)
+    dataset.fence()
+    _write_pictures(dataset, record, pictures)
+    if not has_plan:
+        dataset.write_plan(plan)
+
+
+def initial_record(job: Job, content: Content) -> Record:
+    """Return a slide's record before its pixels are read, with the status "rejected" until it is fitted."""
     description = job.description
     pixels = content.source_size, content.source_digest, content.source_tiles or content.source_checksum
     key = digest((job.slide.id, pixels, description.table_mpp, description.outlines))
@@ -88,24 +116,35 @@ def first_record(job: Job, content: Content) -> Record:
     )
 
 
-def opened_in_time(job: Job, timeout: float) -> Slide:
+def open_with_timeout(job: Job, timeout: float) -> Slide:
+    """Open a slide, and extend the task's timeout in proportion to the size of its coarsest level."""
     slide = job.slide.open(job.description.table_mpp)
     allow(timeout * (1 + slide.levels[-1].width * slide.levels[-1].height / _PIXELS_PER_TIMEOUT))
     return slide
 
 
-def _begin(dataset: Dataset, plan: Plan) -> Plan:
-    """Resume an attempt at the same pixels. Any other is cleared away: its receipts would vouch for these."""
+def _begin_attempt(dataset: Dataset, plan: Plan) -> Plan:
+    """Store `plan` as the slide's attempt and return it, resuming an earlier attempt at the same pixels.
+
+    Any other earlier attempt is deleted, because its receipts would mark blocks of this one as written.
+    """
     dataset.fence()
-    begun = dataset.plan_under_way(plan.record.slide_id)
-    if not (begun and _work_of(begun) == _work_of(plan) and begun.record.has_content_of(plan.record)):
+    earlier = dataset.plan_under_way(plan.record.slide_id)
+    if not (earlier and _can_resume(earlier, plan)):
         abandon(dataset, plan.record.slide_id)
         dataset.write_plan_under_way(plan)
     return plan
 
 
-def _work_of(plan: Plan) -> tuple[object, ...]:
-    return plan.record.key, plan.record.software, plan.profile, plan.kept, plan.missing, plan.replaces
+def _can_resume(earlier: Plan, plan: Plan) -> bool:
+    """Return whether two plans write the same pixels to the same files."""
+    work = attrgetter("record.key", "record.software", "profile", "kept", "missing", "replaces")
+    return work(earlier) == work(plan) and earlier.record.has_content_of(plan.record)
+
+
+def _draw_pictures(dataset: Dataset, plan: Plan, assessment: Assessment) -> dict[str, bytes]:
+    colour_map = dataset.manifest.colour_map(plan.profile)
+    return previews.pictures(assessment, plan.record.width, colour_map.normalize)
 
 
 def _write_pictures(dataset: Dataset, record: Record, pictures: Mapping[str, bytes]) -> None:
@@ -113,41 +152,16 @@ def _write_pictures(dataset: Dataset, record: Record, pictures: Mapping[str, byt
     ledger.each(lambda name: (ledger / name).write(pictures[name]), pictures)
 
 
-def restore_ledger(dataset: Dataset, slide_id: str) -> None:
-    """The plan comes from the outputs, if it can, and so is restored even when the source is gone."""
-    if (record := dataset.record(slide_id)) is None:
-        raise DamagedError("its record is lost too")
-    ledger = dataset.ledger.slide(record.key)
-    has_plan = dataset.plan(record.key) is not None
-    if not has_plan and (kept := _kept_by_outputs(dataset, record)).any():
-        dataset.fence()
-        dataset.write_plan(Plan.of(record, kept))
-        has_plan = True
-    if has_plan and (ledger / MASKS).entry():
-        return
+def _kept_from_outputs(dataset: Dataset, record: Record) -> Mask:
+    """Return a (rows, columns) mask of the level-0 chunks that were written, as the outputs show it.
 
-    outlines = read_outlines(dataset, record.fitted_outlines)
-    slide = dataset.open_source(record)
-    assessment = plan_slide(slide, record, dataset.manifest, accept=True, outlines=outlines).assessment
-    plan = Plan.of(record, chunks_to_write(record, assessment.survey))
-    pictures = previews.pictures(
-        assessment, record.width, dataset.manifest.colour_map(plan.profile).normalize
-    )
-    dataset.fence()
-    ledger.each(lambda name: (ledger / name).write(pictures[name]), pictures)
-    if not has_plan:
-        dataset.write_plan(plan)
-
-
-def _kept_by_outputs(dataset: Dataset, record: Record) -> Mask:
-    """The chunks of level 0 that were written.
-
-    Where a coarser chunk has nothing beneath it, shards are lost. All that it covers then counts as written,
-    so that the loss is reported and not taken for glass.
+    If a coarser chunk has no finer chunk beneath it, shards have been lost. All that it covers then counts as
+    written, so that the loss is reported and not mistaken for glass.
     """
     kept = np.zeros(chunk_grid(record.width, record.height), bool)
-    shown = [writer.written_chunks() for writer in writers_of(dataset, Plan.of(record, kept), record.outputs)]
-    for level, written in sorted((item for levels in shown for item in levels.items()), key=itemgetter(0)):
+    writers = writers_of(dataset, Plan.of(record, kept), record.outputs)
+    levels = [item for writer in writers for item in writer.written_chunks().items()]
+    for level, written in sorted(levels, key=itemgetter(0)):
         unexplained = written & ~Layout(record.width, record.height, kept).kept_at(level)
         kept |= enlarge(unexplained, 2**level, kept.shape)
     return kept

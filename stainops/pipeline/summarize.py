@@ -1,6 +1,6 @@
-"""Has a centre's staining changed? Its new slides are compared with all its earlier ones.
+"""Stage 4: write the tables and the report, and return a `Summary` of the run.
 
-Stage 4: the tables, the report, and what a run has to say for itself.
+The summary includes any drift: each centre's new slides are compared with all its earlier ones.
 """
 
 import logging
@@ -15,15 +15,29 @@ from stainops.stains.density import Floats
 from stainops.store.index import Index
 from stainops.store.tables import CentreRow, SlideRow, by_centre
 
-MIN_HISTORY = 3
-CONFIDENCE = 0.99
+log = logging.getLogger(__name__)
+NMI_HEADINGS = (
+    "centre",
+    "slides",
+    "mean before",
+    "SD before",
+    "CV before",
+    "mean after",
+    "SD after",
+    "CV after",
+)
+
+_MIN_HISTORY = 3  # earlier slides that a centre needs to be tested for drift
+_CONFIDENCE = 0.99
 # Among thousands of slides any shift is significant, so it must also be large enough to matter.
-MIN_NMI_SHIFT = 0.05
-MIN_DEGREES = 3.0
+_MIN_NMI_SHIFT = 0.05
+_MIN_DEGREES = 3.0
 
 
 @dataclass(frozen=True)
 class Drift:
+    """A change in a centre's staining: the mean `measure` of its new slides has shifted beyond `limit`."""
+
     centre: str
     measure: str
     shift: float
@@ -38,66 +52,21 @@ class Drift:
         )
 
 
-def find_drift(rows: Iterable[SlideRow], new_ids: Collection[str]) -> list[Drift]:
-    """`rows` are the usable slides."""
-    centres: dict[str, tuple[list[SlideRow], list[SlideRow]]] = defaultdict(lambda: ([], []))
-    for row in rows:
-        centres[row.centre][row.slide_id in new_ids].append(row)
-    drifts = []
-    for centre, (earlier, new) in sorted(centres.items()):
-        if not new or len(earlier) < MIN_HISTORY:
-            continue
-        for measure, column, unit, least in [
-            ("NMI", "nmi_before", 1.0, MIN_NMI_SHIFT),
-            # Between unit vectors this close, the distance is the angle in radians.
-            ("haematoxylin angle", "haematoxylin", np.degrees(1), MIN_DEGREES),
-            ("eosin angle", "eosin", np.degrees(1), MIN_DEGREES),
-        ]:
-            history, arrivals = (
-                np.vstack([getattr(row, column) for row in part]) * unit for part in (earlier, new)
-            )
-            shift = float(np.linalg.norm(arrivals.mean(axis=0) - history.mean(axis=0)))
-            limit = max(_by_chance(history, len(arrivals)), least)
-            if shift > limit:
-                drifts.append(Drift(centre, measure, shift, limit, len(new), len(earlier)))
-    return drifts
-
-
-def _by_chance(history: Floats, count: int) -> float:
-    """How far the mean of `count` more slides can lie from the history's: a prediction interval."""
-    from scipy.special import stdtrit
-
-    spread = np.sqrt(history.var(axis=0, ddof=1).sum())
-    return float(
-        stdtrit(len(history) - 1, (1 + CONFIDENCE) / 2) * spread * np.sqrt(1 / count + 1 / len(history))
-    )
-
-
-log = logging.getLogger(__name__)
-
-NMI_HEADINGS = (
-    "centre",
-    "slides",
-    "mean before",
-    "SD before",
-    "CV before",
-    "mean after",
-    "SD after",
-    "CV after",
-)
-
-
 @dataclass(frozen=True)
 class Summary:
+    """The outcome of a run, as `stainops.run` returns it."""
+
     ended: list[SlideRow]
-    """The slides that this run processed or refused."""
+    """The rows of the slides that this run processed or refused."""
     unchanged: int
+    """The number of listed slides that were already finished."""
     centres: list[CentreRow]
-    """Over the usable slides of the whole dataset, as is `overall`."""
+    """The NMI of each centre, over the usable slides of the whole dataset."""
     overall: CentreRow | None
+    """The NMI over all usable slides, or None if there are none."""
     drifts: list[Drift]
     unsaved: str | None
-    """Why the tables or the report could not be written, if so."""
+    """Why the tables or the report could not be written, or None if they were."""
 
     @property
     def failures(self) -> list[SlideRow]:
@@ -105,10 +74,12 @@ class Summary:
 
     @property
     def succeeded(self) -> bool:
+        """Whether no slide failed, and the tables and the report were written."""
         return not self.failures and not self.unsaved
 
     @property
     def headline(self) -> str:
+        """One line that counts the slides by outcome."""
         counts = Counter(row.status for row in self.ended)
         return (
             f"{counts['done']} done, {counts['rejected']} rejected, {counts['failed']} failed, "
@@ -116,7 +87,7 @@ class Summary:
         )
 
     def nmi_table(self) -> list[list[str]]:
-        """Rows of text under `NMI_HEADINGS`. The last is for all centres together."""
+        """Return rows of text for `NMI_HEADINGS`: one for each centre, and a last for all together."""
         return [
             [centre, str(slides), *("–" if value is None else f"{value:.3f}" for value in nmi)]
             for centre, slides, *nmi in [*self.centres, *filter(None, [self.overall])]
@@ -124,6 +95,7 @@ class Summary:
 
 
 def summarize(index: Index, ended: Sequence[str], unchanged: int) -> Summary:
+    """Write the tables and the report, and log and return the summary. `ended` are this run's slide IDs."""
     rows = {row.slide_id: row for row in index.sorted_rows()}
     usable = [row for row in rows.values() if row.usable]
     unsaved = None
@@ -144,14 +116,9 @@ def summarize(index: Index, ended: Sequence[str], unchanged: int) -> Summary:
         if row.held:
             log.warning("%s is held out of training: %s", row.slide_id, row.held)
         elif row.same_glass_as not in (None, row.slide_id):
-            log.warning("%s shows the same glass as %s; they share a split", row.slide_id, row.same_glass_as)
-    for centre, slides, *nmi in summary.nmi_table():
-        log.info(
-            "NMI of %s, %s slides: mean %s, SD %s, CV %s before; mean %s, SD %s, CV %s after",
-            centre,
-            slides,
-            *nmi,
-        )
+            log.warning("%s is a rescan of %s; they share a split", row.slide_id, row.same_glass_as)
+    for cells in summary.nmi_table():
+        log.info("NMI of %s, %s slides: mean %s, SD %s, CV %s before; mean %s, SD %s, CV %s after", *cells)
     for drift in summary.drifts:
         log.warning("%s", drift)
     log.info("%s", summary.headline)
@@ -167,3 +134,41 @@ def write_summaries(index: Index) -> None:
         index.save()
         write_report(index.dataset, index.sorted_rows())
         index.end()
+
+
+def find_drift(rows: Iterable[SlideRow], new_ids: Collection[str]) -> list[Drift]:
+    """Return each drift between a centre's new and earlier slides. `rows` must be the usable slides."""
+    centres: dict[str, tuple[list[SlideRow], list[SlideRow]]] = defaultdict(lambda: ([], []))
+    for row in rows:
+        centres[row.centre][row.slide_id in new_ids].append(row)
+    drifts = []
+    for centre, (earlier, new) in sorted(centres.items()):
+        if not new or len(earlier) < _MIN_HISTORY:
+            continue
+        for measure, column, unit, min_shift in [
+            ("NMI", "nmi_before", 1.0, _MIN_NMI_SHIFT),
+            # Between unit vectors this close, the distance is the angle in radians.
+            ("haematoxylin angle", "haematoxylin", np.degrees(1), _MIN_DEGREES),
+            ("eosin angle", "eosin", np.degrees(1), _MIN_DEGREES),
+        ]:
+            history, arrivals = (
+                np.vstack([getattr(row, column) for row in part]) * unit for part in (earlier, new)
+            )
+            shift = float(np.linalg.norm(arrivals.mean(axis=0) - history.mean(axis=0)))
+            limit = max(_prediction_limit(history, len(arrivals)), min_shift)
+            if shift > limit:
+                drifts.append(Drift(centre, measure, shift, limit, len(new), len(earlier)))
+    return drifts
+
+
+def _prediction_limit(history: Floats, count: int) -> float:
+    """Return how far the mean of `count` new slides may be from that of `history` by chance alone.
+
+    This is the half-width of a prediction interval. `history` has the shape (slides, components).
+    """
+    from scipy.special import stdtrit
+
+    spread = np.sqrt(history.var(axis=0, ddof=1).sum())
+    return float(
+        stdtrit(len(history) - 1, (1 + _CONFIDENCE) / 2) * spread * np.sqrt(1 / count + 1 / len(history))
+    )

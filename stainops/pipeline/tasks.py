@@ -1,4 +1,4 @@
-"""Estimate and apply on the engine: an actor makes each slide's plan, and a Dask graph writes its blocks."""
+"""Run estimate and apply on the engine: an actor plans each slide, and a Dask graph writes its blocks."""
 
 from collections.abc import Generator, Sequence
 from functools import partial
@@ -15,21 +15,21 @@ from stainops.store.dataset import Dataset
 from stainops.store.layout import Block
 from stainops.store.records import Plan, Record
 
-Steps = Generator[list[tuple[Job, Record | Failure]]]
+_Outcomes = Generator[list[tuple[Job, Record | Failure]]]
 
 
-def process(dataset: Dataset, jobs: Sequence[Job], settings: Settings, progress: Progress) -> Steps:
-    """Yield the slides that have just ended, at least once a second."""
+def process(dataset: Dataset, jobs: Sequence[Job], settings: Settings, progress: Progress) -> _Outcomes:
+    """Estimate and write every slide, and yield those that have just ended, at least once a second."""
 
-    def steps(job: Job) -> Record:
+    def process_slide(job: Job) -> Record:
         try:
             plan = estimators(job)
         finally:
             progress.estimated += 1
         if not isinstance(plan, Plan):
             return plan
-        target = dataset.aside(job.slide.id) if plan.replaces else dataset
-        graph = slide_graph(Work(target, job.slide, plan))
+        target = dataset.for_replacement(job.slide.id) if plan.replaces else dataset
+        graph = _slide_graph(Work(target, job.slide, plan))
         with progress.writing(len(graph)) as on_block:
             engine.compute(graph, _key(plan.layout().top), on_block)
         return plan.record
@@ -37,18 +37,21 @@ def process(dataset: Dataset, jobs: Sequence[Job], settings: Settings, progress:
     is_local = dataset.root.is_local and jobs[0].slide.location.is_local
     with open_engine(settings, remote=not is_local) as engine:
         estimators = engine.actors(Estimator, dataset, settings.task_timeout)
-        yield from engine.map(steps, jobs)
+        yield from engine.map(process_slide, jobs)
 
 
 def restore_ledgers(dataset: Dataset, slide_ids: Sequence[str], settings: Settings) -> dict[str, str]:
-    """Returns why it failed, for each slide that it did."""
+    """Rebuild the ledger files of these slides, and return the reason for each failure, by ID."""
     with open_engine(settings, remote=not dataset.root.is_local) as engine:
         ended = chain.from_iterable(engine.map(engine.actors(partial, restore_ledger, dataset), slide_ids))
         return {slide_id: result.reason for slide_id, result in ended if isinstance(result, Failure)}
 
 
 class Estimator:
-    """An actor. It keeps the dataset's reference, prior and connection, and the compiled kernels."""
+    """The actor that estimates slides. It keeps the dataset's manifest and connection between them.
+
+    Its process also keeps the compiled kernels, and shows under this name in `ps` and Ray's dashboard.
+    """
 
     def __init__(self, dataset: Dataset, timeout: float) -> None:
         self._dataset = dataset
@@ -58,18 +61,18 @@ class Estimator:
         return estimate(self._dataset, job, self._timeout)
 
 
-def slide_graph(work: Work) -> dict[str, Task]:
-    """A tree: a task for each block, which takes the coarse chunks of the blocks that it merges."""
+def _slide_graph(work: Work) -> dict[str, Task]:
+    """Return a slide's Dask graph: a tree with a task for each block, fed by its children's coarse chunks."""
     layout = work.plan.layout()
     graph = {}
 
-    def merged(block: Block) -> list[TaskRef]:
+    def add_children(block: Block) -> list[TaskRef]:
         children = layout.children(block) if work.plan.missing else []
         for child in children:
-            graph[_key(child)] = Task(_key(child), apply_block, work, child, *merged(child))
+            graph[_key(child)] = Task(_key(child), apply_block, work, child, *add_children(child))
         return [TaskRef(_key(child)) for child in children]
 
-    graph[_key(layout.top)] = Task(_key(layout.top), finish_slide, work, *merged(layout.top))
+    graph[_key(layout.top)] = Task(_key(layout.top), finish_slide, work, *add_children(layout.top))
     return graph
 
 

@@ -1,6 +1,7 @@
-"""What every writer does first, and how a command other than a run changes a dataset.
+"""Changes to a dataset that compute no pixels: recovery after a kill, renames, and new descriptions.
 
-Bring slides' records and names up to date, without computing a pixel.
+Every writer starts with `recover_index`. A run then calls `discard_abandoned` and `update_records`. Other
+commands change a dataset through `editing`.
 """
 
 import os
@@ -24,48 +25,54 @@ from stainops.store.records import Record, SourceFile
 from stainops.store.tables import SlideRow
 
 
-def recovered(dataset: Dataset) -> Index:
-    """The index of a dataset whose lease is held: migrated, and with a killed writer's moves finished."""
+def recover_index(dataset: Dataset) -> Index:
+    """Return the index of a dataset, after finishing a killed writer's moves and upgrading its format.
+
+    The caller must hold the lease.
+    """
     moved = finish_moves(dataset)
     index = Index(dataset)
     index.save_upgraded()
     index.begin(moved)
     index.reload(moved)
     for row in index.notice_deletions():
-        dataset.ledger.slide(row.key).delete_tree()  # its pictures must not outlive it
+        dataset.ledger.slide(row.key).delete_tree()  # A deleted slide's pictures must be deleted too.
     return index
 
 
 @dataclass(frozen=True)
 class Editor:
+    """The index of a dataset whose lease is held, for a command that changes its slides' descriptions."""
+
     index: Index
 
     def describe(self, descriptions: Mapping[str, Description]) -> None:
-        """Give slides new descriptions, by ID. Their scale is not among what can be changed here."""
+        """Replace the descriptions of slides, given by ID. This cannot change a slide's scale."""
         index = self.index
         for slide_id in descriptions.keys() & index.failures.keys():
             index.fail(slide_id, index.failures[slide_id].replace(descriptions[slide_id]))
-        rows = {i: index.rows[i].replace(said) for i, said in descriptions.items() if i in index.rows}
+        rows = {i: index.rows[i].replace(new) for i, new in descriptions.items() if i in index.rows}
         update_records(index, rows, {})
 
 
 @contextmanager
 def editing(dest: str | os.PathLike[str]) -> Iterator[Editor]:
-    """Hold a dataset's lease, and afterwards bring its tables and report up to date."""
+    """Hold a dataset's lease while it is edited, and afterwards bring its tables and report up to date."""
     dataset = Dataset.open(dest)
     with Lease(dataset.root) as lease:
-        index = recovered(replace(dataset, lease=lease.number))
+        index = recover_index(replace(dataset, lease=lease.number))
         yield Editor(index)
         lease.check()
         write_summaries(index)
 
 
-def clear_away(index: Index, backlog: Backlog) -> None:
-    """End the failures that are over, and delete what was begun of slides that this run will not resume."""
+def discard_abandoned(index: Index, backlog: Backlog) -> None:
+    """Clear the failures that no longer apply, and delete unfinished work that this run will not resume."""
     dataset = index.dataset
     renames = [(old, row.slide_id) for old, row in backlog.to_update.items() if old != row.slide_id]
-    resumed = backlog.to_try.difference(*renames)  # under a name that changes hands, it was another slide's
-    begun = {*backlog.ended_failures, *index.pending, *(one.slide_id for one in dataset.under_way())}
+    # Unfinished work under a name that is part of a rename belongs to another slide, so it is not resumed.
+    resumed = backlog.to_try.difference(*renames)
+    begun = {*backlog.ended_failures, *index.pending, *(record.slide_id for record in dataset.under_way())}
     given_up = {slide_id for slide_id in begun - resumed if not fault_of(slide_id)}
     for slide_id in backlog.ended_failures:
         index.fail(slide_id, None)
@@ -75,10 +82,13 @@ def clear_away(index: Index, backlog: Backlog) -> None:
 
 
 def update_records(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[str, SlideSource]) -> None:
-    """Make each slide of the dataset, by its ID there, what its new row says."""
+    """Rewrite slides' records to match new rows, and move or delete their outputs accordingly.
+
+    `rows` is keyed by each slide's current ID in the dataset. `listed` gives the sources, by their new IDs.
+    """
     dataset = index.dataset
 
-    def updated(slide_id: str) -> Record | None:
+    def updated_record(slide_id: str) -> Record | None:
         if not (record := dataset.record(slide_id)):
             return None
         row = rows[slide_id]
@@ -86,7 +96,7 @@ def update_records(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[s
         if slide := listed.get(row.slide_id):
             dataset.write_file_list(record.key, slide)
             files = tuple(map(SourceFile.of, slide.files))
-            record = record.replace(_thorough(Content.part_of(record), slide), source_files=files)
+            record = record.replace(_with_full_checksum(Content.part_of(record), slide), source_files=files)
         return record
 
     def is_moved(slide_id: str, record: Record) -> bool:
@@ -99,7 +109,7 @@ def update_records(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[s
             dataset.write_record(record)
 
     index.begin([*rows, *(row.slide_id for row in rows.values())])
-    found = zip(rows, dataset.root.each(updated, rows), strict=True)
+    found = zip(rows, dataset.root.each(updated_record, rows), strict=True)
     records = {slide_id: record for slide_id, record in found if record}
     move(dataset, [Move(record=record, origin=i) for i, record in records.items() if is_moved(i, record)])
     dataset.root.each(write, records)
@@ -110,8 +120,11 @@ def update_records(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[s
         index.put(record.slide_id, SlideRow.of(record))
 
 
-def _thorough(known: Content, slide: SlideSource) -> Content:
-    """Format 1 kept only samples. Of an object in cold storage, the bucket still gives the checksum."""
+def _with_full_checksum(known: Content, slide: SlideSource) -> Content:
+    """Return `known` with a checksum of the whole source added, if it only has a digest of samples.
+
+    An object in cold storage cannot be read, but its bucket still gives the checksum.
+    """
     if known.covers_whole_file:
         return known
     with suppress(StorageError):

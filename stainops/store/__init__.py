@@ -1,1 +1,1 @@
-"""What a run writes and reads back: OME-Zarr images, slide records and tables."""
+"""The files of a dataset: its images, slide records, tables, ledger and lease."""

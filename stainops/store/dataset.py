@@ -1,6 +1,7 @@
-"""A dataset: its dataset.json, and where everything else lies in it.
+"""A dataset on storage: its manifest (dataset.json), and access to each slide's record, plan and source.
 
-Back from a record to its source. Patches are too many for a record, so the ledger lists them.
+`Dataset` is the handle that commands and tasks share. It knows where a slide's outputs are, and reads and
+writes the small files that describe them. The paths of the ledger come from `store.ledger`.
 """
 
 import json
@@ -32,7 +33,7 @@ FORMAT_VERSION = 2
 
 
 class Manifest(Frozen):
-    """dataset.json: what every slide of the dataset was made with."""
+    """The content of dataset.json: the settings and reference that every slide was made with."""
 
     format_version: int = FORMAT_VERSION
     settings: Recipe
@@ -40,11 +41,16 @@ class Manifest(Frozen):
     reference_origin: str
     """Where the reference came from: "built-in", a slide's ID, or a URL and its version."""
     prior: StainProfile | None = None
+    """The profile that the Bayesian methods start from, if one was loaded from a file."""
     small_slides: bool = False
-    """Whether a run was told that SOURCE's small images are slides, and not patches."""
+    """Whether a run was given --small-slides, so that small images count as slides and not patches."""
 
     @classmethod
     def read(cls, root: Location) -> Self | None:
+        """Return the manifest of the dataset at `root`, or None if it has no dataset.json.
+
+        Raises `SetupError` if the file is damaged, or was written by a newer release.
+        """
         if (content := (root / "dataset.json").read_if_present()) is None:
             return None
         newer = "was written by a newer release of stainops; upgrade stainops"
@@ -54,29 +60,31 @@ class Manifest(Frozen):
                 raise SetupError(f"{root} has format version {version}, and {newer}")
             return cls.model_validate(upgrades.manifest(fields))
         except (ValueError, KeyError, TypeError) as error:
-            faults = error.errors() if isinstance(error, ValidationError) else []
-            if faults and all(map(_is_unknown_setting, faults)):
-                setting = ".".join(map(str, faults[0]["loc"]))
+            problems = error.errors() if isinstance(error, ValidationError) else []
+            if problems and all(map(_is_unknown_setting, problems)):
+                setting = ".".join(map(str, problems[0]["loc"]))
                 raise SetupError(f"{root} has an unknown {setting}, so it {newer}") from None
             raise SetupError(f"{root}/dataset.json is damaged, or was not written by stainops") from None
 
     def colour_map(self, profile: StainProfile) -> ColourMap:
+        """Return the map from the colours of a slide with this profile to those of the reference."""
         return ColourMap(profile, self.reference, self.settings.match)
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Small and picklable, so that a task can carry it."""
+    """A handle on a dataset. It is small and picklable, so that it can be sent to every task."""
 
     root: Location
     manifest: Manifest
     lease: int | None = None
-    """The number of the lease under which a run writes."""
-    detour: Location | None = None
-    """Where images lie instead of under `root`, while a replacement is written."""
+    """The number of the lease that the writing run holds, or None for a reader."""
+    temporary: Location | None = None
+    """The temporary folder that takes a slide's images while they are written to replace older ones."""
 
     @classmethod
     def open(cls, url: str | os.PathLike[str]) -> Self:
+        """Open the dataset at a path or URL. Raises `SetupError` if there is none."""
         root = Location.parse(url, "dest")
         try:
             manifest = Manifest.read(root)
@@ -87,29 +95,32 @@ class Dataset:
         return cls(root, manifest)
 
     def with_manifest(self, manifest: Manifest) -> Self:
-        """Write dataset.json."""
+        """Write `manifest` to dataset.json, and return a handle that has it."""
         (self.root / "dataset.json").write(manifest.model_dump_json(indent=2).encode())
         return replace(self, manifest=manifest)
 
     def folder(self, slide_id: str) -> Location:
-        return self.detour / "slide.zarr" if self.detour else self.root / f"slides/{slide_id}.zarr"
+        """Return a slide's .zarr folder, which holds its record and its OME-Zarr images."""
+        return self.temporary / "slide.zarr" if self.temporary else self.root / f"slides/{slide_id}.zarr"
 
     def tiff(self, slide_id: str) -> Location:
-        return self.detour / "slide.tif" if self.detour else self.root / f"tiff/{slide_id}.tif"
+        """Return the path of a slide's TIFF output."""
+        return self.temporary / "slide.tif" if self.temporary else self.root / f"tiff/{slide_id}.tif"
 
-    def aside(self, slide_id: str) -> Self:
-        """This dataset, for writing a slide's images while its earlier ones stay."""
-        return replace(self, detour=self.ledger.replacement(slide_id))
+    def for_replacement(self, slide_id: str) -> Self:
+        """Return a handle that puts a slide's images in a temporary folder, so that its older ones stay."""
+        return replace(self, temporary=self.ledger.replacement(slide_id))
 
     def in_place(self) -> Self:
-        return replace(self, detour=None)
+        """Return a handle that puts images in their final place. This undoes `for_replacement`."""
+        return replace(self, temporary=None)
 
     @property
     def ledger(self) -> Ledger:
         return Ledger(self.root)
 
     def fence(self) -> None:
-        """Call just before writing. Raises unless this worker's run still holds the lease."""
+        """Raise `StorageError` unless this worker's run still holds the lease. Call it before a write."""
         if self.lease is None or (number := latest_lease(self.root)) == self.lease:
             return
         if number:
@@ -122,8 +133,8 @@ class Dataset:
         return self.folder(slide_id) / "zarr.json"
 
     def record(self, slide_id: str) -> Record | None:
-        """None unless the slide is complete."""
-        with suppress(ValueError, KeyError, TypeError):  # a record that cannot be read marks nothing
+        """Return a slide's record, or None if the slide is unfinished or its record is unreadable."""
+        with suppress(ValueError, KeyError, TypeError):
             content = self.record_file(slide_id).read_if_present() or b""
             fields = json.loads(content)["attributes"]["stainops"]
             return Record.model_validate(upgrades.record(fields, self.manifest.settings.outputs))
@@ -134,16 +145,18 @@ class Dataset:
         self.record_file(record.slide_id).write(json.dumps(document, indent=2).encode())
 
     def plan(self, key: str) -> Plan | None:
+        """Return the stored plan of the slide with this key, or None if it is missing or damaged."""
         return _read_plan(self.ledger.plan(key))
 
     def write_plan(self, plan: Plan) -> None:
         self.ledger.plan(plan.record.key).write(plan.model_dump_json().encode())
 
     def plan_under_way(self, slide_id: str) -> Plan | None:
+        """Return the plan of an unfinished attempt to write a slide, or None if there is none."""
         return _read_plan(self.ledger.plan_under_way(slide_id))
 
     def under_way(self) -> list[Record]:
-        """The planned records of the slides that some run began and did not finish."""
+        """Return the planned records of the slides that a run began to write and did not finish."""
         files = (entry.location for entry in self.ledger.attempts.entries())
         plans = self.root.each(_read_plan, [file for file in files if file.name == PLAN])
         return [plan.record for plan in plans if plan]
@@ -152,7 +165,10 @@ class Dataset:
         self.ledger.plan_under_way(plan.record.slide_id).write(plan.model_dump_json().encode())
 
     def finished(self, slide_id: str) -> Plan:
-        """The plan of a slide that is done, with its record as it stands. Every reader starts here."""
+        """Return the plan of a finished slide, with its current record. Readers of pixels start here.
+
+        Raises `SetupError` if the slide is unfinished or rejected, and `DamagedError` if its plan is lost.
+        """
         record = self.record(slide_id)
         if record is None:
             raise SetupError(f"{self.root} has no finished slide {slide_id!r}; see `stainops status`")
@@ -173,10 +189,15 @@ class Dataset:
         return PatchSource(record.slide_id, file_list=file_list, root=root, mosaic=record.mosaic)
 
     def open_source(self, record: Record) -> Slide:
+        """Open the source of a slide, at the scale that its cohort table gave, if any."""
         return self.source(record).open(record.table_mpp)
 
     def file_list(self, record: Record) -> bytes | None:
-        """Return the `file_list` of a slide's source, or None if its record names its files itself."""
+        """Return the list of a slide's patches as Parquet, or None for a whole slide.
+
+        Patches are too many to name in a record, so the ledger lists them. Raises `DamagedError` if that list
+        is lost or damaged.
+        """
         if record.source_files:
             return None
         content = self.ledger.file_list(record.key).read_if_present() or b""
@@ -189,14 +210,15 @@ class Dataset:
         return content
 
     def write_file_list(self, key: str, source: SlideSource) -> None:
-        """Store a source's `file_list`, if it has one and the ledger does not hold the same already."""
+        """Store a source's `file_list`, if it has one and the ledger does not already hold the same list."""
         if source.file_list and (file := self.ledger.file_list(key)).read_if_present() != source.file_list:
             file.write(source.file_list)
 
 
-def _is_unknown_setting(fault: Mapping[str, Any]) -> bool:
-    is_new_value = fault["type"] == "literal_error" or fault["loc"] == ("settings", "outputs")
-    return fault["type"] == "extra_forbidden" or is_new_value
+def _is_unknown_setting(problem: Mapping[str, Any]) -> bool:
+    """Return whether a validation error could come from a setting or value that a newer release added."""
+    is_new_value = problem["type"] == "literal_error" or problem["loc"] == ("settings", "outputs")
+    return problem["type"] == "extra_forbidden" or is_new_value
 
 
 def _read_plan(file: Location) -> Plan | None:

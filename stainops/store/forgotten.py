@@ -1,4 +1,4 @@
-"""What keeps a forgotten slide or patient from coming back, without naming them."""
+"""The hashes of forgotten slides and patients, which keep them out of later runs without naming them."""
 
 import secrets
 from collections.abc import Iterable
@@ -14,11 +14,11 @@ from stainops.errors import SetupError, StorageError
 from stainops.models import Frozen
 from stainops.storage import Location
 
-_FILE = "forgotten.json"  # outside the ledger, which can be lost and rebuilt
+_FILE = "forgotten.json"  # It is outside the ledger, because the ledger may be lost and rebuilt.
 
 
 class Forgotten(Frozen):
-    """Salted digests of patients, and of slides' addresses, sizes and contents."""
+    """The content of forgotten.json: salted digests of patients and of slides' URLs, sizes and contents."""
 
     salt: str = ""
     digests: frozenset[str] = frozenset()
@@ -33,22 +33,23 @@ class Forgotten(Frozen):
             ) from None
 
     def add(self, root: Location, slides: Iterable[Identity], patients: Iterable[str]) -> None:
+        """Write forgotten.json with these slides and patients added. This object does not change."""
         salted = self.replace(salt=self.salt or secrets.token_hex(16))
-        marks = [("patient", canonical(patient)) for patient in patients]
+        values = [("patient", canonical(patient)) for patient in patients]
         for slide in slides:
-            marks += [("source", slide.source), ("size", str(slide.source_size)), _content(slide)]
-        digests = self.digests | {salted._digest(*mark) for mark in marks}
+            values += [("source", slide.source), ("size", str(slide.source_size)), _content_value(slide)]
+        digests = self.digests | {salted._digest(*value) for value in values}
         (root / _FILE).write(salted.replace(digests=digests).model_dump_json().encode())
 
     def covers(self, slide: SlideSource, patient: str | None) -> bool:
-        """By its patient, by its address, or by its content under any name."""
+        """Return whether a slide was forgotten: by patient, by URL, or by content under any name."""
         if not self.digests:
             return False
         if self.has_patient(patient) or self._has("source", slide.url):
             return True
         try:
-            return self._has("size", str(slide.size)) and self._has(*_content(slide.content()))
-        except StorageError:  # its estimate will fail for the same reason
+            return self._has("size", str(slide.size)) and self._has(*_content_value(slide.content()))
+        except StorageError:  # The estimate stage will fail on this slide for the same reason.
             return False
 
     def has_patient(self, patient: str | None) -> bool:
@@ -61,5 +62,5 @@ class Forgotten(Frozen):
         return digest(f"{self.salt}/{kind}/{value}", "sha256")[:32]
 
 
-def _content(content: Content) -> tuple[str, str]:
+def _content_value(content: Content) -> tuple[str, str]:
     return "content", f"{content.source_size}-{content.source_digest}"

@@ -1,10 +1,11 @@
-"""How a slide's pyramid is cut into chunks and shards, and which task owns each shard.
+"""The layout of a slide's stored images: their chunks, shards and blocks, and the format of their pixels.
 
-Levels come in tiers of four. A *block* is 4096 pixels square at the first level of its tier, and owns
-one shard at each of the four: 4096, 2048, 1024 and 512 pixels square. Halved once more, it is a single
-*coarse chunk* of the next tier, so one task merges the coarse levels of 256 blocks into four shards.
+Pyramid levels are grouped in *tiers* of four. A *block* is 4096 pixels square at the first level of its tier,
+and is written by one task. It owns one shard at each of the four levels: 4096, 2048, 1024 and 512 pixels
+square. Halved once more, it is a single *coarse chunk* of the next tier, so one task merges the coarse chunks
+of 256 blocks into four shards.
 
-What a slide's two images are made of, and how a chunk of either is compressed without loss.
+`Layout` does this arithmetic for one slide. `Pixels` describes one image, and compresses its chunks.
 """
 
 import math
@@ -19,16 +20,25 @@ from numpy.typing import NDArray
 from stainops.formats.slide import Box
 from stainops.stains.density import Mask
 
-CHUNK = 256
-TIER = 4
-BLOCK_CHUNKS = 2**TIER
-LAST_LEVEL_SIDE = 2 * CHUNK  # the last level is no larger than this
+CHUNK = 256  # the side of a chunk, in pixels
+TIER = 4  # levels in a tier
+BLOCK_CHUNKS = 2**TIER  # the side of a block, in chunks
+_LAST_LEVEL_SIDE = 2 * CHUNK  # The last level is at most this many pixels wide and high.
+
+# lz4 would take half the time but an eighth more bytes, which cost more than that within a day of storage.
+COMPRESSOR: Final = "zstd"
+EFFORT = 1
+BLOCK_BYTES = 4 * CHUNK**2  # Blosc shuffles a whole chunk at once, so each bit plane is one long run.
 
 Cell = tuple[int, int]  # (row, column) in a level's grid of chunks or shards
+Planes = NDArray[Any]  # (c, y, x): float16 concentrations or uint8 RGB
+ImageName = Literal["concentrations", "normalized"]
 
 
 @dataclass(frozen=True, order=True)
 class Block:
+    """The square of a slide that one task writes, by its tier and its position in that tier's grid."""
+
     tier: int
     row: int
     column: int
@@ -42,15 +52,18 @@ class Block:
         return Block(self.tier + 1, self.row // BLOCK_CHUNKS, self.column // BLOCK_CHUNKS)
 
     def shard_key(self, level: int) -> str:
+        """Return the path of this block's shard at `level`, relative to the image's folder."""
         return f"{level}/c/0/{self.row}/{self.column}"
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """The pyramid of a slide of `width` x `height` pixels at level 0, and which chunks are written."""
+
     width: int
     height: int
     kept: Mask
-    """Which chunks of level 0 are written. The others are surely glass."""
+    """A (rows, columns) mask of the level-0 chunks that are written. The others hold only glass."""
     _kept_at: dict[int, Mask] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -59,30 +72,32 @@ class Layout:
 
     @property
     def top(self) -> Block:
-        """The one block of the last tier."""
+        """The single block of the last tier, which is written last."""
         return Block((self.levels - 1) // TIER, 0, 0)
 
     def size(self, level: int) -> tuple[int, int]:
-        """(width, height) in pixels."""
+        """Return the (width, height) of a level in pixels."""
         return math.ceil(self.width / 2**level), math.ceil(self.height / 2**level)
 
     def kept_at(self, level: int) -> Mask:
+        """Return a (rows, columns) mask of the chunks that are written at `level`."""
         if level not in self._kept_at:
-            self._kept_at[level] = _pooled(self.kept_at(level - 1)) if level else self.kept
+            self._kept_at[level] = _halve_mask(self.kept_at(level - 1)) if level else self.kept
         return self._kept_at[level]
 
     def shard_shape(self, level: int) -> tuple[int, int]:
-        """(rows, columns) of chunks in a shard."""
+        """Return the (rows, columns) of chunks in a shard of `level`."""
         side = BLOCK_CHUNKS >> level % TIER
         width, height = self.size(level)
         return min(side, math.ceil(height / CHUNK)), min(side, math.ceil(width / CHUNK))
 
     def block_of(self, level: int, chunk: Cell) -> Block:
+        """Return the block whose shard holds a chunk of `level`."""
         side = BLOCK_CHUNKS >> level % TIER
         return Block(level // TIER, chunk[0] // side, chunk[1] // side)
 
     def blocks(self, tier: int) -> list[Block]:
-        """The blocks of a tier that hold anything, in reading order."""
+        """Return the blocks of a tier that have any written chunk, in row-major order."""
         return [
             Block(tier, row, column) for row, column in np.argwhere(self.kept_at(TIER * (tier + 1))).tolist()
         ]
@@ -91,34 +106,34 @@ class Layout:
         return range(TIER * block.tier, min(TIER * (block.tier + 1), self.levels))
 
     def chunks(self, block: Block, level: int) -> list[Cell]:
-        """The written chunks of a block's shard at `level`, in reading order."""
+        """Return the written chunks of a block's shard at `level`, in row-major order."""
         side = BLOCK_CHUNKS >> level % TIER
         top, left = block.row * side, block.column * side
         inside = np.argwhere(self.kept_at(level)[top : top + side, left : left + side])
         return [(top + row, left + column) for row, column in inside.tolist()]
 
     def children(self, block: Block) -> list[Block]:
-        """The blocks that each give one chunk to `block`."""
+        """Return the blocks of the previous tier, each of which gives one coarse chunk to `block`."""
         cells = self.chunks(block, TIER * block.tier) if block.tier else []
         return [Block(block.tier - 1, *cell) for cell in cells]
 
     def all_blocks(self) -> list[Block]:
-        """The blocks that hold anything, each after its children."""
+        """Return all blocks that have any written chunk, each after its children."""
         return [block for tier in range(self.top.tier + 1) for block in self.blocks(tier)]
 
     def shards(self) -> list[tuple[Block, int]]:
-        """Every shard that is written, as its block and level, finest tier first."""
+        """Return the (block, level) of every shard that is written, finest tier first."""
         return [(block, level) for block in self.all_blocks() for level in self.levels_of(block)]
 
     def box(self, level: int, chunk: Cell, chunks: int = 1) -> Box:
-        """The pixels of a run of chunks along a row, clipped to the image."""
+        """Return the box in pixels of `chunks` chunks in a row, starting at `chunk`, clipped to the image."""
         width, height = self.size(level)
         y, x = chunk[0] * CHUNK, chunk[1] * CHUNK
         return Box(x, y, min(chunks * CHUNK, width - x), min(CHUNK, height - y))
 
 
 class FlatLayout(Layout):
-    """For patches side by side: one level in one shard, which the first block's task puts together."""
+    """The layout of a slide of patches: one level in one shard, which the first block's task assembles."""
 
     levels = 1
 
@@ -133,16 +148,20 @@ class FlatLayout(Layout):
 
 
 def level_count(width: int, height: int) -> int:
-    return 1 + max(math.ceil(math.log2(max(width, height) / LAST_LEVEL_SIDE)), 0)
+    """Return the number of pyramid levels for an image of this size in pixels."""
+    return 1 + max(math.ceil(math.log2(max(width, height) / _LAST_LEVEL_SIDE)), 0)
 
 
 def chunk_grid(width: int, height: int) -> tuple[int, int]:
-    """(rows, columns) of chunks."""
+    """Return the (rows, columns) of chunks that cover an image of this size in pixels."""
     return math.ceil(height / CHUNK), math.ceil(width / CHUNK)
 
 
 def chunks_touching(content: Mask, scale: float, width: int, height: int) -> Mask:
-    """Which chunks of a `width` x `height` image touch `content`, whose pixels are `scale` times as wide."""
+    """Return a (rows, columns) mask of the chunks of a `width` x `height` image that touch `content`.
+
+    One pixel of the mask `content` is `scale` pixels of the image wide.
+    """
 
     def any_per_chunk(mask: Mask, length: int) -> Mask:
         starts = range(0, length, CHUNK)
@@ -154,37 +173,33 @@ def chunks_touching(content: Mask, scale: float, width: int, height: int) -> Mas
     return any_per_chunk(any_per_chunk(content, height).T, width).T
 
 
-def _pooled(mask: Mask) -> Mask:
+def _halve_mask(mask: Mask) -> Mask:
+    """Return a mask of half the size, which is true wherever any of the 2 x 2 cells was."""
     even = np.pad(mask, [(0, length % 2) for length in mask.shape])
     return even[::2, ::2] | even[1::2, ::2] | even[::2, 1::2] | even[1::2, 1::2]
 
 
-Planes = NDArray[Any]  # (c, y, x): float16 concentrations or uint8 RGB
-ImageName = Literal["concentrations", "normalized"]
-
-# lz4 takes half the time and an eighth more bytes, which cost more within a day of storage.
-COMPRESSOR: Final = "zstd"
-EFFORT = 1
-BLOCK_BYTES = 4 * CHUNK**2  # all of a chunk at once: each plane of bits is then one long run
-
-
 @dataclass(frozen=True)
 class Pixels:
+    """The pixel format of one of a slide's images, and the lossless compression of its chunks."""
+
     name: ImageName
     channels: int
     dtype: str
     glass: int
-    """The value of whatever is not written."""
+    """The fill value, which is what unwritten chunks read as."""
 
     @classmethod
     def of(cls, name: ImageName, stains: int) -> Self:
+        """Return the format of the image `name`, for a slide that is separated into `stains` channels."""
         return cls(name, stains, "float16", 0) if name == "concentrations" else cls(name, 3, "uint8", 255)
 
     def blank(self, width: int = CHUNK, height: int = CHUNK) -> Planes:
+        """Return a (c, height, width) array of glass."""
         return np.full((self.channels, height, width), self.glass, self.dtype)
 
     def compress(self, chunk: Planes) -> bytes:
-        # One thread: parallelism is between tasks, and a thread pool hangs after a fork.
+        # Use one thread, because tasks already run in parallel and Blosc's thread pool hangs after a fork.
         compressed = imagecodecs.blosc_encode(
             cast(bytes, chunk),
             EFFORT,

@@ -8,16 +8,16 @@ from stainops.storage import Location
 
 PLAN = "plan.json"
 
-# These files lie in a slide's folder, `Ledger.slide`.
+# These files are in a slide's folder, `Ledger.slide`.
 MASKS = "masks.png"
 THUMBNAIL = "thumbnail.jpg"
-"""The whole slide as it was scanned."""
+"""The file name of the picture of the whole slide as it was scanned."""
 NORMALIZED = "normalized.jpg"
-"""The whole slide, normalised. A slide from an early release may lack it."""
+"""The file name of the picture of the whole slide, normalised. Older datasets may lack this file."""
 OVERLAY = "overlay.png"
-"""The masks on a transparent ground, to lay over either picture. It may be missing too."""
+"""The file name of the masks on a transparent background, to lay over either picture. It may be absent."""
 EXAMPLE = "example.jpg"
-"""Up to four tiles at full resolution: as scanned in the left half, and normalised in the right half."""
+"""The file name of up to four crops at full resolution: as scanned on the left, normalised on the right."""
 
 
 @dataclass(frozen=True)
@@ -31,20 +31,22 @@ class Ledger:
 
     @property
     def leases(self) -> Location:
+        """The folder of the numbered lease files."""
         return self._at("lease")
 
     @property
     def pending(self) -> Location:
-        """The IDs of the slides whose records may be newer than slides.parquet."""
+        """The file that lists the slides whose records may be newer than slides.parquet."""
         return self._at("unsettled.json")
 
     @property
     def failures(self) -> Location:
+        """The file that lists the slides that failed, each with its reason."""
         return self._at("failures.json")
 
     @property
     def recognised(self) -> Location:
-        """The formats of the source files that had to be read to be recognised."""
+        """The file that caches the formats of the source files that had to be read to be recognised."""
         return self._at("recognised.json")
 
     @property
@@ -62,13 +64,14 @@ class Ledger:
         return self._at("slides")
 
     def slide(self, key: str) -> Location:
-        """A slide's folder. It lies outside the slide's .zarr, where zarr would take it for a member."""
+        """Return a slide's ledger folder. It is outside the .zarr, where zarr would take it for a member."""
         return self._at(f"slides/{_file_name(key)}")
 
     def plan(self, key: str) -> Location:
         return self.slide(key) / PLAN
 
     def file_list(self, key: str) -> Location:
+        """Return the file that lists the patches of a slide."""
         return self.slide(key) / "patches.parquet"
 
     @property
@@ -76,35 +79,39 @@ class Ledger:
         return self._at("attempts")
 
     def attempt(self, slide_id: str) -> Location:
-        """The folder of a slide that is being written. It is deleted when the slide is complete."""
+        """Return the temporary folder of a slide that is being written. It is deleted on completion."""
         return self._at(f"attempts/{_file_name(slide_id)}")
 
     def plan_under_way(self, slide_id: str) -> Location:
         return self.attempt(slide_id) / PLAN
 
     def receipts(self, slide_id: str) -> Location:
-        """The folder that gets a file for each block of a slide once the block is written."""
+        """Return the folder that gets a file for each block of a slide once that block is written."""
         return self.attempt(slide_id) / "receipts"
 
     def replacement(self, slide_id: str) -> Location:
-        """The folder in which a slide's new images wait while its earlier ones are still in place."""
+        """Return the folder that holds a slide's new images while its earlier ones are still in place."""
         return self.attempt(slide_id) / "aside"
 
     @property
     def tiles(self) -> Location:
-        """The folder of what one tile index keeps for the next. `stainops tiles` takes its lease on it."""
+        """The folder of what one tile index saves for the next. `stainops tiles` takes its lease on it."""
         return self._at("tiles")
 
     @property
     def splits(self) -> Location:
+        """The file of the splits that earlier tile indexes assigned."""
         return self.tiles / "splits.json"
 
     def focus(self, key: str) -> Location:
-        """A slide's measured sharpness. It lies outside the slide's folder, which a run may be erasing."""
+        """Return the file that caches a slide's sharpness.
+
+        It is outside the slide's folder, which a run may be erasing.
+        """
         return self.tiles / f"focus/{_file_name(key)}"
 
     def features(self, name: str) -> Location:
-        """The folder on which `stainops embed` takes its lease for one set of features."""
+        """Return the folder on which `stainops embed` takes its lease for one set of features."""
         return self._at(f"features/{name}")
 
 

@@ -1,6 +1,7 @@
-"""A slide's stored masks, from which its tiles are chosen and scored.
+"""A slide's masks in the ledger: those that the survey found, and those that a person edited.
 
-The polygons that a person drew on a slide. They are stored by content, and so outlast any refit.
+The survey's masks are one PNG, from which tiles are chosen and scored. Edited masks are polygons. They are
+stored under their digest and not in the slide's folder, so they survive when the slide is fitted again.
 """
 
 import io
@@ -23,13 +24,16 @@ from stainops.store import upgrades
 from stainops.store.dataset import Dataset
 from stainops.store.ledger import MASKS
 
-_FINEST_CELL = 8  # stored pixels
-_SHADE = 17  # sixteen shades, which compress far better than 256
+_FINEST_CELL = 8  # the smallest width of a mask's cell, in stored pixels
+_SHADE = 17  # This step gives sixteen shades of grey, which compress far better than 256.
 
 
 @dataclass(frozen=True)
 class MaskFractions:
-    """How much of each cell lies in each mask of `Survey`, from 0 to 1. The grid spans the whole slide."""
+    """The fraction of each cell that each mask of `Survey` covers, from 0 to 1.
+
+    Each field is a (rows, columns) float32 grid that spans the whole slide.
+    """
 
     section: Floats
     tissue: Floats
@@ -40,39 +44,43 @@ class MaskFractions:
     excluded: Floats
 
     def outlines(self, width: float, height: float) -> Outlines:
-        """The masks as polygons, on a source of that size."""
+        """Return the section, ink and excluded masks as polygons, on a source of this size in pixels."""
         planes = self.section, self.ink, self.excluded
         return Outlines(*(traced(plane > 0.5, width, height) for plane in planes))
 
 
 def encode_masks(survey: Survey, width: int) -> bytes:
-    """A PNG of the planes of `MaskFractions`, one below the other. `width` is the stored image's."""
+    """Return a PNG of the planes of `MaskFractions`, stacked vertically, for a stored image `width` wide."""
     planes = []
     for field in fields(MaskFractions):
         plane = Image.fromarray(getattr(survey, field.name).view(np.uint8) * np.uint8(255))
         plane.thumbnail((max(width // _FINEST_CELL, 1), plane.height), Image.Resampling.BOX, None)
-        planes.append(np.asarray(plane.point(lambda share: round(share / _SHADE))))
+        planes.append(np.asarray(plane.point(lambda fraction: round(fraction / _SHADE))))
     stack = Image.fromarray(np.vstack(planes))
     stack.putpalette([shade for shade in range(0, 256, _SHADE) for _ in "RGB"])
     return image_file(stack, "PNG", compress_level=3)
 
 
 def read_masks(ledger: Location) -> MaskFractions:
+    """Return the masks that are stored in a slide's ledger folder."""
     return decode_masks((ledger / MASKS).read())
 
 
 def decode_masks(png: bytes) -> MaskFractions:
-    def shares(shades: NDArray[np.uint8]) -> Floats:
+    """Return the masks in a PNG that `encode_masks` made."""
+
+    def fractions(shades: NDArray[np.uint8]) -> Floats:
         return np.ascontiguousarray(shades, np.float32) / 255
 
     image = Image.open(io.BytesIO(png))
     if image.mode == "RGB":
-        return MaskFractions(*upgrades.mask_planes(shares(np.asarray(image))))
-    return MaskFractions(*map(shares, np.split(np.asarray(image.convert("L")), len(fields(MaskFractions)))))
+        return MaskFractions(*upgrades.mask_planes(fractions(np.asarray(image))))
+    planes = np.split(np.asarray(image.convert("L")), len(fields(MaskFractions)))
+    return MaskFractions(*map(fractions, planes))
 
 
 def store_outlines(dataset: Dataset, outlines: Outlines) -> str | None:
-    """Returns the value for `Description.outlines`."""
+    """Store a slide's edited masks, and return their digest for `Description.outlines`, or None if empty."""
     areas = {kind: area.wkt for kind, area in vars(outlines).items() if area is not None}
     if not areas:
         return None
@@ -82,6 +90,7 @@ def store_outlines(dataset: Dataset, outlines: Outlines) -> str | None:
 
 
 def read_outlines(dataset: Dataset, name: str | None) -> Outlines:
+    """Return the edited masks whose digest is `name`. Raises `DamagedError` if they are lost or damaged."""
     if name is None:
         return Outlines()
     text = ((dataset.ledger.outlines / name).read_if_present() or b"").decode(errors="replace")

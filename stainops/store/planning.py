@@ -1,6 +1,4 @@
-"""From a slide to the plan for writing it. It writes nothing, so that inference can share it with a run."""
-
-from typing import NamedTuple
+"""Fit a slide and make the plan for writing it. Nothing is stored here, so inference can use it too."""
 
 import numpy as np
 
@@ -17,12 +15,7 @@ from stainops.store.dataset import Manifest
 from stainops.store.layout import chunk_grid, chunks_touching
 from stainops.store.records import Plan, Record
 
-MAX_ENLARGEMENT = 8
-
-
-class Planned(NamedTuple):
-    plan: Plan
-    assessment: Assessment
+_MAX_UPSCALE = 8
 
 
 def plan_slide(
@@ -32,8 +25,11 @@ def plan_slide(
     *,
     accept: bool = False,
     outlines: Outlines | None = None,
-) -> Planned:
-    """Fit a slide, choose the chunks to write, and complete `record`. Raises `RejectedError`."""
+) -> tuple[Plan, Assessment]:
+    """Fit a slide, and return its plan and the assessment behind it. Raises `RejectedError` if unsuitable.
+
+    The plan holds `record`, completed with the results of the fit, and the chunks to write.
+    """
     recipe = manifest.settings
     downsample = _downsample(slide, recipe.mpp)
     width, height = scaled_size(slide, downsample)
@@ -47,7 +43,7 @@ def plan_slide(
         flags=[*assessment.flags, *colour_map.flags],
         amounts=assessment.amounts,
         stain_evidence=assessment.stain_evidence,
-        glass=None if slide.patch_size else fingerprint(survey),  # patches do not show where they lay
+        glass=None if slide.patch_size else fingerprint(survey),  # Patches have no overview to match.
         outputs=recipe.outputs,
         format=slide.format,
         patch_count=slide.patch_count,
@@ -62,25 +58,29 @@ def plan_slide(
         before=before,
         after=after,
     )
-    return Planned(Plan.of(record, chunks_to_write(record, survey)), assessment)
+    return Plan.of(record, chunks_to_write(record, survey)), assessment
 
 
 def chunks_to_write(record: Record, survey: Survey) -> Mask:
-    """Those that are not surely glass. The survey of patches saw only a sample, so all of theirs are."""
+    """Return a (rows, columns) mask of the level-0 chunks that may hold anything but glass.
+
+    A slide of patches has all its chunks written, because its survey saw only a sample of the patches.
+    """
     if record.mosaic:
         return np.ones(chunk_grid(record.width, record.height), bool)
     return chunks_touching(survey.content, survey.downsample / record.downsample, record.width, record.height)
 
 
 def _downsample(slide: Slide, mpp: float | None) -> float:
+    """Return the width of a stored pixel in source pixels, for a dataset at `mpp` µm per pixel."""
     if mpp is None:
         return 1.0
     if slide.mpp is None:
         raise UnreadableError(
             "its resolution is unknown, so --mpp cannot resample it; give its mpp in --table"
         )
-    if slide.mpp > MAX_ENLARGEMENT * mpp:
+    if slide.mpp > _MAX_UPSCALE * mpp:
         raise UnreadableError(
-            f"its resolution of {slide.mpp:.3g} µm is over {MAX_ENLARGEMENT} times coarser than --mpp {mpp:g}"
+            f"its resolution of {slide.mpp:.3g} µm is over {_MAX_UPSCALE} times coarser than --mpp {mpp:g}"
         )
     return snapped(slide, mpp / slide.mpp)

@@ -1,4 +1,4 @@
-"""The pictures in a slide's ledger, which the report shows straight from there."""
+"""The small pictures of a slide that are stored in the ledger, and that the report shows from there."""
 
 import io
 from collections.abc import Callable
@@ -25,48 +25,55 @@ MASK_COLOURS = {
     "ink": "#00b4ff",
     "excluded": "#404040",
 }
-WHOLE_SIDE = 640
-TILE_SIDE = 224
-_GAP = 4  # between tiles
-_HATCH = 8  # pixels from one line to the next
+_THUMBNAIL_SIDE = 640
+_EXAMPLE_SIDE = 224
+_GAP = 4  # pixels between the example crops
+_HATCH = 8  # pixels from one line of hatching to the next
 
 
 def pictures(assessment: Assessment, width: int, normalize: Callable[[RGB], RGB]) -> dict[str, bytes]:
-    """The files for the ledger of a slide whose stored image is `width` wide."""
-    whole = _shrunk(assessment.survey.overview)
-    tiles = _examples(assessment.crops.native)
+    """Return the masks and pictures of a fitted slide by file name. `width` is that of its stored image."""
+    thumbnail = _thumbnail(assessment.survey.overview)
+    crops = _example_crops(assessment.crops.native)
+    example = np.hstack([_two_column_grid(crops), _two_column_grid([normalize(crop) for crop in crops])])
     return {
         MASKS: encode_masks(assessment.survey, width),
-        **_as_surveyed(assessment.survey, whole),
-        NORMALIZED: _jpeg(normalize(whole)),
-        EXAMPLE: _jpeg(
-            np.hstack([_in_two_columns(tiles), _in_two_columns([normalize(tile) for tile in tiles])])
-        ),
+        **_thumbnail_files(assessment.survey, thumbnail),
+        NORMALIZED: _jpeg(normalize(thumbnail)),
+        EXAMPLE: _jpeg(example),
     }
 
 
 def rejected_pictures(rejection: RejectedError) -> dict[str, bytes]:
-    """A thumbnail and its overlay, unless the slide was rejected before any pixel was read."""
+    """Return a rejected slide's thumbnail and overlay by file name, or nothing if no pixel was read."""
     if not isinstance(rejection, SurveyedError):
         return {}
-    return _as_surveyed(rejection.survey, _shrunk(rejection.survey.overview))
+    return _thumbnail_files(rejection.survey, _thumbnail(rejection.survey.overview))
 
 
 def typical_tile(ledger: Location) -> tuple[Image.Image, Image.Image]:
-    """The first of the example's tiles, as scanned and normalised."""
+    """Return the first example crop in a slide's ledger folder, as scanned and as normalised."""
     pair = Image.open(io.BytesIO((ledger / EXAMPLE).read()))
     half = pair.width // 2
-    width, height = min(half, TILE_SIDE), min(pair.height, TILE_SIDE)
+    width, height = min(half, _EXAMPLE_SIDE), min(pair.height, _EXAMPLE_SIDE)
     return pair.crop((0, 0, width, height)), pair.crop((half, 0, half + width, height))
 
 
-def overlay(survey: Survey, size: tuple[int, int]) -> Image.Image:
-    """The section outlined and the rest hatched: a wash of colour would pass for pen."""
+def _thumbnail_files(survey: Survey, thumbnail: RGB) -> dict[str, bytes]:
+    masks = _overlay(survey, (thumbnail.shape[1], thumbnail.shape[0]))
+    return {THUMBNAIL: _jpeg(thumbnail), OVERLAY: image_file(masks, "PNG")}
+
+
+def _overlay(survey: Survey, size: tuple[int, int]) -> Image.Image:
+    """Draw the masks at `size` (width, height) on a transparent background.
+
+    The section is outlined and the other masks are hatched, because a filled area would look like pen.
+    """
     width, height = size
     hatching = np.add.outer(np.arange(height), np.arange(width)) % _HATCH == 0
     layer = np.zeros((height, width), np.uint8)
     for number, name in enumerate(MASK_COLOURS, 1):
-        area = _resized(getattr(survey, name), size)
+        area = _resize_mask(getattr(survey, name), size)
         if name == "section":
             layer[area & ~erode(area, 1)] = number
         else:
@@ -79,41 +86,39 @@ def overlay(survey: Survey, size: tuple[int, int]) -> Image.Image:
     return image
 
 
-def _as_surveyed(survey: Survey, whole: RGB) -> dict[str, bytes]:
-    masks = overlay(survey, (whole.shape[1], whole.shape[0]))
-    return {THUMBNAIL: _jpeg(whole), OVERLAY: image_file(masks, "PNG")}
-
-
-def _shrunk(overview: RGB) -> RGB:
+def _thumbnail(overview: RGB) -> RGB:
     image = Image.fromarray(overview)
-    image.thumbnail((WHOLE_SIDE, WHOLE_SIDE), Image.Resampling.BOX, None)
+    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), Image.Resampling.BOX, None)
     return np.array(image)
 
 
-def _resized(mask: Mask, size: tuple[int, int]) -> Mask:
-    shares = Image.fromarray(mask.view(np.uint8) * np.uint8(255)).resize(size, Image.Resampling.BOX)
-    return np.asarray(shares) > 127
+def _resize_mask(mask: Mask, size: tuple[int, int]) -> Mask:
+    fractions = Image.fromarray(mask.view(np.uint8) * np.uint8(255)).resize(size, Image.Resampling.BOX)
+    return np.asarray(fractions) > 127
 
 
-def _examples(sample: Sample) -> list[RGB]:
-    """Of the fuller half of the patches: one of middling darkness first, and then others, dark to pale."""
-    corner = np.s_[:, :TILE_SIDE, :TILE_SIDE]
-    shares = sample.tissue[corner][:, ::4, ::4].mean(axis=(1, 2))
-    full = np.flatnonzero(shares >= np.median(shares))
+def _example_crops(sample: Sample) -> list[RGB]:
+    """Return up to four of the crops that have the most tissue.
+
+    The first is of median darkness, and the others run from dark to pale.
+    """
+    corner = np.s_[:, :_EXAMPLE_SIDE, :_EXAMPLE_SIDE]
+    fractions = sample.tissue[corner][:, ::4, ::4].mean(axis=(1, 2))
+    full = np.flatnonzero(fractions >= np.median(fractions))
     ranked = full[sample.rgb[corner][full, ::8, ::8].mean(axis=(1, 2, 3)).argsort()]
     chosen = dict.fromkeys(ranked[int(rank * len(ranked))] for rank in (0.5, 0.05, 0.3, 0.9))
     return [np.ascontiguousarray(sample.rgb[corner][index]) for index in chosen]
 
 
-def _in_two_columns(tiles: list[RGB]) -> RGB:
-    """Two to a row."""
-    height, width, _ = tiles[0].shape
-    rows, columns = (len(tiles) + 1) // 2, min(len(tiles), 2)
-    mosaic = np.full((rows * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, 3), 255, np.uint8)
-    for number, tile in enumerate(tiles):
+def _two_column_grid(crops: list[RGB]) -> RGB:
+    """Return the crops as one image, two to a row, with white gaps between them."""
+    height, width, _ = crops[0].shape
+    rows, columns = (len(crops) + 1) // 2, min(len(crops), 2)
+    grid = np.full((rows * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, 3), 255, np.uint8)
+    for number, crop in enumerate(crops):
         top, left = number // 2 * (height + _GAP), number % 2 * (width + _GAP)
-        mosaic[top : top + height, left : left + width] = tile
-    return mosaic
+        grid[top : top + height, left : left + width] = crop
+    return grid
 
 
 def _jpeg(rgb: RGB) -> bytes:

@@ -1,6 +1,7 @@
-"""What a dataset knows about each slide.
+"""What a dataset stores about each slide: its `Record`, its `Plan`, and its OME-Zarr attributes.
 
-The attributes that make a slide's arrays into OME-Zarr 0.5 images.
+A plan is stored before a slide's first pixel is written. The record is written last, into the slide's
+zarr.json, next to the attributes that make its arrays OME-Zarr 0.5 images.
 """
 
 import base64
@@ -29,9 +30,13 @@ from stainops.store.layout import FlatLayout, ImageName, Layout, chunk_grid, lev
 SOFTWARE = f"stainops {version('stainops')}"
 
 Status = Literal["done", "rejected", "failed"]
+Document = dict[str, Any]  # a JSON object
+_VIEWER_PREFERENCE: tuple[ImageName, ...] = ("normalized", "concentrations")
 
 
 class SourceFile(Frozen):
+    """The URL, size in bytes and storage version of one input file, as they were when it was read."""
+
     url: str
     size: int
     version: str
@@ -42,28 +47,31 @@ class SourceFile(Frozen):
 
 
 class Result(Description, Identity):
-    """A slide and what became of it: all that its record and its row in slides.parquet have in common."""
+    """A slide and its outcome: the fields that its record and its row in slides.parquet have in common."""
 
     status: Status
     reason: str | None = None
+    """Why the slide was rejected or failed."""
     flags: list[str] = []
     amounts: dict[str, float] = {}
-    """How much there is of what a flag names."""
+    """The measured amount of what each flag names, such as pen, by flag."""
     arrival: int = 0
-    """Later runs give higher numbers. Of two copies, the earlier is the original."""
+    """The ordinal of the run that added the slide. Of two copies, the one that came first is the original."""
     fitted_version: str
-    """The `source_version` that the profile was fitted on, whatever has touched the file since."""
+    """The `source_version` that the profile was fitted on. It stays if the file is only moved or touched."""
     fitted_outlines: str | None = None
+    """The digest of the edited masks that the profile was fitted with, if any."""
     outputs: tuple[Output, ...] = ()
-    """What is stored of this slide."""
+    """The outputs that are stored for this slide."""
     format: str | None = None
     mpp: float | None = None
     patch_count: int | None = None
     patch_size: tuple[int, int] | None = None
-    """Width and height, in a slide of patches."""
+    """The (width, height) in pixels of each patch, if the slide consists of patches."""
     stain_evidence: dict[str, float] | None = None
+    """The measurements from which `stain_doubts` judges whether the slide is H&E."""
     glass: str | None = None
-    """A fingerprint of the overview, by which another scan of the same glass is known."""
+    """The fingerprint of the overview, by which a rescan of the same physical slide is recognised."""
 
     _upgraded = model_validator(mode="before")(staticmethod(upgrades.slide))
 
@@ -73,22 +81,25 @@ class Result(Description, Identity):
 
 
 class Record(Result):
-    """`attributes.stainops` of a slide's zarr.json. It is written last, and marks the slide complete."""
+    """All that a dataset knows of one slide, stored as `attributes.stainops` in the slide's zarr.json.
+
+    The record is written after the slide's outputs, so its presence marks the slide as complete.
+    """
 
     source_files: tuple[SourceFile, ...]
-    """Empty for a slide of patches: see `sources`."""
+    """The slide's input files. This is empty for a slide of patches: see `Dataset.file_list`."""
     software: str
     format_version: int = 1
-    """Of the release that wrote its images. A migration rewrites none."""
+    """The dataset format that the slide's images were written in. An upgrade does not rewrite images."""
 
-    # The rest is known only of a slide that is done.
+    # The remaining fields are set only if the status is "done".
     icc: str | None = None
     width: int = 0
     height: int = 0
     downsample: float = 1
     """The width of a stored pixel, in pixels of the source's level 0."""
     origin: tuple[int, int] = (0, 0)
-    """Where the scanned area begins, in pixels of the source's level 0. QuPath counts from there."""
+    """The (x, y) at which the scanned area begins, in level-0 source pixels. QuPath counts from there."""
     profile: StainProfile | None = None
     before: Appearance | None = None
     after: Appearance | None = None
@@ -99,17 +110,21 @@ class Record(Result):
 
     @property
     def mosaic(self) -> Mosaic | None:
-        """Where the patches of a finished slide of patches lie in its images."""
+        """The grid in which a finished slide's patches are stored, or None for a whole slide."""
         if not (self.patch_count and self.patch_size):
             return None
         return Mosaic(self.patch_count, *self.patch_size, columns=self.width // self.patch_size[0])
 
     @property
     def levels(self) -> int:
+        """The number of pyramid levels in the slide's images."""
         return 1 if self.mosaic else level_count(self.width, self.height)
 
     def unchanged_source(self, files: Sequence[Location] | None = None) -> tuple[Entry, ...]:
-        """The files that this slide was made from. Raises `UnreadableError` if they are not as they were."""
+        """Return the slide's input files, or raise `UnreadableError` if they have changed or are gone.
+
+        They are looked up at `files` if that is given, and otherwise at the URLs in the record.
+        """
         places = files or [Location.parse(file.url) for file in self.source_files]
         entries = tuple(filter(None, places[0].each(Location.entry, places))) if places else ()
         if tuple(map(SourceFile.of, entries)) != self.source_files:
@@ -119,33 +134,34 @@ class Record(Result):
 
 
 class Plan(Frozen):
-    """All that is decided about a slide before its first shard: its record, and the chunks to write."""
+    """All that is decided about a slide before any pixel is written: its record, and the chunks to write."""
 
     record: Record
     kept: str
-    """One bit for each chunk of level 0, in reading order, deflated and in base 64."""
+    """The chunks of level 0 to write, as one bit for each in row-major order, deflated and in base 64."""
     present: tuple[Output, ...] = ()
     """The outputs that an earlier run stored, when more are added to a finished slide."""
 
     replaces: bool = False
-    """Whether an earlier version has output, which must stay until this one is whole."""
+    """Whether the slide has earlier outputs, which must stay until the new ones are complete."""
 
     @field_validator("kept")
     @classmethod
     def _check_kept(cls, kept: str) -> str:
         try:
-            zlib.decompress(base64.b64decode(kept))  # which has a checksum
+            zlib.decompress(base64.b64decode(kept))  # This verifies zlib's checksum.
         except zlib.error:
             raise ValueError("is damaged") from None
         return kept
 
     @classmethod
     def of(cls, record: Record, kept: Mask) -> Self:
+        """Return the plan for a record and a (rows, columns) mask of the level-0 chunks to write."""
         return cls(record=record, kept=base64.b64encode(zlib.compress(np.packbits(kept).tobytes())).decode())
 
     @property
     def missing(self) -> tuple[Output, ...]:
-        """The outputs to write."""
+        """The outputs that still have to be written."""
         return tuple(output for output in self.record.outputs if output not in self.present)
 
     @property
@@ -161,21 +177,16 @@ class Plan(Frozen):
         return (FlatLayout if self.record.mosaic else Layout)(width, height, kept)
 
 
-Document = dict[str, Any]
-
-_SHOWN_FIRST: tuple[ImageName, ...] = ("normalized", "concentrations")
-
-
 def slide_group(record: Record) -> Document:
-    """The slide's own zarr.json: its record, and an image for a viewer that is pointed at the slide."""
-    shown = next((name for name in _SHOWN_FIRST if name in record.outputs), None)
+    """Return a slide's own zarr.json: its record, and the image that a viewer shows if given the slide."""
+    shown = next((name for name in _VIEWER_PREFERENCE if name in record.outputs), None)
     image = image_attributes(record, shown, f"{shown}/") if shown else {}
     attributes = {"stainops": record.model_dump(mode="json"), **image}
     return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
 
 
 def image_attributes(record: Record, name: ImageName, folder: str = "") -> Document:
-    """For a group whose levels lie under `folder`."""
+    """Return the OME-Zarr attributes of an image whose levels are under `folder`, relative to its group."""
     assert record.profile, "only a slide with a profile has images"
     space = {"type": "space"} | ({"unit": "micrometer"} if record.mpp else {})
     multiscale = {
@@ -183,7 +194,7 @@ def image_attributes(record: Record, name: ImageName, folder: str = "") -> Docum
         "type": "mean",
         "axes": [{"name": "c", "type": "channel"}, {"name": "y", **space}, {"name": "x", **space}],
         "datasets": [
-            {"path": f"{folder}{level}", "coordinateTransformations": _placement(level, record.mpp or 1.0)}
+            {"path": f"{folder}{level}", "coordinateTransformations": _transforms(level, record.mpp or 1.0)}
             for level in range(record.levels)
         ],
     }
@@ -191,7 +202,8 @@ def image_attributes(record: Record, name: ImageName, folder: str = "") -> Docum
     return {"ome": {"version": "0.5", "multiscales": [multiscale], "omero": omero}}
 
 
-def _placement(level: int, unit: float) -> list[Document]:
+def _transforms(level: int, unit: float) -> list[Document]:
+    """Return the scale and translation of a level, where `unit` is the width of a level-0 pixel."""
     # Coordinates are those of pixel centres, so a coarser pixel lies in the middle of those it averages.
     scale, shift = unit * 2**level, unit * (2**level - 1) / 2
     return [
@@ -201,6 +213,7 @@ def _placement(level: int, unit: float) -> list[Document]:
 
 
 def _channels(name: ImageName, profile: StainProfile) -> list[Document]:
+    """Return the `omero` channels, which tell a viewer each channel's name, colour and display range."""
     if name == "normalized":
         colours = {"red": "FF0000", "green": "00FF00", "blue": "0000FF"}
         return [_channel(label, colour, 255, 255) for label, colour in colours.items()]

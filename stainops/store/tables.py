@@ -1,4 +1,7 @@
-"""slides.parquet and centres.parquet. Both are projections of the records and the ledger's failures."""
+"""The dataset's tables, slides.parquet and centres.parquet.
+
+Both are derived from the slides' records and the ledger's list of failures, and can be rebuilt from them.
+"""
 
 import json
 import statistics
@@ -16,23 +19,25 @@ from stainops.store.records import Record, Result
 
 Numbers = list[float] | None
 
-_FIRST = ("slide_id", "centre", "patient", "label", "status", "reason", "flags", "usable", "held")
-_HEADINGS = b"stainops.columns"  # which columns are the cohort table's, and their headings there
+_LEADING_COLUMNS = ("slide_id", "centre", "patient", "label", "status", "reason", "flags", "usable", "held")
+_HEADINGS_KEY = b"stainops.columns"
+"""The key of the Parquet metadata that maps each column copied from a cohort table to its heading there."""
 _ARROW_TYPES = {str: pa.string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 
 
 class SlideRow(Result):
-    """A record as slides.parquet shows it, or a failure."""
+    """A row of slides.parquet: a summary of a slide's record, or of its failure."""
 
     has_output: bool = False
-    """True if done, and also if the slide failed but an earlier version of it is still whole."""
+    """Whether the slide is done, or has failed while the outputs of an earlier version are still intact."""
     usable: bool = False
-    """Whether it goes into training."""
+    """Whether the slide goes into training."""
     held: str | None = None
-    """Why a slide that has output does not."""
+    """Why a slide that has output is kept out of training."""
     duplicate_of: str | None = None
+    """The ID of an earlier slide whose source has the same content."""
     same_glass_as: str | None = None
-    """The first of the scans of this glass, if there are several. It names itself."""
+    """The ID of the first scan of this physical slide, if it has several. The first scan names itself."""
     width: int | None = None
     height: int | None = None
     nmi_before: float | None = None
@@ -42,7 +47,7 @@ class SlideRow(Result):
     white: Numbers = None
     p99: Numbers = None
     lab_before: Numbers = None
-    """The mean of L, a and b over tissue, then their SDs."""
+    """The means of L, a and b over tissue, followed by their standard deviations."""
     lab_after: Numbers = None
 
     @classmethod
@@ -69,7 +74,7 @@ class SlideRow(Result):
 
 
 class CentreRow(NamedTuple):
-    """NMI over the slides that are usable. One slide has no SD."""
+    """A row of centres.parquet: the NMI of a centre's usable slides. One slide has no SD or CV."""
 
     centre: str
     slides: int
@@ -83,10 +88,11 @@ class CentreRow(NamedTuple):
     @classmethod
     def of(cls, centre: str, rows: Sequence[SlideRow]) -> "CentreRow":
         before, after = [row.nmi_before for row in rows], [row.nmi_after for row in rows]
-        return cls(centre, len(rows), *_spread(before), *_spread(after))
+        return cls(centre, len(rows), *_mean_sd_cv(before), *_mean_sd_cv(after))
 
 
 def by_centre(rows: Iterable[SlideRow]) -> list[CentreRow]:
+    """Return a row for each centre that has usable slides, sorted by name."""
     centres = defaultdict(list)
     for row in rows:
         if row.usable:
@@ -95,8 +101,12 @@ def by_centre(rows: Iterable[SlideRow]) -> list[CentreRow]:
 
 
 def write_tables(root: Location, rows: Sequence[SlideRow]) -> None:
+    """Write slides.parquet and centres.parquet.
+
+    A column from a cohort table gets the prefix "table_" if its heading is already the name of a column.
+    """
     hints = {name: field.annotation for name, field in SlideRow.model_fields.items() if name != "columns"}
-    slides = _table({name: hints[name] for name in _FIRST} | hints, rows)
+    slides = _table({name: hints[name] for name in _LEADING_COLUMNS} | hints, rows)
     headings = {}
     for heading in sorted({heading for row in rows for heading in row.columns}):
         name = heading
@@ -105,16 +115,19 @@ def write_tables(root: Location, rows: Sequence[SlideRow]) -> None:
         headings[name] = heading
         slides = slides.append_column(name, pa.array([row.columns.get(heading) for row in rows], pa.string()))
     (root / "slides.parquet").write(
-        parquet_bytes(slides.replace_schema_metadata({_HEADINGS: json.dumps(headings)}))
+        parquet_bytes(slides.replace_schema_metadata({_HEADINGS_KEY: json.dumps(headings)}))
     )
     (root / "centres.parquet").write(parquet_bytes(_table(CentreRow.__annotations__, by_centre(rows))))
 
 
 def read_slides(root: Location, outputs: Sequence[Output] = ()) -> list[SlideRow] | None:
-    """None if there is no table, or it is no longer one that a run wrote."""
+    """Return the rows of slides.parquet, or None if it is missing, damaged or not as a run wrote it.
+
+    Rows that do not list their own outputs get `outputs`, which should be the dataset's.
+    """
     try:
         table = open_parquet((root / "slides.parquet").read_if_present() or b"").read()
-        headings = json.loads((table.schema.metadata or {}).get(_HEADINGS, "{}"))
+        headings = json.loads((table.schema.metadata or {}).get(_HEADINGS_KEY, "{}"))
         batches = (batch.to_pylist(maps_as_pydicts="strict") for batch in table.to_batches(4096))
         return [_row(upgrades.row(cells, outputs), headings) for batch in batches for cells in batch]
     except (pa.ArrowException, OSError, ValueError, KeyError):
@@ -127,6 +140,7 @@ def _row(cells: dict[str, Any], headings: Mapping[str, str]) -> SlideRow:
 
 
 def _table(hints: Mapping[str, Any], rows: Sequence[SlideRow | CentreRow]) -> pa.Table:
+    """Return the rows as a table with a column for each name and type annotation in `hints`."""
     return pa.table(
         {
             name: pa.array([getattr(row, name) for row in rows], _arrow_type(hint))
@@ -136,6 +150,7 @@ def _table(hints: Mapping[str, Any], rows: Sequence[SlideRow | CentreRow]) -> pa
 
 
 def _arrow_type(hint: Any) -> pa.DataType:
+    """Return the Arrow type for a Python type annotation."""
     kind, inner = get_origin(hint), get_args(hint)
     if kind in (list, tuple):
         return pa.list_(_arrow_type(inner[0]))
@@ -143,10 +158,10 @@ def _arrow_type(hint: Any) -> pa.DataType:
         return pa.map_(*map(_arrow_type, inner))
     if kind is Literal:
         return pa.string()
-    return _arrow_type(inner[0]) if kind else _ARROW_TYPES[hint]  # what remains is optional, or plain
+    return _arrow_type(inner[0]) if kind else _ARROW_TYPES[hint]  # `X | None`, or a plain type
 
 
-def _spread(values: Sequence[Any]) -> tuple[float, float | None, float | None]:
+def _mean_sd_cv(values: Sequence[Any]) -> tuple[float, float | None, float | None]:
     mean = statistics.fmean(values)
     sd = statistics.stdev(values) if len(values) > 1 else None
     return mean, sd, sd and sd / mean

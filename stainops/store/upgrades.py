@@ -1,8 +1,8 @@
-"""Everything that is known of older dataset formats. No other module tests a format's number.
+"""Upgrades from older dataset formats. No other module tests a format's number.
 
 Each reader passes what it has read through a function here, and gets what the present format would hold. So
 an old dataset opens without being written to. The first command that changes it saves the upgraded records
-(`Index.save_upgraded`). Images are never rewritten, so a slide keeps its `ImageConventions` for good.
+(`Index.save_upgraded`). Images are never rewritten, so a slide keeps its `ImageConventions` permanently.
 """
 
 from collections import defaultdict
@@ -34,12 +34,12 @@ NEWER_INDEX_COLUMNS = {
 
 
 class ImageConventions(NamedTuple):
-    """How a release wrote a slide's images."""
+    """The ways in which the images of identity dataset format differ from those of another."""
 
     is_sealed: bool
     """Whether a shard ends with a seal and its index. Otherwise it begins with its index."""
     filter: Literal["area", "lanczos"]
-    """How the pixels were resampled."""
+    """The filter with which the source was resampled."""
     has_origin: bool
     """Whether the record says where the scanned area begins."""
 
@@ -78,14 +78,14 @@ def row(cells: Fields, outputs: Sequence[Output]) -> Fields:
 
 
 def mask_planes(rgb: Floats) -> list[Floats]:
-    """Return the planes of `MaskFractions` from the masks of format 1: tissue, ink and artefacts as RGB."""
+    """Return the planes of `MaskFractions` from format 1's (y, x, 3) masks of tissue, ink and artefacts."""
     tissue, ink, artefacts = map(np.ascontiguousarray, np.moveaxis(rgb, -1, 0))
     none = np.zeros_like(tissue)
     return [(tissue + artefacts - ink).clip(0, 1), tissue, none, ink, none, artefacts, none]
 
 
 def refit_tolerance(stored: StainProfile, url: str) -> float:
-    """Return how far the profile that `url` gives now may lie from the stored one, if they are the same.
+    """Return how far the profile that `url` gives now may be from the stored one and still count as equal.
 
     Format 1, whose profiles have no `structures`, fitted an image a little differently.
     """
@@ -94,7 +94,7 @@ def refit_tolerance(stored: StainProfile, url: str) -> float:
 
 def implies_small_slides(small: Sequence[Identity], finished: int) -> bool:
     """Return whether most finished slides are small and come from format 1, which had no --small-slides."""
-    return 2 * sum(one.key in (one.slide_id, *one.former_ids) for one in small) > finished
+    return 2 * sum(identity.key in (identity.slide_id, *identity.former_ids) for identity in small) > finished
 
 
 def indexed_key(cells: Mapping[str, Any]) -> str:
@@ -103,7 +103,10 @@ def indexed_key(cells: Mapping[str, Any]) -> str:
 
 
 def stamped_split(split: str | None, cells: Mapping[str, Any]) -> str | None:
-    """Return the table's split as it went into the stamp of this row. Format 1 did not read that column."""
+    """Return the cohort table's split as it was hashed into the stamp of this row of a tile index.
+
+    Format 1 did not read that column, so its rows give None.
+    """
     return split if cells["key"] else None
 
 

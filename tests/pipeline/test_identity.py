@@ -12,7 +12,7 @@ from boto3.s3.transfer import TransferConfig
 import stainops
 from stainops.storage import Location
 from stainops.store.images import moves as moving
-from stainops.store.images.moves import _carry
+from stainops.store.images.moves import _move_outputs
 from tests.support.archives import contents, field, put_slide, stamps, table
 from tests.support.datasets import run_here
 from tests.support.s3 import s3_server
@@ -89,13 +89,13 @@ def test_slides_can_trade_names_even_if_the_run_is_killed(places, killed_at, mon
     for old, new in [(NAMES[0], "x"), (NAMES[1], NAMES[0]), ("x", NAMES[1])]:
         (source / old).rename(source / new)
 
-    def carry_until_killed(*arguments, carry=_carry):
+    def carry_until_killed(*arguments, carry=_move_outputs):
         carry(*arguments)
         calls.append(arguments)
         if len(calls) == killed_at:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(moving, "_carry", carry_until_killed)
+    monkeypatch.setattr(moving, "_move_outputs", carry_until_killed)
     if killed_at:
         with pytest.raises(KeyboardInterrupt):
             run_here(source, dest)

@@ -1,4 +1,4 @@
-"""Each level of a pyramid from the one above it, as the mean of each 2 x 2 pixels."""
+"""Compute each level of a pyramid from the next finer one, as the mean of each 2 x 2 pixels."""
 
 from collections.abc import Callable
 
@@ -9,9 +9,10 @@ from stainops.store.layout import CHUNK, Block, Cell, Layout, Pixels, Planes
 
 
 class BlockPyramid:
-    """Takes the chunks of a block's first level in reading order, and emits those of all its levels.
+    """A builder of the pyramid levels of one block, which passes each finished chunk to `emit`.
 
-    Each chunk is halved at once, while it is still in the cache.
+    It takes the chunks of the block's first level in row-major order, and halves each at once, while it is
+    still in the CPU cache. `emit` is called with the level, the cell and the chunk.
     """
 
     def __init__(
@@ -21,25 +22,25 @@ class BlockPyramid:
         self._pixels = pixels
         self._emit = emit
         self._levels = layout.levels_of(block)
-        # For each level, the row of chunks that the level above it is still filling in.
-        self._open: dict[int, dict[Cell, Planes]] = {level + 1: {} for level in self._levels}
+        # Each level has one row of chunks that the next finer level is still filling in.
+        self._open_rows: dict[int, dict[Cell, Planes]] = {level + 1: {} for level in self._levels}
 
     def add(self, cell: Cell, chunk: Planes) -> None:
-        """`chunk` is whole, and glass beyond the image's edge. It is not kept, so it can be reused."""
+        """Add a full-sized chunk, padded with glass beyond the image's edge. The caller may then reuse it."""
         self._add(self._levels.start, cell, chunk)
 
     def finish(self) -> Planes:
-        """Emit what is left, and return the block's coarse chunk. The last level has none to speak of."""
+        """Emit the remaining chunks, and return the block's coarse chunk: a placeholder for the top block."""
         for level in self._levels[1:]:
             self._close_row(level)
-        return next(iter(self._open[self._levels.stop].values()), self._pixels.blank(1, 1))
+        return next(iter(self._open_rows[self._levels.stop].values()), self._pixels.blank(1, 1))
 
     def _add(self, level: int, cell: Cell, chunk: Planes) -> None:
         self._emit(level, cell, chunk)
         if level + 1 == self._layout.levels:
             return
         (row, lower), (column, right) = divmod(cell[0], 2), divmod(cell[1], 2)
-        parents = self._open[level + 1]
+        parents = self._open_rows[level + 1]
         if parents and next(iter(parents))[0] != row:
             self._close_row(level + 1)
         if (row, column) not in parents:
@@ -48,8 +49,8 @@ class BlockPyramid:
         halve_into(chunk, box.width, box.height, parents[row, column], right * CHUNK // 2, lower * CHUNK // 2)
 
     def _close_row(self, level: int) -> None:
-        for cell in sorted(self._open[level]):
-            self._add(level, cell, self._open[level].pop(cell))
+        for cell in sorted(self._open_rows[level]):
+            self._add(level, cell, self._open_rows[level].pop(cell))
 
 
 def halve_into(source: Planes, width: int, height: int, target: Planes, left: int, top: int) -> None:
@@ -58,12 +59,13 @@ def halve_into(source: Planes, width: int, height: int, target: Planes, left: in
     A last odd row or column is averaged with itself, so that the image's edge does not fade.
     """
     if source.dtype == np.uint8:
-        _halve_levels(source, width, height, target, left, top)
+        _halve_uint8(source, width, height, target, left, top)
     else:
-        _halve_concentrations(source.view(np.uint16), width, height, target.view(np.uint16), left, top)
+        _halve_float16(source.view(np.uint16), width, height, target.view(np.uint16), left, top)
 
 
 def halve(planes: Planes) -> Planes:
+    """Return (c, y, x) planes at half their width and height, rounded up."""
     channels, height, width = planes.shape
     halved = np.empty((channels, (height + 1) // 2, (width + 1) // 2), planes.dtype)
     halve_into(np.ascontiguousarray(planes), width, height, halved, 0, 0)
@@ -71,13 +73,13 @@ def halve(planes: Planes) -> Planes:
 
 
 @compiled
-def _mean_level(total: int) -> np.uint8:
-    # Ties go to the even side: rounding them all up would brighten every level a little more.
+def _mean_of_four(total: int) -> np.uint8:
+    # Ties are rounded to even, because rounding them all up would brighten every level a little more.
     return np.uint8(np.uint16(np.uint16(total) + 1 + (np.uint16(total) >> 2 & 1)) >> 2)
 
 
 @compiled
-def _halve_levels(source: Planes, width: int, height: int, target: Planes, left: int, top: int) -> None:
+def _halve_uint8(source: Planes, width: int, height: int, target: Planes, left: int, top: int) -> None:
     totals = np.empty(width + 1, np.uint16)
     for channel in range(len(source)):
         for y in range(0, height, 2):
@@ -87,13 +89,11 @@ def _halve_levels(source: Planes, width: int, height: int, target: Planes, left:
             totals[width] = totals[width - 1]
             row = target[channel, top + y // 2, left:]
             for x in range((width + 1) // 2):
-                row[x] = _mean_level(totals[2 * x] + totals[2 * x + 1])
+                row[x] = _mean_of_four(totals[2 * x] + totals[2 * x + 1])
 
 
 @compiled
-def _halve_concentrations(
-    source: Planes, width: int, height: int, target: Planes, left: int, top: int
-) -> None:
+def _halve_float16(source: Planes, width: int, height: int, target: Planes, left: int, top: int) -> None:
     totals = np.empty(width + 1, np.float32)
     for channel in range(len(source)):
         for y in range(0, height, 2):

@@ -1,7 +1,7 @@
-"""Put a slide's outputs in their place, under its present name, so that a kill at any step loses nothing.
+"""Commit, rename and delete the outputs of slides, so that a kill at any step loses nothing.
 
-The moves are written to a journal first. Each of the two phases can be done twice, and the next writer
-finishes what a journal still holds.
+Moves are written to a journal first, and then done in two phases: the destinations are cleared, and the
+outputs are moved in. Each phase is safe to repeat, and the next writer finishes any journal that it finds.
 """
 
 import unicodedata
@@ -18,19 +18,23 @@ from stainops.store.records import Plan, Record
 
 
 class Move(Frozen):
+    """A request to put a slide's outputs under the ID in its record, and to write that record."""
+
     record: Record
-    """As it is to be. The outputs that it does not list are deleted."""
+    """The record that the slide will have. Outputs that it does not list are deleted."""
     origin: str | None
-    """The ID under which the outputs lie, or None if they were written aside."""
+    """The ID under which the outputs are now, or None if they are in the slide's replacement folder."""
 
 
 class _Journal(Frozen):
+    """The stored list of moves in progress, and whether their destinations have been cleared yet."""
+
     moves: list[Move]
     is_cleared: bool = False
 
 
 def commit(dataset: Dataset, plan: Plan) -> None:
-    """Mark a slide complete. Its outputs, now whole, take the place of any earlier ones."""
+    """Mark a slide as complete by writing its record. Its new outputs replace any earlier ones."""
     record = plan.record
     if plan.replaces or plan.present:
         move(dataset, [Move(record=record, origin=None if plan.replaces else record.slide_id)])
@@ -40,43 +44,47 @@ def commit(dataset: Dataset, plan: Plan) -> None:
 
 
 def finish_commit(dataset: Dataset, record: Record) -> bool:
-    """Finish the commit of a task that died, and say whether it had begun one."""
+    """Finish a slide's commit if a task died during it, and return whether there was one to finish."""
     file = _journal_file(dataset, [record])
     if content := file.read_if_present():
-        _carry_out(dataset.in_place(), file, _Journal.model_validate_json(content))
+        _run_journal(dataset.in_place(), file, _Journal.model_validate_json(content))
     return bool(content)
 
 
 def move(dataset: Dataset, moves: Sequence[Move]) -> None:
-    """All at once, so that slides can trade names."""
+    """Do all the moves under one journal, so that slides can swap names."""
     if moves:
-        file, journal = _journal_file(dataset, [one.record for one in moves]), _Journal(moves=list(moves))
+        file, journal = _journal_file(dataset, [item.record for item in moves]), _Journal(moves=list(moves))
         file.write(journal.model_dump_json().encode())
-        _carry_out(dataset.in_place(), file, journal)
+        _run_journal(dataset.in_place(), file, journal)
 
 
 def finish_moves(dataset: Dataset) -> set[str]:
-    """Finish what a killed run began. Returns the IDs concerned."""
-    concerned = set()
+    """Finish the moves that a killed run began, and return the old and new IDs of their slides."""
+    affected: set[str] = set()
     for entry in list(dataset.ledger.moves.entries()):
         if entry.location.name.endswith(".json"):
             journal = _Journal.model_validate_json(entry.location.read())
-            _carry_out(dataset, entry.location, journal)
-            concerned |= {name for one in journal.moves for name in (one.origin, one.record.slide_id) if name}
-    return concerned
+            _run_journal(dataset, entry.location, journal)
+            for item in journal.moves:
+                affected.update(filter(None, [item.origin, item.record.slide_id]))
+    return affected
 
 
 def erase(dataset: Dataset, slide_id: str) -> None:
-    """Delete a slide's outputs. The record goes first, so that a crash leaves nothing that vouches."""
+    """Delete a slide's record and then its outputs, so that a crash never leaves it looking complete."""
     dataset.record_file(slide_id).delete()
     dataset.folder(slide_id).delete_tree()
-    for place in _places(dataset, slide_id):
+    for place in _output_paths(dataset, slide_id):
         if not place.key_under(dataset.folder(slide_id)):
             _delete(place)
 
 
 def prune(dataset: Dataset, slide_ids: Iterable[str]) -> None:
-    """Remove the folders that these slides have left empty. Not while workers write: they make folders."""
+    """Remove the local folders that these slides have left empty.
+
+    Do not call this while workers are writing, because they may have just made such a folder.
+    """
     for slide_id in slide_ids if dataset.root.is_local else ():
         for place in (dataset.folder(slide_id), dataset.tiff(slide_id)):
             with suppress(OSError):
@@ -85,79 +93,85 @@ def prune(dataset: Dataset, slide_ids: Iterable[str]) -> None:
 
 
 def abandon(dataset: Dataset, slide_id: str) -> None:
-    """Delete what an unfinished attempt at a slide has written. What is finished stays."""
-    record, begun = dataset.record(slide_id), dataset.plan_under_way(slide_id)
+    """Delete what an unfinished attempt at a slide has written. Outputs that were finished earlier stay."""
+    record, attempt = dataset.record(slide_id), dataset.plan_under_way(slide_id)
     dataset.ledger.attempt(slide_id).delete_tree()
-    if begun and not (record and record.key == begun.record.key):
-        dataset.ledger.slide(begun.record.key).delete_tree()
+    if attempt and not (record and record.key == attempt.record.key):
+        dataset.ledger.slide(attempt.record.key).delete_tree()
     if record:
-        _drop_unlisted(dataset, record)
+        _delete_unlisted(dataset, record)
     else:
         erase(dataset, slide_id)
 
 
 def _journal_file(dataset: Dataset, records: Sequence[Record]) -> Location:
-    """The same for every try, or the next writer would do again what a later try has finished."""
+    """Return the path of the journal for these slides.
+
+    Every retry gets the same path. Otherwise the next writer would replay moves that a retry has finished.
+    """
     return dataset.ledger.moves / f"{digest(' '.join(record.key for record in records))}.json"
 
 
-def _carry_out(dataset: Dataset, file: Location, journal: _Journal) -> None:
-    targets = {_folded(one.record.slide_id) for one in journal.moves}
-    renamed = [one for one in journal.moves if one.origin not in (None, one.record.slide_id)]
-    # A slide whose name another takes waits aside.
-    parked = {one.record.slide_id for one in renamed if _folded(one.origin or "") in targets}
-    kept = {one.record.key for one in journal.moves}
+def _run_journal(dataset: Dataset, file: Location, journal: _Journal) -> None:
+    """Do the moves in a journal, skipping the first phase if that is done, and delete its `file`."""
+    targets = {_case_folded(item.record.slide_id) for item in journal.moves}
+    renamed = [item for item in journal.moves if item.origin not in (None, item.record.slide_id)]
+    # Outputs go to a temporary folder first if another slide is about to take their name.
+    parked = {item.record.slide_id for item in renamed if _case_folded(item.origin or "") in targets}
+    moved_keys = {item.record.key for item in journal.moves}
 
-    def leave(one: Move) -> None:
-        assert one.origin
-        dataset.record_file(one.origin).delete()
-        if (name := one.record.slide_id) in parked:
-            _carry(dataset, one.origin, dataset.aside(name), name)
+    def vacate_origin(item: Move) -> None:
+        assert item.origin
+        dataset.record_file(item.origin).delete()
+        if (name := item.record.slide_id) in parked:
+            _move_outputs(dataset, item.origin, dataset.for_replacement(name), name)
 
-    def clear(one: Move) -> None:
-        if one.origin != (name := one.record.slide_id):
-            if (earlier := dataset.record(name)) and earlier.key not in kept:
+    def clear_destination(item: Move) -> None:
+        if item.origin != (name := item.record.slide_id):
+            if (earlier := dataset.record(name)) and earlier.key not in moved_keys:
                 dataset.ledger.slide(earlier.key).delete_tree()
             erase(dataset, name)
 
-    def arrive(one: Move) -> None:
-        name = one.record.slide_id
-        if one.origin is None or name in parked:
-            _carry(dataset.aside(name), name, dataset, name)
-        elif one.origin != name:
-            _carry(dataset, one.origin, dataset, name)
-        dataset.write_record(one.record)
-        _drop_unlisted(dataset, one.record)
+    def move_in(item: Move) -> None:
+        name = item.record.slide_id
+        if item.origin is None or name in parked:
+            _move_outputs(dataset.for_replacement(name), name, dataset, name)
+        elif item.origin != name:
+            _move_outputs(dataset, item.origin, dataset, name)
+        dataset.write_record(item.record)
+        _delete_unlisted(dataset, item.record)
         dataset.ledger.attempt(name).delete_tree()
 
     if not journal.is_cleared:
-        file.each(leave, renamed)
-        file.each(clear, journal.moves)
+        file.each(vacate_origin, renamed)
+        file.each(clear_destination, journal.moves)
         file.write(journal.replace(is_cleared=True).model_dump_json().encode())
-    file.each(arrive, journal.moves)
+    file.each(move_in, journal.moves)
     file.delete()
-    prune(dataset, (one.origin for one in renamed if one.origin))
+    prune(dataset, (item.origin for item in renamed if item.origin))
 
 
-def _folded(slide_id: str) -> str:
-    """Names that agree in this are one name on macOS and Windows."""
+def _case_folded(slide_id: str) -> str:
+    """Return an ID in a form that is equal for names that macOS and Windows treat as the same file."""
     return unicodedata.normalize("NFC", slide_id).casefold()
 
 
-def _carry(here: Dataset, slide_id: str, there: Dataset, name: str) -> None:
-    for old, new in zip(_places(here, slide_id), _places(there, name), strict=True):
+def _move_outputs(old_dataset: Dataset, slide_id: str, new_dataset: Dataset, name: str) -> None:
+    for old, new in zip(_output_paths(old_dataset, slide_id), _output_paths(new_dataset, name), strict=True):
         (move_file if old.entry() else move_tree)(old, new)
-    here.folder(slide_id).delete_tree()
+    old_dataset.folder(slide_id).delete_tree()
 
 
-def _drop_unlisted(dataset: Dataset, record: Record) -> None:
+def _delete_unlisted(dataset: Dataset, record: Record) -> None:
+    """Delete the outputs of a slide that its record does not list."""
     for output in OUTPUTS.keys() - set(record.outputs):
         _delete(OUTPUTS[output].place(dataset, record.slide_id))
 
 
-def _places(dataset: Dataset, slide_id: str) -> list[Location]:
+def _output_paths(dataset: Dataset, slide_id: str) -> list[Location]:
     return [output.place(dataset, slide_id) for output in OUTPUTS.values()]
 
 
 def _delete(place: Location) -> None:
+    """Delete a file or a folder."""
     place.delete() if place.entry() else place.delete_tree()

@@ -1,4 +1,7 @@
-"""What can be stored of a slide. An output is its name in `settings.Output`, and a line in `OUTPUTS`."""
+"""The outputs that can be stored for a slide.
+
+Each has a name in `settings.Output` and an entry in `OUTPUTS`.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -13,36 +16,31 @@ from stainops.store.layout import FlatLayout, ImageName, Pixels
 from stainops.store.records import Plan
 
 
-class Declaration(NamedTuple):
+class OutputSpec(NamedTuple):
+    """The definition of one kind of output."""
+
     image: ImageName
-    """Whose pixels it holds."""
+    """The image whose pixels the output holds."""
     writer: type[Writer]
     place: Callable[[Dataset, str], Location]
-    """The file or folder that holds all of it, for a slide's ID."""
-    times_source: float
-    """Its usual size, as a multiple of a JPEG source's."""
+    """A function from a dataset and a slide's ID to the file or folder that holds the output."""
+    size_ratio: float
+    """The usual size of the output, as a multiple of the size of a JPEG-compressed source."""
 
 
-OUTPUTS: dict[Output, Declaration] = {
-    "concentrations": Declaration(
+OUTPUTS: dict[Output, OutputSpec] = {
+    "concentrations": OutputSpec(
         "concentrations", ZarrWriter, lambda dataset, slide_id: dataset.folder(slide_id) / "concentrations", 8
     ),
-    "normalized": Declaration(
+    "normalized": OutputSpec(
         "normalized", ZarrWriter, lambda dataset, slide_id: dataset.folder(slide_id) / "normalized", 9
     ),
-    "tiff": Declaration("normalized", TiffWriter, Dataset.tiff, 1.4),
+    "tiff": OutputSpec("normalized", TiffWriter, Dataset.tiff, 1.4),
 }
 
 
-def redescribe(dataset: Dataset, plan: Plan) -> None:
-    """Write a finished slide's changed record, after what its outputs repeat of it."""
-    for writer in writers_of(dataset, plan, plan.record.outputs):
-        writer.redescribe()
-    dataset.write_record(plan.record)
-
-
 def writers_of(dataset: Dataset, plan: Plan, outputs: Iterable[Output]) -> list[Writer]:
-    """A writer for each of these outputs of a slide."""
+    """Return a writer for each of these outputs of a slide."""
     record, layout, stains = plan.record, plan.layout(), plan.profile.matrix.shape[1]
     scratch = dataset.ledger.attempt(record.slide_id)
     return [
@@ -51,3 +49,10 @@ def writers_of(dataset: Dataset, plan: Plan, outputs: Iterable[Output]) -> list[
         )
         for image, writer, place, _ in map(OUTPUTS.__getitem__, outputs)
     ]
+
+
+def redescribe(dataset: Dataset, plan: Plan) -> None:
+    """Update the metadata in a finished slide's outputs from its changed record, and write the record."""
+    for writer in writers_of(dataset, plan, plan.record.outputs):
+        writer.redescribe()
+    dataset.write_record(plan.record)

@@ -1,6 +1,7 @@
-"""Read the pixels of a finished slide: from its shards, or computed afresh from its source.
+"""Read the pixels of a slide, from its stored shards or by computing them from its source.
 
-One slide's pixels at any level, from the store or, where it lacks them, from the source.
+`SlidePixels` is the entry point for a finished slide. It reads a `StoredImage` where there is one, and
+otherwise falls back on `SourcePixels`, which computes the pixels that a run would have stored.
 """
 
 import itertools
@@ -24,13 +25,133 @@ from stainops.store.layout import CHUNK, Block, Cell, ImageName, Layout, Pixels,
 from stainops.store.records import Plan, Record
 
 Chunks = dict[ImageName, Planes]  # the same chunk of each image
+Readable = Literal["normalized", "concentrations", "raw"]
+T = TypeVar("T")
+R = TypeVar("R")
+_WINDOW = 2048  # the side in pixels of the largest square of level 0 that is in memory at once
+
+
+def needs_source(image: Readable, outputs: Collection[str]) -> bool:
+    """Return whether reading `image` needs the slide's source, given the `outputs` that are stored."""
+    return image == "raw" or not (image in outputs or "concentrations" in outputs)
+
+
+class SourcePixels:
+    """A reader that computes, from a slide's source, the pixels that a run with this plan would store."""
+
+    def __init__(self, plan: Plan, colour_map: ColourMap) -> None:
+        self.record, self.layout, self.colour_map = plan.record, plan.layout(), colour_map
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_source"}
+
+    def read(self, image: Readable, level: int, box: Box) -> Planes:
+        """Return the (c, y, x) pixels of `image` in a box that lies within a level."""
+        if image == "raw":
+            return _read_and_check(lambda: self._read_raw(level, box), self.record.unchanged_source)
+        return self._compute(image, level, box)
+
+    def url(self, image: Readable) -> str:
+        """Return the path or URL that `image` is read from."""
+        return self.record.source
+
+    def each(self, image: Readable, read: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Apply `read`, which reads `image`, to each item: in threads if the image is on remote storage."""
+        return concurrently(read, items) if "://" in self.url(image) else list(map(read, items))
+
+    @cached_property
+    def _source(self) -> Slide:
+        return opening.open_slide(self.record.unchanged_source())
+
+    def _read_raw(self, level: int, box: Box) -> Planes:
+        filter = "area" if level else self.record.conventions.filter  # The stored levels are made so too.
+        rgb = next(read_scaled(self._source, self.record.downsample * 2**level, [box], filter))
+        return np.ascontiguousarray(rgb.transpose(2, 0, 1))
+
+    def _compute(self, output: ImageName, level: int, box: Box) -> Planes:
+        """Compute a box of a level by transforming level 0 and then halving it, as a run does.
+
+        Halving first and transforming afterwards would give different colours.
+        """
+        pixels = Pixels.of(output, self.colour_map.channels)
+        planes = pixels.blank(box.width, box.height)
+        side = max(_WINDOW >> level, 1)
+        for top, left in itertools.product(range(0, box.height, side), range(0, box.width, side)):
+            target = planes[:, top : top + side, left : left + side]
+            x, y = (box.x + left) << level, (box.y + top) << level
+            width = min(target.shape[2] << level, self.layout.width - x)
+            height = min(target.shape[1] << level, self.layout.height - y)
+            if _kept_chunks(self.layout, 0, finest := Box(x, y, width, height)):
+                window = self._compute_level_0(pixels, finest)
+                for _ in range(level):
+                    window = halve(window)
+                target[:] = window
+        return planes
+
+    def _compute_level_0(self, pixels: Pixels, box: Box) -> Planes:
+        outputs = self.record.outputs
+        if pixels.name == "normalized" and "concentrations" in outputs and "normalized" not in outputs:
+            return self.colour_map.paint(self.read("concentrations", 0, box))
+        return _read_and_check(lambda: self._transform_source(pixels, box), self.record.unchanged_source)
+
+    def _transform_source(self, pixels: Pixels, box: Box) -> Planes:
+        planes, cells = pixels.blank(box.width, box.height), _kept_chunks(self.layout, 0, box)
+        for cell, chunks in transformed_chunks(
+            self._source, self.record, self.colour_map, self.layout, cells, [pixels]
+        ):
+            _paste_chunk(chunks[pixels.name], cell, planes, box)
+        return planes
+
+
+class SlidePixels(SourcePixels):
+    """A reader of a finished slide, which raises if the slide changes after it was opened.
+
+    It holds no open file. If `key` is given, the slide must still have that key.
+    """
+
+    def __init__(self, dataset: Dataset, slide_id: str, key: str | None = None) -> None:
+        self._dataset = dataset
+        self._record_file = dataset.record_file(slide_id)
+        self._record_entry = self._record_file.entry()
+        plan = dataset.finished(slide_id)
+        if key not in (None, plan.record.key):
+            raise outdated_index(slide_id, "has been replaced")
+        super().__init__(plan, dataset.manifest.colour_map(plan.profile))
+        self._stored = stored_images(dataset.folder(slide_id), plan)
+
+    def read(self, image: Readable, level: int, box: Box) -> Planes:
+        if image in self._stored:
+            return _read_and_check(lambda: self._stored[image].read(level, box), self._check_record)
+        return super().read(image, level, box)
+
+    def url(self, image: Readable) -> str:
+        if needs_source(image, self.record.outputs):
+            return super().url(image)
+        return self._record_file.parent.url
+
+    @cached_property
+    def _source(self) -> Slide:
+        return self._dataset.open_source(self.record)
+
+    def _check_record(self) -> None:
+        """Raise `SetupError` if the slide has been deleted or fitted again since it was opened."""
+        if (entry := self._record_file.entry()) != self._record_entry:
+            new, old = self._dataset.record(self.record.slide_id), self.record
+            if new is None or (new.key, new.fitted_version) != (old.key, old.fitted_version):
+                raise SetupError(
+                    f"{old.slide_id} has changed since it was opened; open it again, "
+                    "after `stainops tiles` if you read it by tiles"
+                )
+            self._record_entry = entry
 
 
 class StoredImage:
-    """One zarr image of one slide. Unlike a plain zarr reader, it knows a lost shard from unwritten glass."""
+    """A reader of one OME-Zarr image in a slide's .zarr `folder`.
+
+    Unlike a plain zarr reader, it raises on a lost shard, and does not mistake it for unwritten glass.
+    """
 
     def __init__(self, folder: Location, record: Record, layout: Layout, pixels: Pixels) -> None:
-        """`folder` is the slide's."""
         self.layout = layout
         self.pixels = pixels
         self._folder = folder
@@ -45,14 +166,14 @@ class StoredImage:
         return self._shards[block, level]
 
     def read(self, level: int, box: Box) -> Planes:
-        """(c, y, x) pixels of a level. What lies outside the image is glass."""
+        """Return the (c, y, x) pixels in a box of a level. Pixels outside the image are glass."""
         planes = self.pixels.blank(box.width, box.height)
         by_block = defaultdict(list)
-        for cell in kept_chunks(self.layout, level, box):
+        for cell in _kept_chunks(self.layout, level, box):
             by_block[self.layout.block_of(level, cell)].append(cell)
         for block, cells in by_block.items():
             for cell, chunk in zip(cells, self._chunks(self.shard(block, level), cells), strict=True):
-                paste_chunk(chunk, cell, planes, box)
+                _paste_chunk(chunk, cell, planes, box)
         return planes
 
     def _chunks(self, shard: Shard, cells: Sequence[Cell]) -> Iterator[Planes]:
@@ -64,7 +185,7 @@ class StoredImage:
 
 
 def stored_images(folder: Location, plan: Plan) -> dict[ImageName, StoredImage]:
-    """The images that a slide has in its `folder`, without loss."""
+    """Return a reader for each lossless image that a slide has in its .zarr `folder`, by name."""
     layout, stains = plan.layout(), plan.profile.matrix.shape[1]
     return {
         name: StoredImage(folder, plan.record, layout, Pixels.of(name, stains))
@@ -81,11 +202,14 @@ def transformed_chunks(
     cells: Sequence[Cell],
     images: Collection[Pixels],
 ) -> Iterator[tuple[Cell, Chunks]]:
-    """Level 0's chunks, given in reading order, from the source. The arrays are reused at each step."""
+    """Read the level-0 chunks at `cells` from the source, and yield each as the stored `images`.
+
+    `cells` must be in row-major order. The yielded arrays are overwritten at the next step.
+    """
     chunks = {pixels.name: pixels.blank() for pixels in images}
     concentrations = chunks.get("concentrations", np.empty((0, CHUNK, CHUNK), np.float16))
     normalized = chunks.get("normalized", np.empty((0, CHUNK, CHUNK), np.uint8))
-    runs = _runs(cells)
+    runs = _row_runs(cells)
     boxes = [layout.box(0, run[0], len(run)) for run in runs]
     for run, rgb in zip(
         runs, read_scaled(slide, record.downsample, boxes, record.conventions.filter), strict=True
@@ -98,23 +222,23 @@ def transformed_chunks(
             yield cell, chunks
 
 
-def kept_chunks(layout: Layout, level: int, box: Box) -> list[Cell]:
-    """The written chunks that a box of a level touches, in reading order."""
+def _kept_chunks(layout: Layout, level: int, box: Box) -> list[Cell]:
+    """Return the written chunks that a box of a level touches, in row-major order."""
     kept = layout.kept_at(level)
     rows = range(max(box.y // CHUNK, 0), min((box.y + box.height - 1) // CHUNK + 1, kept.shape[0]))
     columns = range(max(box.x // CHUNK, 0), min((box.x + box.width - 1) // CHUNK + 1, kept.shape[1]))
     return [cell for cell in itertools.product(rows, columns) if kept[cell]]
 
 
-def paste_chunk(chunk: Planes, cell: Cell, planes: Planes, box: Box) -> None:
-    """Copy the part of a chunk that lies in `box` to `planes`, which holds that box."""
+def _paste_chunk(chunk: Planes, cell: Cell, planes: Planes, box: Box) -> None:
+    """Copy the part of a chunk that lies in `box` to `planes`, which holds the pixels of that box."""
     y, x = cell[0] * CHUNK - box.y, cell[1] * CHUNK - box.x
     target = planes[:, max(y, 0) : y + CHUNK, max(x, 0) : x + CHUNK]
     target[:] = chunk[:, max(-y, 0) :, max(-x, 0) :][:, : target.shape[1], : target.shape[2]]
 
 
-def _runs(cells: Sequence[Cell]) -> list[list[Cell]]:
-    """Neighbours along a row, which are read as one box."""
+def _row_runs(cells: Sequence[Cell]) -> list[list[Cell]]:
+    """Group cells into runs of neighbours along a row, so that each run can be read as one box."""
     runs: list[list[Cell]] = []
     for row, column in cells:
         if not runs or runs[-1][-1] != (row, column - 1):
@@ -123,120 +247,12 @@ def _runs(cells: Sequence[Cell]) -> list[list[Cell]]:
     return runs
 
 
-T = TypeVar("T")
-R = TypeVar("R")
-Readable = Literal["normalized", "concentrations", "raw"]
+def _read_and_check(read: Callable[[], Planes], check: Callable[[], object]) -> Planes:
+    """Return the result of `read`, after `check` has confirmed that the slide is unchanged.
 
-_WINDOW = 2048  # the side of the most of level 0 that is held at once
-
-
-def needs_source(image: Readable, outputs: Collection[str]) -> bool:
-    return image == "raw" or not (image in outputs or "concentrations" in outputs)
-
-
-class SourcePixels:
-    """The pixels that a run stores of a slide with this plan, computed from its source."""
-
-    def __init__(self, plan: Plan, colour_map: ColourMap) -> None:
-        self.record, self.layout, self.colour_map = plan.record, plan.layout(), colour_map
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_source"}
-
-    def read(self, image: Readable, level: int, box: Box) -> Planes:
-        """(c, y, x) pixels of a box within a level."""
-        if image == "raw":
-            return _vouched(lambda: self._raw(level, box), self.record.unchanged_source)
-        return self._computed(image, level, box)
-
-    def url(self, image: Readable) -> str:
-        """Where an image is read from."""
-        return self.record.source
-
-    def each(self, image: Readable, read: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Map reads of an image: side by side if they wait on a network."""
-        return concurrently(read, items) if "://" in self.url(image) else list(map(read, items))
-
-    @cached_property
-    def _source(self) -> Slide:
-        return opening.open_slide(self.record.unchanged_source())
-
-    def _raw(self, level: int, box: Box) -> Planes:
-        filter = "area" if level else self.record.conventions.filter  # as the stored levels are made
-        rgb = next(read_scaled(self._source, self.record.downsample * 2**level, [box], filter))
-        return np.ascontiguousarray(rgb.transpose(2, 0, 1))
-
-    def _computed(self, output: ImageName, level: int, box: Box) -> Planes:
-        """Level 0 is transformed and then halved, as in a run: the other order gives other colours."""
-        pixels = Pixels.of(output, self.colour_map.channels)
-        planes = pixels.blank(box.width, box.height)
-        side = max(_WINDOW >> level, 1)
-        for top, left in itertools.product(range(0, box.height, side), range(0, box.width, side)):
-            target = planes[:, top : top + side, left : left + side]
-            x, y = (box.x + left) << level, (box.y + top) << level
-            width = min(target.shape[2] << level, self.layout.width - x)
-            height = min(target.shape[1] << level, self.layout.height - y)
-            if kept_chunks(self.layout, 0, finest := Box(x, y, width, height)):
-                window = self._finest(pixels, finest)
-                for _ in range(level):
-                    window = halve(window)
-                target[:] = window
-        return planes
-
-    def _finest(self, pixels: Pixels, box: Box) -> Planes:
-        outputs = self.record.outputs
-        if pixels.name == "normalized" and "concentrations" in outputs and "normalized" not in outputs:
-            return self.colour_map.paint(self.read("concentrations", 0, box))
-        return _vouched(lambda: self._transformed(pixels, box), self.record.unchanged_source)
-
-    def _transformed(self, pixels: Pixels, box: Box) -> Planes:
-        planes, cells = pixels.blank(box.width, box.height), kept_chunks(self.layout, 0, box)
-        for cell, chunks in transformed_chunks(
-            self._source, self.record, self.colour_map, self.layout, cells, [pixels]
-        ):
-            paste_chunk(chunks[pixels.name], cell, planes, box)
-        return planes
-
-
-class SlidePixels(SourcePixels):
-    """Reads a finished slide as it was when opened, or raises. It holds no open file."""
-
-    def __init__(self, dataset: Dataset, slide_id: str, key: str | None = None) -> None:
-        """`key` is the one that the slide must still have."""
-        self._dataset = dataset
-        self._marker = dataset.record_file(slide_id)
-        self._marker_seen = self._marker.entry()
-        plan = dataset.finished(slide_id)
-        if key not in (None, plan.record.key):
-            raise outdated_index(slide_id, "has been replaced")
-        super().__init__(plan, dataset.manifest.colour_map(plan.profile))
-        self._stored = stored_images(dataset.folder(slide_id), plan)
-
-    def read(self, image: Readable, level: int, box: Box) -> Planes:
-        if image in self._stored:
-            return _vouched(lambda: self._stored[image].read(level, box), self._check_record)
-        return super().read(image, level, box)
-
-    def url(self, image: Readable) -> str:
-        return super().url(image) if needs_source(image, self.record.outputs) else self._marker.parent.url
-
-    @cached_property
-    def _source(self) -> Slide:
-        return self._dataset.open_source(self.record)
-
-    def _check_record(self) -> None:
-        if (entry := self._marker.entry()) != self._marker_seen:
-            now, then = self._dataset.record(self.record.slide_id), self.record
-            if now is None or (now.key, now.fitted_version) != (then.key, then.fitted_version):
-                raise SetupError(
-                    f"{then.slide_id} has changed since it was opened; open it again, "
-                    "after `stainops tiles` if you read it by tiles"
-                )
-            self._marker_seen = entry
-
-
-def _vouched(read: Callable[[], Planes], check: Callable[[], object]) -> Planes:
-    """The check comes after the read, to catch a change during it, and may explain why a read failed."""
+    The check comes second, to catch a change during the read. It also runs if the read fails, because a
+    change would be the better explanation.
+    """
     try:
         planes = read()
     except StainopsError:

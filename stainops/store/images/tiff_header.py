@@ -1,8 +1,8 @@
-"""All that comes before the tiles in a BigTIFF pyramid.
+"""The header of a BigTIFF pyramid: everything in the file that comes before the tiles.
 
 OpenSlide looks for the levels in the main chain of directories, and Bio-Formats, in an OME-TIFF, among the
-first directory's SubIFDs. So each coarser level has a directory in both places, over the same tiles.
-tifffile can write neither that, nor tiles that share their bytes, nor to a stream that cannot seek.
+first directory's SubIFDs. So each coarser level has a directory in both places, pointing to the same tiles.
+tifffile cannot write that, nor tiles that share their bytes, nor to a stream that cannot seek.
 """
 
 import struct
@@ -33,36 +33,43 @@ _OME_XML = (
 
 
 class TileTable(NamedTuple):
-    """Where the tiles of one level lie, as (row, column) arrays. Offsets count from the end of the header."""
+    """The (rows, columns) byte offsets and lengths of a level's tiles. Offsets start after the header."""
 
     offsets: NDArray[np.int64]
     lengths: NDArray[np.int64]
 
 
 class _Value(NamedTuple):
+    """The value of a TIFF tag: its data type, its number of items, and its bytes."""
+
     type: DATATYPE
     number: int
     content: bytes
 
 
-Directory = dict[str, _Value]  # by the tag's name
+_Directory = dict[str, _Value]  # the values of an image file directory, by tag name
 
 
 def header(layout: Layout, mpp: float | None, jpeg_tables: bytes, tiles: Sequence[TileTable]) -> bytes:
+    """Return the header of a pyramid that has a table in `tiles` for each level."""
+
     def starting_at(start: int) -> bytes:
         levels = [
-            _level(layout, level, mpp, jpeg_tables, table._replace(offsets=table.offsets + start))
+            _directory(layout, level, mpp, jpeg_tables, table._replace(offsets=table.offsets + start))
             for level, table in enumerate(tiles)
         ]
-        scale = f' PhysicalSizeX="{mpp}" PhysicalSizeY="{mpp}"' if mpp else ""  # OME's default unit is µm
+        scale = f' PhysicalSizeX="{mpp}" PhysicalSizeY="{mpp}"' if mpp else ""  # OME's default unit is µm.
         xml = _OME_XML.format(width=layout.width, height=layout.height, scale=scale)
         levels[0] |= {"ImageDescription": _text(xml), "Software": _text("stainops")}
-        return _packed(levels)
+        return _pack(levels)
 
+    # The tiles' offsets depend on the header's length, so it is built once just to measure it.
     return starting_at(len(starting_at(0)))
 
 
-def _level(layout: Layout, level: int, mpp: float | None, jpeg_tables: bytes, tiles: TileTable) -> Directory:
+def _directory(
+    layout: Layout, level: int, mpp: float | None, jpeg_tables: bytes, tiles: TileTable
+) -> _Directory:
     width, height = layout.size(level)
     per_unit = _MICRONS_PER_CM / Fraction(mpp * 2**level).limit_denominator(10_000) if mpp else Fraction(1)
     resolution = _numbers(DATATYPE.RATIONAL, [per_unit.as_integer_ratio()])
@@ -88,8 +95,11 @@ def _level(layout: Layout, level: int, mpp: float | None, jpeg_tables: bytes, ti
     }
 
 
-def _packed(levels: Sequence[Directory]) -> bytes:
-    """The main chain, the SubIFDs, and then the values that are too long for their entries, each once."""
+def _pack(levels: Sequence[_Directory]) -> bytes:
+    """Serialise the main chain of directories, the SubIFDs, and then the values too long for their entries.
+
+    A long value that several directories share is stored once.
+    """
     first, *coarser = levels
     if coarser:
         first = first | {"SubIFDs": _numbers(DATATYPE.IFD8, [0] * len(coarser))}
@@ -105,7 +115,7 @@ def _packed(levels: Sequence[Directory]) -> bytes:
     def field(content: bytes) -> bytes:
         if len(content) > _WORD.size and content not in placed:
             placed[content] = end + len(values)
-            values.extend(content + bytes(len(content) % 2))  # a value starts at an even offset
+            values.extend(content + bytes(len(content) % 2))  # A value must start at an even offset.
         return _WORD.pack(placed[content]) if content in placed else content
 
     packed = [_PREAMBLE]

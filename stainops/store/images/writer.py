@@ -1,29 +1,37 @@
-"""What every output can do, and the one pass in which a block is encoded for several."""
+"""The interface of an output's writer, and the single pass that encodes a block for several writers.
+
+A slide is written block by block, in parallel. `encode_chunks` gives each `Writer` the chunks of a block, and
+returns the files to store. An output that is one file derives from `PartsWriter`.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from stainops.errors import DamagedError, MissingError
 from stainops.formats.slide import Box
 from stainops.stains.density import Mask
 from stainops.storage import Location
 from stainops.store.images.halving import BlockPyramid
 from stainops.store.images.reading import Chunks
-from stainops.store.images.shards import Checksummed, with_checksum
+from stainops.store.images.shards import Checksummed, Shard, seal_of, with_checksum
 from stainops.store.layout import Block, Cell, Layout, Pixels, Planes
 from stainops.store.records import Record
 
-Files = dict[Location, list[bytes]]  # each in parts, to be written end to end
-EncodedLevels = dict[int, dict[Cell, Checksummed]]
+Files = dict[Location, list[bytes]]  # Each file's content is a list of pieces to concatenate.
+EncodedLevels = dict[int, dict[Cell, Checksummed]]  # compressed chunks, by level and cell
 
 
 @dataclass(frozen=True)
 class Damage:
+    """A stored file that is missing or damaged, and what is wrong with it."""
+
     file: Location
     cause: str
     blocks: Sequence[Block] = ()
-    """Those that must be encoded again to mend it."""
+    """The blocks that must be encoded again to repair the file."""
 
     def __str__(self) -> str:
         return f"{self.file}: {self.cause}"
@@ -31,7 +39,7 @@ class Damage:
 
 @dataclass(frozen=True, eq=False)
 class Writer(ABC):
-    """One output of one slide. Each block writes files of its own, and `finish` makes them a whole."""
+    """The writer of one output of one slide. Each block writes its own files, and `finish` completes them."""
 
     record: Record
     layout: Layout
@@ -39,53 +47,98 @@ class Writer(ABC):
     place: Location
     """The file or folder that is to hold the output."""
     scratch: Location
-    """A folder that is deleted once the slide is complete."""
+    """A temporary folder, which is deleted once the slide is complete."""
 
     def owns(self, file: Location) -> bool:
+        """Return whether a file is, or belongs to, this output."""
         return file == self.place or file.key_under(self.place) is not None
 
     @property
     @abstractmethod
     def workspace(self) -> Location:
-        """A folder, of this slide alone, under which the blocks write."""
+        """The folder under which the blocks write their files. No other slide uses it."""
 
     @abstractmethod
     def files(self, block: Block) -> list[Location]:
-        """What a block writes."""
+        """Return the files that a block writes."""
 
     @abstractmethod
     def encode(self, chunk: Planes, box: Box) -> bytes:
-        """Compress a chunk, of which `box` lies inside the image."""
+        """Compress a (c, y, x) chunk. `box` is the part of the chunk that lies inside the image."""
 
     @abstractmethod
     def pack(self, block: Block, levels: EncodedLevels, coarse: Planes) -> Files:
-        """The content of a block's `files`."""
+        """Return the content of a block's `files`, from its compressed chunks and its coarse chunk."""
 
     @abstractmethod
     def coarse_chunk(self, block: Block) -> Planes:
-        """The very chunk that was given to `pack`, from the block's files. Raises `DamagedError`."""
+        """Read back exactly the coarse chunk that `pack` got for a block. Raises `DamagedError`."""
 
     @abstractmethod
     def finish(self) -> None:
-        """Once every block is written, make the output readable."""
+        """Make the output readable. Call this once every block is written."""
 
     @abstractmethod
     def redescribe(self) -> None:
-        """Make the finished output say what the record now says, such as a corrected scale."""
+        """Rewrite the finished output's metadata to match the record, such as after a corrected scale."""
 
     @abstractmethod
     def written_chunks(self) -> dict[int, Mask]:
-        """By level, the chunks that the finished output still shows to be written, whatever `layout` says."""
+        """Return, by level, a mask of the chunks that the stored output holds, whatever `layout` says."""
 
     @abstractmethod
     def find_damage(self, *, quick: bool) -> list[Damage]:
-        """Read every byte of the finished output; if `quick`, only see that all of it exists."""
+        """Check every byte of the finished output or, if `quick`, only that all its files exist."""
+
+
+class PartsWriter(Writer):
+    """The writer of an output that is a single file.
+
+    Tasks cannot write one file together. So each block stores its compressed chunks in a temporary shard,
+    its *part*, and `finish` joins the parts by copying their bytes.
+    """
+
+    @property
+    @abstractmethod
+    def _name(self) -> str:
+        """The name of the output, which is also that of the folder for its parts."""
+
+    @abstractmethod
+    def _part_format(self, block: Block) -> tuple[str, tuple[int, int]]:
+        """Return the label that goes into the seal of a block's part, and its (rows, columns) of chunks."""
+
+    @property
+    def workspace(self) -> Location:
+        return self.scratch / self._name
+
+    def files(self, block: Block) -> list[Location]:
+        return [self.workspace / block.name]
+
+    def _part(self, block: Block) -> Shard:
+        label, shape = self._part_format(block)
+        return Shard(self.workspace / block.name, shape, seal_of(self.record.key, label))
+
+    @contextmanager
+    def _open_part(self, block: Block) -> Iterator[Shard]:
+        """Yield a block's part for reading. If it proves damaged, delete it so that a retry rewrites it."""
+        part = self._part(block)
+        try:
+            yield part
+        except (DamagedError, MissingError):
+            part.file.delete()
+            raise DamagedError(
+                f"a part of its {self._name} output was damaged while it was being written; run again"
+            ) from None
 
 
 def encode_chunks(
     writers: Sequence[Writer], block: Block, chunks: Iterable[tuple[Cell, Chunks]]
 ) -> tuple[Files, Chunks]:
-    """A block's files and its coarse chunks, from the chunks of its first level in reading order."""
+    """Encode a block for every writer, and return its files and the coarse chunk of each image.
+
+    `chunks` are those of the block's first level, in row-major order. The other levels are computed from
+    them.
+    """
     layout = writers[0].layout
     encoded: dict[Writer, EncodedLevels] = {
         writer: {level: {} for level in layout.levels_of(block)} for writer in writers

@@ -1,13 +1,11 @@
-"""An image as sharded OME-Zarr, without loss. A block's files are its shards, in their final place.
+"""The writers of a slide's images as sharded OME-Zarr, with lossless compression.
 
-The image of a slide of patches: one level in one shard, so that objects do not grow with patches.
+`ZarrWriter` writes a whole slide: the files of a block are its shards, in their final place. `OneShardWriter`
+writes a slide of patches as one level in one shard, so that more patches do not make more objects.
 
-A file has one writer, so each block leaves its chunks in a *part*, and `finish` only copies bytes.
-
-The zarr.json documents of one image, as zarr writes and reads them.
-
-zarr works on a store in memory, since on a real one it asks what exists before each write. It is imported
-only when it is needed, which saves a run with nothing to do a fifth of a second.
+The zarr library only makes and parses the zarr.json documents. It works on a store in memory, because on a
+real store it checks what exists before each write. It is imported only when needed, which saves a run with
+nothing to do a fifth of a second.
 """
 
 from collections import deque
@@ -19,14 +17,14 @@ from typing import Any
 
 import numpy as np
 
-from stainops.errors import DamagedError, MissingError
+from stainops.errors import DamagedError
 from stainops.formats.slide import Box
 from stainops.stains.density import Mask
 from stainops.storage import Location
 from stainops.store.images.halving import halve_into
 from stainops.store.images.reading import StoredImage
-from stainops.store.images.shards import Checksummed, Shard, seal_of, with_checksum
-from stainops.store.images.writer import Damage, EncodedLevels, Files, Writer, write_files
+from stainops.store.images.shards import Checksummed, Shard, with_checksum
+from stainops.store.images.writer import Damage, EncodedLevels, Files, PartsWriter, Writer, write_files
 from stainops.store.layout import (
     BLOCK_BYTES,
     BLOCK_CHUNKS,
@@ -41,10 +39,12 @@ from stainops.store.layout import (
 )
 from stainops.store.records import Record, image_attributes
 
-_AT_ONCE = 4  # shards in memory
+_SHARDS_AT_ONCE = 4  # This limits how many shards are in memory while they are checked.
 
 
 class ZarrWriter(Writer):
+    """The writer of one OME-Zarr pyramid, in which each block writes one shard for each of its levels."""
+
     @cached_property
     def image(self) -> StoredImage:
         return StoredImage(self.place.parent, self.record, self.layout, self.pixels)
@@ -83,13 +83,13 @@ class ZarrWriter(Writer):
         whole = replace(self.layout, kept=np.ones_like(self.layout.kept))
         written = {level: np.zeros_like(whole.kept_at(level)) for level in range(whole.levels)}
 
-        def note(block: Block, level: int) -> None:
+        def note_chunks(block: Block, level: int) -> None:
             if (shard := self.image.shard(block, level)).file in present:
                 with suppress(DamagedError):
                     for cell in whole.chunks(block, level):
                         written[level][cell] = shard.holds(cell)
 
-        self.place.each(lambda shard: note(*shard), whole.shards())
+        self.place.each(lambda shard: note_chunks(*shard), whole.shards())
         return written
 
     def find_damage(self, *, quick: bool) -> list[Damage]:
@@ -111,38 +111,30 @@ class ZarrWriter(Writer):
             return None
 
         found, shards = [], self.layout.shards()
-        for start in range(0, len(shards), _AT_ONCE):
-            found += self.place.each(lambda shard: check_shard(*shard), shards[start : start + _AT_ONCE])
+        for start in range(0, len(shards), _SHARDS_AT_ONCE):
+            batch = shards[start : start + _SHARDS_AT_ONCE]
+            found += self.place.each(lambda shard: check_shard(*shard), batch)
         return [damage for damage in found if damage]
 
     def _documents(self) -> dict[Location, bytes]:
-        documents = metadata_documents(self.record, self.layout, self.pixels)
+        """Return the zarr.json files that the image should have, with their content."""
+        documents = _metadata_documents(self.record, self.layout, self.pixels)
         return {self.place / key: content for key, content in documents.items()}
 
 
-def _check_document(file: Location, expected: bytes) -> Damage | None:
-    is_intact = mean_the_same(file.read_if_present() or b"", expected)
-    return None if is_intact else Damage(file, "it is missing or altered")
-
-
-class OneShardWriter(ZarrWriter):
-    @property
-    def workspace(self) -> Location:
-        return self.scratch / self.pixels.name
-
-    def files(self, block: Block) -> list[Location]:
-        return [self._part(block).file]
+class OneShardWriter(PartsWriter, ZarrWriter):
+    """The writer of the OME-Zarr image of a slide of patches, which is one level in a single shard."""
 
     def pack(self, block: Block, levels: EncodedLevels, coarse: Planes) -> Files:
         part = self._part(block)
         return {part.file: part.assemble(levels[0])}
 
     def coarse_chunk(self, block: Block) -> Planes:
-        return self.pixels.blank(1, 1)  # there is no coarser level
+        return self.pixels.blank(1, 1)  # There is no coarser level, so this is a placeholder.
 
     def finish(self) -> None:
-        if any(self.workspace.entries()):  # a repair of the documents alone has no parts
-            self._shard.file.write_stream(self._shard.streamed(self._chunks_of_parts()))
+        if any(self.workspace.entries()):  # There are no parts when only the zarr.json files are repaired.
+            self._shard.file.write_stream(self._shard.stream(self._chunks_of_parts()))
         self.redescribe()
 
     def written_chunks(self) -> dict[int, Mask]:
@@ -165,22 +157,22 @@ class OneShardWriter(ZarrWriter):
     def _shard(self) -> Shard:
         return self.image.shard(self.layout.top, 0)
 
-    def _part(self, block: Block) -> Shard:
-        seal = seal_of(self.record.key, f"{self.pixels.name}/parts/{block.name}")
-        return Shard(self.workspace / block.name, (BLOCK_CHUNKS, BLOCK_CHUNKS), seal)
+    @property
+    def _name(self) -> str:
+        return self.pixels.name
+
+    def _part_format(self, block: Block) -> tuple[str, tuple[int, int]]:
+        return f"{self._name}/parts/{block.name}", (BLOCK_CHUNKS, BLOCK_CHUNKS)
 
     def _chunks_of_parts(self) -> Iterator[tuple[Cell, Checksummed]]:
         for block in self.layout.all_blocks():
-            part, cells = self._part(block), self.layout.chunks(block, 0)
-            try:
+            cells = self.layout.chunks(block, 0)
+            with self._open_part(block) as part:
                 yield from zip(cells, map(with_checksum, part.read_whole(cells)), strict=True)
-            except (DamagedError, MissingError):
-                part.file.delete()  # so that the next try writes it again
-                raise DamagedError("a part of it was damaged while it was being written; run again") from None
 
 
-def metadata_documents(record: Record, layout: Layout, pixels: Pixels) -> dict[str, bytes]:
-    """By key under the image's folder."""
+def _metadata_documents(record: Record, layout: Layout, pixels: Pixels) -> dict[str, bytes]:
+    """Return the zarr.json of an image's group and of each level, by path relative to the image's folder."""
     import zarr
     from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, ShardingCodec
 
@@ -207,15 +199,16 @@ def metadata_documents(record: Record, layout: Layout, pixels: Pixels) -> dict[s
     return {key: content.to_bytes() for key, content in store.items()}
 
 
-def mean_the_same(found: bytes, expected: bytes) -> bool:
-    """Releases of zarr spell one document in different ways."""
-    try:
-        return found == expected or _parsed(found) == _parsed(expected)
-    except (ValueError, KeyError, TypeError, AttributeError, FileNotFoundError):
-        return False
+def _check_document(file: Location, expected: bytes) -> Damage | None:
+    """Return the damage to a zarr.json, if any. It is parsed, as releases of zarr format it differently."""
+    found = file.read_if_present() or b""
+    with suppress(ValueError, KeyError, TypeError, AttributeError, FileNotFoundError):
+        if found == expected or _parse_metadata(found) == _parse_metadata(expected):
+            return None
+    return Damage(file, "it is missing or altered")
 
 
-def _parsed(content: bytes) -> Any:
+def _parse_metadata(content: bytes) -> Any:
     import zarr
     from zarr.buffer.cpu import Buffer
 
