@@ -47,10 +47,6 @@ class Block:
     def name(self) -> str:
         return f"{self.tier}-{self.row}-{self.column}"
 
-    @property
-    def parent(self) -> "Block":
-        return Block(self.tier + 1, self.row // BLOCK_CHUNKS, self.column // BLOCK_CHUNKS)
-
     def shard_key(self, level: int) -> str:
         """Return the path of this block's shard at `level`, relative to the image's folder."""
         return f"{level}/c/0/{self.row}/{self.column}"

@@ -34,7 +34,7 @@ NEWER_INDEX_COLUMNS = {
 
 
 class ImageConventions(NamedTuple):
-    """The ways in which the images of identity dataset format differ from those of another."""
+    """The ways in which the images of one dataset format differ from those of another."""
 
     is_sealed: bool
     """Whether a shard ends with a seal and its index. Otherwise it begins with its index."""

@@ -135,7 +135,7 @@ def test_a_newcomer_does_not_clear_away_the_ledger_of_the_slide_that_had_its_nam
     assert scene.is_whole()
 
 
-@pytest.mark.parametrize("dies_in", ["erase", "_drop_unlisted"])
+@pytest.mark.parametrize("dies_in", ["erase", "_delete_unlisted"])
 def test_a_task_that_dies_in_its_commit_can_be_tried_again(scene, dies_in, monkeypatch):
     def finish_at_the_second_try(*arguments):
         with failing(moving, dies_in, StorageError("died")), pytest.raises(StorageError):
