@@ -3,7 +3,7 @@
     python -m benchmarks.evidence PATCHES WORK [frozen] [handmade] [cnn] [audits]
 
 PATCHES is a folder with a patches.csv of patch, slide, patient, centre and label. WORK keeps the datasets and
-each result, so a second call goes on where the first stopped. Nothing here is tuned: each learner has one
+each result, so a second call resumes where the first stopped. Nothing here is tuned: each learner has measure
 setting, which was fixed before any result was seen.
 """
 
@@ -18,20 +18,22 @@ import pandas as pd
 
 import stainops
 from benchmarks import learners
-from stainops.features.audit import TileSample, compared, design_of
+from stainops.features.audit import compare_features, design_of, draw_sample
 from stainops.report import probes
 from stainops.report.audit import Measure
 from stainops.store.dataset import Dataset
 from stainops.tiles.index import IndexReader
 
-INPUTS = {  # the dataset's --match, and the tiles' output
+# Each input is a dataset's --match, and the `output` of its tiles.
+INPUTS = {
     "Raw": ("structures", "raw"),
     "Raw, augmented": ("structures", "raw"),
     "Reinhard": ("reinhard", "normalized"),
     "Normalised": ("structures", "normalized"),
     "Concentrations": ("structures", "scaled"),
 }
-LEARNERS = {  # what describes a patch, what learns from that, and the jittered copies that it gets
+# Each learner is a feature extractor, a classifier, and the number of jittered copies that augmentation adds.
+LEARNERS = {
     "frozen": (learners.frozen_features, learners.linear_probe, 2),
     "handmade": (learners.handmade_features, learners.forest, 2),
     "cnn": (learners.shrunk, learners.cnn, 8),
@@ -39,58 +41,62 @@ LEARNERS = {  # what describes a patch, what learns from that, and the jittered 
 SHUFFLES = 20
 
 
-def kept(file: Path, compute: Callable[[], np.ndarray]) -> np.ndarray:
+def cached(file: Path, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """Return the array in a file, computing and saving it first if the file is missing."""
     if not file.exists():
         np.save(file, compute())
     return np.load(file)
 
 
 def build(patches: Path, dest: Path, match: str) -> None:
+    """Normalise and index the patches with one match, unless that has been done."""
     if not (dest / "tiles.parquet").exists():
         stainops.run(patches, dest, patches=str(patches / "patches.csv"), match=match, engine="inline")
         stainops.write_tiles(dest)
 
 
 def images(work: Path, name: str, draw: int | None = None) -> np.ndarray:
-    """Every patch. `draw` numbers a jittered copy."""
+    """Return all patches of an input as (n, channels, y, x). If `draw` is given, it seeds a stain jitter."""
     match, output = INPUTS[name]
     tiles = stainops.TileDataset(work / match, output=output, augment=draw is not None, seed=draw or 0)
     return np.stack([tiles[number][0] for number in range(len(tiles))])
 
 
-def described(work: Path, learner: str, name: str, rows: np.ndarray, draw: int | None = None) -> np.ndarray:
+def describe(work: Path, learner: str, name: str, rows: np.ndarray, draw: int | None = None) -> np.ndarray:
+    """Return a learner's features of some rows of an input's patches."""
     file = work / f"{learner}-{'-'.join(INPUTS[name])}-{draw}.npy"
-    return kept(file, lambda: LEARNERS[learner][0](images(work, name, draw)[rows]))
+    return cached(file, lambda: LEARNERS[learner][0](images(work, name, draw)[rows]))
 
 
 def left_out_scores(
-    work: Path, learner: str, name: str, everyone: probes.Design, judged: np.ndarray
+    work: Path, learner: str, name: str, design: probes.Design, judged: np.ndarray
 ) -> np.ndarray:
-    """(judged patches, labels), each from a model that was trained at the other centres."""
-    label, centre, (_, predict, jittered) = everyone.label, everyone.centre, LEARNERS[learner]
-    rows = np.arange(len(label)) if learner == "cnn" else judged  # it starts from nothing, and needs them all
+    """Return (judged patches, labels) scores, each from a model that was trained at the other centres."""
+    label, centre, (_, predict, jittered) = design.label, design.centre, LEARNERS[learner]
+    # The CNN is trained from scratch, so it needs all patches.
+    rows = np.arange(len(label)) if learner == "cnn" else judged
     draws = [None, *range(jittered if "augmented" in name else 0)]
-    copies = np.stack([described(work, learner, name, rows, draw) for draw in draws])
+    copies = np.stack([describe(work, learner, name, rows, draw) for draw in draws])
     scores = np.zeros((len(label), 2))
-    for own in np.unique(centre):
-        held = centre[rows] == own
+    for test_centre in np.unique(centre):
+        held = centre[rows] == test_centre
         scores[rows[held]] = predict(copies[:, ~held], label[rows[~held]], copies[0, held])
     return scores[judged]
 
 
-def audits(work: Path, design: probes.Design, judged: np.ndarray) -> None:
-    """What `stainops audit` would say of each input, and of the default when the centres are shuffled."""
-    features = {name: described(work, "frozen", name, judged) for name in INPUTS}
+def print_audits(work: Path, design: probes.Design, judged: np.ndarray) -> None:
+    """Print what `stainops audit` says of each input, and of the default when the centres are shuffled."""
+    features = {name: describe(work, "frozen", name, judged) for name in INPUTS}
     for name in ("Reinhard", "Normalised", "Concentrations"):
-        found = compared(features["Raw"], features[name], design)
-        for measure in ("centre_guessed", "robustness"):
-            print(f"{name:<15} {measure:<15}", *found[measure].in_words(), flush=True)
+        found = compare_features(features["Raw"], features[name], design)
+        for field in ("centre_guessed", "robustness"):
+            print(f"{name:<15} {field:<15}", *found[field].in_words(), flush=True)
     centre_of = design.centre[np.unique(design.patient, return_index=True)[1]]
     rng, alarms = np.random.default_rng(0), 0
     for _ in range(SHUFFLES):
         shuffled = replace(design, centre=rng.permutation(centre_of)[design.patient])
-        found = compared(features["Raw"], features["Normalised"], shuffled).values()
-        alarms += any(isinstance(one, Measure) and one.effect != "no difference" for one in found)
+        found = compare_features(features["Raw"], features["Normalised"], shuffled).values()
+        alarms += any(isinstance(measure, Measure) and measure.effect != "no difference" for measure in found)
     print(f"With the centres shuffled among patients, {alarms} of {SHUFFLES} audits find a difference")
 
 
@@ -106,18 +112,18 @@ def main() -> None:
         build(options.patches, work / match, match)
     index, other = (pd.read_parquet(work / match / "tiles.parquet") for match in ("structures", "reinhard"))
     assert index["patch"].equals(other["patch"])
-    sample = TileSample.draw(Dataset.open(work / "structures"), IndexReader(index), 2000, seed=0).tiles
+    sample = draw_sample(Dataset.open(work / "structures"), IndexReader(index), 2000, seed=0)
     design, judged = design_of(sample), sample["row"].to_numpy()
     print(f"{len(judged)} of {len(index)} patches are judged, of {sample['patient'].nunique()} patients")
 
     if "audits" in options.parts:
-        audits(work, design, judged)
+        print_audits(work, design, judged)
     for learner in filter(options.parts.__contains__, LEARNERS):
         aucs = {}
         for name in INPUTS:
             compute = partial(left_out_scores, work, learner, name, design_of(index), judged)
-            aucs[name] = probes.mean_auc(kept(work / f"scores-{learner}-{name}.npy", compute), design)
-            auc, change = design.interval(aucs[name]), design.interval(aucs[name] - aucs["Raw"], -1)
+            aucs[name] = probes.mean_auc(cached(work / f"scores-{learner}-{name}.npy", compute), design)
+            auc, change = aucs[name].score(), aucs[name].change_from(aucs["Raw"])
             print(
                 f"{learner:<9} {name:<15} AUC {auc.value:.3f} ({auc.low:.2f} to {auc.high:.2f}), "
                 f"against raw {change.value:+.3f} ({change.low:+.3f} to {change.high:+.3f})",

@@ -1,1 +1,4 @@
-"""An encoder's features of the tiles. Only `networks` imports torch."""
+"""An encoder's features of tiles: `stainops embed` stores them, and `stainops audit` probes them.
+
+Importing this package's modules does not load torch, except for `networks`.
+"""

@@ -1,21 +1,20 @@
-"""A balanced sample of an index's tiles.
+"""`stainops audit`: encode a sample of tiles raw and normalised, and compare what the features reveal.
 
-`stainops audit`: encode a sample of tiles raw and normalised, and compare what the features show.
+`draw_sample` chooses tiles that are balanced over centres and labels, and `compare_features` applies the
+probes of `report.probes` to both sets of features. The result is a `report.audit.Audit`.
 """
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Self, get_args
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from stainops.engine import Failure
 from stainops.errors import SetupError, UnreadableError, some
-from stainops.features.batches import SlidePass, start_encoders
+from stainops.features.batches import Batch, SlidePass, start_encoders
 from stainops.features.encoders import Encoder, find_encoder, require_extra
 from stainops.features.options import AuditOptions, EncoderInput
 from stainops.notices import Counting, collect_notices, notify
@@ -29,91 +28,7 @@ from stainops.tiles.index import CurrentSlides, IndexReader, index_file
 from stainops.training.selection import UNLABELLED, Selection, Wanted, select
 from stainops.training.slide_tiles import Positions
 
-MIN_CENTRE_PATIENTS = 2  # in a centre: one to learn it from, and one to guess
-
-
-@dataclass(frozen=True, eq=False)
-class TileSample:
-    tiles: pd.DataFrame
-    """slide_id, key, patient, centre, label, x, y, span, size and the `row` in the index, in its order."""
-
-    @classmethod
-    def draw(cls, dataset: Dataset, index: IndexReader, most: int, seed: int) -> Self:
-        """Within a centre every label gets as many tiles, and no centre more than its share of `most`.
-
-        The tiles come from as many patients as they can.
-        """
-        present, rng = CurrentSlides(dataset), np.random.default_rng(seed)
-        selection = select(index, Wanted(), present)
-        groups, rows = _groups(selection, present)
-        groups = _of_centres_to_judge(_labelled(groups))
-        chosen = []
-        for _, centre in groups.groupby("centre"):
-            cells = [cell for _, cell in centre.groupby("label")]
-            share = max(most // groups["centre"].nunique() // len(cells), 1)
-            count = min(share, *(cell["count"].sum() for cell in cells))
-            chosen += [pick for cell in cells for pick in _picks(cell, rows, count, rng)]
-        picks = pd.concat(chosen).sort_values("row", ignore_index=True)
-        places = selection.tiles[picks["row"]]
-        picks = picks.assign(x=places["x"], y=places["y"], span=places["span"])
-        return cls(picks.drop(columns=["start", "count"]))
-
-    def slides(self) -> Iterator[tuple[str, str, Positions]]:
-        """Each slide's ID, key and tiles, in turn."""
-        for (slide_id, key, span, size), own in self.tiles.groupby(
-            ["slide_id", "key", "span", "size"], sort=False
-        ):
-            yield slide_id, key, Positions(own[["x", "y"]].to_numpy(np.int32), int(span), int(size))
-
-
-def _groups(selection: Selection, present: CurrentSlides) -> tuple[pd.DataFrame, NDArray[np.intp]]:
-    """The tiles of each slide and label are `count` of the rows that are returned, from `start` on."""
-    slides = selection.slides.to_pylist()
-    for cells in slides:
-        row = present.slide(cells | {"stamp": None})
-        cells["patient"] = cells["patient"] or (row and row.same_glass_as) or cells["slide_id"]
-    slide, label = selection.tiles["slide"], selection.tiles["label"]
-    rows = np.lexsort((label, slide))
-    starts = np.flatnonzero(np.diff(slide[rows], prepend=-1) | np.diff(label[rows], prepend=-1))
-    groups = pd.DataFrame(slides)[["slide_id", "key", "patient", "centre", "size"]].iloc[slide[rows[starts]]]
-    counts = np.diff(starts, append=len(rows))
-    return groups.assign(label=label[rows[starts]], start=starts, count=counts), rows
-
-
-def _labelled(groups: pd.DataFrame) -> pd.DataFrame:
-    known = groups[groups["label"] != UNLABELLED]
-    if known["label"].nunique() > 1 and known["centre"].nunique() > 1:
-        return known
-    notify("without two classes, and labels at two centres, only the guess of the centre is measured")
-    return groups.assign(label=UNLABELLED)
-
-
-def _of_centres_to_judge(groups: pd.DataFrame) -> pd.DataFrame:
-    patients = groups.groupby("centre")["patient"].nunique()
-    small = patients.index[patients < MIN_CENTRE_PATIENTS].tolist()
-    if len(patients) - len(small) < 2:
-        raise SetupError(
-            f"an audit needs two centres with {MIN_CENTRE_PATIENTS} patients each, and the index has "
-            f"{len(patients) - len(small)}; name the centres with --table or --centre-from in `stainops run`"
-        )
-    if small:
-        notify(f"{len(small)} centres ({some(small)}) have a single patient, and are left out")
-    return groups[~groups["centre"].isin(small)]
-
-
-def _picks(
-    cell: pd.DataFrame, rows: NDArray[np.intp], count: int, rng: np.random.Generator
-) -> Iterator[pd.DataFrame]:
-    """The patients with the fewest tiles give first, so that the others make up for what they lack."""
-    patients = [own for _, own in cell.groupby("patient")]
-    order = sorted(rng.permutation(len(patients)), key=lambda n: min(patients[n]["count"].sum(), count))
-    for left, number in zip(range(len(order), 0, -1), order, strict=True):
-        own = patients[number]
-        ends = own["count"].to_numpy().cumsum()
-        drawn = rng.choice(ends[-1], min(count // left, ends[-1]), replace=False)
-        count -= len(drawn)
-        picked = own.iloc[group := np.searchsorted(ends, drawn, "right")]
-        yield picked.assign(row=rows[picked["start"] + picked["count"] + drawn - ends[group]])
+_MIN_CENTRE_PATIENTS = 2  # A probe needs one patient to learn a centre from, and one to be tested on.
 
 
 def audit(
@@ -125,19 +40,41 @@ def audit(
 ) -> Audit:
     """Measure whether normalising helps an encoder on a dataset's own tiles, as `stainops audit` does.
 
-    `dest`, `encoder` and `progress` are as for `embed`, and the keywords are the command's options. The
-    result is also written to DEST/audit.json, and shown in the report. It has the `verdict`, the `findings`
-    in words, and the measures `centre_guessed`, `robustness` and `label_auc`.
+    The result is also written to DEST/audit.json, and shown in the report. See docs/audit.md for the method.
 
-        print(stainops.audit("demo", "facebook/dinov2-small").robustness.change)
+    Args:
+        dest: The path or URL of a dataset that has a tile index. Its source slides must be readable.
+        encoder: A Hugging Face or timm name, a local folder, or "module:function".
+        progress: A function that is called with the number of tiles encoded so far, and their total.
+        **values: The command's options: `sample` (the most tiles to use), `seed`, `index`, `batch_size`,
+            `trust_remote_code`, `engine`, `address`, `workers` and `task_timeout`.
+
+    Returns:
+        The audit. Its `verdict` is "helped", "hurt", "mixed" or "no difference", and its `findings` are
+        sentences. Its measures are `centre_guessed`, `robustness` and `label_auc`; the last two are None
+        if the labels do not allow them. Each measure has the scores `raw`, `normalized` and `change`, and
+        each score has the floats `value`, `low` and `high`, the last two being its 95% interval.
+
+    Raises:
+        SetupError: An option is invalid, the extra `embed` or the index is missing, the encoder does not
+            work, or fewer than two centres have two patients.
+        UnreadableError: The tiles of a slide cannot be read or encoded.
+
+    Example:
+        >>> result = stainops.audit("demo", "facebook/dinov2-small", sample=16, engine="inline")
+        >>> result.tiles, result.centres
+        (16, 4)
+        >>> score = result.centre_guessed.normalized
+        >>> score.low <= score.value <= score.high
+        True
     """
     options, dataset = AuditOptions.checked(encoder=encoder, **values), Dataset.open(dest)
     require_extra("torch", "sklearn")
     file = index_file(dataset.root, options.index)
     with collect_notices() as notices:
-        sample = TileSample.draw(dataset, IndexReader(file), options.sample, options.seed)
+        tiles = draw_sample(dataset, IndexReader(file), options.sample, options.seed)
     pinned = find_encoder(options.encoder).pinned(None)
-    features = _encoded(dataset, sample, pinned, options, progress or (lambda *_: None))
+    features = _encode_sample(dataset, tiles, pinned, options, progress or (lambda *_: None))
     result = Audit(
         encoder=pinned.name,
         revision=str(pinned.revision),
@@ -145,65 +82,140 @@ def audit(
         seed=options.seed,
         made=datetime.now(UTC).isoformat(),
         notices=notices,
-        **compared(features["raw"], features["normalized"], design_of(sample.tiles)),
+        **compare_features(features["raw"], features["normalized"], design_of(tiles)),
     )
     result.write(dataset.root)
     write_report(dataset, current_rows(dataset))
     return result
 
 
+def draw_sample(dataset: Dataset, index: IndexReader, max_tiles: int, seed: int) -> pd.DataFrame:
+    """Return a balanced sample of an index's tiles, from as many patients as possible, in the index's order.
+
+    No centre gets more than an equal share of `max_tiles`, and within a centre every label gets the same
+    number. The columns are slide_id, key, patient, centre, label, x, y, span, size, and `row`, which is the
+    tile's row in the index.
+    """
+    current, rng = CurrentSlides(dataset), np.random.default_rng(seed)
+    selection = select(index, Wanted(), current)
+    runs, rows = _runs(selection, current)
+    runs = _drop_small_centres(_drop_unlabelled(runs))
+    chosen = []
+    for _, centre in runs.groupby("centre"):
+        strata = [stratum for _, stratum in centre.groupby("label")]
+        share = max(max_tiles // runs["centre"].nunique() // len(strata), 1)
+        count = min(share, *(stratum["count"].sum() for stratum in strata))
+        chosen += [tiles for stratum in strata for tiles in _draw_by_patient(stratum, rows, count, rng)]
+    sample = pd.concat(chosen).sort_values("row", ignore_index=True).drop(columns=["start", "count"])
+    places = selection.tiles[sample["row"]]
+    return sample.assign(x=places["x"], y=places["y"], span=places["span"])
+
+
 def design_of(tiles: pd.DataFrame) -> probes.Design:
-    return probes.Design(
-        *(pd.factorize(tiles[name], sort=True)[0] for name in ("patient", "centre", "label"))
-    )
+    """Return the patient, centre and label columns of a table of tiles, as numbers for the probes."""
+    columns = (pd.factorize(tiles[name], sort=True)[0] for name in ("patient", "centre", "label"))
+    return probes.Design(*columns)
 
 
-def compared(raw: Floats, normalized: Floats, design: probes.Design) -> dict[str, Any]:
-    """The fields of an `Audit` that follow from the features."""
+def compare_features(raw: Floats, normalized: Floats, design: probes.Design) -> dict[str, Any]:
+    """Probe two (tiles, d) sets of features of the same tiles, and return those fields of an `Audit`."""
     both = [probes.standardised(features) for features in (raw, normalized)]
-
-    def measure(jackknives: list[Any], better: int) -> Measure | None:
-        before, after = jackknives
-        if before is None or after is None:
-            return None
-        change = design.interval(after - before, -1)
-        return Measure.of(design.interval(before), design.interval(after), change, better)
-
-    centres, classes = int(design.centre.max()) + 1, int(design.label.max()) + 1
-    guesses = [probes.centre_guessed(features, design) for features in both]
-    # Where no centre shows, there is none to hide, and a change in these two is noise.
-    shows = any(design.interval(guess).low > 1 / centres for guess in guesses)
-    scores = [probes.left_out_scores(features, design) for features in both]
+    accuracies = [probes.centre_accuracy(features, design) for features in both]
+    robustness = [probes.robustness_index(features, design) for features in both]
+    aucs = [probes.mean_auc(probes.label_probabilities(features, design), design) for features in both]
+    # If the features do not reveal the centre, there is nothing to hide, and a change in the first two
+    # measures is noise.
+    shows_centre = any(accuracy.score().low > 1 / design.centres for accuracy in accuracies)
+    classes = int(design.label.max()) + 1
     return {
         "tiles": len(raw),
         "patients": int(design.patient.max()) + 1,
-        "centres": centres,
+        "centres": design.centres,
         "classes": classes if classes > 1 else 0,
-        "shows_centre": shows,
-        "centre_guessed": measure(guesses, -shows),
-        "robustness": measure([probes.robustness_index(features, design) for features in both], +shows),
-        "label_auc": measure([probes.mean_auc(score, design) for score in scores], 1),
+        "shows_centre": shows_centre,
+        "centre_guessed": Measure.of(accuracies[0], accuracies[1], better=-1 if shows_centre else 0),
+        "robustness": Measure.of(robustness[0], robustness[1], better=1 if shows_centre else 0),
+        "label_auc": Measure.of(aucs[0], aucs[1], better=1),
     }
 
 
-def _encoded(
-    dataset: Dataset, sample: TileSample, encoder: Encoder, options: AuditOptions, progress: Counting
+def _runs(selection: Selection, current: CurrentSlides) -> tuple[pd.DataFrame, probes.Indices]:
+    """Sort the tiles into runs of one slide and one label. Return a table of the runs, and the sort order.
+
+    A run's tiles are the index's rows `order[start : start + count]`.
+    """
+    slides = selection.slides.to_pylist()
+    for cells in slides:
+        row = current.slide(cells | {"stamp": None})
+        cells["patient"] = cells["patient"] or (row and row.same_glass_as) or cells["slide_id"]
+    slide, label = selection.tiles["slide"], selection.tiles["label"]
+    order = np.lexsort((label, slide))
+    starts = np.flatnonzero(np.diff(slide[order], prepend=-1) | np.diff(label[order], prepend=-1))
+    runs = pd.DataFrame(slides)[["slide_id", "key", "patient", "centre", "size"]].iloc[slide[order[starts]]]
+    counts = np.diff(starts, append=len(order))
+    return runs.assign(label=label[order[starts]], start=starts, count=counts), order
+
+
+def _drop_unlabelled(runs: pd.DataFrame) -> pd.DataFrame:
+    """Return the labelled runs. If the labels are too few to be probed, return all runs, without labels."""
+    labelled = runs[runs["label"] != UNLABELLED]
+    if labelled["label"].nunique() > 1 and labelled["centre"].nunique() > 1:
+        return labelled
+    notify("without two classes, and labels at two centres, only the guess of the centre is measured")
+    return runs.assign(label=UNLABELLED)
+
+
+def _drop_small_centres(runs: pd.DataFrame) -> pd.DataFrame:
+    patients = runs.groupby("centre")["patient"].nunique()
+    small = patients.index[patients < _MIN_CENTRE_PATIENTS].tolist()
+    if len(patients) - len(small) < 2:
+        raise SetupError(
+            f"an audit needs two centres with {_MIN_CENTRE_PATIENTS} patients each, and the index has "
+            f"{len(patients) - len(small)}; name the centres with --table or --centre-from in `stainops run`"
+        )
+    if small:
+        notify(f"{len(small)} centres ({some(small)}) have a single patient, and are left out")
+    return runs[~runs["centre"].isin(small)]
+
+
+def _draw_by_patient(
+    runs: pd.DataFrame, rows: probes.Indices, count: int, rng: np.random.Generator
+) -> Iterator[pd.DataFrame]:
+    """Draw `count` tiles from some runs, as evenly over patients as possible, and yield each patient's.
+
+    The patients with the fewest tiles are drawn from first, so that the others make up for what they lack.
+    """
+    patients = [patient for _, patient in runs.groupby("patient")]
+    order = sorted(rng.permutation(len(patients)), key=lambda n: min(patients[n]["count"].sum(), count))
+    for patients_left, number in zip(range(len(order), 0, -1), order, strict=True):
+        ends = patients[number]["count"].to_numpy().cumsum()
+        drawn = rng.choice(ends[-1], min(count // patients_left, ends[-1]), replace=False)
+        count -= len(drawn)
+        run = np.searchsorted(ends, drawn, "right")
+        tiles = patients[number].iloc[run]
+        yield tiles.assign(row=rows[tiles["start"] + tiles["count"] + drawn - ends[run]])
+
+
+def _encode_sample(
+    dataset: Dataset, tiles: pd.DataFrame, encoder: Encoder, options: AuditOptions, progress: Counting
 ) -> dict[EncoderInput, Floats]:
-    size, done = int(sample.tiles["size"].iloc[0]), 0
+    """Return the (tiles, d) features of the sample's raw pixels, and of its normalised pixels."""
+    size, done = int(tiles["size"].iloc[0]), 0
     parts: dict[EncoderInput, list[Floats]] = {pixels: [] for pixels in get_args(EncoderInput)}
-    visits = ((SlidePass(dataset, slide_id, key), positions) for slide_id, key, positions in sample.slides())
-    batches = (
-        batch
-        for visit, positions in visits
-        for pixels in parts
-        for batch in visit.batches(positions, pixels, options.batch(size))
-    )
+
+    def batches() -> Iterator[Batch]:
+        by_slide = tiles.groupby(["slide_id", "key", "span", "size"], sort=False)
+        for (slide_id, key, span, side), slide in by_slide:
+            slide_pass = SlidePass(dataset, slide_id, key)
+            positions = Positions(slide[["x", "y"]].to_numpy(np.int32), int(span), int(side))
+            for pixels in parts:
+                yield from slide_pass.batches(positions, pixels, options.tiles_per_batch(size))
+
     with start_encoders(dataset, encoder, size, options) as encoders:
-        for batch, features in encoders.encode(batches):
+        for batch, features in encoders.encode(batches()):
             if isinstance(features, Failure):
-                raise UnreadableError(
-                    f"the {batch.pixels} tiles of {batch.visit.slide_id} failed: {features.reason}"
-                )
+                slide_id = batch.slide_pass.slide_id
+                raise UnreadableError(f"the {batch.pixels} tiles of {slide_id} failed: {features.reason}")
             parts[batch.pixels].append(features)
-            progress(done := done + len(features), len(parts) * len(sample.tiles))
+            progress(done := done + len(features), len(parts) * len(tiles))
     return {pixels: np.concatenate(features) for pixels, features in parts.items()}

@@ -1,6 +1,8 @@
-"""A bag: one slide's features in an h5 file, laid out as TRIDENT or STAMP reads it.
+"""Feature sets and their bags, as stored in DEST/features/NAME.
 
-A set of features, DEST/features/NAME: the bags that one encoder made of one index, and how.
+A bag is an h5 file with the features of one slide's tiles, laid out as TRIDENT or STAMP reads it. A feature
+set is a folder of the bags that one encoder made from one tile index. Its features.json, the
+`FeatureRecipe`, records how they were made, so that different features are never mixed in one folder.
 """
 
 import math
@@ -29,14 +31,16 @@ from stainops.training.slide_tiles import Positions
 
 Attributes = Mapping[str, Any]
 
-_FEATURES = {"trident": "features", "stamp": "feats"}
-_HEAD = 16 << 10  # bytes that hold all but the arrays
-_COPIED_AT_ONCE = 1024  # rows
+_RECIPE_FILE = "features.json"
+_DEFAULTS = ("normalized", "trident")  # These options are left out of a feature set's default name.
+_FEATURES_DATASET = {"trident": "features", "stamp": "feats"}
+_HEADER_BYTES = 16 << 10  # The start of a bag holds everything but its arrays.
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
-class BagFacts:
-    """What a bag says of itself, in attributes of its file."""
+class BagProvenance:
+    """How a bag was made. Each field is stored as an attribute of the h5 file."""
 
     extractor: str
     revision: str
@@ -44,58 +48,58 @@ class BagFacts:
     index: str
     input_size: int
     tiles: str
-    """A digest of all that decides the features. While it holds, the bag need not be made again."""
+    """The digest of all inputs to the features. As long as it is unchanged, the bag is up to date."""
 
 
 @dataclass(frozen=True)
 class Bag:
-    """A whole bag in storage."""
+    """A complete bag in storage, with `count` tiles and `width` features for each."""
 
     file: Location
-    facts: BagFacts
+    provenance: BagProvenance
     count: int
     width: int
     offset: int
-    """Of the features in the file."""
+    """The position in the file, in bytes, at which the features start."""
 
     @classmethod
     def at(cls, entry: Entry, layout: BagLayout) -> "Bag | None":
-        """None if the file is cut short, or was not written here. It costs one request."""
+        """Read a bag's header in one request. Return None if it is truncated, or not written by stainops."""
         import h5py
 
         header = HeaderFile(entry)
-        header.at(0, _HEAD)  # now, as h5py lets only one thread read at a time
+        header.at(0, _HEADER_BYTES)  # This is fetched first, as h5py lets only one thread read at a time.
         try:
             with h5py.File(header) as file:
-                features, facts = (
-                    file[_FEATURES[layout]],
-                    BagFacts(*(file.attrs[f.name] for f in fields(BagFacts))),
-                )
+                features = file[_FEATURES_DATASET[layout]]
+                provenance = BagProvenance(*(file.attrs[field.name] for field in fields(BagProvenance)))
                 count, width = features.shape
-                return cls(entry.location, facts, count, width, features.id.get_offset())
+                return cls(entry.location, provenance, count, width, features.id.get_offset())
         except (OSError, KeyError, ValueError):
             return None
 
     def rows(self) -> Iterator[NDArray[np.float32]]:
+        """Yield the stored features in (n, width) parts, so that a bag can be copied in little memory."""
         count, width = self.count, self.width
-        for row in range(0, count, _COPIED_AT_ONCE):
-            start, stop = (self.offset + 4 * width * n for n in (row, min(row + _COPIED_AT_ONCE, count)))
+        for row in range(0, count, _ROWS_AT_ONCE):
+            start, stop = (self.offset + 4 * width * n for n in (row, min(row + _ROWS_AT_ONCE, count)))
             yield np.frombuffer(self.file.read_range(start, stop), "<f4").reshape(-1, width)
 
 
 @dataclass(frozen=True)
 class Coordinates:
-    """Where a slide's tiles lie, in each reader's terms."""
+    """The positions of a slide's tiles, from which each layout's `coords` and attributes are derived."""
 
     record: Record
     positions: Positions
     overlap: int
-    """Of neighbouring tiles, in their own pixels."""
+    """The overlap of neighbouring tiles, in the tiles' own pixels."""
 
     def for_trident(self) -> tuple[NDArray[Any], Attributes]:
+        """Return the (n, 2) corners in pixels of the source's level 0, and TRIDENT's attributes."""
         slide, tiles = self.record, self.positions
         span = round(tiles.span * slide.downsample)
-        # TRIDENT finds a tile's extent from the ratio of the two, so the second must not be nominal.
+        # TRIDENT finds a tile's extent from the ratio of the magnifications, so only the first is nominal.
         scanned = 10 * 2.0 ** round(math.log2(slide.downsample / slide.mpp)) if slide.mpp else 1.0
         magnifications = {
             "level0_magnification": scanned,
@@ -112,6 +116,7 @@ class Coordinates:
         }
 
     def for_stamp(self) -> tuple[NDArray[Any], Attributes]:
+        """Return the (n, 2) corners in µm, and STAMP's attributes."""
         mpp, tiles = self.record.mpp, self.positions
         if not mpp:
             raise UnreadableError("STAMP needs its scale; give its mpp in the table of `stainops run`")
@@ -122,20 +127,20 @@ class Coordinates:
 def write_bag(
     target: Location,
     layout: BagLayout,
-    facts: BagFacts,
-    place: Coordinates,
+    provenance: BagProvenance,
+    coordinates: Coordinates,
     width: int,
     rows: Iterable[NDArray[np.float32]],
 ) -> None:
-    """The features go to a disk as they come. The bag appears when it is whole, or not at all."""
+    """Write a bag atomically. `rows` yields the features in (n, width) parts, which are streamed to disk."""
     import h5py
 
-    coords, attributes = place.for_trident() if layout == "trident" else place.for_stamp()
+    coords, attributes = coordinates.for_trident() if layout == "trident" else coordinates.for_stamp()
     with written_locally(target) as path, h5py.File(path, "w", locking=False) as file:
-        features = file.create_dataset(_FEATURES[layout], (len(coords), width), "<f4")
+        features = file.create_dataset(_FEATURES_DATASET[layout], (len(coords), width), "<f4")
         corners = file.create_dataset("coords", coords.shape, coords.dtype)
-        file.attrs.update(asdict(facts))
-        features.attrs["encoder"] = facts.extractor
+        file.attrs.update(asdict(provenance))
+        features.attrs["encoder"] = provenance.extractor
         (corners if layout == "trident" else file).attrs.update(attributes)
         corners[:], done = coords, 0
         for part in rows:
@@ -145,19 +150,18 @@ def write_bag(
             raise UnreadableError(f"the encoder gave {done} features for {len(coords)} tiles")
 
 
-_FILE = "features.json"
-_USUAL = ("normalized", "trident")
-
-
 class FeatureRecipe(Frozen):
-    """features.json. It names no slide or patient, so `stainops forget` has only bags to delete."""
+    """How a feature set was made, as stored in its features.json.
+
+    It names no slide or patient, so `stainops forget` has only bags to delete.
+    """
 
     encoder: str
     revision: str
     pixels: EncoderInput
     layout: BagLayout
     index: str
-    """Its path in DEST."""
+    """The path of the tile index within DEST."""
     index_made: str | None = None
     tiling: dict[str, Any] = {}
     software: str = ""
@@ -167,99 +171,107 @@ class FeatureRecipe(Frozen):
         try:
             return cls.model_validate_json(content) if (content := file.read_if_present()) else None
         except ValidationError:
-            raise SetupError(f"{file} is damaged; delete it, and the bags that fit will be kept") from None
+            raise SetupError(f"{file} is damaged; delete it, and up-to-date bags will be kept") from None
 
     @property
     def overlap(self) -> int:
         return max(self.tiling["size"] - self.tiling["stride"], 0) if self.tiling.get("stride") else 0
 
     def digest(self, slide: SlideRow, positions: Positions) -> str:
-        """Of all that decides a slide's bag, but for its name. `lab_after` changes with the reference."""
+        """Return the digest of all inputs to a slide's bag, except for the slide's name."""
+        # `lab_after` is included because it changes with the reference.
         colours = slide.lab_after if self.pixels == "normalized" else None
         parts = self.revision, self.pixels, self.overlap, positions.digest(slide.key), slide.mpp, colours
         return digest(parts, "sha256")[:32]
 
-    def facts(self, slide: SlideRow, positions: Positions, side: int) -> BagFacts:
-        return BagFacts(
-            self.encoder, self.revision, self.pixels, self.index, side, self.digest(slide, positions)
-        )
+    def provenance(self, slide: SlideRow, positions: Positions, side: int) -> BagProvenance:
+        tiles = self.digest(slide, positions)
+        return BagProvenance(self.encoder, self.revision, self.pixels, self.index, side, tiles)
 
 
 @dataclass(frozen=True)
 class FeatureSet:
+    """A folder of bags, with the encoder and the tile index from which they are to be made."""
+
     folder: Location
-    origin: FeatureRecipe
+    recipe: FeatureRecipe
     encoder: Encoder
     index: IndexReader
 
     @classmethod
     def open(cls, root: Location, name: str, options: FeatureOptions) -> Self:
-        """Raises rather than mix two kinds of features in one folder. Nothing is written."""
+        """Open a new or existing feature set, writing nothing. Raise if it holds other features."""
         folder = root / f"features/{name}"
-        earlier = FeatureRecipe.read(folder / _FILE)
-        file = _index_for(root, options, earlier)
+        earlier = FeatureRecipe.read(folder / _RECIPE_FILE)
+        file = _choose_index(root, options, earlier)
         index, encoder = IndexReader(file), find_encoder(options.encoder)
-        is_same = earlier and isinstance(encoder, Hub) and earlier.encoder == encoder.name
-        encoder = encoder.pinned(earlier.revision if earlier and is_same else None)
-        made = index.provenance
-        origin = FeatureRecipe(
+        is_same_model = earlier and isinstance(encoder, Hub) and earlier.encoder == encoder.name
+        encoder = encoder.pinned(earlier.revision if earlier and is_same_model else None)
+        indexed = index.provenance
+        recipe = FeatureRecipe(
             encoder=encoder.name,
             revision=str(encoder.revision),
             pixels=options.pixels,
             layout=options.layout,
             index=str(file.key_under(root)),
-            index_made=made.made if made else None,
-            tiling=made.options.model_dump(include=set(Tiling.model_fields)) if made else {},
+            index_made=indexed.made if indexed else None,
+            tiling=indexed.options.model_dump(include=set(Tiling.model_fields)) if indexed else {},
             software=SOFTWARE,
         )
-        if earlier and (difference := _difference(earlier, origin)):
+        if earlier and (difference := _difference(earlier, recipe)):
             raise SetupError(f"{folder} was made with {difference}; give another --name, or delete it")
-        return cls(folder, origin, encoder, index)
+        return cls(folder, recipe, encoder, index)
 
-    def save(self) -> None:
-        if FeatureRecipe.read(self.folder / _FILE) != self.origin:
-            (self.folder / _FILE).write(self.origin.model_dump_json(indent=2).encode())
+    def save_recipe(self) -> None:
+        if FeatureRecipe.read(self.folder / _RECIPE_FILE) != self.recipe:
+            (self.folder / _RECIPE_FILE).write(self.recipe.model_dump_json(indent=2).encode())
 
     def file(self, slide_id: str) -> Location:
         return self.folder / f"{slide_id}.h5"
 
     @property
-    def is_frozen(self) -> bool:
-        return self.origin.index.startswith("tiles/")
+    def has_frozen_index(self) -> bool:
+        return self.recipe.index.startswith("tiles/")
 
-    def partials(self) -> list[Location]:
-        """What killed writers have left."""
-        return [
-            entry.location for entry in self.folder.entries() if entry.location.name.endswith(PARTIAL_SUFFIX)
-        ]
+    def partial_files(self) -> list[Location]:
+        """Return the temporary files that killed writers have left behind."""
+        return [entry.location for entry in self._entries(PARTIAL_SUFFIX)]
 
     def bags(self) -> dict[Location, Bag]:
-        """Those that are whole."""
-        entries = [entry for entry in self.folder.entries() if entry.location.name.endswith(".h5")]
-        bags = self.folder.each(lambda entry: Bag.at(entry, self.origin.layout), entries)
-        if not (all(bags) or (self.folder / _FILE).entry()):
+        """Return the complete bags by file. Raise if the folder seems to belong to another program."""
+        bags = self.folder.each(lambda entry: Bag.at(entry, self.recipe.layout), self._entries(".h5"))
+        if not (all(bags) or (self.folder / _RECIPE_FILE).entry()):
             raise SetupError(f"{self.folder} holds h5 files of another kind; give another --name")
         return {bag.file: bag for bag in bags if bag}
 
+    def _entries(self, suffix: str) -> list[Entry]:
+        return [entry for entry in self.folder.entries() if entry.location.name.endswith(suffix)]
 
-def name_of_set(options: FeatureOptions) -> str:
-    """Unless given, the encoder's, and then whatever else is not the default."""
-    unusual = [v for v in (options.index, options.pixels, options.layout) if v not in (None, *_USUAL)]
+
+def feature_set_name(options: FeatureOptions) -> str:
+    """Return --name, or else the encoder's name followed by any index, pixels or layout that is unusual."""
+    unusual = [v for v in (options.index, options.pixels, options.layout) if v not in (None, *_DEFAULTS)]
     short = re.sub(r"[^\w.-]+", "-", find_encoder(options.encoder).short_name).strip(".-")[:60]
     return options.name or "-".join([short or "encoder", *map(str, unusual)])
 
 
-def _index_for(root: Location, options: FeatureOptions, earlier: FeatureRecipe | None) -> Location:
-    """Unless told, a set keeps to its index. A new one that is named after a frozen index takes that."""
+def _choose_index(root: Location, options: FeatureOptions, earlier: FeatureRecipe | None) -> Location:
+    """Return the file of a feature set's tile index.
+
+    In order of preference, that is --index, the index that the set was made from, a frozen index with the
+    set's name, or tiles.parquet.
+    """
     if options.index:
         return index_file(root, options.index)
     if earlier:
         return root / earlier.index
-    return namesake if (namesake := index_file(root, options.name)).entry() else index_file(root)
+    return same_name if (same_name := index_file(root, options.name)).entry() else index_file(root)
 
 
 def _difference(earlier: FeatureRecipe, now: FeatureRecipe) -> str | None:
-    if earlier.revision != now.revision:  # the same weights may have moved to another folder
+    """Describe a difference between two recipes that forbids sharing a folder, or return None."""
+    # The names are not compared, because the same weights may have moved to another folder.
+    if earlier.revision != now.revision:
         return f"{earlier.encoder} at revision {earlier.revision}, not {now.encoder} at {now.revision}"
     for field in ("pixels", "layout", "index"):
         if getattr(earlier, field) != getattr(now, field):

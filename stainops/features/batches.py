@@ -1,6 +1,7 @@
-"""Batches of tiles, as small tasks that any worker can read.
+"""Running an encoder over batches of tiles on the engine.
 
-An encoder on the engine: CPU tasks read and normalise tiles, and actors that hold it make the features.
+A `Batch` names some tiles of one slide, and is small enough to send to any worker. CPU tasks read and
+normalise its pixels, and actors that hold the encoder turn them into features. `start_encoders` sets this up.
 """
 
 import logging
@@ -15,13 +16,15 @@ from numpy.typing import NDArray
 
 from stainops.engine import Engine, Failure, open_engine
 from stainops.errors import outdated_index
-from stainops.features.encoders import Encoded, Encoder
+from stainops.features.encoders import Encoder, EncoderOutput
 from stainops.features.options import AuditOptions, EmbedOptions, EncoderInput
 from stainops.notices import notify
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels
 from stainops.store.records import Record
 from stainops.training.slide_tiles import Positions, SlideTiles
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,10 @@ class SlidePass:
     slide_id: str
     key: str
     token: uuid.UUID = field(default_factory=uuid.uuid4)
+    """A unique value, which keeps a worker from reusing the slide that it opened for an earlier pass."""
 
     def record(self) -> Record:
-        """Raises if the slide is no longer the one that was indexed."""
+        """Return the slide's current record, or raise if it is no longer the slide that was indexed."""
         record = self.dataset.record(self.slide_id)
         if not record or record.key != self.key:
             raise outdated_index(self.slide_id, "has been replaced or removed")
@@ -47,64 +51,66 @@ class SlidePass:
 
 @dataclass(frozen=True)
 class Batch:
-    visit: SlidePass
+    """Some tiles of one slide that are encoded together. It holds their positions, not their pixels."""
+
+    slide_pass: SlidePass
     positions: Positions
     pixels: EncoderInput
 
 
-def read_batch(batch: Batch) -> NDArray[np.uint8]:
-    """(n, 3, y, x) tiles."""
-    tiles = SlideTiles(_opened(batch.visit), batch.positions, batch.pixels)
-    return np.stack(tiles.images(range(len(tiles))), dtype=np.uint8)
-
-
-@lru_cache(2)
-def _opened(visit: SlidePass) -> SlidePixels:
-    return SlidePixels(visit.dataset, visit.slide_id, visit.key)
-
-
-log = logging.getLogger(__name__)
-
-
-class Encode:
-    """An actor. Only here is torch imported, which takes seconds that the driver can save."""
-
-    def __init__(self, encoder: Encoder, trust_remote_code: bool) -> None:
-        from stainops.features.networks import Network
-
-        self._network = Network(encoder, trust_remote_code)
-
-    def __call__(self, tiles: NDArray[np.uint8]) -> Encoded:
-        return self._network(tiles)
-
-
 @dataclass(frozen=True)
-class Encoders:
-    """The actors of one encoder, which is known to work."""
+class EncoderPool:
+    """The running actors of one encoder, which has passed a trial on one tile."""
 
     engine: Engine
-    call: Callable[[NDArray[np.uint8]], Encoded]
+    call: Callable[[NDArray[np.uint8]], EncoderOutput]
     side: int
-    """Of the tiles, as the encoder sees them."""
+    """The side in pixels of the images that the encoder is given, after any resizing."""
     width: int
-    """Of the features."""
+    """The length of each tile's feature vector."""
 
     def encode(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, NDArray[np.float32] | Failure]]:
-        """In order, and with a bounded number of batches under way."""
-        for batch, result in self.engine.feed(self.call, read_batch, batches):
+        """Yield each batch in order, with its (n, d) features or its failure. Only a few are in flight."""
+        for batch, result in self.engine.feed(self.call, _read_batch, batches):
             yield batch, result if isinstance(result, Failure) else result.features
 
 
 @contextmanager
 def start_encoders(
     dataset: Dataset, encoder: Encoder, size: int, options: EmbedOptions | AuditOptions
-) -> Iterator[Encoders]:
-    """A tile of noise goes first, so that a fault of the encoder is told once, and not for every slide."""
+) -> Iterator[EncoderPool]:
+    """Start the engine and the encoder's actors, for tiles of `size` pixels square.
+
+    A tile of noise is encoded first, so that a broken encoder is reported once, and not for every slide.
+    """
     with open_engine(options, remote=not dataset.root.is_local, gpus=True) as engine:
-        call = engine.actors(Encode, encoder, options.trust_remote_code)
+        call = engine.actors(_EncoderActor, encoder, options.trust_remote_code)
         trial = call(np.random.default_rng(0).integers(256, size=(1, 3, size, size), dtype=np.uint8))
         if trial.notice:
             notify(trial.notice)
         if trial.side != size:
             log.warning("%s takes only %d px, so tiles of %d px are resized", encoder.name, trial.side, size)
-        yield Encoders(engine, call, trial.side, trial.features.shape[1])
+        yield EncoderPool(engine, call, trial.side, trial.features.shape[1])
+
+
+class _EncoderActor:
+    """An actor that holds the encoder. Importing torch here, and not in the driver, saves seconds."""
+
+    def __init__(self, encoder: Encoder, trust_remote_code: bool) -> None:
+        from stainops.features.networks import Network
+
+        self._network = Network(encoder, trust_remote_code)
+
+    def __call__(self, tiles: NDArray[np.uint8]) -> EncoderOutput:
+        return self._network(tiles)
+
+
+def _read_batch(batch: Batch) -> NDArray[np.uint8]:
+    """Return the pixels of a batch as an (n, 3, y, x) array."""
+    tiles = SlideTiles(_open_slide(batch.slide_pass), batch.positions, batch.pixels)
+    return np.stack(tiles.images(range(len(tiles))), dtype=np.uint8)
+
+
+@lru_cache(2)
+def _open_slide(slide_pass: SlidePass) -> SlidePixels:
+    return SlidePixels(slide_pass.dataset, slide_pass.slide_id, slide_pass.key)

@@ -1,4 +1,8 @@
-"""`stainops embed`: bring a set of features up to date with its index."""
+"""`stainops embed`: bring a feature set up to date with its tile index.
+
+Only the slides whose bags are missing or out of date are encoded. `load_encoder` gives the same encoder as a
+plain function, for slides that are in no dataset.
+"""
 
 import itertools
 import logging
@@ -12,8 +16,8 @@ from numpy.typing import NDArray
 
 from stainops.engine import Failure
 from stainops.errors import SetupError, StorageError, UnreadableError, some
-from stainops.features.bags import BagFacts, Coordinates, FeatureSet, name_of_set, write_bag
-from stainops.features.batches import Batch, Encoders, SlidePass, start_encoders
+from stainops.features.bags import BagProvenance, Coordinates, FeatureSet, feature_set_name, write_bag
+from stainops.features.batches import Batch, EncoderPool, SlidePass, start_encoders
 from stainops.features.encoders import find_encoder, require_extra
 from stainops.features.options import EmbedOptions
 from stainops.notices import Counting
@@ -27,21 +31,22 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Embedded:
-    """What became of a set of features."""
+class EmbedResult:
+    """The folder of a feature set, and what `embed` did to its bags."""
 
     folder: Location
     written: int = 0
-    """Bags that were made now."""
+    """The number of bags that this call made."""
     kept: int = 0
-    """Bags that were up to date, or needed only their slide's new name."""
+    """The number of bags that were up to date, or needed only their slide's new name."""
     removed: int = 0
-    """Bags whose slides are no longer among the index's usable ones."""
+    """The number of bags that were deleted because their slides are no longer indexed and usable."""
     failures: dict[str, str] = field(default_factory=dict)
-    """Why each slide that has no bag has none."""
+    """The reason for each slide that could not be embedded, by slide ID."""
 
     @property
     def headline(self) -> str:
+        """The counts and the folder in one line, as the command prints them."""
         return (
             f"{self.written} embedded, {len(self.failures)} failed, {self.kept} already finished, "
             f"{self.removed} removed: {self.folder}"
@@ -54,80 +59,138 @@ def embed(
     *,
     progress: Counting | None = None,
     **values: Any,
-) -> Embedded:
+) -> EmbedResult:
     """Write an encoder's features of every indexed tile to DEST/features, as `stainops embed` does.
 
-    `dest` is the dataset's path or URL. `encoder` is a Hugging Face or timm name, a folder, or
-    "module:function". The keywords are that command's options. `progress` is called with the tiles done and
-    their total. The result has the `folder` of h5 files, each with (tiles, d) features, and the `failures`.
+    Each slide gets one h5 file, a bag, which holds (tiles, d) float32 features in the order of the index, and
+    the tiles' (tiles, 2) coordinates. Bags that are up to date are kept. See docs/features.md.
 
-        stainops.embed("demo", "facebook/dinov2-small", layout="stamp")
+    Args:
+        dest: The path or URL of a dataset that has a tile index.
+        encoder: A Hugging Face or timm name, a local folder, or "module:function".
+        progress: A function that is called with the number of tiles encoded so far, and their total.
+        **values: The command's options: `name`, `index`, `pixels`, `layout`, `batch_size`,
+            `trust_remote_code`, `engine`, `address`, `workers` and `task_timeout`.
+
+    Returns:
+        The `folder` of the bags, and how many were `written`, `kept` and `removed`. A slide that cannot be
+        embedded raises no error: `failures` gives the reason for each, by slide ID.
+
+    Raises:
+        SetupError: An option is invalid, the extra `embed` or the index is missing, the encoder does not
+            work, or the folder holds other features or is being written by another process.
+
+    Example:
+        >>> _ = stainops.write_tiles("demo", size=224, stride=4096)  # Few tiles keep this quick.
+        >>> result = stainops.embed("demo", "facebook/dinov2-small", engine="inline")
+        >>> result.folder.name, result.failures
+        ('dinov2-small', {})
     """
     options, dataset = EmbedOptions.checked(encoder=encoder, **values), Dataset.open(dest)
     require_extra("torch", "h5py")
-    name = name_of_set(options)
+    name = feature_set_name(options)
     with Lease(dataset.ledger.features(name)) as lease:
         update = _Update(dataset, FeatureSet.open(dataset.root, name, options), lease)
-        if not update.due:
-            update.clear_away()
+        if not update.pending:
+            update.remove_stale()
             return update.result
         with start_encoders(dataset, update.features.encoder, update.size, options) as encoders:
-            update.clear_away()  # only now, so that an encoder that cannot work costs no bag
-            update.make_bags(encoders, options.batch(update.size), progress or (lambda *_: None))
+            # Stale bags are deleted only once the encoder has proved to work.
+            update.remove_stale()
+            update.make_bags(encoders, options.tiles_per_batch(update.size), progress or (lambda *_: None))
     return update.result
 
 
+def load_encoder(
+    encoder: str | os.PathLike[str], *, trust_remote_code: bool = False
+) -> Callable[[NDArray[np.uint8]], NDArray[np.float32]]:
+    """Load an encoder in this process, and return the function that `embed` applies to tiles.
+
+    Use it with `Preprocessor.tiles(...).batches(...)` to get the features of a new slide.
+
+    Args:
+        encoder: A Hugging Face or timm name, a local folder, or "module:function". For exactly the weights
+            of a feature set, follow a Hugging Face name with "@" and the revision in its features.json.
+        trust_remote_code: Run the Python code that comes with a model.
+
+    Returns:
+        A function from (n, 3, y, x) uint8 tiles to (n, d) float32 features. It uses a GPU if there is one.
+
+    Raises:
+        SetupError: The extra `embed` is missing, or the encoder cannot be found or loaded.
+
+    Example:
+        >>> encode = stainops.load_encoder("facebook/dinov2-small")
+        >>> encode(np.zeros((2, 3, 224, 224), np.uint8)).shape
+        (2, 384)
+    """
+    pinned = find_encoder(os.fspath(encoder)).pinned(None)
+    # This imports torch, so it comes after `find_encoder`, which explains a missing extra.
+    from stainops.features.networks import Network
+
+    network = Network(pinned, trust_remote_code)
+    return lambda tiles: network(tiles).features
+
+
 class _Update:
-    """The index is read twice, to see what is due and then to make it, so that no slide's tiles are kept."""
+    """One update of a feature set. Creating it finds the pending slides, and moves renamed slides' bags.
+
+    The index is read twice, to find the pending slides and then to encode them, so that the positions of all
+    tiles are never in memory at once.
+    """
 
     def __init__(self, dataset: Dataset, features: FeatureSet, lease: Lease) -> None:
-        self.features, self.result = features, Embedded(features.folder)
-        self._dataset, self._lease, self._present = dataset, lease, CurrentSlides(dataset)
-        self.due: dict[str, int] = {}
-        """The slides that need a bag, and how many tiles each has."""
+        self.features, self.result = features, EmbedResult(features.folder)
+        self._dataset, self._lease, self._current = dataset, lease, CurrentSlides(dataset)
+        self.pending: dict[str, int] = {}
+        """The number of tiles of each slide that needs a new bag, by slide ID."""
         self.size = 0
+        """The side of the pending tiles, in pixels."""
 
+        # Every bag counts as stale until a slide of the index turns out to need it.
         self._stale = features.bags()
-        by_digest = {bag.facts.tiles: bag for bag in self._stale.values()}
-        unindexed = self._present.usable_ids()
-        for row, positions in indexed_slides(self._present, features.index, self.result.failures):
+        by_digest = {bag.provenance.tiles: bag for bag in self._stale.values()}
+        unindexed = self._current.usable_ids()
+        for row, positions in indexed_slides(self._current, features.index, self.result.failures):
             unindexed.discard(row.slide_id)
-            file, bag = features.file(row.slide_id), by_digest.get(features.origin.digest(row, positions))
+            file, bag = features.file(row.slide_id), by_digest.get(features.recipe.digest(row, positions))
             if not (bag and bag.file in self._stale):
-                self.due[row.slide_id], self.size = len(positions.xy), positions.size
+                self.pending[row.slide_id], self.size = len(positions.xy), positions.size
                 continue
-            if bag.file != file:  # written anew, as a bag holds its slide's name
-                self._write(
-                    SlidePass(dataset, row.slide_id, row.key), positions, bag.facts, bag.width, bag.rows()
-                )
+            if bag.file != file:
+                # The slide was renamed. Its bag is copied, not moved, because it holds the slide's name.
+                slide_pass = SlidePass(dataset, row.slide_id, row.key)
+                self._write(slide_pass, positions, bag.provenance, bag.width, bag.rows())
                 bag.file.delete()
-            for settled in (file, bag.file):
-                self._stale.pop(settled, None)
+            for kept in (file, bag.file):
+                self._stale.pop(kept, None)
             self.result.kept += 1
-        if not features.is_frozen and (names := sorted(unindexed - self.result.failures.keys())):
+        if not features.has_frozen_index and (names := sorted(unindexed - self.result.failures.keys())):
             log.warning(
                 "%d usable slides (%s) have no tile in the index; if they are new, run `stainops tiles`",
                 len(names),
                 some(names),
             )
 
-    def clear_away(self) -> None:
+    def remove_stale(self) -> None:
+        """Delete outdated bags and leftover temporary files, and save the recipe."""
         self._lease.check()
-        self.features.folder.each(Location.delete, [*self._stale, *self.features.partials()])
-        self.result.removed = len(self._stale.keys() - map(self.features.file, self.due))
-        self.features.save()
+        self.features.folder.each(Location.delete, [*self._stale, *self.features.partial_files()])
+        self.result.removed = len(self._stale.keys() - map(self.features.file, self.pending))
+        self.features.save_recipe()
 
-    def make_bags(self, encoders: Encoders, batch_size: int, progress: Counting) -> None:
-        origin, failures = self.features.origin, self.result.failures
-        under_way: dict[SlidePass, tuple[Positions, BagFacts]] = {}
-        done, total = 0, sum(self.due.values())
+    def make_bags(self, encoders: EncoderPool, batch_size: int, progress: Counting) -> None:
+        """Encode the pending slides and write their bags. A slide that fails does not stop the others."""
+        recipe, failures = self.features.recipe, self.result.failures
+        in_flight: dict[SlidePass, tuple[Positions, BagProvenance]] = {}
+        done, total = 0, sum(self.pending.values())
 
         def batches() -> Iterator[Batch]:
-            for row, positions in indexed_slides(self._present, self.features.index, failures):
-                if row.slide_id in self.due:
-                    visit = SlidePass(self._dataset, row.slide_id, row.key)
-                    under_way[visit] = positions, origin.facts(row, positions, encoders.side)
-                    for batch in visit.batches(positions, origin.pixels, batch_size):
+            for row, positions in indexed_slides(self._current, self.features.index, failures):
+                if row.slide_id in self.pending:
+                    slide_pass = SlidePass(self._dataset, row.slide_id, row.key)
+                    in_flight[slide_pass] = positions, recipe.provenance(row, positions, encoders.side)
+                    for batch in slide_pass.batches(positions, recipe.pixels, batch_size):
                         if row.slide_id not in failures:
                             yield batch
 
@@ -138,50 +201,33 @@ class _Update:
                 progress(count := count + len(features), total)
                 yield features
 
-        for visit, results in itertools.groupby(encoders.encode(batches()), lambda result: result[0].visit):
+        by_slide = itertools.groupby(encoders.encode(batches()), lambda result: result[0].slide_pass)
+        for slide_pass, results in by_slide:
             try:
-                self._write(visit, *under_way.pop(visit), encoders.width, rows(results, done))
+                self._write(slide_pass, *in_flight.pop(slide_pass), encoders.width, rows(results, done))
             except (SetupError, StorageError, UnreadableError) as error:
-                failures[visit.slide_id] = str(error)
-                log.error("%s failed: %s", visit.slide_id, error)
+                failures[slide_pass.slide_id] = str(error)
+                log.error("%s failed: %s", slide_pass.slide_id, error)
             else:
                 self.result.written += 1
-                log.info("%s embedded: %d tiles", visit.slide_id, self.due[visit.slide_id])
-            done += self.due[visit.slide_id]
+                log.info("%s embedded: %d tiles", slide_pass.slide_id, self.pending[slide_pass.slide_id])
+            done += self.pending[slide_pass.slide_id]
 
     def _write(
         self,
-        visit: SlidePass,
+        slide_pass: SlidePass,
         positions: Positions,
-        facts: BagFacts,
+        provenance: BagProvenance,
         width: int,
         rows: Iterable[NDArray[np.float32]],
     ) -> None:
         self._lease.check()
-        origin, file = self.features.origin, self.features.file(visit.slide_id)
-        write_bag(
-            file, origin.layout, facts, Coordinates(visit.record(), positions, origin.overlap), width, rows
-        )
+        recipe, file = self.features.recipe, self.features.file(slide_pass.slide_id)
+        coordinates = Coordinates(slide_pass.record(), positions, recipe.overlap)
+        write_bag(file, recipe.layout, provenance, coordinates, width, rows)
+        # The slide may have been forgotten or replaced meanwhile, as neither waits for this set's lease.
         try:
-            visit.record()
-        except SetupError:  # forgotten or replaced meanwhile: neither waits for our lease
+            slide_pass.record()
+        except SetupError:
             file.delete()
             raise
-
-
-def load_encoder(
-    encoder: str | os.PathLike[str], *, trust_remote_code: bool = False
-) -> Callable[[NDArray[np.uint8]], NDArray[np.float32]]:
-    """The function that `embed` applies: from (n, 3, y, x) uint8 tiles to (n, d) float32 features.
-
-    `encoder` is named as for `embed`. To get the very weights of a set of features from Hugging Face, add
-    "@" and the revision in its features.json.
-
-        encode = stainops.load_encoder("facebook/dinov2-small")
-        features = [encode(images) for images in preprocessor.tiles("new.svs").batches(32)]
-    """
-    pinned = find_encoder(os.fspath(encoder)).pinned(None)
-    from stainops.features.networks import Network  # only now is torch known to be there
-
-    network = Network(pinned, trust_remote_code)
-    return lambda tiles: network(tiles).features

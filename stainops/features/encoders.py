@@ -1,6 +1,8 @@
-"""From the name that a user gives to one exact set of weights, which any worker can find again.
+"""Resolving an encoder's name to one exact set of weights, which any worker can find again.
 
-Features of a new slide, in this process.
+`find_encoder` parses the name into a `Hub`, a `Folder` or a `Factory`. Each is a small value that can be sent
+to workers. Its method `pinned` returns a copy with the revision filled in, and its method `folder` or `model`
+then gives the weights of exactly that revision. `networks` loads and runs them.
 """
 
 import hashlib
@@ -22,29 +24,32 @@ from numpy.typing import NDArray
 from stainops.errors import SetupError
 
 _FUNCTION = re.compile(r"([\w.]+|.+\.py):(\w+)")
-_HUB_PREFIX = re.compile(r"^hf[-_]hub:")  # as timm's model cards spell a name
+_HUB_PREFIX = re.compile(r"^hf[-_]hub:")  # timm's model cards put this before a name.
 _COMMENT = re.compile(r"(?m)^\s*#.*")
-_SETTINGS = ["*.json", "*.py"]
-_WEIGHTS = (["*.safetensors"], ["*.bin", "*.pth"])  # the second only for want of the first
+_CONFIG_FILES = ["*.json", "*.py"]
+_WEIGHT_FILES = (["*.safetensors"], ["*.bin", "*.pth"])  # The second kind is a fallback.
 
 
-class Encoded(NamedTuple):
+class EncoderOutput(NamedTuple):
+    """An encoder's result for one batch of tiles."""
+
     features: NDArray[np.float32]
-    """(n, d)."""
+    """The (n, d) features, a row for each tile."""
     side: int
-    """Of the tiles, as the model saw them."""
+    """The side in pixels of the images that the model was given, after any resizing."""
     notice: str | None
-    """What the user should know of the model."""
+    """A warning about the model to show to the user, if there is one."""
 
 
 def require_extra(*modules: str) -> None:
+    """Raise if any of these modules, which come with the extra `embed`, is not installed."""
     if missing := [module for module in modules if not find_spec(module)]:
         raise SetupError(f"this needs {' and '.join(missing)}; install the extra `stainops[embed]`")
 
 
 @contextmanager
-def explained(what: str) -> Iterator[None]:
-    """A model is other people's code, and may raise anything."""
+def as_setup_error(what: str) -> Iterator[None]:
+    """Turn any exception into a SetupError that starts with `what`. A model's code may raise anything."""
     try:
         yield
     except SetupError:
@@ -56,7 +61,7 @@ def explained(what: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Hub:
-    """A repository of the Hugging Face Hub. Its revision is a commit."""
+    """An encoder in a repository of the Hugging Face Hub. Its revision is a commit."""
 
     name: str
     revision: str | None = None
@@ -66,17 +71,17 @@ class Hub:
         return self.name.rpartition("/")[2]
 
     def pinned(self, earlier: str | None) -> Self:
-        """Unless told otherwise, stay with the `earlier` revision, whatever has been published since."""
+        """Return a copy that is fixed to a commit: the one given, else `earlier`, else the latest."""
         return replace(self, revision=replace(self, revision=self.revision or earlier).folder().name)
 
     def folder(self) -> Path:
-        """Downloads what the cache lacks."""
+        """Return the model's folder in Hugging Face's cache, downloading any files that are missing."""
         require_extra("huggingface_hub")
         from huggingface_hub import errors, snapshot_download
 
         try:
-            for weights in _WEIGHTS:
-                wanted = _SETTINGS + weights
+            for weights in _WEIGHT_FILES:
+                wanted = _CONFIG_FILES + weights
                 folder = Path(snapshot_download(self.name, revision=self.revision, allow_patterns=wanted))
                 if _files(folder, weights):
                     break
@@ -94,14 +99,14 @@ class Hub:
         except OSError as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise SetupError(
-                f"{self.name} is no folder, and cannot be fetched from Hugging Face: {cause}"
+                f"{self.name} is not a folder, and cannot be fetched from Hugging Face: {cause}"
             ) from None
         return folder
 
 
 @dataclass(frozen=True)
 class Folder:
-    """A model as transformers or timm saved it. Its revision is a digest of its files."""
+    """An encoder in a local folder, saved by transformers or timm. Its revision is a digest of its files."""
 
     name: str
     revision: str | None = None
@@ -114,13 +119,14 @@ class Folder:
         return replace(self, revision=self._digest())
 
     def folder(self) -> Path:
-        _require_same(self, self._digest())
+        """Return the folder, or raise if its files are not those of the pinned revision."""
+        _check_revision(self, self._digest())
         return Path(self.name)
 
     def _digest(self) -> str:
         digest = hashlib.sha256()
-        with explained(f"cannot read {self.name}"):
-            for path in _files(Path(self.name), [*_SETTINGS, *_WEIGHTS[0], *_WEIGHTS[1]]):
+        with as_setup_error(f"cannot read {self.name}"):
+            for path in _files(Path(self.name), [*_CONFIG_FILES, *_WEIGHT_FILES[0], *_WEIGHT_FILES[1]]):
                 with path.open("rb") as file:
                     digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()[:40]
@@ -128,11 +134,11 @@ class Folder:
 
 @dataclass(frozen=True)
 class Factory:
-    """module:function, which returns a model. Its revision is a digest of the code and the weights."""
+    """An encoder that a user's module:function returns. Its revision is a digest of code and weights."""
 
     name: str
-    search: str
-    """Where the module lies, unless it is installed."""
+    import_path: str
+    """The folder from which the module is imported, unless it is installed."""
     revision: str | None = None
 
     @property
@@ -140,21 +146,23 @@ class Factory:
         return self.name.partition(":")[2]
 
     def pinned(self, earlier: str | None) -> Self:
-        return replace(self, revision=self._called()[1])
+        return replace(self, revision=self._build()[1])
 
     def model(self) -> Any:
-        model, revision = self._called()
-        _require_same(self, revision)
+        """Build the model, or raise if it is not that of the pinned revision."""
+        model, revision = self._build()
+        _check_revision(self, revision)
         return model
 
-    def _called(self) -> tuple[Any, str]:
+    def _build(self) -> tuple[Any, str]:
+        """Call the function, and return its model and the digest. Comments and spacing do not count."""
         import torch
 
-        if self.search not in sys.path:
-            sys.path.append(self.search)
-        with explained(f"cannot load the encoder {self.name}"), torch.random.fork_rng(devices=[]):
+        if self.import_path not in sys.path:
+            sys.path.append(self.import_path)
+        with as_setup_error(f"cannot load the encoder {self.name}"), torch.random.fork_rng(devices=[]):
             module = importlib.import_module(self.name.partition(":")[0])
-            torch.default_generator.manual_seed(0)  # so that every worker draws the same random weights
+            torch.default_generator.manual_seed(0)  # Every worker must draw the same random weights.
             if not callable(model := getattr(module, self.short_name)()):
                 raise SetupError(f"{self.name} must return a torch module, not {type(model).__name__}")
             code = _COMMENT.sub("", inspect.getsource(module))
@@ -168,37 +176,38 @@ Encoder = Hub | Folder | Factory
 
 
 def find_encoder(text: str) -> Encoder:
-    """Nothing is downloaded or run until the result is `pinned`."""
+    """Return the encoder that an --encoder value names. Nothing is downloaded or run until it is pinned."""
     require_extra("torch")
     if (path := Path(text).expanduser()).is_dir():
         return Folder(str(path.resolve()))
     name = _HUB_PREFIX.sub("", text)
     if match := _FUNCTION.fullmatch(name):
         file = Path(match[1]).expanduser().resolve()
-        module, search = (file.stem, file.parent) if file.suffix == ".py" else (match[1], Path.cwd())
-        return Factory(f"{module}:{match[2]}", str(search))
+        module, import_path = (file.stem, file.parent) if file.suffix == ".py" else (match[1], Path.cwd())
+        return Factory(f"{module}:{match[2]}", str(import_path))
     if path.exists() or "://" in name or name.startswith(("/", ".", "~")):
-        raise SetupError(f"{text} is not a local folder; an encoder's holds its config.json and its weights")
+        raise SetupError(f"{text} is not a local folder; give one with a config.json and the weights")
     name, _, revision = name.partition("@")
     return Hub(name if "/" in name else _repository_in_timm(name), revision or None)
 
 
-def settings_in(folder: Path, file: str) -> dict[str, Any]:
-    """One of a model's JSON files; empty if it has none."""
-    with explained(f"cannot read {folder / file}"):
+def read_config(folder: Path, file: str) -> dict[str, Any]:
+    """Return the content of one of a model's JSON files, or an empty dict if the file is missing."""
+    with as_setup_error(f"cannot read {folder / file}"):
         return dict(json.loads((folder / file).read_bytes())) if (folder / file).exists() else {}
 
 
-def _require_same(encoder: Encoder, revision: str) -> None:
+def _check_revision(encoder: Encoder, revision: str) -> None:
     if revision != encoder.revision:
         raise SetupError(f"{encoder.name} is not the same on every node, or changes each time it is loaded")
 
 
 def _repository_in_timm(name: str) -> str:
-    if "." in name:  # architecture.weights
+    """Return the Hugging Face repository of a timm name, such as "resnet50" or "resnet50.a1_in1k"."""
+    if "." in name:
         return f"timm/{name}"
     require_extra("timm")
-    with explained("cannot import timm"):
+    with as_setup_error("cannot import timm"):
         import timm
     if not (found := timm.is_model(name) and timm.get_pretrained_cfg(name)) or not found.hf_hub_id:
         raise SetupError(f"{name} is neither a folder nor a pretrained model of timm; give OWNER/{name}")

@@ -16,8 +16,8 @@ _BATCH_PIXELS = 2**21
 _LARGEST_BATCH = 64
 
 
-class Encoding(Options):
-    """Which encoder sees which tiles."""
+class EncoderOptions(Options):
+    """The options that both commands share: which encoder to run, and on which tile index."""
 
     encoder: Text = Field(
         min_length=1,
@@ -30,13 +30,13 @@ class Encoding(Options):
         None, ge=1, le=4096, description="Tiles to encode at once. Default: 32 of 256 px, or as many pixels."
     )
 
-    def batch(self, size: int) -> int:
-        """How many tiles of this size make a batch."""
+    def tiles_per_batch(self, size: int) -> int:
+        """Return the batch size for tiles of `size` pixels square: the one given, or else the default."""
         return self.batch_size or max(min(_BATCH_PIXELS // size**2, _LARGEST_BATCH), 1)
 
 
-class FeatureOptions(Encoding):
-    """What decides a set of features."""
+class FeatureOptions(EncoderOptions):
+    """The options that define a feature set, which the Prefect flows accept too."""
 
     name: Name | None = Field(
         None, title="NAME", description="Write to DEST/features/NAME. Default: after the encoder."
@@ -51,7 +51,7 @@ class EmbedOptions(Computing, FeatureOptions):
     """The options of `stainops embed`."""
 
 
-class AuditOptions(Computing, Encoding):
+class AuditOptions(Computing, EncoderOptions):
     """The options of `stainops audit`."""
 
     sample: int = Field(2000, ge=16, le=20_000, title="N", description="The most tiles to judge by.")

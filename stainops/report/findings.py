@@ -1,45 +1,50 @@
-"""What the figures come to, in plain words."""
+"""The sentences in which the report sums up its statistics, and the thresholds that choose among them."""
 
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from stainops.report.statistics import Centre, Change, Group, Grouping
+from stainops.report.statistics import BeforeAfter, Centre, Group, Grouping
 
-# Ratios of after to before.
-MUCH_LESS = 0.6
-LESS = 0.9
-MORE = 1.1
-UNSEEN = 1.0  # a ΔE that the eye cannot tell from none
-# MaskFractions of the lead over chance that is left.
-MUCH_LOST = 0.5
-NEARLY_GONE = 0.1
-MAX_NAMED = 3  # centres in a sentence
+# These are ratios of a measure after normalisation to the same measure before.
+_MUCH_LESS = 0.6
+_LESS = 0.9
+_MORE = 1.1
+# These are the shares of a probe's lead over chance that remain after normalisation.
+_MUCH_LOST = 0.5
+_NEARLY_GONE = 0.1
+_JUST_VISIBLE = 1.0  # the least ΔE that the eye can see
+_MAX_NAMED = 3  # centres in a sentence
 
 
 class Finding(NamedTuple):
+    """A sentence of the report, with the CSS class that colours its dot green, grey or amber."""
+
     tone: Literal["good", "neutral", "doubt"]
     text: str
 
 
 def verdicts(slides: Group | None, centres: Sequence[Centre]) -> list[Finding]:
-    """The first is the headline. However well the rest came out, the loss of a whole centre goes first."""
+    """Return the report's main findings, starting with its headline.
+
+    A centre with no usable slide makes the headline, however well the other centres came out.
+    """
     colour = overall(slides, sum(centre.counts.total() for centre in centres))
-    failed = [centre.name for centre in centres if centre.has_failed]
-    unusable = [centre.name for centre in centres if not (centre.usable or centre.has_failed)]
-    losses = [
-        Finding("doubt", sentence.format(_listed(names)))
-        for sentence, names in [
-            ("Every slide from {} failed.", failed),
-            ("No slide from {} is usable.", unusable),
-        ]
-        if names
-    ]
+    failed = [centre.name for centre in centres if centre.all_failed]
+    unusable = [centre.name for centre in centres if not (centre.usable or centre.all_failed)]
+    losses = []
+    if failed:
+        losses.append(Finding("doubt", f"Every slide from {_join_names(failed)} failed."))
+    if unusable:
+        losses.append(Finding("doubt", f"No slide from {_join_names(unusable)} is usable."))
     return [*losses, colour] if slides else [colour, *losses]
 
 
 def overall(slides: Group | None, total: int) -> Finding:
-    """Judged by the spread of colour and the CV of NMI together. `total` counts slides of any status."""
+    """Say whether the usable slides look more alike, by both the spread of colour and the CV of NMI.
+
+    `total` is the number of slides of any status.
+    """
     if slides is None:
         return Finding("doubt", "No slide is usable yet.")
     if len(slides.rows) < total / 2:
@@ -47,25 +52,26 @@ def overall(slides: Group | None, total: int) -> Finding:
     nmi, spread = slides.nmi_summary, slides.spread
     if nmi.nmi_before_cv is None or nmi.nmi_after_cv is None:
         return Finding("neutral", "One slide is usable, so there is nothing to compare it with yet.")
-    if max(spread) < UNSEEN:
+    if max(spread) < _JUST_VISIBLE:
         return Finding("neutral", "The slides were alike in colour already, and still are.")
-    changes = [spread, Change(nmi.nmi_before_cv, nmi.nmi_after_cv)]
-    if all(after < MUCH_LESS * before for before, after in changes):
+    changes = [spread, BeforeAfter(nmi.nmi_before_cv, nmi.nmi_after_cv)]
+    if all(after < _MUCH_LESS * before for before, after in changes):
         return Finding("good", "The slides now look much more alike.")
-    if not any(after < LESS * before for before, after in changes):
+    if not any(after < _LESS * before for before, after in changes):
         return Finding("doubt", "The slides look no more alike than before.")
-    if any(after > MORE * before for before, after in changes):
+    if any(after > _MORE * before for before, after in changes):
         return Finding("doubt", "The slides look more alike by one measure, and less by the other.")
     return Finding("good", "The slides now look more alike.")
 
 
 def about_centres(centres: Grouping) -> Finding:
+    """Say whether colour still reveals a slide's centre, which normalisation should hide."""
     if centres.prediction is None:
         return Finding("neutral", "There are too few centres or patients to tell if colour shows the centre.")
     before, after = centres.prediction
-    fell = after.clearly_below(before)
+    fell = after.is_clearly_below(before)
     if after.beats_chance and fell:
-        if after.lead < NEARLY_GONE * before.lead:
+        if after.lead_over_chance < _NEARLY_GONE * before.lead_over_chance:
             return Finding("good", "Colour now shows the centre only a little better than chance.")
         return Finding("neutral", "Colour shows the centre less than it did, but still beats chance.")
     if after.beats_chance:
@@ -78,12 +84,13 @@ def about_centres(centres: Grouping) -> Finding:
 
 
 def about_labels(labels: Grouping) -> Finding:
+    """Say whether the labels still differ in colour, which normalisation should preserve."""
     if labels.prediction is None:
         return Finding("neutral", "There are too few labels or patients to tell if the labels differ.")
     before, after = labels.prediction
-    fell = after.clearly_below(before)
+    fell = after.is_clearly_below(before)
     if after.beats_chance:
-        if fell and after.lead < MUCH_LOST * before.lead:
+        if fell and after.lead_over_chance < _MUCH_LOST * before.lead_over_chance:
             return Finding("doubt", "The labels still differ in colour, but much less than they did.")
         return Finding("good", "The labels differ in colour after normalisation.")
     if before.beats_chance and fell:
@@ -94,6 +101,7 @@ def about_labels(labels: Grouping) -> Finding:
 
 
 def change_in_words(before: float, after: float) -> str:
+    """Return a relative change as a phrase, such as "60% less"."""
     if math.isclose(before, after, rel_tol=0.005, abs_tol=1e-9):
         return "as before"
     if after > 2 * before:
@@ -101,7 +109,8 @@ def change_in_words(before: float, after: float) -> str:
     return f"{abs(after - before) / before:.0%} {'less' if after < before else 'more'}"
 
 
-def _listed(centres: Sequence[str]) -> str:
-    if len(centres) > MAX_NAMED:
-        centres = [*centres[: MAX_NAMED - 1], f"{len(centres) - MAX_NAMED + 1:,} other centres"]
+def _join_names(centres: Sequence[str]) -> str:
+    """Return "a, b and c", or for a longer list "a, b and 3 other centres"."""
+    if len(centres) > _MAX_NAMED:
+        centres = [*centres[: _MAX_NAMED - 1], f"{len(centres) - _MAX_NAMED + 1:,} other centres"]
     return " and ".join(filter(None, [", ".join(centres[:-1]), centres[-1]]))

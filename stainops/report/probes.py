@@ -1,258 +1,299 @@
-"""How well a slide's colour alone tells which group it is in, such as its centre or its label.
+"""Probes: simple classifiers that measure how much some features reveal of a centre or a label.
 
-What an encoder's features give away: the centre, and the label at a centre that is new to a model.
+The report probes the colour of slides (`predict`), and the audit probes an encoder's features of tiles
+(`centre_accuracy`). Both use `_cross_validate`, which holds out whole patients, and differ only in their
+classifier. The audit has two more measures, `robustness_index` and `mean_auc`.
 
-Each measure is computed for all patients, and then without each in turn. That jackknife gives its interval,
-and, as two sets of features of the same tiles lose the same patient, that of their difference too.
+Every measure is an `Estimate`, whose interval comes from a jackknife over patients.
+
+The report is written after every run, so scikit-learn, which is optional, and scipy.stats, which is slow to
+import, are imported only inside the audit's functions.
 """
 
-import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse, stats
+from scipy.special import stdtrit
 
 from stainops.stains.density import Floats, Mask
 
-MIN_PATIENTS = 3  # with one held out, two are left to show how much the group varies
-FOLDS = 10
-_PRIOR_PATIENTS = 6  # the covariance starts from a round one that weighs as much as these
-_LEAST_VARIANCE = 1e-4  # Lab units squared
-_BATCH = 4096  # slides scored against every group at once
-_Z_95 = 1.96
-
 Indices = NDArray[np.intp]
+
+MIN_PATIENTS = 3  # With one patient held out, two are left to show how much the group varies.
+_FOLDS = 10
+_MARGIN_PATIENTS = 2  # An accuracy is uncertain by at least this many patients of the smallest group.
+_PRIOR_PATIENTS = 6  # The covariance is shrunk to a spherical one that weighs as much as this many patients.
+_MIN_VARIANCE = 1e-4  # in Lab units squared
+_SLIDES_AT_ONCE = 4096
+_L2_PENALTY = 100  # on the weights of a logistic regression of standardised features
+_NEIGHBOURS = 15
+_TILES_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
 class Score:
-    """The share of right guesses, with all groups weighing the same, and its 95% interval."""
+    """The value of a measure, and the two ends of its 95% confidence interval."""
 
     value: float
     low: float
     high: float
 
 
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """A measure that lies between 0 and 1, with the jackknife that gives its confidence interval."""
+
+    jackknife: Floats
+    """The (1 + patients,) values of the measure: with all patients, and then without each in turn."""
+    groups: int
+    """The number of centres or labels, each of which costs the interval a degree of freedom."""
+    min_margin: float = 0
+    """The least distance from the value to either end of the interval, before clipping."""
+
+    def score(self, lowest: float = 0) -> Score:
+        """Return the value with its Student's t interval, clipped to lie between `lowest` and 1."""
+        value, replicates = self.jackknife[0], self.jackknife[1:][np.isfinite(self.jackknife[1:])]
+        standard_error = np.sqrt((len(replicates) - 1) * replicates.var())
+        margin = max(stdtrit(max(len(replicates) - self.groups, 1), 0.975) * standard_error, self.min_margin)
+        return Score(float(value), float(max(value - margin, lowest)), float(min(value + margin, 1)))
+
+    def change_from(self, before: "Estimate") -> Score:
+        """Return the difference from another estimate on the same patients, with a paired interval."""
+        return Estimate(self.jackknife - before.jackknife, self.groups).score(lowest=-1)
+
+
 @dataclass(frozen=True)
 class Prediction:
-    score: Score
-    groups: int
+    """How well colour predicts a slide's centre or label, as a balanced accuracy."""
+
+    accuracy: Estimate
     patients: int
+
+    @cached_property
+    def score(self) -> Score:
+        return self.accuracy.score()
 
     @property
     def chance(self) -> float:
-        return 1 / self.groups
+        return 1 / self.accuracy.groups
 
     @property
-    def lead(self) -> float:
+    def lead_over_chance(self) -> float:
         return self.score.value - self.chance
 
     @property
     def beats_chance(self) -> bool:
         return self.score.low > self.chance
 
-    def clearly_below(self, other: "Prediction") -> bool:
-        """Whether the gap between two scores is more than their intervals explain, by Newcombe's rule."""
-        own, others = self.score, other.score
-        return others.value - own.value > math.hypot(own.high - own.value, others.value - others.low)
-
-
-def predict(colours: Floats, groups: Sequence[str], patients: Sequence[Hashable]) -> Prediction | None:
-    """Guess each slide's group from its row of `colours`, having seen only other patients.
-
-    Groups of under `MIN_PATIENTS` are left out. None if that leaves fewer than two.
-    """
-    sizes = Counter(group for group, _ in set(zip(groups, patients, strict=True)))
-    judged = [i for i, group in enumerate(groups) if sizes[group] >= MIN_PATIENTS]
-    group, patient = _numbered([groups[i] for i in judged]), _numbered([patients[i] for i in judged])
-    if not group.any():
-        return None
-    colours, count = colours[judged], int(group.max()) + 1
-
-    # A patient counts once in a group, however many slides they have there.
-    _, pair, slides = np.unique(patient * count + group, return_inverse=True, return_counts=True)
-    weight = 1 / slides[pair]
-
-    fold = folds_by_patient(group, patient)
-    right = np.empty(len(group), bool)
-    for held in (fold == number for number in np.unique(fold)):
-        right[held] = _guess(colours[~held], group[~held], weight[~held], colours[held]) == group[held]
-    members = np.bincount(group, weight)
-    accuracy = float(np.mean(np.bincount(group, weight * right) / members))
-    return Prediction(_wilson(accuracy, count**2 / np.sum(1 / members)), count, int(patient.max()) + 1)
-
-
-def _numbered(names: Sequence[Hashable]) -> Indices:
-    numbers: dict[Hashable, int] = {}
-    return np.array([numbers.setdefault(name, len(numbers)) for name in names], np.intp)
-
-
-def folds_by_patient(group: Indices, patient: Indices) -> Indices:
-    """Deal the patients out like cards, one group after another, so that every fold has its share."""
-    first_slides = np.unique(patient, return_index=True)[1]
-    turn = np.argsort(np.argsort(group[first_slides], kind="stable"))
-    return turn[patient] % FOLDS
-
-
-def _guess(known: Floats, group: Indices, weight: Floats, unknown: Floats) -> Indices:
-    """Linear discriminant analysis with equal priors: the nearest mean, by Mahalanobis distance."""
-    names, group = np.unique(group, return_inverse=True)
-    sums = np.column_stack([np.bincount(group, weight * column) for column in known.T])
-    means = sums / np.bincount(group, weight)[:, None]
-    offsets = known - means[group]
-    scatter = (offsets.T * weight) @ offsets
-    variance = np.trace(scatter) / len(scatter) / weight.sum() + _LEAST_VARIANCE
-    slopes = np.linalg.solve(scatter + _PRIOR_PATIENTS * variance * np.eye(len(scatter)), means.T)
-    intercepts = np.sum(means.T * slopes, axis=0) / 2
-    batches = np.array_split(unknown, len(unknown) // _BATCH + 1)
-    return names[np.concatenate([(batch @ slopes - intercepts).argmax(axis=1) for batch in batches])]
-
-
-def _wilson(share: float, trials: float) -> Score:
-    doubt = _Z_95**2 / trials
-    middle = (share + doubt / 2) / (1 + doubt)
-    reach = math.sqrt(max(doubt * share * (1 - share), 0) + doubt**2 / 4) / (1 + doubt)
-    return Score(share, max(middle - reach, 0), min(middle + reach, 1))
-
-
-NEIGHBOURS = 15
-_PENALTY = 100  # on the weights of a linear probe of standardised features
-_QUERIES = 1024  # tiles whose neighbours are sought at once
+    def is_clearly_below(self, other: "Prediction") -> bool:
+        """Return whether the whole interval of the change from `other`, on the same patients, is negative."""
+        return self.accuracy.change_from(other.accuracy).high < 0
 
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """The patient, centre and label of each tile, each numbered from 0."""
+    """The patient, centre and label of each tile of an audit, as (tiles,) arrays of numbers from 0."""
 
     patient: Indices
     centre: Indices
     label: Indices
 
-    @cached_property
-    def _members(self) -> sparse.csr_array:
-        count = len(self.patient)
-        return sparse.csr_array((np.ones(count), (self.patient, np.arange(count))))
+    @property
+    def centres(self) -> int:
+        return int(self.centre.max()) + 1
 
-    def sums(self, values: Mask | Indices) -> Floats:
-        """The sum of a value of each tile: over all, and then without each patient."""
-        return values.sum() - np.r_[0, self._members @ values]
+    def jackknife_sum(self, values: Mask | Indices) -> Floats:
+        """Return the sum of a value of each tile: over all patients, and then without each in turn."""
+        return values.sum() - np.r_[0, np.bincount(self.patient, values)]
 
-    def interval(self, jackknife: Floats, least: float = 0) -> Score:
-        """At 95%, and between `least` and 1."""
-        value, others = jackknife[0], jackknife[1:][np.isfinite(jackknife[1:])]
-        freedom = max(len(others) - self.centre.max() - 1, 1)
-        reach = stats.t.ppf(0.975, freedom) * np.sqrt((len(others) - 1) * others.var())
-        return Score(float(value), float(max(value - reach, least)), float(min(value + reach, 1)))
+
+def predict(colours: Floats, groups: Sequence[str], patients: Sequence[Hashable]) -> Prediction | None:
+    """Measure how well (slides, d) colours predict the group, such as the centre, of unseen patients' slides.
+
+    Groups with fewer than `MIN_PATIENTS` are left out. Return None if that leaves fewer than two groups.
+    """
+    sizes = Counter(group for group, _ in set(zip(groups, patients, strict=True)))
+    kept = [i for i, group in enumerate(groups) if sizes[group] >= MIN_PATIENTS]
+    group, patient = _factorize([groups[i] for i in kept]), _factorize([patients[i] for i in kept])
+    if not group.any():
+        return None
+    # A patient counts once in a group, however many slides they have there.
+    _, pair, slides = np.unique(patient * len(sizes) + group, return_inverse=True, return_counts=True)
+    weight = 1 / slides[pair]
+    accuracy = _cross_validate(partial(_discriminant, colours[kept], group, weight), group, patient, weight)
+    return Prediction(accuracy, int(patient.max()) + 1)
+
+
+def centre_accuracy(features: Floats, design: Design) -> Estimate:
+    """Measure how well (tiles, d) features predict the centre of unseen patients' tiles."""
+
+    def classify(held_out: Mask) -> Indices:
+        return probe(features, design.centre, held_out).argmax(axis=1)
+
+    return _cross_validate(classify, design.centre, design.patient, np.ones(len(features)))
+
+
+def robustness_index(features: Floats, design: Design) -> Estimate | None:
+    """Return PathoROB's A / (A + B), over each tile's nearest neighbours among other patients' tiles.
+
+    A counts the neighbours with the tile's label at another centre, and B those with another label at its
+    centre. Return None if the design allows only one of the two kinds.
+    """
+    patient, centre, label = design.patient, design.centre, design.label
+    combinations = np.unique(np.column_stack([centre, label]), axis=0)
+    if any(len(np.unique(column)) == len(combinations) for column in combinations.T):
+        return None
+    tile, neighbour = _neighbours(features, patient)
+    same_label, same_centre = label[tile] == label[neighbour], centre[tile] == centre[neighbour]
+
+    def count_pairs(wanted: Mask) -> Floats:
+        # Leaving out a patient removes a pair if either of its tiles is theirs.
+        ends = np.bincount(np.r_[tile[wanted], neighbour[wanted]], minlength=len(patient))
+        return design.jackknife_sum(ends) - wanted.sum()
+
+    biological, confounded = count_pairs(same_label & ~same_centre), count_pairs(same_centre & ~same_label)
+    index = _ratio(biological, biological + confounded)
+    return Estimate(index, design.centres) if np.isfinite(index).sum() > 2 else None
+
+
+def label_probabilities(features: Floats, design: Design) -> Floats:
+    """Return (tiles, labels) probabilities, each from a probe that was trained at the other centres."""
+    probabilities = np.empty((len(features), design.label.max() + 1))
+    for held_out in _masks(design.centre):
+        probabilities[held_out] = probe(features, design.label, held_out)
+    return probabilities
+
+
+def mean_auc(scores: Floats, design: Design) -> Estimate | None:
+    """Return the one-against-rest AUC of (tiles, labels) scores, averaged over labels and then centres.
+
+    A label counts at a centre if that centre has other labels too, and the other centres could teach it.
+    Return None if no label counts anywhere.
+    """
+    aucs = []
+    for centre in _masks(design.centre):
+        tested, taught = set(design.label[centre]), set(design.label[~centre])
+        if len(tested) > 1 and len(taught) > 1 and (shared := sorted(tested & taught)):
+            by_label = [_auc(scores[:, label], design.label == label, centre, design) for label in shared]
+            aucs.append(np.mean(by_label, axis=0))
+    return Estimate(np.mean(aucs, axis=0), design.centres) if aucs else None
 
 
 def standardised(features: Floats) -> Floats:
+    """Return (n, d) features with a mean of 0 and an SD of 1 in each column that is not constant."""
     centred = features - features.mean(axis=0, dtype=np.float64)
     return centred / np.maximum(centred.std(axis=0), 1e-6 * np.abs(features).max() + 1e-30)
 
 
-def centre_guessed(features: Floats, design: Design) -> Floats:
-    """The share of tiles whose centre a linear probe names, having seen only other patients.
+def probe(features: Floats, target: Indices, held_out: Mask) -> Floats:
+    """Return (held-out rows, classes) probabilities from a logistic regression on all other rows.
 
-    All centres weigh the same, so chance is one over their number.
+    Every class weighs the same. If the other rows have only one class, all probabilities are zero.
     """
-    centre, fold = design.centre, folds_by_patient(design.centre, design.patient)
-    right = np.empty(len(centre), bool)
-    for held in (fold == number for number in np.unique(fold)):
-        right[held] = probe(features, centre, held).argmax(axis=1) == centre[held]
-    return _mean([_ratio(design.sums(right & own), design.sums(own)) for own in _each(centre)])
-
-
-def robustness_index(features: Floats, design: Design) -> Floats | None:
-    """PathoROB's A / (A + B), over each tile's nearest neighbours by cosine among other patients' tiles.
-
-    A counts those with the tile's label at another centre, and B those with another label at its centre.
-    None if the tiles allow only one of the two.
-    """
-    patient, centre, label = design.patient, design.centre, design.label
-    cells = np.unique(np.column_stack([centre, label]), axis=0)
-    if any(len(np.unique(column)) == len(cells) for column in cells.T):
-        return None
-    tile, other = _neighbours(features, patient)
-    same_label, same_centre = label[tile] == label[other], centre[tile] == centre[other]
-
-    def pairs(wanted: Mask) -> Floats:
-        """Without a patient, a pair goes whichever end of it is theirs."""
-        ends = np.bincount(np.r_[tile[wanted], other[wanted]], minlength=len(patient))
-        return design.sums(ends) - wanted.sum()
-
-    biological, confounded = pairs(same_label & ~same_centre), pairs(same_centre & ~same_label)
-    index = _ratio(biological, biological + confounded)
-    return index if np.isfinite(index).sum() > 2 else None
-
-
-def left_out_scores(features: Floats, design: Design) -> Floats:
-    """(tiles, labels): what a linear probe says of each tile, having seen only the other centres."""
-    scores = np.empty((len(features), design.label.max() + 1))
-    for held in _each(design.centre):
-        scores[held] = probe(features, design.label, held)
-    return scores
-
-
-def mean_auc(scores: Floats, design: Design) -> Floats | None:
-    """Over the centres, of the mean AUC of each label against the rest. None if no centre can be judged.
-
-    A label counts at a centre that has other labels too, if the other centres can teach it.
-    """
-    aucs = []
-    for own in _each(design.centre):
-        here, taught = set(design.label[own]), set(design.label[~own])
-        if len(here) > 1 and len(taught) > 1 and (shared := sorted(here & taught)):
-            aucs.append(_mean([_auc(scores[:, n], design.label == n, own, design) for n in shared]))
-    return _mean(aucs) if aucs else None
-
-
-def probe(features: Floats, target: Indices, held: Mask) -> Floats:
-    """(held tiles, classes) probabilities, by logistic regression on the others. Classes weigh the same."""
     from sklearn.linear_model import LogisticRegression
 
-    scores, seen = np.zeros((held.sum(), target.max() + 1)), np.unique(target[~held])
+    probabilities, seen = np.zeros((held_out.sum(), target.max() + 1)), np.unique(target[~held_out])
     if len(seen) > 1:
-        model = LogisticRegression(C=1 / _PENALTY, class_weight="balanced", max_iter=2000)
-        scores[:, seen] = model.fit(features[~held], target[~held]).predict_proba(features[held])
-    return scores
+        model = LogisticRegression(C=1 / _L2_PENALTY, class_weight="balanced", max_iter=2000)
+        model.fit(features[~held_out], target[~held_out])
+        probabilities[:, seen] = model.predict_proba(features[held_out])
+    return probabilities
+
+
+def _cross_validate(
+    classify: Callable[[Mask], Indices], group: Indices, patient: Indices, weight: Floats
+) -> Estimate:
+    """Return a classifier's balanced accuracy on patients that it has not seen. Chance is 1 / groups.
+
+    `classify` is given a mask of the rows that are held out. It trains on the others, and returns its guess
+    of each held-out row's group. `weight` is how much each row counts within its group. The jackknife leaves
+    out a patient's guesses, and does not train the classifier again.
+    """
+    is_right = np.empty(len(group), bool)
+    for held_out in _masks(_folds(group, patient)):
+        is_right[held_out] = classify(held_out) == group[held_out]
+    right, total = np.bincount(group, weight * is_right), np.bincount(group, weight)
+    recall, groups = right / total, len(total)
+
+    # Leaving out a patient changes the recall of their own groups only, so no (patients, groups) array
+    # is needed.
+    pairs, pair = np.unique(patient * groups + group, return_inverse=True)
+    pair_patient, pair_group = np.divmod(pairs, groups)
+    right_without = right[pair_group] - np.bincount(pair, weight * is_right)
+    recall_without = _ratio(right_without, total[pair_group] - np.bincount(pair, weight), undefined=0.5)
+    shifts = np.bincount(pair_patient, recall_without - recall[pair_group]) / groups
+
+    # A jackknife sees no uncertainty in a group whose guesses are all right, even if that is only three.
+    min_margin = _MARGIN_PATIENTS / (groups * np.bincount(pair_group).min())
+    return Estimate(recall.mean() + np.r_[0, shifts], groups, min_margin)
+
+
+def _folds(group: Indices, patient: Indices) -> Indices:
+    """Return each row's fold. Patients are dealt out one group after another, which stratifies the folds."""
+    first_rows = np.unique(patient, return_index=True)[1]
+    turn = np.argsort(np.argsort(group[first_rows], kind="stable"))
+    return turn[patient] % _FOLDS
+
+
+def _discriminant(features: Floats, group: Indices, weight: Floats, held_out: Mask) -> Indices:
+    """Guess the groups of the held-out rows by linear discriminant analysis of the others.
+
+    The priors are equal, so the guess is the group whose mean is nearest by Mahalanobis distance.
+    """
+    training, weight = features[~held_out], weight[~held_out]
+    seen, group = np.unique(group[~held_out], return_inverse=True)
+    sums = np.column_stack([np.bincount(group, weight * column) for column in training.T])
+    means = sums / np.bincount(group, weight)[:, None]
+    offsets = training - means[group]
+    scatter = (offsets.T * weight) @ offsets
+    variance = np.trace(scatter) / len(scatter) / weight.sum() + _MIN_VARIANCE
+    slopes = np.linalg.solve(scatter + _PRIOR_PATIENTS * variance * np.eye(len(scatter)), means.T)
+    intercepts = np.sum(means.T * slopes, axis=0) / 2
+    batches = np.array_split(features[held_out], held_out.sum() // _SLIDES_AT_ONCE + 1)
+    return seen[np.concatenate([(batch @ slopes - intercepts).argmax(axis=1) for batch in batches])]
 
 
 def _neighbours(features: Floats, patient: Indices) -> tuple[Indices, Indices]:
-    """Pairs of a tile and one of its neighbours."""
+    """Return two arrays of rows, which pair each tile with its nearest by cosine among other patients'."""
     units = (features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-30)).astype(np.float32)
-    count, nearest = min(NEIGHBOURS, len(units) - np.bincount(patient).max()), []
-    for start in range(0, len(units), _QUERIES):
-        queries = slice(start, start + _QUERIES)
+    count, nearest = min(_NEIGHBOURS, len(units) - np.bincount(patient).max()), []
+    for start in range(0, len(units), _TILES_AT_ONCE):
+        queries = slice(start, start + _TILES_AT_ONCE)
         distance = np.where(patient[queries, None] == patient, np.inf, -units[queries] @ units.T)
         nearest.append(np.argpartition(distance, count - 1, axis=1)[:, :count].flatten())
     return np.arange(len(units)).repeat(count), np.concatenate(nearest)
 
 
 def _auc(score: Floats, is_positive: Mask, among: Mask, design: Design) -> Floats:
+    """Return the jackknife of the AUC of the tiles `among`. It is 0.5 wherever only one class is left."""
+    from scipy.stats import rankdata
+
     positive, negative = is_positive & among, ~is_positive & among
 
-    def wins(kept: Mask) -> float:
-        ranks, count = stats.rankdata(score[kept]), positive[kept].sum()
+    def mann_whitney_u(kept: Mask) -> float:
+        ranks, count = rankdata(score[kept]), positive[kept].sum()
         return ranks[positive[kept]].sum() - count * (count + 1) / 2
 
-    won = np.full(design.patient.max() + 2, wins(among))
+    wins = np.full(design.patient.max() + 2, mann_whitney_u(among))
     for patient in np.unique(design.patient[among]):
-        won[1 + patient] = wins(among & (design.patient != patient))
-    return _ratio(won, design.sums(positive) * design.sums(negative))
+        wins[1 + patient] = mann_whitney_u(among & (design.patient != patient))
+    return _ratio(wins, design.jackknife_sum(positive) * design.jackknife_sum(negative), undefined=0.5)
 
 
-def _each(numbers: Indices) -> list[Mask]:
+def _factorize(names: Sequence[Hashable]) -> Indices:
+    """Return a number from 0 for each name, in the order in which the names first appear."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(name, len(numbers)) for name in names], np.intp)
+
+
+def _masks(numbers: Indices) -> list[Mask]:
+    """Return a mask of the rows that have each distinct number."""
     return [numbers == number for number in np.unique(numbers)]
 
 
-def _ratio(part: Floats, whole: Floats) -> Floats:
-    return np.divide(part, whole, out=np.full(len(whole), np.nan), where=whole > 0)
-
-
-def _mean(jackknives: list[Floats]) -> Floats:
-    """A term that cannot do without some patient is, for that patient, as uncertain as a coin."""
-    return np.nan_to_num(jackknives, nan=0.5).mean(axis=0)
+def _ratio(part: Floats, whole: Floats, undefined: float = np.nan) -> Floats:
+    return np.divide(part, whole, out=np.full(len(whole), undefined), where=whole > 0)

@@ -1,10 +1,8 @@
-"""The usable slides, as arrays, and their statistics by centre or by label.
+"""The statistics in the report, computed from the rows of slides.parquet without reading storage.
 
-Where each slide stands, and the lists of those that call for a look.
-
-Every centre, even one with no usable slide, ranked by how far its colour lies from the rest.
-
-Which few slides to show. Only the table is consulted, never storage.
+A `Group` holds some usable slides as arrays, and a `Grouping` splits all of them by centre or by label.
+`ranked_centres` and `problem_lists` also cover the slides that are not usable. `typical_slides` chooses the
+few slides that are pictured.
 """
 
 from collections import Counter, defaultdict
@@ -22,10 +20,13 @@ from stainops.stains.vectors import angle, unit
 from stainops.store.tables import CentreRow, SlideRow
 
 T = TypeVar("T")
-Key = Literal["centre", "label"]
+GroupBy = Literal["centre", "label"]
+Status = Literal["usable", "held", "rejected", "failed"]
 
 
-class Change(NamedTuple, Generic[T]):
+class BeforeAfter(NamedTuple, Generic[T]):
+    """A pair of values: one before normalisation, and one after."""
+
     before: T
     after: T
 
@@ -38,58 +39,58 @@ class Group:
     rows: list[SlideRow]
 
     @cached_property
-    def lab(self) -> Change[Floats]:
-        """(slide, 6): the mean of L, a and b over tissue, then their SDs."""
-        return Change(self._column("lab_before"), self._column("lab_after"))
+    def lab(self) -> BeforeAfter[Floats]:
+        """The (slides, 6) colours of the tissue: the means of L, a and b, and then their SDs."""
+        return BeforeAfter(self._column("lab_before"), self._column("lab_after"))
 
     @cached_property
-    def nmi(self) -> Change[Floats]:
-        return Change(self._column("nmi_before"), self._column("nmi_after"))
+    def nmi(self) -> BeforeAfter[Floats]:
+        return BeforeAfter(self._column("nmi_before"), self._column("nmi_after"))
 
     @cached_property
     def nmi_summary(self) -> CentreRow:
+        """The mean, SD and CV of the slides' NMI, as in centres.parquet."""
         return CentreRow.of(self.name, self.rows)
 
     @cached_property
-    def stains(self) -> Floats:
-        """(slide, 3, 2): each slide's haematoxylin and eosin vectors."""
-        return np.dstack([self._column("haematoxylin"), self._column("eosin")])
-
-    @cached_property
     def mean_stains(self) -> Matrix:
-        return unit(self.stains.mean(axis=0))
+        """The (3, 2) mean of the slides' stain matrices, with columns of unit length."""
+        return unit(np.dstack([self._column("haematoxylin"), self._column("eosin")]).mean(axis=0))
 
     @cached_property
-    def colour(self) -> Change[Floats]:
-        """The mean L, a and b."""
-        return Change(*(lab[:, :3].mean(axis=0) for lab in self.lab))
+    def colour(self) -> BeforeAfter[Floats]:
+        """The mean L, a and b over the group's slides."""
+        return BeforeAfter(*(lab[:, :3].mean(axis=0) for lab in self.lab))
 
     @property
-    def spread(self) -> Change[float]:
+    def spread(self) -> BeforeAfter[float]:
         """The mean ΔE of a slide from the group's mean colour."""
-        return Change(*(_mean_distance(lab[:, :3]) for lab in self.lab))
+        offsets = (lab[:, :3] - colour for lab, colour in zip(self.lab, self.colour, strict=True))
+        return BeforeAfter(*(float(np.linalg.norm(offset, axis=1).mean()) for offset in offsets))
 
     @cached_property
     def patients(self) -> list[Hashable]:
-        """Whose each slide is. A slide of no known patient counts as a patient of its own."""
+        """The patient of each slide. A slide whose patient is unknown counts as a patient of its own."""
         return [row.patient or (row.slide_id,) for row in self.rows]
 
     @property
-    def unknown_patients(self) -> int:
+    def slides_without_patient(self) -> int:
         return sum(not row.patient for row in self.rows)
 
     @cached_property
     def is_small(self) -> bool:
+        """Whether the group has too few patients to be included in a prediction."""
         return len(set(self.patients)) < MIN_PATIENTS
 
     def degrees_from(self, matrix: Matrix) -> Floats:
+        """Return the angles of the group's mean haematoxylin and eosin from those of a stain matrix."""
         return angle(self.mean_stains, matrix[:, :2])
 
-    def split(self, key: Key) -> list["Group"]:
-        """By name. Slides without a label are in no group of labels."""
+    def split(self, by: GroupBy) -> list["Group"]:
+        """Return a group for each centre or label, sorted by name. Unlabelled slides are in no label's."""
         members = defaultdict(list)
         for row in self.rows:
-            if (name := getattr(row, key)) is not None:
+            if (name := getattr(row, by)) is not None:
                 members[name].append(row)
         return [Group(name, members[name]) for name in sorted(members)]
 
@@ -99,53 +100,56 @@ class Group:
 
 @dataclass(frozen=True)
 class Grouping:
-    """The slides by centre or by label."""
+    """The usable slides split by centre or by label, and how well their colour predicts the group."""
 
-    key: Key
+    by: GroupBy
     groups: list[Group]
-    prediction: Change[Prediction] | None
-    """None if there are no two groups large enough to judge."""
+    prediction: BeforeAfter[Prediction] | None
+    """The accuracy of the colour probe, or None if fewer than two groups have enough patients."""
 
     @classmethod
-    def of(cls, slides: Group, key: Key) -> Self:
-        named = [i for i, row in enumerate(slides.rows) if getattr(row, key) is not None]
-        names, patients = [getattr(slides.rows[i], key) for i in named], [slides.patients[i] for i in named]
+    def of(cls, slides: Group, by: GroupBy) -> Self:
+        named = [i for i, row in enumerate(slides.rows) if getattr(row, by) is not None]
+        names, patients = [getattr(slides.rows[i], by) for i in named], [slides.patients[i] for i in named]
         before, after = (predict(lab[named], names, patients) for lab in slides.lab)
-        return cls(key, slides.split(key), Change(before, after) if before and after else None)
+        return cls(by, slides.split(by), BeforeAfter(before, after) if before and after else None)
 
     @property
-    def slides(self) -> int:
+    def slide_count(self) -> int:
         return sum(len(group.rows) for group in self.groups)
 
     @property
-    def gap(self) -> Change[float] | None:
-        """The root mean square ΔE between the mean colours of two groups, of those large enough to judge."""
+    def gap(self) -> BeforeAfter[float] | None:
+        """The RMS ΔE between the mean colours of two groups, or None if fewer than two are large enough."""
         colours = np.array([group.colour for group in self.groups if not group.is_small])
         if len(colours) < 2:
             return None
-        return Change(*np.sqrt(2 * colours.var(axis=0, ddof=1).sum(axis=-1)).tolist())
+        return BeforeAfter(*np.sqrt(2 * colours.var(axis=0, ddof=1).sum(axis=-1)).tolist())
 
     def largest(self, count: int) -> list[Group]:
-        """Still by name."""
+        """Return the `count` groups with the most slides, sorted by name."""
         chosen = set(sorted(self.groups, key=lambda group: -len(group.rows))[:count])
         return [group for group in self.groups if group in chosen]
 
 
-def usable_slides(rows: Iterable[SlideRow]) -> Group | None:
-    usable = [row for row in rows if row.usable]
-    return Group("All slides", usable) if usable else None
+@dataclass(frozen=True)
+class Centre:
+    """A row of the report's ranking of centres. The centre need not have a usable slide."""
 
+    name: str
+    counts: Counter[Status]
+    usable: Group | None
+    distance: BeforeAfter[float] | None
+    """The ΔE between the mean colours of its usable slides and of all others, or None if either is empty."""
 
-def _mean_distance(points: Floats) -> float:
-    return float(np.linalg.norm(points - points.mean(axis=0), axis=1).mean())
-
-
-Standing = Literal["usable", "held", "rejected", "failed"]
+    @property
+    def all_failed(self) -> bool:
+        return self.counts["failed"] == self.counts.total()
 
 
 @dataclass(frozen=True)
-class Concern:
-    """All the slides of one kind: failed, rejected, held, or usable but flagged."""
+class ProblemList:
+    """All the slides with one kind of problem: failed, rejected, held, or usable but flagged."""
 
     kind: str
     rows: list[SlideRow]
@@ -155,91 +159,87 @@ class Concern:
         """Each reason or flag with its number of slides, commonest first."""
         if self.kind == "flagged":
             return Counter(flag for row in self.rows for flag in row.flags).most_common()
-        return Counter(why(row) or "" for row in self.rows).most_common()
+        return Counter(why_unusable(row) or "" for row in self.rows).most_common()
 
 
-def standing(row: SlideRow) -> Standing:
+def usable_slides(rows: Iterable[SlideRow]) -> Group | None:
+    """Return all usable slides as one group, or None if there are none."""
+    usable = [row for row in rows if row.usable]
+    return Group("All slides", usable) if usable else None
+
+
+def shown_status(row: SlideRow) -> Status:
+    """Return a slide's status as the report shows it, where "done" is split into "usable" and "held"."""
     if row.status != "done":
         return row.status
     return "usable" if row.usable else "held"
 
 
-def why(row: SlideRow) -> str | None:
-    """What keeps a slide from being usable."""
+def why_unusable(row: SlideRow) -> str | None:
     return row.held if row.status == "done" else row.reason
 
 
-def concerns(rows: Sequence[SlideRow]) -> list[Concern]:
-    return [
-        *(Concern(kind, [r for r in rows if standing(r) == kind]) for kind in ("failed", "rejected", "held")),
-        Concern("flagged", [row for row in rows if standing(row) == "usable" and row.flags]),
-    ]
-
-
-@dataclass(frozen=True)
-class Centre:
-    name: str
-    counts: Counter[Standing]
-    usable: Group | None
-    distance: Change[float] | None
-    """The ΔE between the mean colour of its usable slides and that of all others, if there are both."""
-
-    @property
-    def has_failed(self) -> bool:
-        return self.counts["failed"] == self.counts.total()
+def problem_lists(rows: Sequence[SlideRow]) -> list[ProblemList]:
+    """Return the lists of failed, rejected, held and flagged slides, leaving out those that are empty."""
+    lists = {kind: ProblemList(kind, []) for kind in ("failed", "rejected", "held", "flagged")}
+    for row in rows:
+        if (status := shown_status(row)) != "usable" or row.flags:
+            lists["flagged" if status == "usable" else status].rows.append(row)
+    return [problems for problems in lists.values() if problems.rows]
 
 
 def ranked_centres(rows: Sequence[SlideRow]) -> list[Centre]:
-    """Those with no usable slide first, and then the furthest from the rest after normalisation."""
-    counts: dict[str, Counter[Standing]] = defaultdict(Counter)
+    """Return all centres: first any with no usable slide, then by falling distance after normalisation."""
+    counts: dict[str, Counter[Status]] = defaultdict(Counter)
     for row in rows:
-        counts[row.centre][standing(row)] += 1
+        counts[row.centre][shown_status(row)] += 1
     slides = usable_slides(rows)
     groups = {group.name: group for group in slides.split("centre")} if slides else {}
-    distances = {name: _from_the_rest(group, slides) for name, group in groups.items() if slides}
+    distances = {name: _distance_from_rest(group, slides) for name, group in groups.items() if slides}
     centres = [Centre(name, counts[name], groups.get(name), distances.get(name)) for name in sorted(counts)]
     return sorted(centres, key=lambda c: (c.usable is not None, -c.distance.after if c.distance else 0))
 
 
-def _from_the_rest(centre: Group, slides: Group) -> Change[float] | None:
-    others = 1 - len(centre.rows) / len(slides.rows)
-    if not others:
-        return None
-    # The mean of all slides lies between the centre's and the rest's, at the others' share of the way.
-    offsets = np.subtract(centre.colour, slides.colour) / others
-    return Change(*np.linalg.norm(offsets, axis=1).tolist())
-
-
-def evenly(items: Sequence[T], count: int) -> list[T]:
-    """At most `count` items, from the first to the last."""
-    return [items[i] for i in np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)]
-
-
 def typical_slides(groups: Sequence[Group], count: int) -> list[SlideRow]:
-    """The most typical slide of each group, then the next of each, up to `count`.
+    """Return up to `count` slides: the most typical of each group, then the next of each, and so on.
 
-    Of too many groups, the choice runs from the darkest to the palest. It never looks at the result.
+    If there are more groups than `count`, they are taken at even steps from the darkest to the palest.
+    Only the colours before normalisation are used, so that good results are not cherry-picked.
     """
-    chosen = evenly(sorted(groups, key=lambda group: group.colour.before[0]), count)
-    chosen.sort(key=lambda group: group.name)
+    by_lightness = sorted(groups, key=lambda group: group.colour.before[0])
+    steps = np.linspace(0, len(groups) - 1, min(count, len(groups))).round().astype(int)
+    chosen = sorted((by_lightness[i] for i in steps), key=lambda group: group.name)
     labels = Counter(row.label for group in chosen for row in group.rows)
     turns = zip_longest(*(_typical_first(group, labels)[:count] for group in chosen))
     return [row for row in chain.from_iterable(turns) if row][:count]
 
 
 def oddest_first(groups: Sequence[Group]) -> list[Group]:
-    """By how far their normalised NMI is from the median group's. Those too small to judge come last."""
-    usual = np.median([group.nmi.after.mean() for group in groups])
-    return sorted(groups, key=lambda group: (group.is_small, -abs(group.nmi.after.mean() - usual)))
+    """Sort groups by how far their NMI after normalisation is from the median group's, small groups last."""
+    median = np.median([group.nmi.after.mean() for group in groups])
+    return sorted(groups, key=lambda group: (group.is_small, -abs(group.nmi.after.mean() - median)))
+
+
+def distances_from_median(lab: Floats) -> Floats:
+    """Return each slide's ΔE from the median colour, given the (slides, 6) colours of `Group.lab`."""
+    return np.linalg.norm(lab[:, :3] - np.median(lab[:, :3], axis=0), axis=1)
+
+
+def _distance_from_rest(centre: Group, slides: Group) -> BeforeAfter[float] | None:
+    share_of_rest = 1 - len(centre.rows) / len(slides.rows)
+    if not share_of_rest:
+        return None
+    # The mean of all slides lies on the line from the centre's mean to the rest's, at this share of the way.
+    offsets = np.subtract(centre.colour, slides.colour) / share_of_rest
+    return BeforeAfter(*np.linalg.norm(offsets, axis=1).tolist())
 
 
 def _typical_first(group: Group, labels: Counter[str | None]) -> list[SlideRow]:
-    """Unflagged slides of the commonest label lead, so that like is shown beside like."""
+    """Sort a group's slides: unflagged first, then by how common their label is, then by typical colour.
+
+    Preferring the commonest label makes the pictures of different centres show like tissue.
+    """
     flagged = [bool(row.flags) for row in group.rows]
     rarity = [-labels[row.label] for row in group.rows]
-    return [group.rows[i] for i in np.lexsort(np.array([from_median(group.lab.before), rarity, flagged]))]
-
-
-def from_median(lab: Floats) -> Floats:
-    """Each slide's ΔE from the median slide."""
-    return np.linalg.norm(lab[:, :3] - np.median(lab[:, :3], axis=0), axis=1)
+    order = np.lexsort(np.array([distances_from_median(group.lab.before), rarity, flagged]))
+    return [group.rows[i] for i in order]

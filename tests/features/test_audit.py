@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import stainops
 from stainops.cli import app
 from stainops.errors import SetupError
-from stainops.features.audit import TileSample, compared
+from stainops.features.audit import compare_features, draw_sample
 from stainops.report import probes
 from stainops.report.audit import Audit
 from stainops.store.dataset import Dataset
@@ -24,14 +24,14 @@ DESIGN = probes.Design(PATIENT, PATIENT % 3, np.arange(len(PATIENT)) % 2)
 
 
 def features(rng, centre=0.0, label=0.0):
-    """Noise of the tile and of the patient, and as much of the centre and the label as asked for."""
+    """Return features with noise by tile and by patient, and centre and label effects of the given sizes."""
     noise = rng.normal(size=(len(PATIENT), 6)) + rng.normal(size=(36, 6))[PATIENT] / 2
     return noise + centre * np.eye(6)[DESIGN.centre] + label * np.eye(6)[4 + DESIGN.label]
 
 
-def judged(raw, normalized, design=DESIGN):
-    said = dict.fromkeys(["encoder", "revision", "index", "made"], "")
-    return Audit(**said, seed=0, notices=[], **compared(raw, normalized, design))
+def audit_of(raw, normalized, design=DESIGN):
+    blanks = dict.fromkeys(["encoder", "revision", "index", "made"], "")
+    return Audit(**blanks, seed=0, notices=[], **compare_features(raw, normalized, design))
 
 
 def test_the_robustness_index_is_as_published_and_its_jackknife_drops_a_patients_pairs():
@@ -49,7 +49,9 @@ def test_the_robustness_index_is_as_published_and_its_jackknife_drops_a_patients
         )
         return same[True, False] / (same[True, False] + same[False, True])
 
-    np.testing.assert_allclose(probes.robustness_index(x, DESIGN)[:4], [index(p) for p in (None, 0, 1, 2)])
+    np.testing.assert_allclose(
+        probes.robustness_index(x, DESIGN).jackknife[:4], [index(p) for p in (None, 0, 1, 2)]
+    )
 
 
 def test_the_auc_is_the_mean_of_the_centres_with_and_without_a_patient():
@@ -57,23 +59,27 @@ def test_the_auc_is_the_mean_of_the_centres_with_and_without_a_patient():
 
     def auc(kept):
         return np.mean(
-            [roc_auc_score(DESIGN.label[own], score[own]) for own in kept & (DESIGN.centre == np.c_[:3])]
+            [
+                roc_auc_score(DESIGN.label[centre], score[centre])
+                for centre in kept & (DESIGN.centre == np.c_[:3])
+            ]
         )
 
-    jackknife = probes.mean_auc(np.column_stack([-score, score]), DESIGN)
+    jackknife = probes.mean_auc(np.column_stack([-score, score]), DESIGN).jackknife
     np.testing.assert_allclose(jackknife[[0, 6]], [auc(PATIENT >= 0), auc(PATIENT != 5)])
 
 
 def test_intervals_cover_the_truth_though_a_patients_tiles_are_alike():
     rng = np.random.default_rng(0)
     draws = (rng.random(36)[PATIENT] < 0.5 for _ in range(2000))
-    scores = [DESIGN.interval(DESIGN.sums(right) / DESIGN.sums(PATIENT >= 0)) for right in draws]
+    tiles = DESIGN.jackknife_sum(PATIENT >= 0)
+    scores = [probes.Estimate(DESIGN.jackknife_sum(right) / tiles, 3).score() for right in draws]
     assert 0.92 < np.mean([score.low <= 0.5 <= score.high for score in scores]) < 0.99
 
 
 def test_a_patient_that_is_easy_to_recognise_gives_away_no_centre():
     fingerprints = np.random.default_rng(0).normal(size=(36, 100))[PATIENT]
-    assert not judged(fingerprints, fingerprints).shows_centre
+    assert not audit_of(fingerprints, fingerprints).shows_centre
 
 
 @pytest.mark.parametrize(
@@ -88,7 +94,7 @@ def test_a_patient_that_is_easy_to_recognise_gives_away_no_centre():
 )
 def test_the_verdict(raw, normalized, verdict):
     both = (features(np.random.default_rng(0), **amounts) for amounts in (raw, normalized))
-    assert judged(*both).verdict == verdict
+    assert audit_of(*both).verdict == verdict
 
 
 def test_nothing_is_found_when_the_centres_are_shuffled():
@@ -96,14 +102,14 @@ def test_nothing_is_found_when_the_centres_are_shuffled():
     rng, effects = np.random.default_rng(1), []
     for _ in range(10):
         shuffled = probes.Design(PATIENT, rng.permutation(np.arange(36) % 3)[PATIENT], DESIGN.label)
-        audit = judged(raw, normalized, shuffled)
+        audit = audit_of(raw, normalized, shuffled)
         effects += [audit.centre_guessed.effect, audit.robustness.effect]
     assert set(effects) == {"no difference"}
 
 
 def test_where_each_centre_has_a_label_of_its_own_only_the_centre_is_judged():
     x = features(np.random.default_rng(0), centre=4)
-    audit = judged(x, x, probes.Design(PATIENT, DESIGN.centre, DESIGN.centre))
+    audit = audit_of(x, x, probes.Design(PATIENT, DESIGN.centre, DESIGN.centre))
     assert (audit.shows_centre, audit.robustness, audit.label_auc) == (True, None, None)
 
 
@@ -112,7 +118,7 @@ def test_where_each_centre_has_a_label_of_its_own_only_the_centre_is_judged():
 def test_the_sample_is_balanced_and_spread_over_patients(cohort, seed, most):
     index = pd.read_parquet(cohort / "dest/tiles.parquet").sample(frac=0.9, random_state=seed).sort_index()
     index["label"] = np.random.default_rng(seed).choice(["a", "b"], len(index), p=[0.6, 0.4])
-    tiles = TileSample.draw(Dataset.open(cohort / "dest"), IndexReader(index), most, seed).tiles
+    tiles = draw_sample(Dataset.open(cohort / "dest"), IndexReader(index), most, seed)
     rows = index.iloc[tiles["row"]]
     assert tiles["row"].is_unique
     assert (
@@ -148,4 +154,4 @@ def test_without_labels_only_the_centre_is_guessed(dest, encoders):
 def test_one_centre_cannot_be_audited(cohort):
     index = pd.read_parquet(cohort / "dest/tiles.parquet").query("slide_id < 'centre-b/slide4'")
     with pytest.raises(SetupError, match="two centres with 2 patients each, and the index has 1"):
-        TileSample.draw(Dataset.open(cohort / "dest"), IndexReader(index), 100, 0)
+        draw_sample(Dataset.open(cohort / "dest"), IndexReader(index), 100, 0)

@@ -37,7 +37,7 @@ def put(path, rgb):
 
 
 def compare(*arguments):
-    """The printed table, by method and heading, and all that was said."""
+    """Run the command. Return its tables by method and heading, and all of its output."""
     result = CliRunner().invoke(app, ["compare", *map(str, arguments)], catch_exceptions=False)
     table = defaultdict(dict)
     for name, *cells in filter(None, map(str.split, result.stdout.splitlines())):
@@ -53,11 +53,11 @@ def test_methods_are_scored_and_drawn_and_bad_slides_are_named(tmp_path):
         put(source / centre / "é [1].png", field(centre))
     put(source / "blank.png", np.full((300, 300, 3), 250, np.uint8))
     (source / "empty.svs").touch()
-    table, said = compare(source, "--sheet", sheet)
+    table, output = compare(source, "--sheet", sheet)
 
-    assert "4 of 6 slides" in said
-    assert "Left out blank.png: blank" in said
-    assert "Left out empty.svs: the file is empty" in said
+    assert "4 of 6 slides" in output
+    assert "Left out blank.png: blank" in output
+    assert "Left out empty.svs: the file is empty" in output
     assert list(table) == [name for name in NAMES if name != "structures"]
     nmis = [nmi(image[image.mean(axis=-1) < 225]) for image in map(field, CENTRES)]
     assert float(table["none"]["NMI CV"]) == pytest.approx(np.std(nmis) / np.mean(nmis), rel=0.25)

@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 
 from stainops.report import findings
-from stainops.report.probes import Prediction, Score
-from stainops.report.statistics import Change, Grouping, ranked_centres, usable_slides
+from stainops.report.probes import Estimate, Prediction
+from stainops.report.statistics import BeforeAfter, Grouping, ranked_centres, usable_slides
 from tests.support.slide_rows import made_up_rows, slide_row
 
 
@@ -90,16 +91,21 @@ def test_what_is_said_of_labels_follows_the_true_effect(effect, tone, words):
     assert words in finding.text
 
 
-def scored(before, after, groups):
-    return Grouping("centre", [], Change(*(Prediction(Score(*s), groups, 16) for s in (before, after))))
+def scored(before, after, error, groups):
+    """Return a grouping with two independent accuracies, each with the given standard error."""
+    patients = 4 * groups
+    offsets = error / np.sqrt(patients - 1) * np.tile([[1, 1, -1, -1], [1, -1, 1, -1]], groups)
+    jackknives = np.c_[[before, after]] + np.c_[[0, 0], offsets]
+    predictions = (Prediction(Estimate(jackknife, groups), patients) for jackknife in jackknives)
+    return Grouping("centre", [], BeforeAfter(*predictions))
 
 
 @pytest.mark.parametrize("about", [findings.about_centres, findings.about_labels])
 def test_slipping_under_significance_is_not_taken_for_a_fall(about):
-    finding = about(scored((0.53, 0.30, 0.75), (0.42, 0.21, 0.66), groups=4))
+    finding = about(scored(0.53, 0.42, error=0.1, groups=4))
     assert finding.tone == "neutral"
     assert "Too few patients" in finding.text
 
 
 def test_a_trace_that_only_a_huge_cohort_shows_is_a_good_result():
-    assert findings.about_centres(scored((0.54, 0.53, 0.55), (0.007, 0.006, 0.008), 400)).tone == "good"
+    assert findings.about_centres(scored(0.54, 0.007, error=0.0005, groups=400)).tone == "good"

@@ -94,7 +94,7 @@ def test_slides_are_found_by_name_centre_flag_and_status(show, scratch_dataset):
     page.click("#relatives a")
     assert "12.5%" in page.inner_text("#flags")
     assert page.locator("#relatives li").all_inner_texts() == [
-        "The same glass as Zürich/2.svs",
+        "The same physical slide as Zürich/2.svs",
         "It has a duplicate, york/1.svs",
     ]
 

@@ -17,7 +17,7 @@ def drawn(dataset):
 
 
 def panel_colours(picture):
-    """(before or after, left or right, RGB) of a picture of two centres."""
+    """Return the mean colours in a picture of two centres, as (before or after, left or right, RGB)."""
     return np.array(
         [[picture[y : y + 200, x : x + 400].mean(axis=(0, 1)) for x in (160, 700)] for y in (100, 410)]
     )
@@ -49,9 +49,9 @@ def test_any_centres_give_a_picture_even_with_nothing_to_read(two_centres, centr
     assert np.asarray(picture)[:, -15:].min() == 255  # no name runs off the edge
 
 
-def test_a_preview_shows_one_patch_twice_in_tens_of_kilobytes(two_centres):
+def test_a_preview_shows_one_tile_twice_in_tens_of_kilobytes(two_centres):
     ledger = two_centres.ledger.slide(two_centres.record("centre-b/slide.tiff").key)
-    before, after = (np.asarray(patch.convert("L")).ravel() for patch in typical_tile(ledger))
+    before, after = (np.asarray(tile.convert("L")).ravel() for tile in typical_tile(ledger))
     assert np.corrcoef(before, after)[0, 1] > 0.9
     assert after.mean() > before.mean() + 10
     assert sum(path.stat().st_size for path in Path(ledger.path).iterdir()) < 400_000

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from statistics import NormalDist
 
 import numpy as np
@@ -5,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stainops.report.probes import predict
+from stainops.report.probes import _cross_validate, predict
 
 
 def noise(slides, seed=0):
@@ -24,7 +26,7 @@ def test_the_score_is_the_best_that_two_normal_distributions_allow(distance):
     assert score.value == pytest.approx(NormalDist().cdf(distance / 2), abs=0.025)
 
 
-@pytest.mark.parametrize("sizes", [(3, 3, 3, 3), (10, 10), (60, 6, 3)])
+@pytest.mark.parametrize("sizes", [(3, 3), (3, 3, 3, 3), (10, 10), (60, 6, 3)])
 def test_colour_without_signal_scores_chance_and_is_seldom_said_to_beat_it(sizes):
     groups = np.repeat(range(len(sizes)), sizes).tolist()
     trials = [predict(noise(len(groups), seed), groups, range(len(groups))) for seed in range(150)]
@@ -40,7 +42,7 @@ def test_nothing_leaks_through_slides_of_the_same_patient():
     assert by_patient.patients == 120
     assert by_patient.score.value < 0.07
     assert not by_patient.beats_chance
-    assert predict(colours, groups, range(1200)).score.value > 0.15  # the leak is there to be had
+    assert predict(colours, groups, range(1200)).score.value > 0.15  # Folds by slide do leak.
 
 
 def test_a_patient_in_two_groups_is_held_out_of_both():
@@ -59,16 +61,34 @@ def test_more_copies_of_a_patients_slide_change_nothing(copies, seed):
     assert vars(often.score) == pytest.approx(vars(once.score))
 
 
-def test_the_interval_is_wilsons():
-    groups = np.arange(20) % 2
-    score = predict(noise(20) + 100 * groups[:, None], groups.tolist(), range(20)).score
-    assert (score.low, score.value, score.high) == pytest.approx((20 / (20 + 1.96**2), 1, 1))
+@pytest.mark.parametrize(("sizes", "low"), [((3, 3), 2 / 3), ((60, 3), 2 / 3), ((10, 10), 0.9)])
+def test_a_perfect_score_is_uncertain_by_two_patients_of_the_smallest_group(sizes, low):
+    groups = np.repeat([0, 1], sizes)
+    score = predict(noise(len(groups)) + 100 * groups[:, None], groups.tolist(), range(len(groups))).score
+    assert (score.low, score.value, score.high) == pytest.approx((low, 1, 1))
+
+
+def test_the_jackknife_is_the_balanced_accuracy_without_each_patient():
+    rng = np.random.default_rng(0)
+    (group, guess), patient, weight = rng.integers(3, size=(2, 60)), np.arange(60) % 12, rng.random(60)
+
+    def accuracy(kept):
+        return np.mean([np.average(guess == g, weights=weight * kept * (group == g)) for g in range(3)])
+
+    estimate = _cross_validate(lambda held_out: guess[held_out], group, patient, weight)
+    np.testing.assert_allclose(estimate.jackknife, [accuracy(patient != p) for p in range(-1, 12)])
+
+
+def test_the_report_imports_nothing_that_only_the_audit_or_the_picture_needs():
+    code = "import sys, stainops.report.page; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"sklearn", "scipy.stats", "scipy.optimize", "stainops.report.picture"} & set(modules)
 
 
 def test_groups_of_few_patients_are_left_out_however_many_slides_they_have():
     groups, patients = [*"aaabbb", *"c" * 20], [*range(6), *[6, 7] * 10]
     prediction = predict(noise(26), groups, patients)
-    assert (prediction.groups, prediction.patients, prediction.chance) == (2, 6, 0.5)
+    assert (prediction.accuracy.groups, prediction.patients, prediction.chance) == (2, 6, 0.5)
     assert predict(noise(23), groups[3:], patients[3:]) is None
     assert predict(noise(0), [], []) is None
 

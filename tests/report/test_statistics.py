@@ -32,7 +32,7 @@ def test_slides_without_a_label_are_in_no_group_and_no_prediction():
     rows = [row.replace(label=None) if i % 4 == 0 else row for i, row in enumerate(made_up_rows(40, 2))]
     labels = Grouping.of(usable_slides(rows), "label")
     assert [group.name for group in labels.groups] == ["normal", "tumour"]
-    assert labels.slides == labels.prediction.after.patients == 30
+    assert labels.slide_count == labels.prediction.after.patients == 30
 
 
 def test_centres_are_ranked_by_their_distance_from_all_other_usable_slides():
@@ -47,7 +47,7 @@ def test_centres_are_ranked_by_their_distance_from_all_other_usable_slides():
         slide_row("x", "zero", status="failed"),
     ]
     lost, *ranked = ranked_centres(rows)
-    assert (lost.name, lost.distance, lost.has_failed) == ("zero", None, True)
+    assert (lost.name, lost.distance, lost.all_failed) == ("zero", None, True)
     assert [centre.name for centre in ranked] == ["far", "between", "near"]
     assert np.array([c.distance for c in ranked]) == pytest.approx(
         np.array([(22.5, 11), (22.5, 6.5), (30, 3)])

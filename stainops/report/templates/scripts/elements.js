@@ -1,10 +1,11 @@
-// What users wrote enters the page only as `textContent` or as an attribute's value, never as markup.
+// Small functions that find and build elements.
+// Text from the dataset enters the page only as `textContent` or as an attribute's value, never as markup.
 
 const $ = (selector, within = document) => within.querySelector(selector);
 const $$ = (selector, within = document) => [...within.querySelectorAll(selector)];
 const figure = number => number.toLocaleString("en");
-const counted = (count, noun) => `${figure(count)} ${noun}${count === 1 ? "" : "s"}`;
-const whereabouts = slide => [slide.centre, slide.label].filter(Boolean).join(" · ");
+const plural = (count, noun) => `${figure(count)} ${noun}${count === 1 ? "" : "s"}`;
+const centreAndLabel = slide => [slide.centre, slide.label].filter(Boolean).join(" · ");
 
 /** Put each text in the element that its selector finds. */
 function fill(element, texts) {
@@ -12,7 +13,8 @@ function fill(element, texts) {
   return element;
 }
 
-function filled(template, texts) {
+/** Return a copy of a <template> with its texts filled in. */
+function fromTemplate(template, texts) {
   return fill($(template).content.firstElementChild.cloneNode(true), texts);
 }
 
@@ -20,8 +22,8 @@ function pill(text, kind) {
   return Object.assign(document.createElement("span"), { className: `pill ${kind}`, textContent: text });
 }
 
-/** Lay some of a slide's pictures in a frame. One that is missing leaves the frame empty, which says so. */
-function show(frame, slide, ...kinds) {
+/** Stack some of a slide's pictures in a frame. If they are missing, CSS writes "no picture" in it. */
+function showPictures(frame, slide, ...kinds) {
   const images = (slide.folder ? kinds : []).map(kind => {
     const src = `${slide.folder}/${CATALOGUE.pictures[kind]}`;
     const image = Object.assign(new Image(), { loading: "lazy", className: kind, alt: "", src });

@@ -1,11 +1,11 @@
-// The slides that fit the filters, a page at a time, so that only a page's pictures are ever fetched.
+// The gallery shows the slides that match the filters. It draws one page at a time, to fetch few pictures.
 
 const PAGE = 30;
 const DOUBTFUL_FIRST = ["held", "failed", "rejected", "flagged", "usable", "decided"];
-const doubt = ({ decision, standing, flags }) =>
-  DOUBTFUL_FIRST.indexOf(decision ? "decided" : standing === "usable" && flags ? "flagged" : standing);
+const doubtRank = ({ decision, status, flags }) =>
+  DOUBTFUL_FIRST.indexOf(decision ? "decided" : status === "usable" && flags ? "flagged" : status);
 const byDistance = (a, b) => (b.distance ?? -1) - (a.distance ?? -1);
-const ORDERS = { doubt: (a, b) => doubt(a) - doubt(b) || byDistance(a, b), distance: byDistance, name: () => 0 };
+const ORDERS = { doubt: (a, b) => doubtRank(a) - doubtRank(b) || byDistance(a, b), distance: byDistance, name: () => 0 };
 
 class Gallery {
   found = [];
@@ -44,20 +44,21 @@ class Gallery {
 
   #search() {
     const { text, status, centre, flag, decision, order } = Object.fromEntries(new FormData(this.#filters));
-    const words = folded(text).split(/\s+/).filter(Boolean);
-    const fits = slide =>
-      (!status || slide.standing === status || slide[status]) &&
+    const words = foldText(text).split(/\s+/).filter(Boolean);
+    const matches = slide =>
+      // Besides the statuses, that menu offers "copyOf" and "rescanOf", which are fields of a slide.
+      (!status || slide.status === status || slide[status]) &&
       (!centre || slide.centre === centre) &&
       (!flag || slide.flags?.includes(flag)) &&
       (!decision || (decision === "marked" ? this.#marks.has(slide) : this.#marks.of(slide).decision === decision)) &&
       words.every(word => this.#textOf(slide).includes(word));
-    this.found = this.#slides.filter(fits).sort(ORDERS[order]);
+    this.found = this.#slides.filter(matches).sort(ORDERS[order]);
     this.#draw(0);
   }
 
   #textOf(slide) {
-    const textOf = ({ id, centre, label, standing, why, flags, note }) =>
-      folded([id, centre, label, standing, why, flags, note].join(" "));
+    const textOf = ({ id, centre, label, status, why, flags, note }) =>
+      foldText([id, centre, label, status, why, flags, note].join(" "));
     this.#texts ??= new Map(this.#slides.map(each => [each, textOf(each)]));
     return this.#texts.get(slide);
   }
@@ -71,7 +72,7 @@ class Gallery {
     this.#page = page;
     const count = this.found.length, first = page * PAGE, end = Math.min(first + PAGE, count);
     $("#cards").replaceChildren(...this.found.slice(first, end).map(card));
-    $("#found").textContent = count ? counted(count, "slide") : "No slide fits.";
+    $("#found").textContent = count ? plural(count, "slide") : "No slide fits.";
     $("#clear").hidden = count === this.#slides.length;
     $("#pages").hidden = count <= PAGE;
     $("#pages span").textContent = `${figure(first + 1)} to ${figure(end)} of ${figure(count)}`;
@@ -88,14 +89,14 @@ class Gallery {
 }
 
 function card(slide) {
-  const element = filled("#card", { ".name": slide.id, ".where": whereabouts(slide), ".why": slide.why });
+  const element = fromTemplate("#card", { ".name": slide.id, ".where": centreAndLabel(slide), ".why": slide.why });
   element.dataset.slide = slide.id;
-  $(".pills", element).append(pill(slide.standing, slide.standing), ...(slide.flags ?? []).map(flag => pill(flag, "flagged")));
-  show($(".picture", element), slide, "thumbnail");
+  $(".pills", element).append(pill(slide.status, slide.status), ...(slide.flags ?? []).map(flag => pill(flag, "flagged")));
+  showPictures($(".picture", element), slide, "thumbnail");
   return element;
 }
 
-/** Without case or accents. */
-function folded(text) {
+/** Return a text in lower case and without accents, for searching. */
+function foldText(text) {
   return text.normalize("NFD").replace(/\p{M}/gu, "").toLowerCase();
 }

@@ -1,4 +1,4 @@
-// One slide, large, with all that is known of it and the means to decide on it.
+// The viewer is a dialog that shows one slide's pictures and facts, with buttons to keep or exclude it.
 
 class Viewer {
   #slides;
@@ -18,12 +18,12 @@ class Viewer {
       button.addEventListener("click", () => marks.set(this.#slide, { decision: button.dataset.decision }));
     }
     for (const pair of $$(".wholes, .tiles")) pair.addEventListener("click", () => pair.classList.toggle("enlarged"));
-    addEventListener("keydown", event => this.#dialog.open && this.#press(event));
+    addEventListener("keydown", event => this.#dialog.open && this.#onKey(event));
     this.#dialog.addEventListener("close", () => onClose(this.#slide));
     marks.addEventListener("change", () => this.#dialog.open && this.#drawDecision());
   }
 
-  /** The arrows lead on through `queue`, if the slide is in it. */
+  /** Show a slide. If it is in `queue`, the arrow keys step through that list. */
   open(slide, queue) {
     this.#queue = queue.includes(slide) ? queue : [slide];
     this.#place = this.#queue.indexOf(slide);
@@ -42,7 +42,7 @@ class Viewer {
     this.#draw();
   }
 
-  #press(event) {
+  #onKey(event) {
     if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
     if (event.target === $("#note")) {
       if (!["Enter", "Escape"].includes(event.key)) return;
@@ -62,23 +62,23 @@ class Viewer {
     fill(this.#dialog, {
       "#viewed": slide.id,
       "#place": `${figure(this.#place + 1)} of ${figure(this.#queue.length)}`,
-      "#where": whereabouts(slide),
+      "#where": centreAndLabel(slide),
       "#why": slide.why,
       "#facts": facts(slide),
     });
     $("#back").disabled = this.#place === 0;
     $("#on").disabled = this.#place === this.#queue.length - 1;
-    $("#standing").replaceChildren(pill(slide.standing, slide.standing));
-    $("#flags").replaceChildren(...(slide.flags ?? []).map(flag => explained(flag, slide.amounts?.[flag])));
+    $("#status").replaceChildren(pill(slide.status, slide.status));
+    $("#flags").replaceChildren(...(slide.flags ?? []).map(flag => flagItem(flag, slide.amounts?.[flag])));
     $("#relatives").replaceChildren(...this.#relatives(slide));
     $("#note").value = this.#marks.of(slide).note;
     this.#drawDecision();
 
     this.#dialog.classList.toggle("unprocessed", !slide.size);
-    show($("#scanned"), slide, "thumbnail", "overlay");
+    showPictures($("#scanned"), slide, "thumbnail", "overlay");
     if (!slide.size) return;
-    show($("#normalized"), slide, "normalized");
-    for (const half of $$(".tiles .picture")) show(half, slide, "tiles");
+    showPictures($("#normalized"), slide, "normalized");
+    for (const half of $$(".tiles .picture")) showPictures(half, slide, "tiles");
   }
 
   #drawDecision() {
@@ -89,28 +89,28 @@ class Viewer {
   }
 
   #relatives(slide) {
-    const kinship = other => {
+    const relationship = other => {
       if (other.id === slide.copyOf) return "A duplicate of";
       if (other.copyOf === slide.id) return "It has a duplicate,";
-      return slide.glass && other.glass === slide.glass && other !== slide && "The same glass as";
+      return slide.rescanOf && other.rescanOf === slide.rescanOf && other !== slide && "The same physical slide as";
     };
-    return [...this.#slides.values()].filter(kinship).map(other => {
-      const item = filled("#relative", { span: kinship(other), bdi: other.id });
+    return [...this.#slides.values()].filter(relationship).map(other => {
+      const item = fromTemplate("#relative", { span: relationship(other), bdi: other.id });
       $("a", item).dataset.slide = other.id;
       return item;
     });
   }
 }
 
-function explained(flag, amount) {
-  return filled("#flag", { ".pill": flag, ".meaning": CATALOGUE.meanings[flag], ".amount": amount });
+function flagItem(flag, amount) {
+  return fromTemplate("#flag", { ".pill": flag, ".meaning": CATALOGUE.meanings[flag], ".amount": amount });
 }
 
-function facts({ size, mpp, distance, outlined }) {
+function facts({ size, mpp, distance, masksEdited }) {
   const sentences = [
     size && `${size.map(figure).join(" × ")} pixels${mpp ? ` of ${mpp} µm` : ""}.`,
     distance !== undefined && `Once normalised, its colour lies ${distance.toFixed(1)} from the typical slide's.`,
-    outlined && "Its masks have been edited.",
+    masksEdited && "Its masks have been edited.",
   ];
   return sentences.filter(Boolean).join(" ");
 }
