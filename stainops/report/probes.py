@@ -25,7 +25,7 @@ Indices = NDArray[np.intp]
 
 MIN_PATIENTS = 3  # With one patient held out, two are left to show how much the group varies.
 _FOLDS = 10
-_MARGIN_PATIENTS = 2  # An accuracy is uncertain by at least this many patients of the smallest group.
+_UNSEEN_PATIENTS = 4  # An accuracy's interval allows for this many more patients, all right or all wrong.
 _PRIOR_PATIENTS = 6  # The covariance is shrunk to a spherical one that weighs as much as this many patients.
 _MIN_VARIANCE = 1e-4  # in Lab units squared
 _SLIDES_AT_ONCE = 4096
@@ -51,15 +51,16 @@ class Estimate:
     """The (1 + patients,) values of the measure: with all patients, and then without each in turn."""
     groups: int
     """The number of centres or labels, each of which costs the interval a degree of freedom."""
-    min_margin: float = 0
-    """The least distance from the value to either end of the interval, before clipping."""
+    min_reach: float = 0
+    """The least share of the way from the value to 0, and to 1, that the interval covers."""
 
     def score(self, lowest: float = 0) -> Score:
         """Return the value with its Student's t interval, clipped to lie between `lowest` and 1."""
         value, replicates = self.jackknife[0], self.jackknife[1:][np.isfinite(self.jackknife[1:])]
         standard_error = np.sqrt((len(replicates) - 1) * replicates.var())
-        margin = max(stdtrit(max(len(replicates) - self.groups, 1), 0.975) * standard_error, self.min_margin)
-        return Score(float(value), float(max(value - margin, lowest)), float(min(value + margin, 1)))
+        margin = stdtrit(max(len(replicates) - self.groups, 1), 0.975) * standard_error
+        below, above = max(margin, self.min_reach * value), max(margin, self.min_reach * (1 - value))
+        return Score(float(value), float(max(value - below, lowest)), float(min(value + above, 1)))
 
     def change_from(self, before: "Estimate") -> Score:
         """Return the difference from another estimate on the same patients, with a paired interval."""
@@ -227,9 +228,12 @@ def _cross_validate(
     recall_without = _ratio(right_without, total[pair_group] - np.bincount(pair, weight), undefined=0.5)
     shifts = np.bincount(pair_patient, recall_without - recall[pair_group]) / groups
 
-    # A jackknife sees no uncertainty in a group whose guesses are all right, even if that is only three.
-    min_margin = _MARGIN_PATIENTS / (groups * np.bincount(pair_group).min())
-    return Estimate(recall.mean() + np.r_[0, shifts], groups, min_margin)
+    # A jackknife sees no uncertainty in a group whose guesses are all right, even if that is only three. The
+    # interval therefore has a least width, set by the number of patients in equal groups that would give the
+    # same precision.
+    effective_patients = groups**2 / np.sum(1 / np.bincount(pair_group))
+    min_reach = _UNSEEN_PATIENTS / (effective_patients + _UNSEEN_PATIENTS)
+    return Estimate(recall.mean() + np.r_[0, shifts], groups, min_reach)
 
 
 def _folds(group: Indices, patient: Indices) -> Indices:

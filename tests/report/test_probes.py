@@ -61,8 +61,8 @@ def test_more_copies_of_a_patients_slide_change_nothing(copies, seed):
     assert vars(often.score) == pytest.approx(vars(once.score))
 
 
-@pytest.mark.parametrize(("sizes", "low"), [((3, 3), 2 / 3), ((60, 3), 2 / 3), ((10, 10), 0.9)])
-def test_a_perfect_score_is_uncertain_by_two_patients_of_the_smallest_group(sizes, low):
+@pytest.mark.parametrize(("sizes", "low"), [((3, 3), 6 / 10), ((10, 10), 20 / 24), ((60, 3), 20 / 27)])
+def test_a_perfect_score_allows_for_four_more_patients_who_are_guessed_wrongly(sizes, low):
     groups = np.repeat([0, 1], sizes)
     score = predict(noise(len(groups)) + 100 * groups[:, None], groups.tolist(), range(len(groups))).score
     assert (score.low, score.value, score.high) == pytest.approx((low, 1, 1))
