@@ -61,6 +61,7 @@ def audit(
         UnreadableError: The tiles of a slide cannot be read or encoded.
 
     Example:
+        >>> _ = stainops.write_tiles("demo", size=56, stride=512)  # Small tiles keep this quick.
         >>> result = stainops.audit("demo", "facebook/dinov2-small", sample=16, engine="inline")
         >>> result.tiles, result.centres
         (16, 4)

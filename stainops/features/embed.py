@@ -81,10 +81,10 @@ def embed(
             work, or the folder holds other features or is being written by another process.
 
     Example:
-        >>> _ = stainops.write_tiles("demo", size=224, stride=4096)  # Few tiles keep this quick.
+        >>> _ = stainops.write_tiles("demo", size=56, stride=512)  # A few small tiles keep this quick.
         >>> result = stainops.embed("demo", "facebook/dinov2-small", engine="inline")
-        >>> result.folder.name, result.failures
-        ('dinov2-small', {})
+        >>> result.folder.name, result.written, result.failures
+        ('dinov2-small', 12, {})
     """
     options, dataset = EmbedOptions.checked(encoder=encoder, **values), Dataset.open(dest)
     require_extra("torch", "h5py")

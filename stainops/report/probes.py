@@ -299,5 +299,5 @@ def _masks(numbers: Indices) -> list[Mask]:
     return [numbers == number for number in np.unique(numbers)]
 
 
-def _ratio(part: Floats, whole: Floats, undefined: float = np.nan) -> Floats:
+def _ratio(part: NDArray[np.number], whole: NDArray[np.number], undefined: float = np.nan) -> Floats:
     return np.divide(part, whole, out=np.full(len(whole), undefined), where=whole > 0)
