@@ -20,7 +20,7 @@ from torch import nn
 
 
 class Attention(nn.Module):
-    """A slide is the weighted mean of its tiles, and the weights are learnt (Ilse et al. 2018)."""
+    """A classifier of the weighted mean of a slide's tiles, with learnt weights (Ilse et al. 2018)."""
 
     def __init__(self, features: int, classes: int) -> None:
         super().__init__()
@@ -29,6 +29,7 @@ class Attention(nn.Module):
         self.head = nn.Linear(128, classes)
 
     def forward(self, bag: torch.Tensor) -> torch.Tensor:
+        """Return the (1, classes) logits of one slide, from the (tiles, features) of its bag."""
         tiles = self.tile(bag)
         return self.head(self.weight(tiles).T @ tiles)
 
@@ -38,7 +39,8 @@ def read_bag(path: Path) -> torch.Tensor:
         return torch.from_numpy(file["features"][:])
 
 
-def trained(slides: pd.DataFrame, classes: int, epochs: int) -> Attention:
+def train(slides: pd.DataFrame, classes: int, epochs: int) -> Attention:
+    """Return a model trained on these slides, one at a time. Each row has a `bag` path and a `target`."""
     model = Attention(read_bag(slides["bag"].iloc[0]).shape[1], classes)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
     for epoch in range(epochs):
@@ -68,7 +70,7 @@ def main() -> None:
     torch.manual_seed(0)
     scores = torch.empty(len(slides), len(classes))
     for fold, test in slides.groupby("fold"):
-        model = trained(slides[slides["fold"] != fold], len(classes), options.epochs)
+        model = train(slides[slides["fold"] != fold], len(classes), options.epochs)
         with torch.no_grad():
             scores[test.index.tolist()] = torch.cat([model(read_bag(bag)) for bag in test["bag"]]).softmax(1)
     for number, label in enumerate(classes):

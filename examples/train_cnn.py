@@ -5,7 +5,7 @@
     python examples/train_cnn.py demo
 
 The demo's cohort is synthetic, so its figures show that the code works and say nothing of real tissue.
-Any dataset with patients and at least two labels will do. This needs torch, and raw RGB the sources.
+Any dataset with patients and at least two labels will do. It needs torch and, for raw RGB, the slides.
 """
 
 import argparse
@@ -34,7 +34,8 @@ def as_floats(image: np.ndarray) -> np.ndarray:
     return image / np.float32(255) if image.dtype == np.uint8 else image
 
 
-def trained(tiles: stainops.TileDataset, steps: int, workers: int) -> nn.Module:
+def train_model(tiles: stainops.TileDataset, steps: int, workers: int) -> nn.Module:
+    """Return a new network, trained on `steps` batches of random tiles."""
     model = network(len(tiles[0][0]), len(tiles.classes))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     sampler = RandomSampler(tiles, num_samples=steps * BATCH)
@@ -47,11 +48,14 @@ def trained(tiles: stainops.TileDataset, steps: int, workers: int) -> nn.Module:
 
 @torch.no_grad()
 def auc(model: nn.Module, tiles: stainops.TileDataset, workers: int) -> float:
-    """The mean, over the classes among the tiles, of the AUC of one against the rest."""
+    """Return the one-against-the-rest AUC, averaged over the classes that occur among the tiles."""
     batches = DataLoader(tiles, BATCH, num_workers=workers)
     scores = torch.cat([model(images).double().log_softmax(1) for images, _ in batches]).numpy()
-    sides = [(scores[tiles.labels == c, c], scores[tiles.labels != c, c]) for c in np.unique(tiles.labels)]
-    return float(np.mean([mannwhitneyu(own, rest).statistic / own.size / rest.size for own, rest in sides]))
+    aucs = []
+    for label in np.unique(tiles.labels):
+        positives, negatives = scores[tiles.labels == label, label], scores[tiles.labels != label, label]
+        aucs.append(mannwhitneyu(positives, negatives).statistic / positives.size / negatives.size)
+    return float(np.mean(aucs))
 
 
 def main() -> None:
@@ -77,7 +81,7 @@ def main() -> None:
         if len(np.unique(test.labels)) < 2:
             parser.error(f"{centre} has tiles of one label only; choose another with --hold-out")
         torch.manual_seed(options.seed)
-        score = auc(trained(train, options.steps, options.workers), test, options.workers)
+        score = auc(train_model(train, options.steps, options.workers), test, options.workers)
         print(f"{name:<15} AUC {score:.3f} on {len(test):,} tiles of {centre}, from {len(train):,} elsewhere")
 
 

@@ -1,11 +1,15 @@
-"""Choose and score one slide's tiles. The index and the `Preprocessor` both do it here.
+"""Cut whole slides into tiles, and score each tile.
 
-The tiles of a dataset of whole slides: a grid over each, at one scale for all.
+`Cutter` is the interface that the indexer uses, and `SlideCutter` implements it for whole slides. The work is
+done by `cut_slide`, which the `Preprocessor` calls too, so a new slide gets the tiles that it would have had
+in the index.
 
-A map of a slide's focus, measured once at a bounded number of places and kept for every later index.
+All scores but sharpness come from the slide's masks. Sharpness needs pixels, so it is measured on a limited
+number of chunks and cached for later indexes.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -29,62 +33,91 @@ from stainops.store.layout import CHUNK, Cell
 from stainops.store.masks import MaskFractions, read_masks
 from stainops.store.tables import SlideRow
 from stainops.tiles.grid import Grid, common_scale, level_for
-from stainops.tiles.index import SCHEMA, within
+from stainops.tiles.index import SCHEMA, limits_filter
 from stainops.tiles.options import TileOptions, Tiling
 from stainops.tiles.targets import Target
 
-_DECIMALS = 3  # of a score: more would only make the file larger
+_DECIMALS = 3  # Scores are rounded, because more digits would only make the file larger.
+_MIN_CHUNK_TISSUE = 0.05  # Sharpness means nothing in a chunk with a smaller share of tissue.
+_MIN_CHUNK_SIDE = 32
 
 
-def cut(
-    slide: SourcePixels, shares: MaskFractions, tiling: Tiling, focus_file: Location | None = None
+class Cutter(ABC):
+    """The interface through which the indexer gets each slide's tiles, whatever the kind of dataset.
+
+    A cutter is built from the dataset, its usable slides and the user's options.
+    """
+
+    options: TileOptions
+    """The options in effect, including the size and scale that the cutter chose."""
+    schema: pa.Schema = SCHEMA
+    """The columns of the index."""
+    target_variants: Sequence[SlideRow] = ()
+    """Copies of a slide's row, one for each target value that its tiles have independently of the slide.
+
+    They help to tell the kind of the target and to balance the splits.
+    """
+
+    @abstractmethod
+    def cut(self, slide: SlidePixels, target: Target) -> tuple[pa.Table, int]:
+        """Return a slide's tiles, and their side in level-0 pixels. Several threads may call this at once.
+
+        The table has only those columns of the index that vary from tile to tile.
+        """
+
+
+class SlideCutter(Cutter):
+    """The cutter for a dataset of whole slides. It lays a grid over each slide, at one scale for all."""
+
+    def __init__(self, dataset: Dataset, usable: Sequence[SlideRow], options: TileOptions) -> None:
+        self._ledger, self._requested = dataset.ledger, options
+        self.options = options.replace(mpp=options.mpp or _choose_scale(usable))
+
+    def cut(self, slide: SlidePixels, target: Target) -> tuple[pa.Table, int]:
+        # A slide of unknown scale is cut at its stored resolution, unless the user asked for a scale.
+        tiling = self.options if slide.record.mpp else self._requested
+        key = slide.record.key
+        return cut_slide(slide, read_masks(self._ledger.slide(key)), tiling, self._ledger.focus(key))
+
+
+def cut_slide(
+    slide: SourcePixels, masks: MaskFractions, tiling: Tiling, focus_cache: Location | None = None
 ) -> tuple[pa.Table, int]:
-    """The x, y and scores of the tiles, row by row, and their span."""
-    grid = Grid.of(slide.layout, slide.record.mpp, tiling)
-    tissue, excluded = (grid.means(plane).round(_DECIMALS) for plane in (shares.section, shares.excluded))
+    """Return a slide's tiles that are within the limits of `tiling`, and their side in level-0 pixels.
+
+    The table has each tile's x, y and scores, in reading order. Tiles that touch a region excluded in review
+    are left out. `focus_cache` is a file that keeps the measured sharpness for the next call.
+    """
+    grid = Grid.over(slide.layout, slide.record.mpp, tiling)
+    tissue, excluded = (grid.means(plane).round(_DECIMALS) for plane in (masks.section, masks.excluded))
     rows, columns = chosen = np.nonzero((tissue.clip(0) >= np.float32(tiling.min_tissue)) & (excluded <= 0))
     planes = {
-        "tissue": shares.section,
-        "pen": shares.ink,
-        "folds": shares.folds,
-        "artefacts": shares.artefacts,
-        "fat": shares.fat,
-        "faint": (shares.section - shares.tissue - shares.fat - (shares.artefacts - shares.ink)).clip(0),
+        "tissue": masks.section,
+        "pen": masks.ink,
+        "folds": masks.folds,
+        "artefacts": masks.artefacts,
+        "fat": masks.fat,
+        "faint": (masks.section - masks.tissue - masks.fat - (masks.artefacts - masks.ink)).clip(0),
     }
-    scores = {name: score(grid.means(plane)[chosen]) for name, plane in planes.items()}
+    scores = {name: score_column(grid.means(plane)[chosen]) for name, plane in planes.items()}
     samples = tiling.focus_samples if len(rows) else 0
-    scores["sharpness"] = score(tile_sharpness(slide, shares.section, grid, samples, focus_file)[chosen])
-    return pa.table({"x": grid.xs[columns], "y": grid.ys[rows], **scores}).filter(within(tiling)), grid.span
+    focus = _tile_sharpness(slide, masks.section, grid, samples, focus_cache)
+    scores["sharpness"] = score_column(focus[chosen])
+    tiles = pa.table({"x": grid.xs[columns], "y": grid.ys[rows], **scores})
+    return tiles.filter(limits_filter(tiling)), grid.span
 
 
-def score(values: Floats) -> pa.Array:
-    """NaN becomes null."""
+def score_column(values: Floats) -> pa.Array:
+    """Return scores as a column of the index: clipped to [0, 1] and rounded, with null for NaN."""
     return pa.array(values.clip(0, 1).round(_DECIMALS), from_pandas=True)
 
 
-class SlideCutter:
-    schema = SCHEMA
-    examples: Sequence[SlideRow] = ()
-
-    def __init__(self, dataset: Dataset, rows: Sequence[SlideRow], options: TileOptions) -> None:
-        """`rows` are the usable slides."""
-        self._dataset, self._asked = dataset, options
-        self.options = options.replace(mpp=options.mpp or _scale(rows))
-        """As they apply."""
-
-    def cut(self, slide: SlidePixels, target: Target) -> tuple[pa.Table, int]:
-        """The columns that differ between a slide's tiles, and their span."""
-        key, tiling = slide.record.key, self.options if slide.record.mpp else self._asked
-        return cut(
-            slide, read_masks(self._dataset.ledger.slide(key)), tiling, self._dataset.ledger.focus(key)
-        )
-
-
-def _scale(rows: Sequence[SlideRow]) -> float | None:
+def _choose_scale(rows: Sequence[SlideRow]) -> float | None:
+    """Return the µm per pixel at which to cut all slides, or None if no slide's scale is known."""
     if not (scales := [row.mpp for row in rows if row.mpp]):
         return None
     scale = common_scale(scales)
-    if any(abs(own / scale - 1) > NEAR_ENOUGH for own in scales):
+    if any(abs(mpp / scale - 1) > NEAR_ENOUGH for mpp in scales):
         notify(
             f"the slides range from {min(scales):.3g} to {max(scales):.3g} µm a pixel, so all tiles are cut "
             f"at {scale:.3g}; give --mpp for another scale"
@@ -97,60 +130,64 @@ def _scale(rows: Sequence[SlideRow]) -> float | None:
     return scale
 
 
-_LEAST_TISSUE = 0.05  # of a chunk, for its sharpness to mean something
-_LEAST_SIDE = 32
-
-
-def tile_sharpness(
-    slide: SourcePixels, tissue: Floats, grid: Grid, samples: int, kept: Location | None
+def _tile_sharpness(
+    slide: SourcePixels, tissue: Floats, grid: Grid, samples: int, cache_file: Location | None
 ) -> NDArray[np.float32]:
-    """(rows, columns) sharpness of the tissue under each tile; NaN if nothing was measured."""
+    """Return the sharpness of the tissue under each tile, as (rows, columns); NaN if nothing was measured.
+
+    At most `samples` chunks are measured, and every other chunk takes the value of the nearest of them.
+    """
     mpp = slide.record.mpp
     level = level_for(math.sqrt(2) * FOCUS_MPP / mpp, slide.layout) if mpp else 0
     cell = CHUNK << level
     rows, columns = slide.layout.kept_at(level).shape
     chunks = Grid(np.arange(columns) * cell, np.arange(rows) * cell, cell, grid.width, grid.height)
     weights = chunks.means(tissue).clip(0)
-    focus = _focus_map(slide, level, _spread_out(weights, samples), kept)
+    focus = _focus_map(slide, level, _choose_chunks(weights, samples), cache_file)
     if np.isnan(focus).all():
         return np.full((len(grid.ys), len(grid.xs)), np.nan, np.float32)
     nearest = ndimage.distance_transform_edt(np.isnan(focus), return_distances=False, return_indices=True)
-    weights += 1e-3  # so that a tile of glass takes its neighbours' value
+    weights += 1e-3  # A tile with no tissue then takes its neighbours' value, instead of 0 / 0.
     return grid.means(focus[tuple(nearest)] * weights, cell) / grid.means(weights, cell)
 
 
-def _spread_out(tissue: Floats, samples: int) -> list[Cell]:
-    """Every chunk with tissue or, if they are too many, the fullest of each square of chunks."""
+def _choose_chunks(tissue: Floats, samples: int) -> list[Cell]:
+    """Return the (row, column) of at most `samples` chunks to measure, given each chunk's share of tissue.
+
+    Every chunk with tissue is chosen if there are few enough. Otherwise the chunks are grouped into squares,
+    and the one with the most tissue is chosen from each.
+    """
     if not samples:
         return []
     side = 1
-    while np.count_nonzero(block_max(tissue, side) >= _LEAST_TISSUE) > samples:
+    while np.count_nonzero(block_max(tissue, side) >= _MIN_CHUNK_TISSUE) > samples:
         side += 1
     cells = []
-    for top, left in side * np.argwhere(block_max(tissue, side) >= _LEAST_TISSUE):
+    for top, left in side * np.argwhere(block_max(tissue, side) >= _MIN_CHUNK_TISSUE):
         square = tissue[top : top + side, left : left + side]
         row, column = np.unravel_index(square.argmax(), square.shape)
         cells.append((int(top + row), int(left + column)))
     return cells
 
 
-def _focus_map(slide: SourcePixels, level: int, cells: list[Cell], kept: Location | None) -> Floats:
-    """The sharpness of these chunks, and NaN for the others."""
+def _focus_map(slide: SourcePixels, level: int, cells: list[Cell], cache_file: Location | None) -> Floats:
+    """Return the sharpness of each chunk of a level: measured or cached for `cells`, and NaN elsewhere."""
     focus = np.full(slide.layout.kept_at(level).shape, np.nan, np.float32)
     if not cells:
         return focus
-    key = bytes.fromhex(digest((slide.record.fitted_version, level, cells), "sha256"))
+    cache_key = bytes.fromhex(digest((slide.record.fitted_version, level, cells), "sha256"))
     with suppress(MissingError, ValueError):
-        if kept and (content := kept.read()).startswith(key):
+        if cache_file and (content := cache_file.read()).startswith(cache_key):
             focus[tuple(np.transpose(cells))] = np.frombuffer(content[-4 * len(cells) :], "<f4")
             return focus
 
     def measure(cell: Cell) -> float:
         rgb = slide.read("normalized", level, slide.layout.box(level, cell)).transpose(1, 2, 0)
-        return sharpness(rgb, tissue_mask(rgb, 255)) if min(rgb.shape[:2]) >= _LEAST_SIDE else math.nan
+        return sharpness(rgb, tissue_mask(rgb, 255)) if min(rgb.shape[:2]) >= _MIN_CHUNK_SIDE else math.nan
 
     measured = np.array(slide.each("normalized", measure, cells), np.float32)
     focus[tuple(np.transpose(cells))] = measured
-    if kept:
-        kept.write(key, measured.astype("<f4").tobytes())  # np.load is not safe in threads on Python 3.11
+    if cache_file:
+        # The cache holds raw bytes, because np.load is not thread-safe on Python 3.11.
+        cache_file.write(cache_key, measured.astype("<f4").tobytes())
     return focus

@@ -1,4 +1,4 @@
-"""Where a slide's tiles lie, and the mean of a coarse map under each."""
+"""The grid of tiles over a slide: its scale, its positions, and the mean of a coarse map under each tile."""
 
 import math
 import statistics
@@ -15,32 +15,24 @@ from stainops.stains.density import Floats
 from stainops.store.layout import Layout
 from stainops.tiles.options import Tiling
 
-MAX_TILE_ENLARGEMENT = 4
-MAX_POSITIONS = 10_000_000
-
-_USUAL_RANGE = 2.5  # times the median scale: beyond it a slide is an outlier, and drags no others along
-_ONE_MAGNIFICATION = 1.25
+_MAX_ENLARGEMENT = 4
+_MAX_POSITIONS = 10_000_000
+_OUTLIER_RATIO = 2.5  # A slide this many times coarser than the median must not set the scale of the others.
+_SAME_MAGNIFICATION_RATIO = 1.25  # Scales within this ratio count as one magnification, such as 20x.
 
 Integers = NDArray[np.int64]
 
 
-def common_scale(scales: Sequence[float]) -> float:
-    """The coarsest magnification among the slides, as an enlarged tile's blur gives its scanner away."""
-    limit = _USUAL_RANGE * statistics.median_high(scales)
-    coarsest = max(scale for scale in scales if scale <= limit)
-    return statistics.median_high(s for s in scales if coarsest / _ONE_MAGNIFICATION <= s <= coarsest)
-
-
-def level_for(scale: float, layout: Layout) -> int:
-    """The coarsest level that is fine enough for pixels `scale` times as wide as level 0's."""
-    return min(max(math.floor(math.log2(scale)), 0), layout.levels - 1)
-
-
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """Tiles that lie wholly in the slide, each on whole pixels of the level that it is read from.
+    """A regular grid of square tiles over a slide. All lengths are in pixels of the stored level 0.
 
-    All lengths are in pixels of the stored level 0.
+    Attributes:
+        xs: The left edge of each column of tiles.
+        ys: The top edge of each row of tiles.
+        span: The side of a tile.
+        width: The width of the slide.
+        height: The height of the slide.
     """
 
     xs: Integers
@@ -50,36 +42,66 @@ class Grid:
     height: int
 
     @classmethod
-    def of(cls, layout: Layout, mpp: float | None, options: Tiling) -> Self:
-        scale = _scale(mpp, options.mpp)
+    def over(cls, layout: Layout, mpp: float | None, tiling: Tiling) -> Self:
+        """Return the grid that `tiling` asks for, on a slide of `mpp` µm per pixel.
+
+        Every tile is wholly inside the slide, and on whole pixels of the level that it is read from.
+        """
+        scale = _downsample(mpp, tiling.mpp)
         unit = 2 ** level_for(scale, layout)
-        side = max(round(options.size * scale / unit), 1)
-        step = max((options.stride or options.size) * side / options.size, 1)
+        side = max(round(tiling.size * scale / unit), 1)
+        step = max((tiling.stride or tiling.size) * side / tiling.size, 1)
         counts = [max(int((n // unit - side) // step) + 1, 0) for n in (layout.width, layout.height)]
-        if math.prod(counts) > MAX_POSITIONS:
-            raise UnreadableError(f"it would have over {MAX_POSITIONS:,} tiles; give a longer --stride")
+        if math.prod(counts) > _MAX_POSITIONS:
+            raise UnreadableError(f"it would have over {_MAX_POSITIONS:,} tiles; give a longer --stride")
         xs, ys = (np.rint(np.arange(count) * step).astype(np.int64) * unit for count in counts)
         return cls(xs, ys, side * unit, layout.width, layout.height)
 
     def means(self, plane: Floats, cell: float | None = None) -> NDArray[np.float32]:
-        """(rows, columns) means of a map whose cells are `cell` wide, or else span the slide exactly."""
-        down = _means_down(plane, self.ys, self.span, cell or self.height / plane.shape[0])
-        return _means_down(down.T, self.xs, self.span, cell or self.width / plane.shape[1]).T
+        """Return the mean of a coarse map under each tile, as a (rows, columns) array.
+
+        `cell` is the side of the map's pixels, in level-0 pixels. Without it, the map is taken to cover the
+        slide exactly.
+        """
+        down = _vertical_means(plane, self.ys, self.span, cell or self.height / plane.shape[0])
+        return _vertical_means(down.T, self.xs, self.span, cell or self.width / plane.shape[1]).T
 
 
-def _scale(stored: float | None, wanted: float | None) -> float:
-    if wanted is None:
+def common_scale(scales: Sequence[float]) -> float:
+    """Return one scale for the tiles of all slides, in µm per pixel, given each slide's scale.
+
+    It is the median scale of the coarsest magnification, ignoring outliers. A finer one would enlarge some
+    slides' tiles, and a model could recognise their scanner by the blur.
+    """
+    limit = _OUTLIER_RATIO * statistics.median_high(scales)
+    coarsest = max(scale for scale in scales if scale <= limit)
+    return statistics.median_high(s for s in scales if coarsest / _SAME_MAGNIFICATION_RATIO <= s <= coarsest)
+
+
+def level_for(scale: float, layout: Layout) -> int:
+    """Return the coarsest pyramid level whose pixels are at most `scale` times as wide as level 0's."""
+    return min(max(math.floor(math.log2(scale)), 0), layout.levels - 1)
+
+
+def _downsample(slide_mpp: float | None, tile_mpp: float | None) -> float:
+    """Return the width of a tile's pixel in level-0 pixels, rounded to a power of two if it is near one."""
+    if tile_mpp is None:
         return 1
-    if stored is None:
-        raise UnreadableError("its resolution is unknown; give its mpp")
-    if stored > MAX_TILE_ENLARGEMENT * wanted:
-        raise UnreadableError(f"its {stored:.3g} µm are over {MAX_TILE_ENLARGEMENT} times coarser than --mpp")
-    nearest = 2.0 ** round(math.log2(wanted / stored))
-    return nearest if abs(stored * nearest / wanted - 1) <= NEAR_ENOUGH else wanted / stored
+    if slide_mpp is None:
+        raise UnreadableError("its resolution is unknown; give its mpp in the table of `stainops run`")
+    if slide_mpp > _MAX_ENLARGEMENT * tile_mpp:
+        raise UnreadableError(
+            f"its scale, {slide_mpp:.3g} µm a pixel, is over {_MAX_ENLARGEMENT} times coarser than --mpp"
+        )
+    nearest = 2.0 ** round(math.log2(tile_mpp / slide_mpp))
+    return nearest if abs(slide_mpp * nearest / tile_mpp - 1) <= NEAR_ENOUGH else tile_mpp / slide_mpp
 
 
-def _means_down(plane: Floats, starts: Integers, span: int, cell: float) -> NDArray[np.float32]:
-    """A row that is partly covered counts in proportion."""
+def _vertical_means(plane: Floats, starts: Integers, span: int, cell: float) -> NDArray[np.float32]:
+    """Return each column's mean over `span` level-0 pixels down from each start, as (starts, columns).
+
+    A row of `plane` is `cell` level-0 pixels high. A row that is partly covered counts in proportion.
+    """
     running = np.cumsum(plane, axis=0, dtype=np.float64)
 
     def total_above(edges: Integers) -> Floats:

@@ -1,6 +1,7 @@
-"""A tile index as a file: where it lies, its columns, and writing and reading it in bounded memory.
+"""The tile index as a Parquet file: its path, its columns, and how it is written and read in bounded memory.
 
-Whether a slide is still what a tile index took it for.
+An index can outlive the slides that it describes. Each row therefore carries its slide's key and a `stamp`, a
+hash of the slide's facts, and `CurrentSlides` checks both against the dataset as it is now.
 """
 
 import os
@@ -53,28 +54,27 @@ SCHEMA = pa.schema(
         "stamp": pa.string(),
     }
 )
+IDENTITY_COLUMNS = ("slide_id", "key", "centre", "target", "stamp")
+"""The columns that are needed to find a row's slide and to check that it has not changed."""
 
-_PROVENANCE = b"stainops"
+_METADATA_KEY = b"stainops"
 _BATCH_ROWS = 1 << 17
 
 
 class Provenance(Frozen):
-    """How an index was made: JSON in its file's metadata, under "stainops"."""
+    """The record of how an index was made. It is stored as JSON in the file's metadata, under "stainops"."""
 
     options: TileOptions
-    """As they applied: with the scale that was chosen, and what earlier indexes handed on."""
+    """The options in effect, including the chosen scale and those remembered from earlier indexes."""
     seed: int
-    """Of the splits."""
+    """The seed from which the splits were drawn."""
     software: str
     made: str
-
-
-def schema_with(others: Iterable[str]) -> pa.Schema:
-    """An index of patches ends with their table's other columns, as text."""
-    return pa.schema([*SCHEMA, *((name, pa.string()) for name in others if name not in SCHEMA.names)])
+    """The time at which the index was made, in ISO 8601."""
 
 
 def index_file(root: Location, name: str | None = None) -> Location:
+    """Return the location of a dataset's default index, or of the frozen index called `name`."""
     try:
         return root / ("tiles.parquet" if name is None else f"tiles/{checked_name(name)}.parquet")
     except ValueError as error:
@@ -82,58 +82,42 @@ def index_file(root: Location, name: str | None = None) -> Location:
 
 
 def index_files(root: Location) -> list[Location]:
-    """Every index of a dataset, the unnamed one first."""
+    """Return the locations of all indexes that a dataset has, the default one first."""
     entries = [index_file(root).entry(), *sorted((root / "tiles").entries(), key=lambda e: e.location.path)]
     return [entry.location for entry in entries if entry and entry.location.name.endswith(".parquet")]
 
 
-def within(limits: Limits) -> pc.Expression:
-    """Picks the rows whose scores keep to `limits`. One that excludes nothing passes unknown scores too."""
-    wanted = pc.scalar(True)
-    for score in SCORES:
-        if least := getattr(limits, f"min_{score}", 0):
-            wanted &= pc.field(score) >= np.float32(least)
-        if (most := getattr(limits, f"max_{score}", 1)) < 1:
-            wanted &= pc.field(score) <= np.float32(most)
-    return wanted
-
-
-def with_constants(tiles: pa.Table, constants: Mapping[str, Any], schema: pa.Schema) -> Iterator[pa.Table]:
-    """Whole rows, from the columns that differ between a slide's tiles and the values that do not."""
-    for start in range(0, len(tiles), _BATCH_ROWS):
-        part = tiles.slice(start, _BATCH_ROWS)
-        columns = [
-            part[field.name]
-            if field.name in part.column_names
-            else pa.repeat(pa.scalar(constants.get(field.name), field.type), len(part))
-            for field in schema
-        ]
-        yield pa.table(columns, schema=schema)
-
-
 def write_index(
-    path: Path, parts: Iterable[pa.Table], provenance: Provenance | None, schema: pa.Schema = SCHEMA
+    path: Path, parts: Iterable[pa.Table], provenance: Provenance | None, schema: pa.Schema
 ) -> None:
-    schema = schema.with_metadata({_PROVENANCE: provenance.model_dump_json()} if provenance else {})
+    """Write the rows of `parts` to a local Parquet file, with `provenance` in its metadata."""
+    schema = schema.with_metadata({_METADATA_KEY: provenance.model_dump_json()} if provenance else {})
     with pq.ParquetWriter(path, schema, compression="zstd") as writer:
-        waiting, rows = [], 0
-        for part in parts:  # a row group for each of many small slides would swell the footer
-            waiting.append(part)
+        pending, rows = [], 0
+        # Parts are merged, because a row group for each of many small slides would bloat the footer.
+        for part in parts:
+            pending.append(part)
             rows += len(part)
             if rows >= _BATCH_ROWS:
-                writer.write_table(pa.concat_tables(waiting))
-                waiting, rows = [], 0
+                writer.write_table(pa.concat_tables(pending))
+                pending, rows = [], 0
         if rows:
-            writer.write_table(pa.concat_tables(waiting))
+            writer.write_table(pa.concat_tables(pending))
 
 
 class IndexReader:
-    """An index that is a file, an Arrow table or a data frame."""
+    """A reader of a tile index, which may be given as a path, a `Location`, an Arrow table or a data frame.
+
+    Attributes:
+        name: What to call the index in a message.
+        schema: The standard columns, followed by any others that the index has.
+        provenance: How the index was made, or None if it does not say.
+    """
 
     def __init__(self, tiles: Any) -> None:
         tiles = Location.parse(tiles, "dest") if isinstance(tiles, str | os.PathLike) else tiles
         self.name = str(tiles) if isinstance(tiles, Location) else "the table given"
-        with self._parsing():
+        with self._translate_errors():
             if not isinstance(tiles, Location):
                 self._rows, metadata = pa.table(tiles), None
             elif (content := tiles.read_if_present()) is None:
@@ -142,13 +126,13 @@ class IndexReader:
                 self._rows = open_parquet(content)
                 metadata = self._rows.schema_arrow.metadata
             self.schema = schema_with(self._rows.schema.names)
-            text = (metadata or {}).get(_PROVENANCE)
+            text = (metadata or {}).get(_METADATA_KEY)
             self.provenance = Provenance.model_validate_json(text) if text else None
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        """Columns that are newer than the index are null."""
+        """Yield the index in batches of these columns. A column that an older index lacks is null."""
         schema = pa.schema([self.schema.field(name) for name in columns])
-        with self._parsing():
+        with self._translate_errors():
             if isinstance(self._rows, pa.Table):
                 batches = self._rows.to_batches(_BATCH_ROWS)
             else:
@@ -161,7 +145,7 @@ class IndexReader:
                 yield pa.table(cells).cast(schema)
 
     def distinct(self, columns: Sequence[str]) -> list[dict[str, Any]]:
-        """The different rows that these columns hold, in the order in which they appear."""
+        """Return the distinct combinations of values in these columns, in order of first appearance."""
         found: dict[tuple[Any, ...], dict[str, Any]] = {}
         for batch in self.batches(columns):
             rows = batch.group_by(columns, use_threads=False).aggregate([]).to_pylist()
@@ -169,7 +153,8 @@ class IndexReader:
         return list(found.values())
 
     @contextmanager
-    def _parsing(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
+        """Turn any failure to parse the index into a SetupError that names it."""
         try:
             yield
         except (pa.ArrowException, OSError, ValueError, TypeError) as error:
@@ -178,19 +163,8 @@ class IndexReader:
             ) from None
 
 
-STAMPED = ("slide_id", "key", "centre", "target", "stamp")  # the columns of an index that vouch for a slide
-
-
-def stamp(slide: SlideRow, target: str | None = None) -> str:
-    """Changes with whatever a slide's rows depend on: its pixels, scale, centre, patient, label and split."""
-    facts = slide.fitted_version, slide.mpp, slide.centre, slide.patient, slide.label
-    cells = [slide.columns.get(name) for name in (target, *target.split(","))] if target else []
-    # Empty values are left out, so that a fact which a new release adds does not outdate old indexes.
-    return digest((*facts, *filter(None, [slide.split, *cells, slide.patch_facts])), "sha256")[:16]
-
-
 class CurrentSlides:
-    """A dataset's slides as they are now."""
+    """The finished slides of a dataset as they are now, against which the rows of an index are checked."""
 
     def __init__(self, dataset: Dataset) -> None:
         rows = [row for row in current_rows(dataset) if row.has_output]
@@ -201,9 +175,13 @@ class CurrentSlides:
         return {slide_id for slide_id, row in self._by_name.items() if row.usable}
 
     def slide(self, indexed: Mapping[str, Any]) -> SlideRow | None:
-        """The slide that these `STAMPED` cells mean, under its present name; None if it is held.
+        """Return the current row of the slide that an index refers to, or None if that slide is now held.
 
-        Raises if its tiles are no longer right. A frozen index has no stamps, so only new pixels outdate it.
+        `indexed` has the index's values of `IDENTITY_COLUMNS`. The slide is found even if it was renamed.
+
+        Raises:
+            SetupError: The slide is gone, or has changed so that its indexed tiles are wrong. A frozen
+                index has no stamps, so for it only new pixels count as a change.
         """
         name, key = indexed["slide_id"], upgrades.indexed_key(indexed)
         row = self._by_key.get(key) or self._by_name.get(name)
@@ -213,13 +191,59 @@ class CurrentSlides:
             raise outdated_index(name, "is no longer finished")
         if row.key != key and indexed["key"]:
             raise outdated_index(name, "has been replaced")
-        if indexed["stamp"] not in (None, stamp(_as_indexed(row, indexed), indexed["target"])):
+        if indexed["stamp"] not in (None, stamp(_undo_harmless_changes(row, indexed), indexed["target"])):
             raise outdated_index(name, "has been replaced or relabelled")
         return row
 
 
-def _as_indexed(row: SlideRow, indexed: Mapping[str, Any]) -> SlideRow:
-    """Without the changes that say nothing new of a slide."""
-    if row.slide_id != indexed["slide_id"]:  # a renamed folder renames its centre
+def stamp(slide: SlideRow, target: str | None = None) -> str:
+    """Return a hash of all that a slide's rows depend on: pixels, scale, centre, patient, label and split.
+
+    `target` is the index's target, whose cells in the cohort table are hashed too.
+    """
+    facts = slide.fitted_version, slide.mpp, slide.centre, slide.patient, slide.label
+    cells = [slide.columns.get(name) for name in (target, *target.split(","))] if target else []
+    # Empty values are left out, so that a fact which a new release adds does not outdate old indexes.
+    return digest((*facts, *filter(None, [slide.split, *cells, slide.patch_facts])), "sha256")[:16]
+
+
+def schema_with(extra_columns: Iterable[str]) -> pa.Schema:
+    """Return the index's schema followed by extra text columns, such as those of a table of patches."""
+    return pa.schema([*SCHEMA, *((name, pa.string()) for name in extra_columns if name not in SCHEMA.names)])
+
+
+def limits_filter(limits: Limits) -> pc.Expression:
+    """Return an Arrow filter for the rows whose scores are within `limits`.
+
+    A limit that excludes nothing, such as a maximum of 1, also lets through rows whose score is null.
+    """
+    condition = pc.scalar(True)
+    for score in SCORES:
+        if least := getattr(limits, f"min_{score}", 0):
+            condition &= pc.field(score) >= np.float32(least)
+        if (most := getattr(limits, f"max_{score}", 1)) < 1:
+            condition &= pc.field(score) <= np.float32(most)
+    return condition
+
+
+def fill_columns(tiles: pa.Table, constants: Mapping[str, Any], schema: pa.Schema) -> Iterator[pa.Table]:
+    """Yield a slide's tiles in batches that have every column of `schema`.
+
+    A column that `tiles` lacks is filled with its value in `constants`, or with null.
+    """
+    for start in range(0, len(tiles), _BATCH_ROWS):
+        part = tiles.slice(start, _BATCH_ROWS)
+        columns = [
+            part[field.name]
+            if field.name in part.column_names
+            else pa.repeat(pa.scalar(constants.get(field.name), field.type), len(part))
+            for field in schema
+        ]
+        yield pa.table(columns, schema=schema)
+
+
+def _undo_harmless_changes(row: SlideRow, indexed: Mapping[str, Any]) -> SlideRow:
+    """Return a slide's row without the changes since indexing that must not invalidate its stamp."""
+    if row.slide_id != indexed["slide_id"]:  # Renaming a folder also renames the centre.
         row = row.replace(centre=indexed["centre"])
     return row.replace(split=upgrades.stamped_split(row.split, indexed))

@@ -1,6 +1,7 @@
-"""The annotation files of `stainops tiles`: which slides have one, and what they do to their tiles.
+"""Label tiles from the polygons in a folder of annotation files.
 
-From a slide's polygons to a label for each of its tiles.
+`AnnotationFiles` matches the files to slides and applies them. The geometry is in two steps: `areas_by_class`
+resolves overlaps and holes, and `tile_labels` gives each tile the class that covers most of it.
 """
 
 from collections import Counter, defaultdict
@@ -19,71 +20,91 @@ from stainops.slides.opening import open_slide
 from stainops.stains.density import Floats
 from stainops.storage import Entry, Location
 from stainops.store.records import Record
-from stainops.tiles.cutting import score
+from stainops.tiles.cutting import score_column
 from stainops.tiles.grid import Integers
 from stainops.tiles.options import TileOptions
 
+_TOLERANCE = 1e-6  # Shares of a tile that differ by less than this are taken as equal.
+
 
 class AnnotationFiles:
-    """All files are read at once, so that a bad one stops the work before it starts, and none is kept."""
+    """The annotation files of a dataset's slides. There are none unless `options.annotations` is given.
+
+    Every file is parsed at the start, so that a bad one stops the command before any slide is cut. The
+    polygons can be large, so they are not kept: a file is parsed again when its slide is labelled.
+    """
 
     def __init__(self, slide_ids: Sequence[str], options: TileOptions) -> None:
         self._options = options
         self._files: dict[str, Entry] = {}
         self.classes: dict[str, set[str]] = {}
-        """Of each slide whose polygons label its tiles."""
+        """The classes drawn on each slide whose tiles are labelled by polygons, by slide ID."""
         if options.annotations is None:
             return
-        self._files, strays = find_annotation_files(Location.parse(options.annotations), slide_ids)
-        met, ignored = set(), 0
+        self._files, unmatched = find_annotation_files(Location.parse(options.annotations), slide_ids)
+        found, ignored = set(), 0
         for slide_id, file in self._files.items():
-            drawn, others = read_annotations(file)
-            met |= {area.label for area in drawn if area.label}
-            labels = {area.label for area in self._renamed(drawn) if area.label}
+            polygons, non_polygons = read_annotations(file)
+            found |= {area.label for area in polygons if area.label}
+            labels = {area.label for area in self._rename_classes(polygons) if area.label}
             if not labels or any(map(_is_class, labels)):
                 self.classes[slide_id] = set(filter(_is_class, labels))
-            ignored += others
-        if unmet := sorted(options.rename.keys() - met):
+            ignored += non_polygons
+        if unknown := sorted(options.rename.keys() - found):
             raise SetupError(
-                f"--rename: no polygon is of class {some(unmet)}; there are {', '.join(sorted(met))}"
+                f"--rename: no polygon is of class {some(unknown)}; there are {', '.join(sorted(found))}"
             )
         classes = set(filter(None, [options.background])).union(*self.classes.values())
         spellings = Counter(name.casefold() for name in classes)
         if alike := sorted(name for name in classes if spellings[name.casefold()] > 1):
             notify(f"the classes {some(alike)} differ only in case; if they are one, give --rename")
-        if strays:
-            notify(f"{len(strays)} annotation files ({some(strays)}) are named after no slide")
+        if unmatched:
+            notify(f"{len(unmatched)} annotation files ({some(unmatched)}) are named after no slide")
         if ignored:
-            notify(f"{ignored} points, lines and detections among the annotations label nothing")
+            notify(f"{ignored} points, lines and detections among the annotations are ignored")
 
     def whole_slide_label(self, label: str | None) -> str | None:
-        """Beside polygons, "tumour" on a whole slide says only that some tile is; "normal" holds for all."""
+        """Return the label that a slide's tiles inherit from the slide's own `label`, if any.
+
+        When polygons are in use, only the background label is inherited: "normal" holds for every tile of a
+        slide, whereas "tumour" says only that some tile is tumour.
+        """
         return label if not self.classes or label == self._options.background else None
 
-    def applied(self, tiles: pa.Table, span: int, record: Record) -> pa.Table:
-        """A slide's tiles without those that touch an ignored region, and with any labels of its polygons."""
+    def label_tiles(self, tiles: pa.Table, span: int, record: Record) -> pa.Table:
+        """Return a slide's tiles with the `label` and `label_share` that its polygons give them, if any.
+
+        Tiles that touch a region of class `Ignore*` are left out.
+        """
         if (file := self._files.get(record.slide_id)) is None:
             return tiles
-        drawn, scale = self._renamed(read_annotations(file, self._origin(record))[0]), record.downsample
+        polygons = self._rename_classes(read_annotations(file, self._origin(record))[0])
+        scale = record.downsample
         frame = shapely.box(0, 0, record.width * scale, record.height * scale)
-        if drawn and not any(frame.intersects(area.shape) for area in drawn):
+        if polygons and not any(frame.intersects(area.shape) for area in polygons):
             raise SetupError(
-                f"all polygons of {file.location} lie outside it; they must be in its level-0 pixels"
+                f"all polygons of {file.location} are outside the slide; give them in its level-0 pixels"
             )
         xs, ys = (tiles[axis].to_numpy() * scale for axis in "xy")
-        if ignored := [area.shape for area in drawn if str(area.label).casefold() == IGNORE.casefold()]:
-            clear = covered_shares(shapely.union_all(ignored), xs, ys, span * scale) < 1e-6
+        if ignored := [area.shape for area in polygons if str(area.label).casefold() == IGNORE.casefold()]:
+            clear = _covered_shares(shapely.union_all(ignored), xs, ys, span * scale) < _TOLERANCE
             tiles, xs, ys = tiles.filter(clear), xs[clear], ys[clear]
         if record.slide_id not in self.classes:
             return tiles
-        areas = areas_by_class([area for area in drawn if area.label is None or _is_class(area.label)])
-        background, least = self._options.background, self._options.min_label
-        names, codes, shares = tile_labels(areas, xs, ys, span * scale, background=background, least=least)
+        areas = areas_by_class([area for area in polygons if area.label is None or _is_class(area.label)])
+        background, min_share = self._options.background, self._options.min_label
+        names, codes, shares = tile_labels(
+            areas, xs, ys, span * scale, background=background, min_share=min_share
+        )
         labels = pa.array(names, pa.string()).take(codes)
-        return tiles.append_column("label", labels).append_column("label_share", score(shares))
+        return tiles.append_column("label", labels).append_column("label_share", score_column(shares))
 
     def _origin(self, record: Record) -> tuple[int, int]:
-        """Format 1 did not record it, and its datasets are indexed with or without their sources."""
+        """Return the corner of the slide's bounds, from which QuPath measures its coordinates.
+
+        If the record does not hold it, it is read from the source. Such a dataset must remain indexable
+        without its sources, so the fallback is (0, 0).
+        """
         if record.conventions.has_origin:
             return record.origin
         try:
@@ -92,26 +113,19 @@ class AnnotationFiles:
             notify(f"the polygons of {record.slide_id} are placed as if it had no bounds: {error}")
             return 0, 0
 
-    def _renamed(self, drawn: Sequence[Annotation]) -> list[Annotation]:
-        """A class that is renamed to nothing is left out."""
+    def _rename_classes(self, polygons: Sequence[Annotation]) -> list[Annotation]:
+        """Return the polygons with `--rename` applied, without those whose class is renamed to nothing."""
         named = [
-            Annotation(label and self._options.rename.get(label, label), shape) for label, shape in drawn
+            Annotation(label and self._options.rename.get(label, label), shape) for label, shape in polygons
         ]
         return [area for area in named if area.label != ""]
 
 
-def _is_class(label: str) -> bool:
-    """QuPath ends in a star the names of those that label nothing."""
-    return not label.endswith("*")
-
-
-_ROUNDING = 1e-6
-
-
 def areas_by_class(annotations: Sequence[Annotation]) -> dict[str, shapely.Geometry]:
-    """Areas that do not overlap. A smaller one lies on top of a larger one, as it was drawn inside it.
+    """Return the area that each class covers, such that no two classes overlap.
 
-    A hole is cut out of every area but the islands that lie wholly within it.
+    Where polygons overlap, the smaller one wins, because it was drawn inside the larger. A polygon with no
+    label is a hole: it is cut out of every other polygon, except for islands that are wholly inside it.
     """
     stack = sorted(annotations, key=lambda area: -area.shape.area)
     tree = shapely.STRtree([area.shape for area in stack])
@@ -136,29 +150,42 @@ def tile_labels(
     span: float,
     *,
     background: str | None,
-    least: float,
+    min_share: float,
 ) -> tuple[list[str | None], Integers, NDArray[np.float32]]:
-    """The possible labels, and each tile's index into them and the share of the tile that its label covers.
+    """Give each tile the class that covers most of it.
 
-    Tiles come row by row, in the polygons' pixels. A tile takes the class that covers most of it, if that
-    is at least `least`, and otherwise `background`, if that covers as much.
+    Args:
+        areas: The area of each class. They must not overlap.
+        xs: The tiles' left edges, in reading order and in the polygons' coordinates.
+        ys: The tiles' top edges, likewise.
+        span: The side of a tile, in the same coordinates.
+        background: The label of what no class covers, if it has one.
+        min_share: The share of a tile that a class must cover. If none does, the tile takes
+            `background` if that covers as much, and otherwise has no label.
+
+    Returns:
+        The possible labels, of which the last is None; each tile's index into them; and the share of
+        each tile that its label covers, which is NaN for no label.
     """
-    drawn = [label for label in areas if label != background]
+    classes = [label for label in areas if label != background]
     best, share, covered = np.zeros(len(xs), np.int64), np.zeros(len(xs)), np.zeros(len(xs))
-    for number, label in enumerate(drawn):
-        own = covered_shares(areas[label], xs, ys, span)
-        best[own > share] = number
-        share = np.maximum(share, own)
-        covered += own
-    outside = share < max(least - _ROUNDING, _ROUNDING)
-    best[outside], share[outside] = len(drawn), 1 - covered[outside]
-    unlabelled = outside & ((share < least - _ROUNDING) | (background is None))
-    best[unlabelled], share[unlabelled] = len(drawn) + 1, np.nan
-    return [*drawn, background, None], best, share.astype(np.float32)
+    for number, label in enumerate(classes):
+        class_share = _covered_shares(areas[label], xs, ys, span)
+        best[class_share > share] = number
+        share = np.maximum(share, class_share)
+        covered += class_share
+    outside = share < max(min_share - _TOLERANCE, _TOLERANCE)
+    best[outside], share[outside] = len(classes), 1 - covered[outside]
+    unlabelled = outside & ((share < min_share - _TOLERANCE) | (background is None))
+    best[unlabelled], share[unlabelled] = len(classes) + 1, np.nan
+    return [*classes, background, None], best, share.astype(np.float32)
 
 
-def covered_shares(area: shapely.Geometry, xs: Floats, ys: Floats, span: float) -> Floats:
-    """How much of each tile lies in `area`. It is cut into rows first, so a tile meets few vertices."""
+def _covered_shares(area: shapely.Geometry, xs: Floats, ys: Floats, span: float) -> Floats:
+    """Return the share of each tile that `area` covers. The tiles must be in reading order.
+
+    The area is first clipped to each row of tiles, so that a tile is intersected with few vertices.
+    """
     shares = np.zeros(len(xs))
     parts = shapely.STRtree(shapely.get_parts(area))
     for row in np.split(np.arange(len(xs)), np.flatnonzero(np.diff(ys)) + 1) if len(xs) else []:
@@ -169,3 +196,8 @@ def covered_shares(area: shapely.Geometry, xs: Floats, ys: Floats, span: float) 
         piece, tile = shapely.STRtree(tiles).query(pieces, predicate="intersects")
         np.add.at(shares, row[tile], shapely.area(shapely.intersection(pieces[piece], tiles[tile])) / span**2)
     return shares
+
+
+def _is_class(label: str) -> bool:
+    """Return whether a name is a real class. In QuPath, names that end in a star label nothing."""
+    return not label.endswith("*")

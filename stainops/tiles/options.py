@@ -1,4 +1,8 @@
-"""What decides a tile index."""
+"""The options that decide a tile index.
+
+`Limits` selects tiles by their scores, `Tiling` adds their size and scale, and `TileOptions` adds labels and
+splits to make the options of `stainops tiles`.
+"""
 
 import math
 import re
@@ -14,7 +18,15 @@ MIN_SIZE = 8
 Proportions = tuple[float, float, float]
 
 
-def _as_proportions(value: Any) -> Proportions:
+def checked_name(name: str) -> str:
+    """Return `name` unchanged, or raise ValueError if it is not safe to use as a file name."""
+    if not re.fullmatch(r"\w[\w.-]{0,59}", name):
+        raise ValueError("give up to 60 letters, digits, dots, dashes and underscores, such as paper-v1")
+    return name
+
+
+def _parse_proportions(value: Any) -> Proportions:
+    """Return the shares of train, val and test, scaled to sum to 1, from "70,15,15" or three numbers."""
     try:
         train, val, test = parts = [float(n) for n in (value.split(",") if isinstance(value, str) else value)]
         if train > 0 and min(parts) >= 0 and (total := sum(parts)) < math.inf:
@@ -24,7 +36,8 @@ def _as_proportions(value: Any) -> Proportions:
     raise ValueError("give the proportions of train, val and test, such as 70,15,15")
 
 
-def _as_renames(value: Any) -> Any:
+def _parse_renames(value: Any) -> Any:
+    """Turn a list of "OLD=NEW" into a dict. Any other value is left for pydantic to validate."""
     if not isinstance(value, list | tuple):
         return value
     if wrong := [text for text in value if "=" not in text]:
@@ -32,30 +45,26 @@ def _as_renames(value: Any) -> Any:
     return {old.strip(): new.strip() for old, _, new in (text.partition("=") for text in value)}
 
 
-def checked_name(name: str) -> str:
-    if not re.fullmatch(r"\w[\w.-]{0,59}", name):
-        raise ValueError("give up to 60 letters, digits, dots, dashes and underscores, such as paper-v1")
-    return name
-
-
 class Limits(Options):
-    """Which tiles are wanted. Each field bounds the score that it is named after."""
+    """The bounds on a tile's scores. A field `min_X` or `max_X` bounds the index's column X."""
 
     min_tissue: float = Field(0.5, ge=0, le=1, description="The least share of a tile that is tissue.")
     max_pen: float = Field(0, ge=0, le=1, description="The greatest share of a tile under pen.")
-    max_folds: float = Field(1, ge=0, le=1, description="The greatest share that is folded.")
+    max_folds: float = Field(1, ge=0, le=1, description="The greatest share of a tile that is folded.")
     max_artefacts: float = Field(1, ge=0, le=1, description="The greatest share kept out of the stain fit.")
-    max_fat: float = Field(1, ge=0, le=1, description="The greatest share that is fat.")
+    max_fat: float = Field(1, ge=0, le=1, description="The greatest share of a tile that is fat.")
     max_faint: float = Field(1, ge=0, le=1, description="The greatest share that is barely stained.")
     min_sharpness: float = Field(0, ge=0, description="The least sharpness, from 0 to 1.")
 
 
 class _Geometry(Options):
+    """The size, stride and scale of tiles."""
+
     size: int = Field(
-        256, ge=MIN_SIZE, le=8192, description="A tile's side, in its own pixels. For patches, theirs."
+        256, ge=MIN_SIZE, le=8192, description="A tile's side in its own pixels. Patches default to theirs."
     )
     stride: int | None = Field(
-        None, ge=1, le=2**20, description="From tile to tile, in those pixels. Default: size."
+        None, ge=1, le=2**20, description="The step between tiles, in tile pixels. Default: size."
     )
     mpp: float | None = Field(
         None,
@@ -66,7 +75,7 @@ class _Geometry(Options):
 
 
 class Tiling(Limits, _Geometry):
-    """How one slide is cut into tiles."""
+    """The options that decide which tiles one slide gives: their geometry and the limits on their scores."""
 
     focus_samples: int = Field(1024, ge=0, description="The most places per slide to measure sharpness at.")
 
@@ -82,23 +91,23 @@ class TileOptions(Tiling):
         None, title="COLUMN", description="The table's column to predict, or TIME,EVENT. Default: label."
     )
     target_kind: Literal["class", "number"] | None = Field(
-        None, description="What that column holds. Default: a number if it has fractions or over 10 values."
+        None, description="The target's type. Default: a number if it has fractions or over 10 values."
     )
     annotations: Text | None = Field(
         None, description="A folder of QuPath GeoJSON or ASAP XML files, named after their slides."
     )
     background: str | None = Field(None, min_length=1, description="The label of what no polygon covers.")
-    rename: Annotated[dict[str, str], BeforeValidator(_as_renames)] = Field(
+    rename: Annotated[dict[str, str], BeforeValidator(_parse_renames)] = Field(
         {}, title="OLD=NEW", description="Rename a class of polygons; OLD= ignores it."
     )
     min_label: float = Field(0.5, gt=0, le=1, description="The least share of a tile that its label covers.")
 
     patient_from: str | None = Field(
         None,
-        description="For unknown patients: a regex with a patient group, or 'slide' if each is their own.",
+        description="For unknown patients: a regex with a patient group, or 'slide' for one per slide.",
     )
-    splits: Annotated[Proportions, BeforeValidator(_as_proportions)] | None = Field(
-        None, description="Patients in train,val,test. At first: 70,15,15."
+    splits: Annotated[Proportions, BeforeValidator(_parse_proportions)] | None = Field(
+        None, description="The proportions of patients in train,val,test. At first: 70,15,15."
     )
     hold_out: Texts = Field(
         (), title="CENTRE", description="Make this centre the test split. May be repeated."
@@ -111,10 +120,11 @@ class TileOptions(Tiling):
 
     @property
     def fold_scheme(self) -> str | None:
+        """The name under which the folds are stored, such as "5 by patient"; None without folds."""
         return f"{self.folds} by {'centre' if self.whole_centres else 'patient'}" if self.folds else None
 
     @model_validator(mode="after")
-    def _require_what_options_apply_to(self) -> Self:
+    def _check_dependent_options(self) -> Self:
         if (self.background or self.rename) and not self.annotations:
             raise ValueError("--background and --rename apply to polygons; give --annotations too")
         if self.whole_centres and not self.folds:

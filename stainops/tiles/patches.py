@@ -1,6 +1,7 @@
-"""The tiles of a dataset of patches: one for each patch, with what the table of patches says of it.
+"""The tiles of a dataset of patches: one tile for each patch, with its cells from the table of patches.
 
-What a model is to predict of each patch, where the table of patches says it patch by patch.
+A slide's patches are stored side by side in one image, its mosaic, so a tile's x and y are its patch's place
+there. `PatchCutter` lists and scores the tiles, and `_PatchLabels` gives each its own target.
 """
 
 from collections import Counter
@@ -25,44 +26,45 @@ from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels
 from stainops.store.records import Record
 from stainops.store.tables import SlideRow
-from stainops.tiles.cutting import score
+from stainops.tiles.cutting import Cutter, score_column
 from stainops.tiles.grid import common_scale
-from stainops.tiles.index import SCHEMA, schema_with, within
+from stainops.tiles.index import SCHEMA, limits_filter, schema_with
 from stainops.tiles.options import MIN_SIZE, TileOptions
 from stainops.tiles.targets import Target
 
-_NEED_A_WHOLE_SLIDE = {"stride", "mpp", "annotations", "max_pen", "max_folds",
+_WHOLE_SLIDE_OPTIONS = {"stride", "mpp", "annotations", "max_pen", "max_folds",
                        "max_artefacts", "max_fat", "max_faint"}  # fmt: skip
-_BAND = 1024  # the height in pixels of the patches that are read at once
-_EXAMPLES = 100  # of a column's values on one slide, from which its kind is told
+_BAND_HEIGHT = 1024  # Patches are read in bands of the mosaic that are about this many pixels high.
+_MAX_VARIANTS = 100  # This many of a slide's distinct target values are enough to tell the target's kind.
 
 
-class PatchCutter:
-    """Whoever cut the patches chose them, so no limit applies unless it is asked for."""
+class PatchCutter(Cutter):
+    """The cutter for a dataset of patches. It makes one tile of each patch.
 
-    def __init__(self, dataset: Dataset, rows: Sequence[SlideRow], options: TileOptions) -> None:
-        """`rows` are the usable slides."""
+    The user has already chosen the patches, so no limit on scores applies unless it is given explicitly.
+    """
+
+    def __init__(self, dataset: Dataset, usable: Sequence[SlideRow], options: TileOptions) -> None:
         given = options.model_dump(exclude_unset=True, exclude_none=True)
-        if refused := sorted(_NEED_A_WHOLE_SLIDE & options.model_dump(exclude_defaults=True).keys()):
+        if refused := sorted(_WHOLE_SLIDE_OPTIONS & options.model_dump(exclude_defaults=True).keys()):
             raise SetupError(
                 f"--{refused[0].replace('_', '-')} needs whole slides, and this is a dataset of patches; "
                 "leave it out. --size resizes patches, and --min-tissue and --min-sharpness choose among them"
             )
-        self._dataset, geometry = dataset, _geometry(rows, given.get("size"))
+        self._dataset, geometry = dataset, _size_and_scale(usable, given.get("size"))
         self.options = options.replace(**geometry, min_tissue=given.get("min_tissue", 0), max_pen=1)
-        self._rows = {row.slide_id: row for row in rows}
+        self._rows = {row.slide_id: row for row in usable}
         headings: dict[str, None] = {}
-        self.examples: list[SlideRow] = []
-        """Each slide once for each of some values that its patches have for the target."""
-        for row in rows:
-            with suppress(DamagedError):  # it fails by name when it is cut
-                facts = self._facts(row.slide_id)
-                headings |= dict.fromkeys(_others(facts))
-                self.examples += PatchLabels(row, facts, options.target).variants(_EXAMPLES)
+        self.target_variants: list[SlideRow] = []
+        for row in usable:
+            with suppress(DamagedError):  # The damage is reported later, when the slide is cut.
+                facts = patch_facts(dataset, dataset.finished(row.slide_id).record)
+                headings |= dict.fromkeys(_extra_columns(facts))
+                self.target_variants += _PatchLabels(row, facts, options.target).variants(_MAX_VARIANTS)
         self.schema = schema_with(headings)
 
     def cut(self, slide: SlidePixels, target: Target) -> tuple[pa.Table, int]:
-        record, mosaic, facts = slide.record, slide.record.mosaic, self._facts(slide.record.slide_id)
+        record, mosaic, facts = slide.record, slide.record.mosaic, patch_facts(self._dataset, slide.record)
         assert mosaic
         span = min(mosaic.width, mosaic.height)
         rows, columns = np.divmod(np.arange(mosaic.count, dtype=np.int32), mosaic.columns)
@@ -70,22 +72,87 @@ class PatchCutter:
             "patch": facts["patch"],
             "x": columns * mosaic.width + (mosaic.width - span) // 2,
             "y": rows * mosaic.height + (mosaic.height - span) // 2,
-            **PatchLabels(self._rows[record.slide_id], facts, self.options.target).columns(target),
-            **_others(facts),
+            **_PatchLabels(self._rows[record.slide_id], facts, self.options.target).columns(target),
+            **_extra_columns(facts),
         }
         if self.options.focus_samples:
-            kept, with_focus = self._dataset.ledger.focus(record.key), bool(self.options.min_sharpness)
-            tiles |= zip(("tissue", "sharpness"), map(score, _scores(slide, kept, with_focus)), strict=False)
+            cache_file = self._dataset.ledger.focus(record.key)
+            scores = _measure_patches(slide, cache_file, with_sharpness=bool(self.options.min_sharpness))
+            tiles |= zip(("tissue", "sharpness"), map(score_column, scores), strict=False)
         elif self.options.min_tissue:
             raise SetupError("--min-tissue needs the patches to be measured; raise --focus-samples")
-        return pa.table(tiles).filter(within(self.options)), span
-
-    def _facts(self, slide_id: str) -> pa.Table:
-        return patch_facts(self._dataset, self._dataset.finished(slide_id).record)
+        return pa.table(tiles).filter(limits_filter(self.options)), span
 
 
-def _geometry(rows: Sequence[SlideRow], size: int | None) -> dict[str, Any]:
-    """The side of a tile, and the scale at which a `Preprocessor` is to cut a new slide."""
+def bands_of_patches(slide: SlidePixels) -> Iterator[NDArray[Any]]:
+    """Yield all normalised patches of a slide, in order, as arrays of (n, c, y, x)."""
+    mosaic = slide.record.mosaic
+    assert mosaic
+    step = max(_BAND_HEIGHT // mosaic.height, 1)
+    for top in range(0, mosaic.rows, step):
+        rows = min(step, mosaic.rows - top)
+        band = slide.read(
+            "normalized", 0, Box(0, top * mosaic.height, slide.layout.width, rows * mosaic.height)
+        )
+        grid = band.reshape(-1, rows, mosaic.height, mosaic.columns, mosaic.width)
+        grid = grid.transpose(1, 3, 0, 2, 4)
+        yield grid.reshape(-1, *grid.shape[2:])[: mosaic.count - top * mosaic.columns]
+
+
+def patch_facts(dataset: Dataset, record: Record) -> pa.Table:
+    """Return the path, label and other cells of each patch of a slide."""
+    source = dataset.source(record)
+    assert isinstance(source, PatchSource)
+    return source.facts()
+
+
+class _PatchLabels:
+    """The targets of one slide's patches, where the table of patches gives them patch by patch.
+
+    `Target` reads slide rows. So each distinct combination of the patches' cells is put into a copy of the
+    slide's row, a variant, and a patch gets the target of its variant.
+    """
+
+    def __init__(self, row: SlideRow, facts: pa.Table, target: str | None) -> None:
+        """Find the columns of `facts` that `target`, the text of `--target`, refers to."""
+        text = (target or "").casefold()
+        named = {OTHER + name.strip() for name in (text, *text.split(",", 1))}
+        headings = [heading for heading in facts.column_names if heading.casefold() in named]
+        self._row = row
+        self._cells = {"label": facts["label"], **{h.removeprefix(OTHER): facts[h] for h in headings}}
+        joined = pc.binary_join_element_wise(*self._cells.values(), "\0", null_handling="replace")
+        self._combinations = joined.combine_chunks().dictionary_encode()
+
+    def variants(self, limit: int | None = None) -> list[SlideRow]:
+        """Return a copy of the slide's row for each distinct combination of cells, up to `limit` of them."""
+        return [
+            self._variant(combination) for combination in self._combinations.dictionary[:limit].to_pylist()
+        ]
+
+    def columns(self, target: Target) -> dict[str, pa.Array]:
+        """Return whichever of the columns `label`, `value` and `event` the patches' own cells determine."""
+        given = {name for name, cells in self._cells.items() if cells.null_count < len(cells)}
+        columns = {"label": self._cells["label"]} if "label" in given and target.kind != "class" else {}
+        if given.isdisjoint(target.columns):
+            return columns
+        targets = [target.cells(variant) for variant in self.variants()]
+        keys = {"label": "slide_label"} if target.kind == "class" else {"value": "value", "event": "event"}
+        for name, key in keys.items():
+            values = pa.array([cells.get(key) for cells in targets], SCHEMA.field(name).type)
+            columns[name] = values.take(self._combinations.indices)
+        return columns
+
+    def _variant(self, combination: str) -> SlideRow:
+        cells = {name: cell for name, cell in zip(self._cells, combination.split("\0"), strict=False) if cell}
+        return self._row.replace(label=cells.pop("label", None), columns=self._row.columns | cells)
+
+
+def _size_and_scale(rows: Sequence[SlideRow], size: int | None) -> dict[str, Any]:
+    """Return the options `size` and `mpp` for a dataset of patches.
+
+    Unless given, the size is the patches' commonest. The scale is the one at which a `Preprocessor` must cut
+    a new slide for its tiles to match the patches.
+    """
     sizes = {row.slide_id: row.patch_size for row in rows if row.patch_size}
     sides = Counter(map(min, sizes.values()))
     if size is None:
@@ -105,8 +172,8 @@ def _geometry(rows: Sequence[SlideRow], size: int | None) -> dict[str, Any]:
     return {"size": size, "mpp": scale if FINEST_MPP <= scale <= COARSEST_MPP else None}
 
 
-def _others(facts: pa.Table) -> dict[str, pa.ChunkedArray]:
-    """The table's other columns, under names that the index does not need for its own."""
+def _extra_columns(facts: pa.Table) -> dict[str, pa.ChunkedArray]:
+    """Return the user's own columns of a table of patches, prefixing "table_" to names that are taken."""
     columns = {}
     for heading in (name.removeprefix(OTHER) for name in facts.column_names if name.startswith(OTHER)):
         name = heading
@@ -116,75 +183,21 @@ def _others(facts: pa.Table) -> dict[str, pa.ChunkedArray]:
     return columns
 
 
-def _scores(slide: SlidePixels, kept: Location, with_focus: bool) -> NDArray[np.float32]:
-    """Each patch's share of tissue and, if asked, its sharpness. They are measured once, and kept."""
+def _measure_patches(slide: SlidePixels, cache_file: Location, with_sharpness: bool) -> NDArray[np.float32]:
+    """Return each patch's share of tissue and, if asked, its sharpness, as a (1 or 2, patches) array.
+
+    The scores are measured once and then read from `cache_file`.
+    """
     assert slide.record.mosaic
     with suppress(MissingError, ValueError):
-        scores = np.frombuffer(kept.read(), "<f4").reshape(-1, slide.record.mosaic.count)
-        if len(scores) > with_focus:
-            return scores[: 1 + with_focus]
+        scores = np.frombuffer(cache_file.read(), "<f4").reshape(-1, slide.record.mosaic.count)
+        if len(scores) > with_sharpness:
+            return scores[: 1 + with_sharpness]
     measured = []
     for band in bands_of_patches(slide):
         tissue = tissue_mask(rgb := np.moveaxis(band, 1, -1), 255)
-        focus = [list(map(sharpness, rgb, tissue))] if with_focus else []
+        focus = [list(map(sharpness, rgb, tissue))] if with_sharpness else []
         measured.append([tissue.mean(axis=(1, 2)), *focus])
     scores = np.concatenate(measured, axis=1, dtype="<f4")
-    kept.write(scores.tobytes())
+    cache_file.write(scores.tobytes())
     return scores
-
-
-class PatchLabels:
-    """Of one slide. A patch is judged as its slide would be, if the slide had the patch's cells."""
-
-    def __init__(self, row: SlideRow, facts: pa.Table, target: str | None) -> None:
-        """`target` is as the user typed it."""
-        text = (target or "").casefold()
-        named = {OTHER + name.strip() for name in (text, *text.split(",", 1))}
-        headings = [heading for heading in facts.column_names if heading.casefold() in named]
-        self._row = row
-        self._cells = {"label": facts["label"], **{h.removeprefix(OTHER): facts[h] for h in headings}}
-        joined = pc.binary_join_element_wise(*self._cells.values(), "\0", null_handling="replace")
-        self._lines = joined.combine_chunks().dictionary_encode()
-
-    def variants(self, limit: int | None = None) -> list[SlideRow]:
-        """The slide once for each different set of cells that its patches have."""
-        return [self._variant(line) for line in self._lines.dictionary[:limit].to_pylist()]
-
-    def columns(self, target: Target) -> dict[str, pa.Array]:
-        """The index's columns that the patches' own cells decide. The slide's decide the others."""
-        given = {name for name, cells in self._cells.items() if cells.null_count < len(cells)}
-        labels = {"label": self._cells["label"]} if "label" in given and target.kind != "class" else {}
-        if given.isdisjoint(target.columns):
-            return labels
-        cells = [target.cells(variant) for variant in self.variants()]
-        keys = {"label": "slide_label"} if target.kind == "class" else {"value": "value", "event": "event"}
-        return labels | {
-            name: pa.array([one.get(key) for one in cells], SCHEMA.field(name).type).take(self._lines.indices)
-            for name, key in keys.items()
-        }
-
-    def _variant(self, line: str) -> SlideRow:
-        own = {name: cell for name, cell in zip(self._cells, line.split("\0"), strict=False) if cell}
-        return self._row.replace(label=own.pop("label", None), columns=self._row.columns | own)
-
-
-def bands_of_patches(slide: SlidePixels) -> Iterator[NDArray[Any]]:
-    """Yield all normalised patches of a slide, in order, as arrays of (n, c, y, x)."""
-    mosaic = slide.record.mosaic
-    assert mosaic
-    step = max(_BAND // mosaic.height, 1)
-    for top in range(0, mosaic.rows, step):
-        rows = min(step, mosaic.rows - top)
-        band = slide.read(
-            "normalized", 0, Box(0, top * mosaic.height, slide.layout.width, rows * mosaic.height)
-        )
-        grid = band.reshape(-1, rows, mosaic.height, mosaic.columns, mosaic.width)
-        grid = grid.transpose(1, 3, 0, 2, 4)
-        yield grid.reshape(-1, *grid.shape[2:])[: mosaic.count - top * mosaic.columns]
-
-
-def patch_facts(dataset: Dataset, record: Record) -> pa.Table:
-    """Return the path, label and other cells of each patch of a slide."""
-    source = dataset.source(record)
-    assert isinstance(source, PatchSource)
-    return source.facts()

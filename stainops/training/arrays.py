@@ -1,4 +1,4 @@
-"""A finished slide as lazy arrays."""
+"""Open a finished slide as pyramids of lazy arrays, which read or compute pixels only when sliced."""
 
 import operator
 import os
@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 class LazyArray:
-    """One level of an image, as (c, y, x). Slicing reads only what is asked for, and gives a NumPy array."""
+    """One pyramid level of a slide's image, as a lazy (c, y, x) array.
+
+    Indexing it with integers and slices reads only the pixels asked for, and returns a NumPy array.
+    """
 
     ndim = 3
 
@@ -41,7 +44,7 @@ class LazyArray:
         return np.asarray(self[...], dtype)
 
     def to_dask(self, chunk: int = 8 * CHUNK) -> "dask.array.Array":
-        """The same pixels as a Dask array, whose blocks have every channel and are `chunk` pixels square."""
+        """Return this level as a Dask array. Its blocks have all channels and are `chunk` pixels square."""
         import dask.array
 
         record = self._slide.record
@@ -54,8 +57,8 @@ class LazyArray:
         )
 
     def __getitem__(self, key: Any) -> NDArray[Any]:
-        channels, *area = _one_per_axis(key)
-        (rows, in_rows), (columns, in_columns) = map(_covered, area, self.shape[1:])
+        channels, *area = _expand_index(key)
+        (rows, in_rows), (columns, in_columns) = map(_range_to_read, area, self.shape[1:])
         if rows and columns:
             box = Box(columns.start, rows.start, len(columns), len(rows))
             planes = self._slide.read(self._output, self._level, box)
@@ -66,23 +69,38 @@ class LazyArray:
 
 @dataclass(frozen=True)
 class SlideArrays:
-    """Each image is a pyramid: level 0 first, and each level half the size of the one before."""
+    """The images of one slide. Each is a pyramid: level 0 first, and each later level half the size."""
 
     normalized: tuple[LazyArray, ...]
     concentrations: tuple[LazyArray, ...]
     record: Record = field(repr=False)
-    """Has the slide's `mpp`, `profile`, `centre`, `patient`, `label` and `flags`."""
+    """The slide's record, with its `mpp`, `profile`, `centre`, `patient`, `label` and `flags`."""
 
 
 def open_slide(dest: str | os.PathLike[str], slide_id: str) -> SlideArrays:
-    """Open a finished slide without reading a pixel. What is not stored is computed as it is read.
+    """Open a finished slide of a dataset as lazy arrays, without reading a pixel.
 
-    `dest` is the dataset's path or URL, and `slide_id` the slide's path under SOURCE. The result has the
-    pyramids `normalized` (uint8) and `concentrations` (float16), whose levels are lazy (c, y, x) arrays.
+    An image that the dataset does not store is computed as it is read.
 
-        slide = stainops.open_slide("demo", "centre-a/slide-a01.tiff")
-        haematoxylin = slide.concentrations[0][0, :256, :256]
-        mean = slide.normalized[0].to_dask().mean(axis=(1, 2)).compute()
+    Args:
+        dest: The dataset's path or URL.
+        slide_id: The slide's path under SOURCE.
+
+    Returns:
+        The slide's `record` and two pyramids, each a tuple of lazy arrays with level 0 first:
+        `normalized` is (3, y, x) uint8, and `concentrations` is (2, y, x) float16, or (3, y, x) with a
+        residual. Slicing a level gives a NumPy array, and its `to_dask()` gives a Dask array.
+
+    Raises:
+        SetupError: `dest` is not a dataset, or has no finished slide of that name.
+
+    Example:
+        >>> slide = stainops.open_slide("demo", "centre-a/slide-a01.tiff")
+        >>> slide.normalized[0][:, :100, :200].shape
+        (3, 100, 200)
+        >>> haematoxylin = slide.concentrations[0][0, :256, :256]
+        >>> haematoxylin.shape, haematoxylin.dtype
+        ((256, 256), dtype('float16'))
     """
     slide = SlidePixels(Dataset.open(dest), slide_id)
 
@@ -92,7 +110,8 @@ def open_slide(dest: str | os.PathLike[str], slide_id: str) -> SlideArrays:
     return SlideArrays(pyramid("normalized"), pyramid("concentrations"), slide.record)
 
 
-def _one_per_axis(key: Any) -> list[int | slice]:
+def _expand_index(key: Any) -> list[int | slice]:
+    """Return a NumPy-style index as one integer or slice for each of the three axes."""
     parts = list(key) if isinstance(key, tuple) else [key]
     gap = next((i for i, part in enumerate(parts) if part is ...), len(parts))
     del parts[gap : gap + 1]
@@ -107,8 +126,8 @@ def _one_per_axis(key: Any) -> list[int | slice]:
         ) from None
 
 
-def _covered(part: int | slice, length: int) -> tuple[range, int | slice]:
-    """The pixels to read along an axis, and how to index them once read."""
+def _range_to_read(part: int | slice, length: int) -> tuple[range, int | slice]:
+    """Return the contiguous pixels to read along an axis, and the index that picks `part` out of them."""
     chosen = range(length)[part]
     if isinstance(chosen, int):
         return range(chosen, chosen + 1), 0

@@ -1,6 +1,7 @@
-"""Stain augmentation.
+"""Stain augmentation that differs in each epoch and is repeatable from a seed.
 
-Which epoch a tile is drawn for, in memory that a DataLoader's workers share with their parent.
+`StainJitter` draws a random mix of the two stains. `EpochCounter` supplies the epoch with which each tile's
+draw is seeded, also in the workers of a DataLoader.
 """
 
 import ctypes
@@ -14,63 +15,87 @@ from numpy.typing import NDArray
 
 from stainops.errors import SetupError
 
+_UNSET = -1
+
 
 @dataclass(frozen=True)
 class StainJitter:
-    """A random linear map of haematoxylin and eosin. Glass has neither, so it stays white.
+    """A stain augmentation: a random linear map of the haematoxylin and eosin concentrations.
 
-    Give it as `augment`, for other amounts than those of `augment=True`:
+    Glass has neither stain, so it stays white. Pass a `StainJitter` as `augment`, to `TileDataset` or
+    `Preprocessor.module`, for other amounts than the defaults that `augment=True` uses.
 
-        stainops.TileDataset("demo", "train", augment=stainops.StainJitter(strength=0.4, bleed=0.2))
+    Args:
+        strength: The greatest share by which each stain is scaled up or down.
+        bleed: The greatest share of the other stain that each gains or loses, which shifts its hue.
+
+    Raises:
+        SetupError: `strength` or `bleed` is negative, or is 1 or more.
+
+    Example:
+        >>> jitter = stainops.StainJitter(strength=0.4, bleed=0.2)
+        >>> jitter.matrix(np.random.default_rng(0)).round(2).tolist()
+        [[1.11, -0.09], [-0.18, 0.61]]
+        >>> image, label = stainops.TileDataset("demo", "train", augment=jitter)[0]
+        >>> image.shape
+        (3, 224, 224)
     """
 
     strength: float = 0.25
-    """Each stain is scaled by up to this share, either way."""
     bleed: float = 0.1
-    """Each stain gains or loses up to this share of the other, which shifts its hue."""
 
     def __post_init__(self) -> None:
         if not (0 <= self.strength < 1 and 0 <= self.bleed < 1):
             raise SetupError(f"{self}: strength and bleed must each be at least 0 and under 1")
 
-    @classmethod
-    def of(cls, augment: "bool | StainJitter") -> "StainJitter | None":
-        return augment if isinstance(augment, StainJitter) else cls() if augment else None
-
     def matrix(self, rng: np.random.Generator) -> NDArray[np.float64]:
-        """One (2, 2) draw, at the reference's strengths, so that it looks the same on every slide."""
-        reach = np.array([[self.strength, self.bleed], [self.bleed, self.strength]])
-        return np.eye(2) + rng.uniform(-reach, reach)
+        """Draw one random map.
+
+        Args:
+            rng: The generator to draw from.
+
+        Returns:
+            A (2, 2) float64 matrix near the identity. It applies to concentrations that are scaled to
+            the reference's strengths, so that a draw looks the same on every slide.
+        """
+        bounds = np.array([[self.strength, self.bleed], [self.bleed, self.strength]])
+        return np.eye(2) + rng.uniform(-bounds, bounds)
 
 
-_UNSET = -1
+def as_jitter(augment: bool | StainJitter) -> StainJitter | None:
+    """Return the jitter that an `augment` argument asks for: the default for True, and None for False."""
+    return augment if isinstance(augment, StainJitter) else StainJitter() if augment else None
 
 
-class Epochs:
-    """Until an epoch is set, a tile's epoch is the number of times that it has been served."""
+class EpochCounter:
+    """The current epoch of each tile, in memory that a DataLoader's workers share with their parent.
+
+    Until `set` is called, a tile's epoch is the number of times that it has been served.
+    """
 
     def __init__(self, tiles: int) -> None:
         self._epoch = RawValue(ctypes.c_int64, _UNSET)
-        self._visits = RawArray(ctypes.c_uint16, tiles)
+        self._counts = RawArray(ctypes.c_uint16, tiles)
 
     def set(self, epoch: int) -> None:
         self._epoch.value = epoch
 
-    def visit(self, tile: int) -> int:
+    def next_epoch(self, tile: int) -> int:
+        """Return the epoch in which to serve a tile now. Unless an epoch is set, this advances its count."""
         if self._epoch.value != _UNSET:
             return self._epoch.value
-        visits = self._visits[tile]
-        self._visits[tile] = visits + 1
-        return visits
+        count = self._counts[tile]
+        self._counts[tile] = count + 1
+        return count
 
     def __getstate__(self) -> Any:
-        # Shared memory can be pickled only for a process that is being started. Others get a copy.
-        return vars(self) if get_spawning_popen() else (self._epoch.value, bytes(self._visits))
+        # Shared memory can be pickled only for a process that is being started. Any other pickle is a copy.
+        return vars(self) if get_spawning_popen() else (self._epoch.value, bytes(self._counts))
 
     def __setstate__(self, state: Any) -> None:
         if isinstance(state, tuple):
-            epoch, visits = state
-            state = vars(Epochs(len(visits) // 2))
+            epoch, counts = state
+            state = vars(EpochCounter(len(counts) // 2))
             state["_epoch"].value = epoch
-            ctypes.memmove(state["_visits"], visits, len(visits))
+            ctypes.memmove(state["_counts"], counts, len(counts))
         vars(self).update(state)

@@ -1,4 +1,8 @@
-"""The tiles that a dataset serves, as NumPy and Arrow columns: forked workers share them without copying."""
+"""Select the rows of a tile index that a `TileDataset` serves.
+
+`Wanted` holds the user's conditions, and `select` applies them. The `Selection` is held in NumPy and Arrow
+columns rather than Python objects, so that forked DataLoader workers share it without copying.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -13,20 +17,20 @@ from pydantic import Field, field_validator, model_validator
 
 from stainops.errors import SetupError, some
 from stainops.models import Texts
-from stainops.tiles.index import SCORES, STAMPED, CurrentSlides, IndexReader, within
+from stainops.tiles.index import IDENTITY_COLUMNS, SCORES, CurrentSlides, IndexReader, limits_filter
 from stainops.tiles.options import Limits
-from stainops.tiles.splits import held_out, tested_on
+from stainops.tiles.splits import hold_out_centres, with_test_set
 
 log = logging.getLogger(__name__)
 
-UNLABELLED = -100  # torch's cross entropy ignores it
+UNLABELLED = -100  # This is the label that torch's cross entropy ignores.
 
-_TILE = np.dtype([("slide", "i4"), ("x", "i4"), ("y", "i4"), ("span", "i4"), ("label", "i4")])
-_OF_A_SLIDE = (*STAMPED, "patient", "size", "value", "event")
+_TILE_DTYPE = np.dtype([("slide", "i4"), ("x", "i4"), ("y", "i4"), ("span", "i4"), ("label", "i4")])
+_SLIDE_COLUMNS = (*IDENTITY_COLUMNS, "patient", "size", "value", "event")
 
 
 class Wanted(Limits):
-    """Which of an index's rows to serve. By default, all."""
+    """The conditions that a row of an index must meet to be served. By default every row meets them."""
 
     min_tissue: float = Field(0, ge=0)
     max_pen: float = Field(1, ge=0)
@@ -37,13 +41,13 @@ class Wanted(Limits):
 
     @field_validator("classes", mode="before")
     @classmethod
-    def _refuse_one_name(cls, classes: Any) -> Any:
+    def _reject_single_string(cls, classes: Any) -> Any:
         if isinstance(classes, str):
             raise ValueError(f"give a list of names, such as [{classes!r}]")
         return classes
 
     @model_validator(mode="after")
-    def _require_one_test_set(self) -> Self:
+    def _check_test_set(self) -> Self:
         if self.hold_out and self.fold is not None:
             raise ValueError("give hold_out or fold, not both")
         if self.fold is not None and self.split is None:
@@ -51,63 +55,71 @@ class Wanted(Limits):
         return self
 
     def resplit(self, tiles: pa.Table) -> pa.Table:
+        """Return index rows with the chosen fold or centres, if any, as the test split."""
         if self.fold is not None:
-            return tested_on(tiles, pc.equal(tiles["fold"], self.fold))
-        return held_out(tiles, self.hold_out) if self.hold_out else tiles
+            return with_test_set(tiles, pc.equal(tiles["fold"], self.fold))
+        return hold_out_centres(tiles, self.hold_out) if self.hold_out else tiles
 
-    def picked(self, tiles: pa.Table) -> pa.Table:
-        wanted = within(self)
-        if "max_folds" not in self.model_fields_set:  # a fold hides tissue as ink does, and often holds some
-            wanted &= pc.field("folds").is_null() | (pc.field("folds") <= np.float32(self.max_pen))
+    def filter(self, tiles: pa.Table) -> pa.Table:
+        """Return the index rows that are within the limits, and of the chosen split and classes."""
+        condition = limits_filter(self)
+        # A tissue fold hides tissue as ink does, and often contains ink, so `max_pen` limits it by default.
+        if "max_folds" not in self.model_fields_set:
+            condition &= pc.field("folds").is_null() | (pc.field("folds") <= np.float32(self.max_pen))
         if self.split is not None:
-            wanted &= pc.field("split") == self.split
+            condition &= pc.field("split") == self.split
         if self.classes is not None:
-            wanted &= pc.field("label").isin(pa.array(self.classes, pa.string()))
-        return tiles.filter(wanted)
+            condition &= pc.field("label").isin(pa.array(self.classes, pa.string()))
+        return tiles.filter(condition)
 
 
 @dataclass(frozen=True, eq=False)
 class Selection:
+    """The selected tiles of an index, with their slides and targets."""
+
     tiles: NDArray[np.void]
-    """Their `slide` and `label` are positions in `slides` and `classes`."""
+    """An array of `_TILE_DTYPE`, whose `slide` and `label` are positions in `slides` and `classes`."""
     slides: pa.Table
-    """The index's cells for each, under its present name and key."""
+    """A row of the index's values for each slide, with the slide's current name and key."""
     classes: list[str]
     values: NDArray[np.float32] | None
-    """Each slide's number, or its time and event, if those are the index's target."""
+    """The target of each slide: (slides,) numbers, (slides, 2) times and events, or None for classes."""
 
     def slide(self, number: int) -> dict[str, Any]:
         return self.slides.slice(number, 1).to_pylist()[0]
 
     def targets(self, indices: Sequence[int] | slice) -> NDArray[Any]:
+        """Return what a model is to predict for these tiles: int64 class numbers, or float32 `values`."""
         tiles = self.tiles[indices]
         return tiles["label"].astype(np.int64) if self.values is None else self.values[tiles["slide"]]
 
 
-def select(index: IndexReader, wanted: Wanted, present: CurrentSlides) -> Selection:
-    """Read an index batch by batch. Unless given, the classes are the whole index's, so all splits agree."""
-    found: dict[tuple[Any, ...], int] = {}
+def select(index: IndexReader, wanted: Wanted, current: CurrentSlides) -> Selection:
+    """Return the tiles of an index that meet the conditions in `wanted`, reading it batch by batch.
+
+    Slides that are now held are left out, as are those whose numeric target is unknown. Unless `wanted` lists
+    the classes, they are those of the whole index, so that all splits number them alike.
+    """
+    slide_numbers: dict[tuple[Any, ...], int] = {}
     seen: dict[str, dict[Any, None]] = {"label": {}, "split": {}, "centre": {}, "fold": {}}
     parts, has_values = [], False
     for batch in index.batches(
-        [*_OF_A_SLIDE, *SCORES, "x", "y", "span", "label", "split", "home_centre", "fold"]
+        [*_SLIDE_COLUMNS, *SCORES, "x", "y", "span", "label", "split", "home_centre", "fold"]
     ):
         batch = wanted.resplit(batch)
-        for name, met in seen.items():
-            met |= dict.fromkeys(batch[name].unique().drop_null().to_pylist())
+        for name, distinct in seen.items():
+            distinct |= dict.fromkeys(batch[name].unique().drop_null().to_pylist())
         has_values |= batch["value"].null_count < len(batch)
-        parts.append(_numbered(wanted.picked(batch), found, list(seen["label"])))
-    _require("centre", wanted.hold_out, seen)
-    _require("fold", [] if wanted.fold is None else [wanted.fold], seen)
-    _require("split", [] if wanted.split is None else [wanted.split], seen)
-    _require("label", wanted.classes or [], seen)
+        parts.append(_encode_tiles(wanted.filter(batch), slide_numbers, list(seen["label"])))
+    _require_values("centre", wanted.hold_out, seen)
+    _require_values("fold", [] if wanted.fold is None else [wanted.fold], seen)
+    _require_values("split", [] if wanted.split is None else [wanted.split], seen)
+    _require_values("label", wanted.classes or [], seen)
 
-    slides = [dict(zip(_OF_A_SLIDE, cells, strict=True)) for cells in found]
-    rows = [present.slide(cells) for cells in slides]
+    slides = [dict(zip(_SLIDE_COLUMNS, cells, strict=True)) for cells in slide_numbers]
+    rows = [current.slide(cells) for cells in slides]
     if held := [cells["slide_id"] for cells, row in zip(slides, rows, strict=True) if not row]:
-        log.warning(
-            "%d slides (%s) are left out: they are held since they were indexed", len(held), some(held)
-        )
+        log.warning("%d slides (%s) are left out: they were held after being indexed", len(held), some(held))
     served = {
         number: cells | {"slide_id": row.slide_id, "key": row.key}
         for number, (cells, row) in enumerate(zip(slides, rows, strict=True))
@@ -116,6 +128,7 @@ def select(index: IndexReader, wanted: Wanted, present: CurrentSlides) -> Select
     if not served:
         raise SetupError("no tile of the index meets these conditions")
 
+    # Slides and labels were numbered as they were met. Renumber them by their places in the selection.
     tiles = np.concatenate(parts)
     tiles = tiles if len(served) == len(slides) else tiles[np.isin(tiles["slide"], list(served))]
     tiles["slide"] = np.searchsorted(list(served), tiles["slide"])
@@ -128,26 +141,30 @@ def select(index: IndexReader, wanted: Wanted, present: CurrentSlides) -> Select
     return Selection(tiles, table, names, np.array(values, np.float32) if has_values else None)
 
 
-def _numbered(batch: pa.Table, slides: dict[tuple[Any, ...], int], labels: list[str]) -> NDArray[np.void]:
-    """Adds the batch's slides to `slides`. A label is a position in `labels`, or -1."""
-    tiles = np.empty(len(batch), _TILE)
+def _encode_tiles(batch: pa.Table, slides: dict[tuple[Any, ...], int], labels: list[str]) -> NDArray[np.void]:
+    """Return index rows as an array of `_TILE_DTYPE`, and give any new slides a number in `slides`.
+
+    A tile's label is its position in `labels`, or -1 if it has none.
+    """
+    tiles = np.empty(len(batch), _TILE_DTYPE)
     for name in ("x", "y", "span"):
         if batch[name].null_count:
             raise SetupError(f"the tile index has rows without {name}")
         tiles[name] = batch[name].to_numpy()
     tiles["label"] = pc.index_in(batch["label"], pa.array(labels, pa.string())).fill_null(-1).to_numpy()
 
-    rows = batch.select(_OF_A_SLIDE).append_column("row", pa.array(np.arange(len(batch))))
-    groups = rows.group_by(_OF_A_SLIDE, use_threads=False).aggregate([("row", "list")])
-    for cells, own in zip(groups.select(_OF_A_SLIDE).to_pylist(), groups["row_list"], strict=True):
-        tiles["slide"][own.values.to_numpy()] = slides.setdefault(tuple(cells.values()), len(slides))
+    rows = batch.select(_SLIDE_COLUMNS).append_column("row", pa.array(np.arange(len(batch))))
+    groups = rows.group_by(_SLIDE_COLUMNS, use_threads=False).aggregate([("row", "list")])
+    for cells, row_numbers in zip(groups.select(_SLIDE_COLUMNS).to_pylist(), groups["row_list"], strict=True):
+        tiles["slide"][row_numbers.values.to_numpy()] = slides.setdefault(tuple(cells.values()), len(slides))
     return tiles
 
 
-def _require(column: str, values: Sequence[Any], seen: dict[str, dict[Any, None]]) -> None:
+def _require_values(column: str, values: Sequence[Any], seen: dict[str, dict[Any, None]]) -> None:
+    """Raise if any of `values` is missing from a column of the index, and say what the column has."""
     if not (missing := [value for value in values if value not in seen[column]]):
         return
-    if not seen[column] and (cure := {"split": "--table or --patient-from", "fold": "--folds"}.get(column)):
-        raise SetupError(f"the tile index has no {column}s; run `stainops tiles` with {cure}")
-    there = ", ".join(map(str, sorted(seen[column]))) or "none"
-    raise SetupError(f"the tile index has no {column} {missing[0]!r}; it has {there}")
+    if not seen[column] and (option := {"split": "--table or --patient-from", "fold": "--folds"}.get(column)):
+        raise SetupError(f"the tile index has no {column}s; run `stainops tiles` with {option}")
+    available = ", ".join(map(str, sorted(seen[column]))) or "none"
+    raise SetupError(f"the tile index has no {column} {missing[0]!r}; it has {available}")

@@ -1,4 +1,8 @@
-"""The tiles of one slide, as images. The dataset, the `Preprocessor` and the encoders all get them here."""
+"""Read the tiles of one slide as images.
+
+`TileDataset`, `Preprocessor` and the encoders all read through `SlideTiles`, so they get identical pixels.
+`Positions` says where a slide's tiles are, and `indexed_slides` takes them from a tile index.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -19,17 +23,16 @@ from stainops.store.images.reading import Readable, SourcePixels
 from stainops.store.layout import Planes
 from stainops.store.tables import SlideRow
 from stainops.tiles.grid import level_for
-from stainops.tiles.index import STAMPED, CurrentSlides, IndexReader
+from stainops.tiles.index import IDENTITY_COLUMNS, CurrentSlides, IndexReader
 from stainops.training.selection import UNLABELLED
 
 TileOutput = Literal["normalized", "concentrations", "scaled", "raw"]
-
-# Pillow widens a filter as it shrinks, so nothing aliases.
+# Pillow widens a filter when it shrinks an image, so even the bilinear one does not alias.
 _FILTERS = {"area": Image.Resampling.BILINEAR, "lanczos": Image.Resampling.LANCZOS}
 
 
 class Tile(NamedTuple):
-    """Where a tile lies, in pixels of the stored level 0."""
+    """The slide, position and label of one tile. `x`, `y` and `span` are in pixels of the stored level 0."""
 
     slide_id: str
     patient: str | None
@@ -42,58 +45,30 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Positions:
+    """The positions and size of some tiles of one slide."""
+
     xy: NDArray[np.int32]
-    """(n, 2) top left corners, in pixels of the stored level 0."""
+    """The (n, 2) top left corners, in pixels of the stored level 0."""
     span: int
+    """The side of a tile, in pixels of the stored level 0."""
     size: int
+    """The side in pixels to which a tile is resized."""
 
     @classmethod
-    def of(cls, tiles: pa.Table, span: int, size: int) -> Self:
+    def from_table(cls, tiles: pa.Table, span: int, size: int) -> Self:
         return cls(np.column_stack([tiles["x"], tiles["y"]]).astype(np.int32), span, size)
 
     def digest(self, key: str) -> str:
-        """Equal for the same tiles of the same pixels, whatever the slide's name, label or split."""
+        """Return a hash of these tiles and the slide's key. Its name, label and split do not affect it."""
         return digest(f"{key}/{self.span}/{self.size}/".encode() + self.xy.tobytes(), "sha256")[:32]
 
 
-def indexed_slides(
-    present: CurrentSlides, index: IndexReader, outdated: dict[str, str]
-) -> Iterator[tuple[SlideRow, Positions]]:
-    """Each slide of an index that is still usable, in turn. No slide is opened, and no label matters.
-
-    A slide that has been replaced or deleted since is put in `outdated`, with a message.
-    """
-    rows = {}
-    for cells in index.distinct(STAMPED):
-        try:
-            rows[cells["slide_id"]] = present.slide(cells | {"stamp": None} if cells["key"] else cells)
-        except SetupError as error:
-            outdated[cells["slide_id"]] = str(error)
-    for slide_id, runs in itertools.groupby(_runs_of_slides(index), lambda run: run["slide_id"][0].as_py()):
-        if row := rows.get(slide_id):
-            tiles = pa.concat_tables(runs)
-            yield row, Positions.of(tiles, tiles["span"][0].as_py(), tiles["size"][0].as_py())
-
-
-def _runs_of_slides(index: IndexReader) -> Iterator[pa.Table]:
-    for batch in index.batches(["slide_id", "x", "y", "span", "size"]):
-        ends = pc.run_end_encode(batch["slide_id"].combine_chunks()).run_ends.to_pylist()
-        yield from (batch[start:end] for start, end in itertools.pairwise([0, *ends]))
-
-
-def readable(output: TileOutput) -> Readable:
-    """The image that such tiles are made from."""
-    if output not in get_args(TileOutput):
-        raise SetupError(f"the output must be one of {', '.join(get_args(TileOutput))}, not {output!r}")
-    return "concentrations" if output == "scaled" else output
-
-
 class SlideTiles:
-    """One slide's tiles in order, each as (image, -100), like those of a `TileDataset` without labels."""
+    """The tiles of one slide, as a sequence of (image, -100) like a `TileDataset` without labels."""
 
     def __init__(self, slide: SourcePixels, positions: Positions, output: TileOutput = "normalized") -> None:
         self.record, self.positions = slide.record, positions
-        self._slide, self._output, self._image = slide, output, readable(output)
+        self._slide, self._output, self._image = slide, output, image_for_output(output)
 
     def __len__(self) -> int:
         return len(self.positions.xy)
@@ -102,25 +77,30 @@ class SlideTiles:
         return self.images([index])[0], UNLABELLED
 
     def tile(self, index: int) -> Tile:
+        """Return the slide and position of the tile at `index`."""
         slide, (x, y) = self.record, self.positions.xy[index].tolist()
         return Tile(slide.slide_id, slide.patient, slide.centre, x, y, self.positions.span, None)
 
     def batches(self, size: int = 64) -> Iterator[NDArray[np.generic]]:
-        """All images, as arrays of (up to `size`, c, y, x)."""
+        """Yield all images in order, as (n, c, y, x) arrays of at most `size` images."""
         for start in range(0, len(self), size):
             yield np.stack(self.images(range(start, min(start + size, len(self)))))
 
     def images(self, indices: Sequence[int], jitter: Jitter | None = None) -> list[Planes]:
-        """Tiles that follow one another along a row are read as one box."""
-        runs: list[tuple[list[int], int]] = []
+        """Return the (c, y, x) images of these tiles, with the (2, 2) map `jitter` applied if given.
+
+        Tiles that follow one another along a row are fetched in one read.
+        """
+        runs: list[tuple[list[int], int]] = []  # Each run is the x of some adjacent tiles, and their y.
         for x, y in (self.positions.xy[index].tolist() for index in indices):
             if not runs or y != runs[-1][1] or not 0 <= x - runs[-1][0][-1] <= self.positions.span:
                 runs.append(([], y))
             runs[-1][0].append(x)
-        read = self._slide.each(self._image, lambda run: self._read(*run), runs)
-        return [self._finished(planes, jitter) for run in read for planes in run]
+        read = self._slide.each(self._image, lambda run: self._read_run(*run), runs)
+        return [self._postprocess(planes, jitter) for run in read for planes in run]
 
-    def _read(self, xs: Sequence[int], y: int) -> list[Planes]:
+    def _read_run(self, xs: Sequence[int], y: int) -> list[Planes]:
+        """Read adjacent tiles of one row, at the coarsest pyramid level that is fine enough for them."""
         layout, span = self._slide.layout, self.positions.span
         if not (span > 0 and 0 <= xs[0] <= xs[-1] <= layout.width - span and 0 <= y <= layout.height - span):
             raise SetupError(f"the tile at x={xs[-1]}, y={y} does not lie within {self.record.slide_id}")
@@ -131,19 +111,50 @@ class SlideTiles:
         )
         return [strip[..., (x >> level) - left :][..., :side] for x in xs]
 
-    def _finished(self, planes: Planes, jitter: Jitter | None) -> Planes:
+    def _postprocess(self, planes: Planes, jitter: Jitter | None) -> Planes:
+        """Jitter, scale and resize a tile's pixels into the image that is served."""
         colours, size = self._slide.colour_map, self.positions.size
         if jitter is not None:
-            jittered = {"raw": colours.jitter_raw, "normalized": colours.jitter_normalized}
-            planes = jittered.get(self._image, colours.jitter_concentrations)(planes, jitter)
+            jitter_functions = {"raw": colours.jitter_raw, "normalized": colours.jitter_normalized}
+            planes = jitter_functions.get(self._image, colours.jitter_concentrations)(planes, jitter)
         if self._output == "scaled":
             planes = colours.scale(planes)
         planes = np.ascontiguousarray(planes, np.float32 if self._image == "concentrations" else np.uint8)
         if planes.shape[1] == size:
             return planes
-        return np.array(
-            [
-                Image.fromarray(p).resize((size, size), _FILTERS[self.record.conventions.filter])
-                for p in planes
-            ]
-        )
+        resampling = _FILTERS[self.record.conventions.filter]
+        return np.array([Image.fromarray(plane).resize((size, size), resampling) for plane in planes])
+
+
+def indexed_slides(
+    current: CurrentSlides, index: IndexReader, outdated: dict[str, str]
+) -> Iterator[tuple[SlideRow, Positions]]:
+    """Yield the row and tile positions of each indexed slide that is still usable, without opening it.
+
+    Changed labels are ignored. A slide that has been replaced or deleted since indexing is skipped, and the
+    reason is put in `outdated` under its slide ID.
+    """
+    rows = {}
+    for cells in index.distinct(IDENTITY_COLUMNS):
+        try:
+            rows[cells["slide_id"]] = current.slide(cells | {"stamp": None} if cells["key"] else cells)
+        except SetupError as error:
+            outdated[cells["slide_id"]] = str(error)
+    for slide_id, runs in itertools.groupby(_slide_runs(index), lambda run: run["slide_id"][0].as_py()):
+        if row := rows.get(slide_id):
+            tiles = pa.concat_tables(runs)
+            yield row, Positions.from_table(tiles, tiles["span"][0].as_py(), tiles["size"][0].as_py())
+
+
+def image_for_output(output: TileOutput) -> Readable:
+    """Return the name of the slide's image that tiles of this `output` are read from, or raise if unknown."""
+    if output not in get_args(TileOutput):
+        raise SetupError(f"the output must be one of {', '.join(get_args(TileOutput))}, not {output!r}")
+    return "concentrations" if output == "scaled" else output
+
+
+def _slide_runs(index: IndexReader) -> Iterator[pa.Table]:
+    """Yield an index's positions in runs of consecutive rows of one slide. A slide may take several runs."""
+    for batch in index.batches(["slide_id", "x", "y", "span", "size"]):
+        ends = pc.run_end_encode(batch["slide_id"].combine_chunks()).run_ends.to_pylist()
+        yield from (batch[start:end] for start, end in itertools.pairwise([0, *ends]))

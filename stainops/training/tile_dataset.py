@@ -1,8 +1,8 @@
-"""Tiles for training: a map-style dataset that a torch DataLoader takes, and that needs no torch."""
+"""Serve indexed tiles for training, as a map-style dataset for a DataLoader. It does not need torch."""
 
 import os
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,38 +13,53 @@ from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels, needs_source
 from stainops.store.layout import Planes
 from stainops.tiles.index import CurrentSlides, IndexReader, index_file
-from stainops.training.augmentation import Epochs, StainJitter
+from stainops.training.augmentation import EpochCounter, StainJitter, as_jitter
 from stainops.training.selection import UNLABELLED, Selection, Wanted, select
-from stainops.training.slide_tiles import Positions, SlideTiles, Tile, TileOutput, readable
+from stainops.training.slide_tiles import Positions, SlideTiles, Tile, TileOutput, image_for_output
 
-# Slides that each process keeps open. A source holds the offsets of all its tiles, so it weighs more.
-_OPEN_STORED = 512
-_OPEN_SOURCES = 64
+# Each process keeps this many slides open. An open source takes more memory, for its table of file offsets.
+_MAX_OPEN_STORED = 512
+_MAX_OPEN_SOURCES = 64
 
 
 class TileDataset:
-    """The tiles of `stainops tiles`, each as (image, label).
+    """The tiles of a dataset's tile index, as a sequence of (image, label) for a torch DataLoader.
 
-    The image is (c, y, x), and `output` says what it holds:
+    The image is a (c, y, x) NumPy array. The label is a position in `classes`, or -100 for none. If the
+    index's target is a number, the label is that number as float32; for a time and an event, it is a (2,)
+    float32 array.
 
-    - "normalized": uint8 RGB in the reference's colours;
-    - "concentrations": float32 optical densities of haematoxylin, eosin and any residual;
-    - "scaled": the same, with the two stains scaled to the reference's strengths;
-    - "raw": uint8 RGB as scanned, read from the source.
+    Args:
+        dest: The dataset's path or URL. Run `stainops tiles` or `write_tiles` on it first.
+        split: "train", "val", "test", or None for all tiles.
+        output: What an image holds. "normalized" is uint8 RGB in the reference's colours.
+            "concentrations" is the float32 optical densities of haematoxylin, eosin and any residual.
+            "scaled" is the same, with both stains scaled to the reference's strengths. "raw" is uint8
+            RGB as scanned, read from the source.
+        augment: Whether to jitter the stains anew in each epoch, or the `StainJitter` to do it with.
+        seed: The seed of the jitter.
+        classes: The labels to serve, in the order in which to number them. Other tiles are left out.
+            By default they are all the index's labels, sorted.
+        hold_out: A centre, or several, to use as the test split.
+        fold: A fold to use as the test split.
+        name: The name of a frozen index to serve instead of the default one.
+        tiles: An index of your own to serve: a Parquet file's path, a data frame or an Arrow table.
+        transform: A function that is applied to each image last.
+        **limits: Limits on the tiles' scores as in `stainops tiles`, such as `min_sharpness=0.5`.
 
-    The label is a position in `classes`, or -100. If the index's target is a number, it is that number as
-    float32, and for a time and an event it is an array of the two.
+    Raises:
+        SetupError: An argument is invalid, the index is missing or out of date, or no tile meets the
+            conditions.
 
-    `dest` is the dataset's path or URL, and `split` is "train", "val", "test", or None for all. `name` picks
-    a frozen index, and `tiles` gives one as a path, a data frame or an Arrow table. `hold_out` makes one or
-    more centres the test split, and `fold` one fold. `classes` fixes their order and leaves out all other
-    tiles. `limits` are those of `stainops tiles`, such as `max_folds=0.1` or `min_sharpness=0.5`.
-
-    `augment` jitters the stains, anew in each epoch and repeatably for a `seed`. `transform` is applied to
-    each image last.
-
-        tiles = stainops.TileDataset("demo", "train", augment=True)
-        image, label = tiles[0]
+    Example:
+        >>> tiles = stainops.TileDataset("demo", "train", augment=True)
+        >>> image, label = tiles[0]
+        >>> image.shape, image.dtype
+        ((3, 224, 224), dtype('uint8'))
+        >>> tiles.classes
+        ['normal', 'tumour']
+        >>> tiles.classes[label] == tiles.tile(0).label
+        True
     """
 
     def __init__(
@@ -68,31 +83,62 @@ class TileDataset:
             raise SetupError(f"the seed must not be negative, as {seed} is")
         if name is not None and tiles is not None:
             raise SetupError("give the name of an index or its tiles, not both")
-        self._image, self._output, self._seed, self._transform = readable(output), output, seed, transform
-        self._jitter = StainJitter.of(augment)
+        self._image, self._output, self._seed, self._transform = (
+            image_for_output(output),
+            output,
+            seed,
+            transform,
+        )
+        self._jitter = as_jitter(augment)
         self._dataset = Dataset.open(dest)
         index = IndexReader(index_file(self._dataset.root, name) if tiles is None else tiles)
         self._selection = select(index, wanted, CurrentSlides(self._dataset))
-        self._epochs = Epochs(len(self) if self._jitter else 0)
-        self._close_slides()
+        self._epochs = EpochCounter(len(self) if self._jitter else 0)
 
     @property
     def classes(self) -> list[str]:
+        """The names of the classes. A tile's label is a position in this list."""
         return self._selection.classes
 
     @property
     def labels(self) -> NDArray[Any]:
-        """Every tile's label, as a weighted sampler needs them."""
+        """The labels of all tiles, such as a weighted sampler needs. No pixels are read.
+
+        The array is (n,) int64 for classes, (n,) float32 for numbers, and (n, 2) float32 for times and
+        events.
+        """
         return self._selection.targets(slice(None))
 
     def tile(self, index: int) -> Tile:
+        """Return where a tile comes from, without reading its pixels.
+
+        Args:
+            index: The tile's position in this dataset.
+
+        Returns:
+            A named tuple of `slide_id`, `patient`, `centre`, `x`, `y`, `span` and `label`. The top left
+            corner and the side are in pixels of the stored level 0. The label is a class name or None.
+
+        Raises:
+            IndexError: There is no such tile.
+        """
         number, x, y, span, label = self._selection.tiles[index].item()
         slide = self._selection.slide(number)
         name = None if label == UNLABELLED else self.classes[label]
         return Tile(slide["slide_id"], slide["patient"], slide["centre"], x, y, span, name)
 
     def set_epoch(self, epoch: int) -> None:
-        """From now on, a draw depends on the seed, `epoch` and the tile alone. It reaches workers too."""
+        """Set the epoch of the stain jitter, here and in any DataLoader workers.
+
+        From then on, a tile's jitter depends only on the seed, the epoch and the tile, and not on how often
+        the tile has been served. So once you call this, call it before every epoch.
+
+        Args:
+            epoch: The number of the epoch that is about to start.
+
+        Raises:
+            SetupError: `epoch` is negative.
+        """
         if epoch < 0:
             raise SetupError(f"the epoch must not be negative, as {epoch} is")
         self._epochs.set(epoch)
@@ -104,32 +150,31 @@ class TileDataset:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Any, Any]]:
-        """A DataLoader asks for a whole batch here, so that requests to remote storage can overlap."""
+        """Return a batch of items. A DataLoader calls this, so that requests to remote storage overlap."""
         indices = [range(len(self))[index] for index in indices]
-        first, *others = [(index, self._draw(index)) for index in indices]
+        first, *others = [(index, self._draw_jitter(index)) for index in indices]
         slide, _ = self._open(self._selection.tiles[first[0]]["slide"])
         images = [self._read(*first), *slide.each(self._image, lambda other: self._read(*other), others)]
-        if self._transform:  # in order and in this thread, as it may draw random numbers
+        if self._transform:  # It may draw random numbers, so it runs in order and in this thread.
             images = [self._transform(image) for image in images]
         labels = self._selection.targets(indices)
         return list(zip(images, labels.tolist() if labels.dtype == np.int64 else labels, strict=True))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_open": None}
+        return {name: value for name, value in vars(self).items() if name != "_open"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._close_slides()
-
-    def _close_slides(self) -> None:
+    @cached_property
+    def _open(self) -> Callable[[int], tuple[SlidePixels, int]]:
+        """The function that opens a slide by its number, with a cache that is never pickled."""
         from_sources = needs_source(self._image, self._dataset.manifest.settings.outputs)
-        limit = _OPEN_SOURCES if from_sources else _OPEN_STORED
-        self._open = lru_cache(limit)(partial(_opened, self._dataset, self._selection))
+        limit = _MAX_OPEN_SOURCES if from_sources else _MAX_OPEN_STORED
+        return lru_cache(limit)(partial(_open_slide, self._dataset, self._selection))
 
-    def _draw(self, index: int) -> NDArray[np.float64] | None:
+    def _draw_jitter(self, index: int) -> NDArray[np.float64] | None:
         if self._jitter is None:
             return None
-        return self._jitter.matrix(np.random.default_rng([self._seed, self._epochs.visit(index), index]))
+        epoch = self._epochs.next_epoch(index)
+        return self._jitter.matrix(np.random.default_rng([self._seed, epoch, index]))
 
     def _read(self, index: int, jitter: NDArray[np.float64] | None) -> Planes:
         number, x, y, span, _ = self._selection.tiles[index].item()
@@ -138,10 +183,11 @@ class TileDataset:
         return tiles.images([0], jitter)[0]
 
 
-def _opened(dataset: Dataset, selection: Selection, number: int) -> tuple[SlidePixels, int]:
-    """A slide, and the size of its tiles."""
+def _open_slide(dataset: Dataset, selection: Selection, number: int) -> tuple[SlidePixels, int]:
+    """Open the slide with this number in `selection`, and return it with the size of its tiles."""
     cells = selection.slide(number)
     slide = SlidePixels(dataset, cells["slide_id"], cells["key"])
-    if slide.record.decision == "exclude":  # since this dataset was made, and perhaps saved with a model
+    # The slide may have been excluded since the TileDataset was made, which is long ago if it was pickled.
+    if slide.record.decision == "exclude":
         raise outdated_index(cells["slide_id"], "has been excluded")
     return slide, cells["size"]

@@ -1,4 +1,4 @@
-"""Normalise and augment batches where the model runs. Importing this module imports torch."""
+"""Normalise and augment batches on the device where the model runs. Importing this module imports torch."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,29 +10,29 @@ from stainops.errors import SetupError
 from stainops.settings import Match
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.profile import StainProfile
-from stainops.training.augmentation import StainJitter
+from stainops.training.augmentation import StainJitter, as_jitter
 
 
 class TorchNormalizer(torch.nn.Module):
-    """Maps (n, 3, y, x) uint8 RGB to the same, on the device that it is on. It has no parameters.
+    """A torch module without parameters that normalises and augments images. `Preprocessor.module` makes it.
 
-    Given `profiles` (one, or one for each image), the images are raw and are normalised to `reference`.
-    Without, they are normalised already. In training mode, `augment` then jitters each image's stains, by
-    draws that follow `torch.manual_seed`.
-
-        normalizer = stainops.Preprocessor.from_dataset("demo").module(augment=True)
-        images = normalizer(raw.cuda(), profile)
+    In training mode, `augment` jitters each image's stains, with draws that follow `torch.manual_seed`.
     """
 
     def __init__(
         self, reference: StainProfile, match: Match | None = None, augment: bool | StainJitter = False
     ) -> None:
         super().__init__()
-        self.reference, self.match, self.jitter = reference, match, StainJitter.of(augment)
+        self.reference, self.match, self.jitter = reference, match, as_jitter(augment)
 
     def forward(
         self, images: torch.Tensor, profiles: StainProfile | Sequence[StainProfile] | None = None
     ) -> torch.Tensor:
+        """Return (n, 3, y, x) uint8 RGB `images` normalised and jittered, with the same shape and device.
+
+        `profiles` is the profile of the images' slide, or one profile for each image. Without it, the images
+        are taken to be normalised already, and are only jittered.
+        """
         if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] != 3:
             raise SetupError(
                 f"images must be uint8 of (n, 3, y, x), not {images.dtype} of {tuple(images.shape)}"
@@ -40,15 +40,16 @@ class TorchNormalizer(torch.nn.Module):
         if profiles is None and self.jitter is None:
             raise SetupError("give the profile of the images' slide, such as tiles.record.profile")
         if profiles is not None:
-            each = [profiles] * len(images) if isinstance(profiles, StainProfile) else profiles
-            images = self._normalized(images, each)
+            per_image = [profiles] * len(images) if isinstance(profiles, StainProfile) else profiles
+            images = self._normalize(images, per_image)
         if self.jitter and self.training and len(images):
             rng = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
             draws = np.array([self.jitter.matrix(rng) for _ in range(len(images))])
             images = ColourMap(self.reference, self.reference, self.match).jitter_normalized(images, draws)
         return images
 
-    def _normalized(self, raw: torch.Tensor, profiles: Sequence[StainProfile]) -> torch.Tensor:
+    def _normalize(self, raw: torch.Tensor, profiles: Sequence[StainProfile]) -> torch.Tensor:
+        """Normalise each image by its own profile. Images that share a profile are processed together."""
         if len(profiles) != len(raw):
             raise SetupError(f"{len(raw)} images need one profile or as many, not {len(profiles)}")
         by_slide = defaultdict(list)

@@ -1,4 +1,4 @@
-"""The cohort that the tests of tiles and training share, and its outputs as other readers see them."""
+"""The cohort that the tests of tiles and training share, and ways to read its dataset without stainops."""
 
 import shutil
 
@@ -24,27 +24,28 @@ SMALL = {
 }
 
 
-def index(dest):
+def read_index(dest):
     return pd.read_parquet(dest / "tiles.parquet")
 
 
-def plain(dest, slide_id, output="normalized", level=0):
-    """A whole level, read by zarr."""
+def read_level(dest, slide_id, output="normalized", level=0):
+    """Return a whole (c, y, x) level of a slide, as zarr reads it."""
     return zarr.open_array(dest / f"slides/{slide_id}.zarr/{output}/{level}", mode="r")[:]
 
 
-def cut(planes, x, y, side):
+def tile_at(planes, x, y, side):
     return planes[:, y : y + side, x : x + side]
 
 
-def distance(first, second):
+def max_difference(first, second):
+    """Return the greatest absolute difference between two arrays of the same shape."""
     assert first.shape == second.shape
     return np.abs(np.asarray(first, np.float32) - np.asarray(second, np.float32)).max()
 
 
 @pytest.fixture(scope="session")
 def archive(tmp_path_factory):
-    """Seven small slides of three centres, and one of two blocks whose size is a multiple of nothing."""
+    """An archive of seven small slides from three centres, and a large one of two blocks and an odd size."""
     folder = tmp_path_factory.mktemp("archive")
     write_slide(folder / LARGE, islands(4701, 1103, [(0, 0), (3900, 400), (4301, 803)]))
     lines = ["slide,patient,label,Grade,age,months,died", f"{LARGE},p0,tumour,2,70.5,3,1"]
@@ -58,7 +59,10 @@ def archive(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def built(archive, tmp_path_factory):
-    """Makes the archive's dataset with some `outputs`, once, with an index of 64 px tiles."""
+    """A function that returns the archive's dataset with the given `outputs`, indexed in 64 px tiles.
+
+    Each dataset is built once and shared, so tests must not change it.
+    """
     made = {}
 
     def build(outputs="concentrations,normalized"):
@@ -73,13 +77,13 @@ def built(archive, tmp_path_factory):
 
 @pytest.fixture
 def dest(built, tmp_path):
-    """A copy of the dataset with both outputs, to be changed."""
+    """A copy of the dataset with both outputs, which a test may change."""
     return shutil.copytree(built(), tmp_path / "dest")
 
 
 @pytest.fixture
 def source(tmp_path):
-    """An archive of two slides whose patients are unknown, to be changed."""
+    """An archive of two slides whose patients are unknown, which a test may change."""
     for name, seed in (("case1_a", 0), ("case1_b", 1)):
         write_slide(tmp_path / f"source/centre-a/{name}.tiff", field(seed=seed))
     return tmp_path / "source"

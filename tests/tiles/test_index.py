@@ -19,7 +19,7 @@ from stainops.pipeline.updates import editing
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
 from tests.support.archives import put_slide
-from tests.support.cohort import index
+from tests.support.cohort import read_index
 from tests.support.datasets import run_here
 
 FIRST, SECOND = "centre-a/case1_a.tiff", "centre-a/case1_b.tiff"
@@ -59,14 +59,14 @@ def redescribe(dest, slide_id, **fields):
 
 
 def test_a_touched_or_renamed_slide_keeps_its_tiles_and_its_split(run, source):
-    before, splits = served(dest := run()), index(dest).split.tolist()
+    before, splits = served(dest := run()), read_index(dest).split.tolist()
     os.utime(source / FIRST, (1, 1))
     assert served(run()) == before
     (source / "centre-a").rename(source / "leeds")
     renamed = [(slide_id.replace("centre-a", "leeds"), *rest) for slide_id, *rest in before]
     assert served(run()) == served(dest, name="v1") == renamed
     write_tiles(dest, size=128, splits="1,0,0")
-    assert index(dest).split.tolist() == splits
+    assert read_index(dest).split.tolist() == splits
 
 
 def test_a_frozen_index_outlasts_new_labels_and_slides_but_not_new_pixels(run, source):
@@ -96,21 +96,21 @@ def test_an_excluded_slide_is_served_by_no_index_and_no_saved_dataset(run):
     saved = pickle.dumps(TileDataset(dest := run()))
     rest = [tile for tile in served(dest) if tile[0] != FIRST]
     redescribe(dest, FIRST, decision="exclude")
-    assert served(dest) == served(dest, name="v1") == served(dest, tiles=index(dest)) == rest
+    assert served(dest) == served(dest, name="v1") == served(dest, tiles=read_index(dest)) == rest
     with pytest.raises(SetupError, match="excluded"):
         pickle.loads(saved)[0]
     assert "held" in write_tiles(dest).notices[0]
-    assert set(index(dest).slide_id) == {SECOND}
+    assert set(read_index(dest).slide_id) == {SECOND}
 
 
 def test_a_copy_is_not_indexed(run, source):
     shutil.copy(source / FIRST, source / "centre-a/copy.tiff")
     write_tiles(dest := run(), patient_from="slide")
-    assert set(index(dest).slide_id) == {FIRST, SECOND}
+    assert set(read_index(dest).slide_id) == {FIRST, SECOND}
 
 
 def test_format_1_keeps_its_index_when_moved_and_its_splits_when_indexed_again(format_1):
-    before, splits = served(format_1), index(format_1).groupby("patient").split.first()
+    before, splits = served(format_1), read_index(format_1).groupby("patient").split.first()
     redescribe(format_1, "a/small.tiff", split="train")
     (source := format_1.with_name("in")).joinpath("b/empty.svs").unlink()
     (source / "a").rename(source / "leeds")
@@ -120,13 +120,13 @@ def test_format_1_keeps_its_index_when_moved_and_its_splits_when_indexed_again(f
     for _ in ("from splits.json", "from the index"):
         frozen = (format_1 / "tiles.parquet").read_bytes()
         write_tiles(format_1, size=64, splits="0.001,0,1")
-        assert index(format_1).groupby("patient").split.first().equals(splits)
+        assert read_index(format_1).groupby("patient").split.first().equals(splits)
         (format_1 / "ledger/tiles/splits.json").unlink()
         (format_1 / "tiles.parquet").write_bytes(frozen)
 
 
 def test_format_1_does_not_take_a_held_out_centre_for_its_lost_splits(format_1):
-    tiles = index(format_1)
+    tiles = read_index(format_1)
     tiles.assign(split=np.where(tiles.centre == "a", "test", "train")).to_parquet(format_1 / "tiles.parquet")
     (format_1 / "ledger/tiles/splits.json").unlink()
     with pytest.raises(SetupError, match="holds out a centre"):
@@ -145,17 +145,17 @@ def test_forgetting_leaves_no_trace_and_moves_nobody_else(run, source, tmp_path,
     write_tiles(dest := run(), size=128, name="v2", table=tmp_path / "smith.csv")
     put_slide(source / FIRST, seed=6)
     write_tiles(run(), size=128)
-    rest, dataset = index(dest).query("slide_id == @SECOND").reset_index(drop=True), Dataset.open(dest)
+    rest, dataset = read_index(dest).query("slide_id == @SECOND").reset_index(drop=True), Dataset.open(dest)
     rows = Index(dataset).sorted_rows()
     assert [row.patient for row in with_their_patients(dataset, rows)] == ["Smith", "p2"]
     for _ in range(2):
         forget_slides(dataset, rows[:1], patients)
     assert not [name for name in ("case1_a", "smith", '"p1"', rows[0].key) if name in traces(dest).lower()]
     assert len(list(dest.glob("ledger/tiles/focus/*"))) == 1
-    assert index(dest).equals(rest)
+    assert read_index(dest).equals(rest)
     assert {tile[0] for tile in served(dest, name="v1")} == {SECOND}
     write_tiles(dest, size=128, splits="1,0,0")
-    assert index(dest).query("slide_id == @SECOND").split.tolist() == rest.split.tolist()
+    assert read_index(dest).query("slide_id == @SECOND").split.tolist() == rest.split.tolist()
 
 
 def test_a_slide_once_filed_under_a_forgotten_patient_stays_in_a_frozen_index(run):

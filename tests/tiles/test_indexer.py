@@ -14,13 +14,13 @@ from stainops.synthetic import write_slide
 from stainops.tiles.grid import common_scale
 from stainops.tiles.indexer import write_tiles
 from tests.support.archives import field, put_slide
-from tests.support.cohort import LARGE, SMALL, index
+from tests.support.cohort import LARGE, SMALL, read_index
 from tests.support.datasets import build_dataset
 from tests.support.marks import PENS, painted
 
 
 def splits_of(dest):
-    return index(dest).groupby("slide_id").split.first().to_dict()
+    return read_index(dest).groupby("slide_id").split.first().to_dict()
 
 
 def command(*arguments):
@@ -31,7 +31,7 @@ def command(*arguments):
 
 def test_the_command_needs_no_options(dest):
     said = command(dest)
-    tiles = index(dest)
+    tiles = read_index(dest)
     assert f"{len(tiles)} tiles of 8 slides" in said
     assert {*tiles["size"], *tiles.span} == {256}
     assert np.allclose(tiles.mpp, 0.5)
@@ -51,7 +51,7 @@ def test_the_command_needs_no_options(dest):
 )
 def test_tiles_cover_a_slide_and_know_their_share_of_tissue(dest, options, span, step):
     write_tiles(dest, min_tissue=0, **options)
-    tiles = index(dest).query("slide_id == @LARGE")
+    tiles = read_index(dest).query("slide_id == @LARGE")
     assert set(tiles.span) == {span}
     assert sorted(zip(tiles.y, tiles.x, strict=True)) == [
         (y, x) for y in range(0, 1103 - span + 1, step) for x in range(0, 4701 - span + 1, step)
@@ -65,7 +65,7 @@ def test_tiles_cover_a_slide_and_know_their_share_of_tissue(dest, options, span,
     assert tiles.tissue.between(least - 0.05, most + 0.05).all()
 
     write_tiles(dest, **options)
-    assert len(index(dest).query("slide_id == @LARGE")) == (tiles.tissue >= 0.5).sum()
+    assert len(read_index(dest).query("slide_id == @LARGE")) == (tiles.tissue >= 0.5).sum()
 
 
 def test_a_tile_of_blood_is_tissue_although_the_fit_leaves_it_out(tmp_path):
@@ -74,7 +74,7 @@ def test_a_tile_of_blood_is_tissue_although_the_fit_leaves_it_out(tmp_path):
     write_slide(tmp_path / "source/a.tiff", rgb)
     build_dataset(tmp_path / "source", dest := tmp_path / "dest", method="macenko")
     write_tiles(dest)
-    assert index(dest).query("x == 256 and y == 256").artefacts.item() > 0.9
+    assert read_index(dest).query("x == 256 and y == 256").artefacts.item() > 0.9
 
 
 def test_pen_and_blur_are_scored_where_they_lie(tmp_path):
@@ -85,7 +85,7 @@ def test_pen_and_blur_are_scored_where_they_lie(tmp_path):
     write_slide(tmp_path / "source/a.tiff", painted(rgb, cover, PENS["green"]))
     build_dataset(tmp_path / "source", dest := tmp_path / "dest", method="macenko")
     write_tiles(dest, min_tissue=0, max_pen=1)
-    tiles = index(dest)
+    tiles = read_index(dest)
     marked, blurred = (tiles.x == 0) & (tiles.y == 512), tiles.x == 768
     assert 0.45 < tiles.pen[marked].item() < 0.75
     assert tiles.pen[marked].item() <= tiles.artefacts[marked].item() <= 1.05 - tiles.tissue[marked].item()
@@ -94,7 +94,7 @@ def test_pen_and_blur_are_scored_where_they_lie(tmp_path):
 
     shutil.rmtree(dest / "slides/a.tiff.zarr/normalized")  # a second index reads no pixels
     write_tiles(dest, min_tissue=0)
-    assert index(dest).equals(tiles[tiles.pen == 0].reset_index(drop=True))
+    assert read_index(dest).equals(tiles[tiles.pen == 0].reset_index(drop=True))
 
 
 def test_splits_keep_their_members_as_slides_arrive(source, tmp_path):
@@ -106,7 +106,7 @@ def test_splits_keep_their_members_as_slides_arrive(source, tmp_path):
     build_dataset(source, dest, method="macenko")
     write_tiles(dest, size=128)
     assert before.items() < splits_of(dest).items()
-    by_patient = index(dest).groupby("patient").split.unique()
+    by_patient = read_index(dest).groupby("patient").split.unique()
     assert sorted(split for splits in by_patient for split in splits) == ["test", "train", "val"]
 
 
@@ -123,17 +123,17 @@ def test_unknown_patients_get_no_split_until_they_are_named(source, tmp_path, mo
     (tmp_path / "patients.csv").write_text("Slide;Patient\ncase1_a;007\ncase1_b;007\n")
     build_dataset(source, dest := tmp_path / "dest", method="macenko")
     assert "--patient-from" in write_tiles(dest).notices[0]
-    assert index(dest).split.isna().all()
+    assert read_index(dest).split.isna().all()
     for given in (options, {}):
         write_tiles(dest, **given)
-        assert set(index(dest).patient) == patients
-        assert index(dest).split.notna().all()
+        assert set(read_index(dest).patient) == patients
+        assert read_index(dest).split.notna().all()
 
 
 def test_centres_can_be_held_out_and_the_usual_splits_return(dest):
     before = splits_of(dest)
     command(dest, "--hold-out", "centre-b", "--hold-out", "centre-c")
-    tiles = index(dest)
+    tiles = read_index(dest)
     assert ((tiles.split == "test") == (tiles.centre != "centre-a")).all()
     write_tiles(dest)
     assert splits_of(dest) == before
@@ -143,14 +143,14 @@ def test_an_unfinished_slide_is_left_out_and_a_run_does_not_hold_up_the_index(de
     (dest / f"slides/{LARGE}.zarr/zarr.json").unlink()
     with Lease(Dataset.open(dest).root):
         write_tiles(dest)
-    assert set(index(dest).slide_id) == set(SMALL)
+    assert set(read_index(dest).slide_id) == set(SMALL)
 
 
 def test_a_damaged_slide_fails_alone(dest):
     shutil.rmtree(dest / "ledger/tiles/focus")
     (dest / f"slides/{LARGE}.zarr/normalized/0/c/0/0/0").unlink()
     assert "verify --repair" in write_tiles(dest).failures[LARGE]
-    assert set(index(dest).slide_id) == set(SMALL)
+    assert set(read_index(dest).slide_id) == set(SMALL)
 
 
 @pytest.mark.parametrize(
@@ -184,11 +184,11 @@ def test_bad_options_are_named_and_lose_nothing(dest, options, cause):
 
 def test_patients_that_a_table_merged_stay_merged(dest, tmp_path):
     write_tiles(dest, size=64)
-    slides = index(dest).drop_duplicates("patient").slide_id[:3].tolist()
+    slides = read_index(dest).drop_duplicates("patient").slide_id[:3].tolist()
     (tmp_path / "fix.csv").write_text("slide,patient\n" + "".join(f"{slide},X\n" for slide in slides))
     write_tiles(dest, size=64, table=str(tmp_path / "fix.csv"))
     write_tiles(dest, size=64, reshuffle=1)
-    merged = index(dest).query("slide_id in @slides")
+    merged = read_index(dest).query("slide_id in @slides")
     assert (set(merged.patient), merged.slide_id.nunique(), merged.split.nunique()) == ({"X"}, 3, 1)
 
 
@@ -197,8 +197,8 @@ def test_slides_of_two_magnifications_give_tiles_of_one_scale(tmp_path):
         write_slide(tmp_path / f"source/{seed}.tiff", field(seed=seed), mpp=mpp)
     build_dataset(tmp_path / "source", dest := tmp_path / "dest", method="macenko")
     assert "cut at 0.5;" in " ".join(write_tiles(dest, size=64).notices)
-    assert np.allclose(index(dest).mpp, 0.5)
-    assert index(dest).groupby("slide_id").span.first().tolist() == [128, 128, 64]
+    assert np.allclose(read_index(dest).mpp, 0.5)
+    assert read_index(dest).groupby("slide_id").span.first().tolist() == [128, 128, 64]
 
 
 @pytest.mark.parametrize(
@@ -217,17 +217,17 @@ def test_each_fold_tests_other_patients(dest):
         return {tiles.tile(number).patient for number in range(len(tiles))}
 
     tested = [patients("test", fold) for fold in range(3)]
-    assert sorted(patient for own in tested for patient in own) == sorted(set(index(dest).patient))
+    assert sorted(patient for own in tested for patient in own) == sorted(set(read_index(dest).patient))
     assert all(own.isdisjoint(patients("train", fold)) for fold, own in enumerate(tested))
 
 
 def test_lost_splits_are_recovered_from_the_index(dest):
     write_tiles(dest, reshuffle=4, splits="1,1,1", folds=2)
-    before = index(dest)
+    before = read_index(dest)
     write_tiles(dest, hold_out="centre-a", folds=2)
     (dest / "ledger/tiles/splits.json").unlink()
     assert "recovered" in write_tiles(dest, folds=2).notices[0]
-    assert index(dest).equals(before)
+    assert read_index(dest).equals(before)
 
 
 def test_lost_splits_that_no_index_can_give_back_stop_the_command(dest):

@@ -18,7 +18,7 @@ from stainops.synthetic import write_slide
 from stainops.tiles.indexer import write_tiles
 from stainops.tiles.labels import areas_by_class, tile_labels
 from tests.support.archives import field
-from tests.support.cohort import LARGE, index
+from tests.support.cohort import LARGE, read_index
 from tests.support.datasets import build_dataset
 
 OUTLINE = [(70, 50), (900, 130), (820, 700), (400, 520), (110, 690)]
@@ -73,7 +73,7 @@ def coarse(tmp_path_factory):
 def test_labels_match_a_raster_of_the_source_at_other_resolutions(coarse, tmp_path, name, content, mpp):
     (tmp_path / name).write_text(content)
     write_tiles(coarse, size=16, mpp=mpp, min_tissue=0, annotations=tmp_path, background="normal")
-    tiles = index(coarse)
+    tiles = read_index(coarse)
     outline, hole = (polygon2mask((1024, 768), np.subtract(ring, 0.5)) for ring in (OUTLINE, HOLE))
     side, starts = 16 * mpp / 0.5, zip(tiles.x * 1.6, tiles.y * 1.6, strict=True)
     tumour = outline & ~hole
@@ -94,7 +94,7 @@ def test_nested_and_overlapping_squares_label_as_if_painted_largest_first(square
         canvas[y : y + side, x : x + side] = label
         regions.append(Annotation(label, shapely.box(x, y, x + side, y + side)))
     ys, xs = (axis.ravel() for axis in np.mgrid[:64:8, :64:8])
-    names, codes, _ = tile_labels(areas_by_class(regions[::-1]), xs, ys, 8, background="-", least=0.7)
+    names, codes, _ = tile_labels(areas_by_class(regions[::-1]), xs, ys, 8, background="-", min_share=0.7)
     for x, y, code in zip(xs, ys, codes, strict=True):
         expected = [label for label in "ab-" if (canvas[y : y + 8, x : x + 8] == label).mean() >= 0.7]
         assert [names[code]] == (expected or [None])
@@ -159,7 +159,7 @@ def test_beside_polygons_only_the_background_label_holds_for_a_whole_slide(dest,
     (folder := tmp_path / "drawn").mkdir()
     (folder / "large.xml").write_text(asap(("_0", square(0, 0, 128))))
     result = write_tiles(dest, size=64, annotations=folder, background="normal", rename={"Tumor": "tumour"})
-    tiles = index(dest)
+    tiles = read_index(dest)
     large, others = tiles[tiles.slide_id == LARGE], tiles[tiles.slide_id != LARGE]
     assert ((large.label == "tumour") == ((large.x < 128) & (large.y < 128))).all()
     assert (others.label.isna() == (others.slide_label == "tumour")).all()
@@ -179,14 +179,14 @@ def test_polygons_that_miss_their_slide_fail_it(dest, tmp_path):
 
 
 def test_an_ignored_region_costs_its_tiles_and_nothing_else(dest, tmp_path):
-    before = index(dest)
+    before = read_index(dest)
     (folder := tmp_path / "drawn").mkdir()
     regions = feature(square(64, 64, 100), name="Ignore*"), feature(square(0, 0, 300), name="Region*")
     (folder / "a1.geojson").write_text(geojson(*regions))
     write_tiles(dest, size=64, annotations=folder)
     under = (before.slide_id == "centre-a/a1.tiff") & before.x.isin([64, 128]) & before.y.isin([64, 128])
     assert under.sum() == 4
-    assert index(dest).equals(before[~under].reset_index(drop=True))
+    assert read_index(dest).equals(before[~under].reset_index(drop=True))
 
 
 def test_qupath_counts_from_the_bounds_and_asap_from_the_corner(coarse, tmp_path):
@@ -196,7 +196,7 @@ def test_qupath_counts_from_the_bounds_and_asap_from_the_corner(coarse, tmp_path
     for name, content in files.items():
         (tmp_path / name).write_text(content)
         write_tiles(dest, size=80, min_tissue=0, annotations=tmp_path / name)
-        assert index(dest).query("label == 'Tumor'")[["x", "y"]].values.tolist() == [[320, 160]]
+        assert read_index(dest).query("label == 'Tumor'")[["x", "y"]].values.tolist() == [[320, 160]]
 
 
 def test_detections_take_no_memory(tmp_path):

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from stainops.errors import SetupError
 from stainops.notices import collect_notices
 from stainops.store.tables import SlideRow
-from stainops.tiles.indexer import enrol
+from stainops.tiles.indexer import assign_slides
 from stainops.tiles.options import TileOptions
-from stainops.tiles.splits import SplitHistory, held_out
+from stainops.tiles.splits import SplitHistory, hold_out_centres
 
 slides = st.lists(st.tuples(st.integers(0, 25), st.sampled_from("abc"), st.sampled_from("xy")), max_size=60)
 
@@ -33,9 +33,9 @@ class Indexing:
 
     def __call__(self, rows, column="split", **values):
         history, options = SplitHistory.model_validate_json(self.saved), TileOptions(**values)
-        history.adopt(options)
+        history.apply_options(options)
         with collect_notices() as self.notices:
-            self.cells, _ = enrol(rows, [], {}, history, options)
+            self.cells, _ = assign_slides(rows, [], {}, history, options)
         self.saved = history.model_dump_json()
         return {cells["slide_id"]: cells[column] for cells in self.cells}
 
@@ -188,7 +188,11 @@ def test_folds_can_keep_each_centre_whole():
 @given(slides.filter(bool), st.sampled_from(["a", "b", "ac"]))
 def test_held_out_centres_share_neither_slide_nor_patient_with_the_rest(described, centres):
     (index := Indexing())(rows := cohort(described))
-    used = [c for c in held_out(pa.Table.from_pylist(index.cells), list(centres)).to_pylist() if c["split"]]
+    used = [
+        c
+        for c in hold_out_centres(pa.Table.from_pylist(index.cells), list(centres)).to_pylist()
+        if c["split"]
+    ]
     assert all((cells["split"] == "test") == (cells["centre"] in centres) for cells in used)
     assert len({(cells["patient"], cells["split"]) for cells in used}) == len({row.patient for row in rows})
 

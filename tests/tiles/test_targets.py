@@ -4,7 +4,7 @@ import pytest
 from stainops import TileDataset, write_tiles
 from stainops.errors import SetupError
 from stainops.tiles.targets import Target
-from tests.support.cohort import index
+from tests.support.cohort import read_index
 from tests.support.slide_rows import slide_row
 
 
@@ -31,7 +31,7 @@ def test_a_number_serves_only_the_slides_that_have_one(dest):
     tiles = TileDataset(dest)
     assert by_patient(tiles) == {"p0": 70.5, "p1": 51, "p2": 52, "p3": 53, "p4": 54}
     assert tiles[0][1].dtype == tiles.labels.dtype == np.float32
-    assert index(dest).query("patient == 'p5'").value.isna().all()
+    assert read_index(dest).query("patient == 'p5'").value.isna().all()
 
 
 def test_a_time_and_an_event(dest):
@@ -50,12 +50,12 @@ def test_a_time_and_an_event(dest):
     ],
 )
 def test_a_columns_kind_follows_its_values(cells, kind):
-    assert Target.of("t", None, rows(*cells)).kind == kind
+    assert Target.parse("t", None, rows(*cells)).kind == kind
 
 
 def test_survival_as_registries_write_it():
     slides = rows("12,5|1:DECEASED", "3e1|Alive", "7|TRUE", "7|0.0", "'--|Dead", "9|")
-    cells = map(Target.of("T,E", None, slides).cells, slides)
+    cells = map(Target.parse("T,E", None, slides).cells, slides)
     expected = [(12.5, True), (30, False), (7, True), (7, False), (None, None), (None, None)]
     assert [(own.get("value"), own.get("event")) for own in cells] == expected
 
@@ -66,4 +66,4 @@ def test_survival_as_registries_write_it():
 )
 def test_a_doubtful_cell_is_refused_with_its_slide(cell, cause):
     with pytest.raises(SetupError, match=f"s0.*{cause}"):
-        Target.of("t,e", None, slides := rows(cell)).strata(slides)
+        Target.parse("t,e", None, slides := rows(cell)).strata(slides)

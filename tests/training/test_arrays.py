@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from stainops import open_slide
 from stainops.errors import DamagedError, SetupError
-from tests.support.cohort import LARGE, plain
+from tests.support.cohort import LARGE, read_level
 
 
 @pytest.fixture(scope="module")
 def pair(built):
-    return open_slide(built(), LARGE).normalized[1], plain(built(), LARGE, level=1)
+    return open_slide(built(), LARGE).normalized[1], read_level(built(), LARGE, level=1)
 
 
 def along(length):
@@ -32,7 +32,7 @@ def test_every_level_is_what_zarr_reads(built, outputs, output):
     pyramid = getattr(pickle.loads(pickle.dumps(open_slide(built(outputs), LARGE))), output)
     assert len(pyramid) == 5
     for level, array in enumerate(pyramid):
-        expected = plain(built(), LARGE, output, level)
+        expected = read_level(built(), LARGE, output, level)
         assert (array.shape, array.dtype) == (expected.shape, expected.dtype)
         assert np.array_equal(np.asarray(array), expected)
 

@@ -3,7 +3,7 @@ import pytest
 
 from stainops import TileDataset
 from stainops.tiles.indexer import write_tiles
-from tests.support.cohort import cut, distance, index, plain
+from tests.support.cohort import max_difference, read_index, read_level, tile_at
 from tests.support.datasets import build_dataset
 
 torch = pytest.importorskip("torch")
@@ -20,22 +20,25 @@ def loader(dataset, context, workers=2, **options):
 def test_forked_workers_read_from_s3_after_the_parent_has(source, tmp_path, s3, bucket, outputs):
     build_dataset(source, local := tmp_path / "local", method="macenko")
     write_tiles(local, size=64)
-    rows = index(local)
-    whole = {slide_id: plain(local, slide_id) for slide_id in set(rows.slide_id)}
-    expected = np.stack([cut(whole[row.slide_id], row.x, row.y, 64) for row in rows.itertuples()])
+    rows = read_index(local)
+    whole = {slide_id: read_level(local, slide_id) for slide_id in set(rows.slide_id)}
+    expected = np.stack([tile_at(whole[row.slide_id], row.x, row.y, 64) for row in rows.itertuples()])
 
     s3.upload(source, f"{bucket}/source")
     build_dataset(f"{bucket}/source", f"{bucket}/dest", outputs=outputs, method="macenko")
     write_tiles(f"{bucket}/dest", size=64)
     dataset = TileDataset(f"{bucket}/dest")
-    assert distance(np.stack([image for image, _ in dataset.__getitems__([0, -1])]), expected[[0, -1]]) == 0
-    assert distance(torch.cat([images for images, _ in loader(dataset, "fork")]).numpy(), expected) == 0
-    assert distance(dataset[1][0], expected[1]) == 0
+    assert (
+        max_difference(np.stack([image for image, _ in dataset.__getitems__([0, -1])]), expected[[0, -1]])
+        == 0
+    )
+    assert max_difference(torch.cat([images for images, _ in loader(dataset, "fork")]).numpy(), expected) == 0
+    assert max_difference(dataset[1][0], expected[1]) == 0
 
 
 @pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_a_new_epoch_reaches_persistent_workers(built, context):
-    dataset = TileDataset(built(), augment=True, tiles=index(built())[::20])
+    dataset = TileDataset(built(), augment=True, tiles=read_index(built())[::20])
     batches = loader(dataset, context, workers=1, persistent_workers=True)
     for epoch in range(2):
         dataset.set_epoch(epoch)
@@ -46,7 +49,7 @@ def test_a_new_epoch_reaches_persistent_workers(built, context):
 
 
 def test_workers_that_start_afresh_each_epoch_draw_anew_without_being_told(built):
-    forked, alone = (TileDataset(built(), augment=True, tiles=index(built())[::20]) for _ in range(2))
+    forked, alone = (TileDataset(built(), augment=True, tiles=read_index(built())[::20]) for _ in range(2))
     epochs = [torch.cat([images for images, _ in loader(forked, "fork")]).numpy() for _ in range(2)]
-    assert distance(*epochs) > 2
+    assert max_difference(*epochs) > 2
     assert np.array_equal(epochs, [[image for image, _ in alone] for _ in range(2)])

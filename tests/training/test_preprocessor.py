@@ -7,7 +7,7 @@ from stainops import Preprocessor, StainJitter, TileDataset, write_tiles
 from stainops.errors import RejectedError, SetupError
 from stainops.synthetic import write_slide
 from tests.support.archives import islands, put_slide
-from tests.support.cohort import LARGE, distance, index
+from tests.support.cohort import LARGE, max_difference, read_index
 from tests.support.datasets import build_dataset
 
 
@@ -59,7 +59,7 @@ def test_what_is_no_slide_or_no_preprocessor_is_refused_by_name(built, tmp_path)
 
 
 def batch(dest, output, **options):
-    rows = (tiles := index(dest))[tiles.slide_id != LARGE][::15]
+    rows = (tiles := read_index(dest))[tiles.slide_id != LARGE][::15]
     return rows, np.stack([image for image, _ in TileDataset(dest, output=output, tiles=rows, **options)])
 
 
@@ -70,8 +70,8 @@ def test_the_torch_module_is_within_a_level_on_a_batch_of_many_slides(built):
     (rows, raw), (_, normalized) = batch(built(), "raw"), batch(built(), "normalized")
     profiles = [open_slide(built(), slide_id).record.profile for slide_id in rows.slide_id]
     module = Preprocessor.from_dataset(built()).module(augment=True).eval()
-    assert distance(module(torch.from_numpy(raw), profiles), normalized) <= 1
-    assert distance(module(torch.from_numpy(raw[:1]), profiles[0]), normalized[:1]) <= 1
+    assert max_difference(module(torch.from_numpy(raw), profiles), normalized) <= 1
+    assert max_difference(module(torch.from_numpy(raw[:1]), profiles[0]), normalized[:1]) <= 1
     assert module.train()(torch.from_numpy(raw).to("meta"), profiles).device.type == "meta"
     with pytest.raises(SetupError, match="uint8"):
         module(torch.from_numpy(raw) / 255, profiles)

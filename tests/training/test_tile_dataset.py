@@ -16,7 +16,7 @@ from stainops.tiles.indexer import write_tiles
 from stainops.training.augmentation import StainJitter
 from stainops.training.slide_tiles import SlideTiles, indexed_slides
 from tests.support.archives import field, put_slide
-from tests.support.cohort import LARGE, cut, distance, index, plain
+from tests.support.cohort import LARGE, max_difference, read_index, read_level, tile_at
 from tests.support.datasets import build_dataset
 
 
@@ -28,12 +28,12 @@ def images(dataset, step=5):
 @pytest.mark.parametrize("level", [0, 1])
 def test_tiles_are_what_zarr_reads(dest, output, dtype, level):
     write_tiles(dest, size=100, stride=90, mpp=0.5 * 2**level)
-    rows = index(dest).query("slide_id == @LARGE or @level == 0")
+    rows = read_index(dest).query("slide_id == @LARGE or @level == 0")
     dataset = TileDataset(dest, output=output, tiles=rows)
-    whole = {slide_id: plain(dest, slide_id, output, level) for slide_id in set(rows.slide_id)}
+    whole = {slide_id: read_level(dest, slide_id, output, level) for slide_id in set(rows.slide_id)}
     for (image, label), row in zip(dataset, rows.itertuples(), strict=True):
         assert image.dtype == dtype
-        assert np.array_equal(image, cut(whole[row.slide_id], row.x >> level, row.y >> level, 100))
+        assert np.array_equal(image, tile_at(whole[row.slide_id], row.x >> level, row.y >> level, 100))
         assert dataset.classes[label] == row.label
 
 
@@ -41,7 +41,7 @@ def test_tiles_between_levels_are_near_an_area_average(dest):
     write_tiles(dest, size=64, mpp=0.75)
     dataset = TileDataset(dest)
     tile = dataset.tile(5)
-    doubled = cut(plain(dest, tile.slide_id), tile.x, tile.y, 96).repeat(2, axis=1).repeat(2, axis=2)
+    doubled = tile_at(read_level(dest, tile.slide_id), tile.x, tile.y, 96).repeat(2, axis=1).repeat(2, axis=2)
     assert np.abs(dataset[5][0] - doubled.reshape(3, 64, 3, 64, 3).mean(axis=(2, 4))).mean() < 2.5
 
 
@@ -49,11 +49,11 @@ def test_raw_tiles_are_the_source_pixels(built, archive):
     dataset = TileDataset(built(), output="raw")
     tile = dataset.tile(7)
     whole = tifffile.imread(archive / tile.slide_id).transpose(2, 0, 1)
-    assert distance(dataset[7][0], cut(whole, tile.x, tile.y, 64)) <= 1
+    assert max_difference(dataset[7][0], tile_at(whole, tile.x, tile.y, 64)) <= 1
 
 
 def test_scaled_concentrations_are_alike_across_centres(built):
-    rows = index(built())
+    rows = read_index(built())
 
     def spread(output):
         first, second = (
@@ -84,8 +84,8 @@ def test_real_slides_give_the_same_tiles_stored_and_on_the_fly(data, tmp_path):
     for outputs in ("normalized", "none"):
         build_dataset(data / "slides/CMU-1-Small-Region.svs", tmp_path / outputs, outputs=outputs)
         write_tiles(tmp_path / outputs)
-    assert index(tmp_path / "none").equals(index(tmp_path / "normalized"))
-    assert distance(*(images(TileDataset(tmp_path / name), 2) for name in ("none", "normalized"))) <= 2
+    assert read_index(tmp_path / "none").equals(read_index(tmp_path / "normalized"))
+    assert max_difference(*(images(TileDataset(tmp_path / name), 2) for name in ("none", "normalized"))) <= 2
 
 
 def test_a_changed_source_is_refused(source, tmp_path):
@@ -113,7 +113,7 @@ def test_a_slide_that_was_replaced_is_never_served_under_the_old_index(source, t
 
 def test_a_slide_that_is_partial_or_damaged_is_never_served(dest):
     dataset = TileDataset(dest)
-    first = index(dest).slide_id.tolist().index(LARGE)
+    first = read_index(dest).slide_id.tolist().index(LARGE)
     (dest / f"slides/{LARGE}.zarr/normalized/0/c/0/0/0").unlink()
     with pytest.raises(DamagedError, match="missing"):
         dataset[first]
@@ -129,7 +129,7 @@ def test_draws_differ_by_epoch_unasked_and_a_seed_repeats_them_all(built):
 
     first, second, third = epochs = training(TileDataset(built(), augment=True, seed=3))
     assert all(
-        distance(*tiles) > 2
+        max_difference(*tiles) > 2
         for pair in ((first, second), (second, third))
         for tiles in zip(*pair, strict=True)
     )
@@ -137,7 +137,7 @@ def test_draws_differ_by_epoch_unasked_and_a_seed_repeats_them_all(built):
 
 
 def test_raw_tiles_are_augmented_in_their_own_stains(built):
-    rows = index(built()).query("slide_id == 'centre-c/c1.tiff'")
+    rows = read_index(built()).query("slide_id == 'centre-c/c1.tiff'")
     raw, stains = (
         [
             images(TileDataset(built(), output=output, augment=augment, tiles=rows))
@@ -170,13 +170,16 @@ def test_once_an_epoch_is_set_augmentation_depends_on_seed_epoch_and_index_alone
     dataset[9]
     assert np.array_equal(dataset[4][0], first)
     assert np.array_equal(pickle.loads(pickle.dumps(dataset))[4][0], first)
-    assert distance(TileDataset(built(), augment=True, seed=4)[4][0], first) > 2
+    assert max_difference(TileDataset(built(), augment=True, seed=4)[4][0], first) > 2
     dataset.set_epoch(1)
-    assert distance(dataset[4][0], first) > 2
+    assert max_difference(dataset[4][0], first) > 2
 
 
 def test_augmented_tiles_are_centred_on_the_plain_ones(built):
-    assert distance(*(images(TileDataset(built(), augment=a), 20) for a in (StainJitter(0, 0), False))) == 0
+    assert (
+        max_difference(*(images(TileDataset(built(), augment=a), 20) for a in (StainJitter(0, 0), False)))
+        == 0
+    )
 
 
 @pytest.mark.parametrize("mpp", [0.5, 1])
@@ -200,7 +203,7 @@ def test_augmentation_scales_each_stain_within_its_bounds(built):
 
 
 def test_selections(built):
-    rows = index(built())
+    rows = read_index(built())
     for split, own in rows.groupby("split"):
         dataset = TileDataset(built(), split)
         assert (len(dataset), dataset.classes) == (len(own), ["normal", "tumour"])
