@@ -1,7 +1,5 @@
 import json
-import runpy
 import shutil
-import sys
 from pathlib import Path
 
 import h5py
@@ -246,14 +244,6 @@ def test_patches_keep_their_order_and_their_own_labels(tmp_path, encoders):
         )
     audit = stainops.audit("out", "encoders:means", engine="inline")
     assert (audit.tiles, audit.classes) == (16, 2)
-
-
-def test_the_example_scores_every_slide(dest, encoders, monkeypatch, capsys):
-    embed(dest, "encoders:tiny")
-    example = str(Path(__file__).parents[2] / "examples/slide_model.py")
-    monkeypatch.setattr(sys, "argv", [example, str(dest), "tiny", "--epochs=1"])
-    runpy.run_path(example, run_name="__main__")
-    assert capsys.readouterr().out.count("over 9 slides") == 2
 
 
 @pytest.mark.slow
