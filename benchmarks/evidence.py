@@ -90,7 +90,7 @@ def print_audits(work: Path, design: probes.Design, judged: np.ndarray) -> None:
     for name in ("Reinhard", "Normalised", "Concentrations"):
         found = compare_features(features["Raw"], features[name], design)
         for field in ("centre_guessed", "robustness"):
-            print(f"{name:<15} {field:<15}", *found[field].in_words(), flush=True)
+            print(f"{name:<15} {field:<15}", *found[field].formatted_scores(), flush=True)
     centre_of = design.centre[np.unique(design.patient, return_index=True)[1]]
     rng, alarms = np.random.default_rng(0), 0
     for _ in range(SHUFFLES):

@@ -32,15 +32,15 @@ def frozen_features(images: np.ndarray) -> np.ndarray:
         haematoxylin, eosin = images.clip(0).swapaxes(0, 1)
         densities = np.stack([haematoxylin, eosin, (haematoxylin + eosin) / 2], axis=1)
         images = np.rint(255 * 10**-densities).astype(np.uint8)
-    network = Network(find_encoder("facebook/dinov2-small").pinned(None))
+    network = Network(find_encoder("facebook/dinov2-small").pin(None))
     return np.concatenate([network(batch).features for batch in np.array_split(images, len(images) // 32)])
 
 
 def linear_probe(train: np.ndarray, labels: np.ndarray, test: np.ndarray) -> np.ndarray:
     """The audit's."""
-    features = probes.standardised(np.concatenate([*train, test]))
+    features = probes.standardise(np.concatenate([*train, test]))
     targets = np.r_[np.tile(labels, len(train)), np.zeros(len(test), int)]
-    return probes.probe(features, targets, np.arange(len(targets)) >= len(targets) - len(test))
+    return probes.logistic_regression(features, targets, np.arange(len(targets)) >= len(targets) - len(test))
 
 
 def handmade_features(images: np.ndarray) -> np.ndarray:

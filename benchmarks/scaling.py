@@ -20,7 +20,7 @@ def growth(bench: Bench) -> None:
     for gigapixels, side in SIDES.items():
         path, megapixels = bench.slide(side)
         for outputs in OUTPUTS:
-            show(f"{gigapixels} Gpx, {outputs}", bench.described(bench.run(path, outputs), megapixels))
+            show(f"{gigapixels} Gpx, {outputs}", bench.with_table_facts(bench.run(path, outputs), megapixels))
 
 
 def workers(bench: Bench) -> None:
@@ -79,7 +79,7 @@ def idle(bench: Bench) -> None:
         source, index = Location.parse(f"{bucket}/in"), Index(Dataset.open(f"{bucket}/out"))
         concurrently(lambda number: (source / f"{number}.tiff").write(b"."), range(1, 20_000))
         [row] = index.sorted_rows()
-        for slide in list_slides(source, exclude=None, memo={}):
+        for slide in list_slides(source, exclude=None, header_cache={}):
             place = {"slide_id": slide.id, "source": slide.url, "source_version": slide.version}
             unique = {"source_placement": slide.placement, "source_digest": slide.id, "glass": None}
             index.put(slide.id, row.replace(**place, **unique))

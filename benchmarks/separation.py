@@ -21,7 +21,7 @@ from benchmarks import slides
 from benchmarks.scorecard import FITS
 from stainops.settings import Match
 from stainops.stains.colour_map import ColourMap
-from stainops.stains.density import RGB, Floats, Matrix, Sample, transmitted
+from stainops.stains.density import RGB, Floats, Matrix, Sample, transmitted_rgb
 from stainops.stains.methods import sg
 from stainops.stains.metrics import psnr, qssim, relative_square_error
 from stainops.stains.vectors import RUIFROK, angle
@@ -91,7 +91,7 @@ def cost() -> None:
 
 def _errors(rgb: RGB, matrix: Matrix, amounts: Floats, **fitting: str) -> list[float]:
     profile = stainops.fit(rgb, mpp=MPP, **fitting)
-    truths = (transmitted(amounts[..., stain, None] * matrix[:, stain]) for stain in range(2))
+    truths = (transmitted_rgb(amounts[..., stain, None] * matrix[:, stain]) for stain in range(2))
     pairs = list(zip(stainops.single_stains(rgb, profile), truths, strict=True))
     return [
         angle(profile.matrix, matrix).mean(),

@@ -52,7 +52,10 @@ def speed(bench: Bench) -> None:
     show("tiff / floor", f"{np.median(ours_tiff / tiff_floor):.2f}")
     show("share of the CPU in the command's own processes", f"{default.process_cpu / default.cpu:.0%}")
     for name, cost, size in (("default", default, _bytes(bench.dest)), ("tiff", tiff, tiff_bytes)):
-        show(name, f"{bench.described(cost, megapixels)}, DEST {size / path.stat().st_size:.2f} × the source")
+        show(
+            name,
+            f"{bench.with_table_facts(cost, megapixels)}, DEST {size / path.stat().st_size:.2f} × the source",
+        )
 
 
 def real(bench: Bench) -> None:
@@ -66,7 +69,7 @@ def real(bench: Bench) -> None:
     for outputs in reversed(OUTPUTS):  # the floors need the default's dataset
         costs[outputs], sizes[outputs] = bench.run(source, outputs), _bytes(bench.dest)
     dataset, paths = Dataset.open(bench.dest), sorted(source.iterdir())
-    megapixels = sum(dataset.finished(path.name).layout().kept.sum() for path in paths) * CHUNK**2 / 1e6
+    megapixels = sum(dataset.finished_plan(path.name).layout().kept.sum() for path in paths) * CHUNK**2 / 1e6
     floors = [yardsticks.floor_seconds(path, dataset) for path in paths]
     show("slides, megapixels written", f"{len(paths)}, {megapixels:.0f}")
     for outputs in OUTPUTS:
@@ -108,7 +111,7 @@ def sparse(bench: Bench) -> None:
     path, megapixels = bench.slide(100_000, 0.02)
     for outputs in OUTPUTS:
         cost = bench.run(path, outputs)
-        show(outputs, f"{bench.described(cost, megapixels)}, DEST {_bytes(bench.dest) / 1e6:,.0f} MB")
+        show(outputs, f"{bench.with_table_facts(cost, megapixels)}, DEST {_bytes(bench.dest) / 1e6:,.0f} MB")
 
 
 def _bytes(folder: Path) -> int:

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import stored_images
 from stainops.store.images.tiff import QUALITY, SUBSAMPLING
-from stainops.store.layout import BLOCK_BYTES, CHUNK, COMPRESSOR, EFFORT, Layout
+from stainops.store.layout import BLOSC_BLOCK_BYTES, CHUNK, COMPRESSION_LEVEL, COMPRESSOR, Layout
 
 _SAMPLE = 1000  # chunks of a level
 _PEER_REGION = 1024
@@ -28,7 +28,7 @@ def floor_seconds(slide: Path, dataset: Dataset) -> dict[str, float]:
     It is given for the default outputs and for `tiff`. The slide has JPEG tiles of a chunk's size, and the
     dataset has the default outputs.
     """
-    plan = dataset.finished(slide.name)
+    plan = dataset.finished_plan(slide.name)
     layout, images = plan.layout(), stored_images(dataset.folder(slide.name), plan)
     seconds = dict.fromkeys(("decode", "blosc", "jpeg"), 0.0)
 
@@ -72,7 +72,7 @@ def peer_seconds(slide: Path, folder: Path, dataset: Dataset) -> float:
     It is handed one matrix for the whole slide, and writes both pyramids with our chunks, types and
     compressor, a whole shard at a time, in one thread and with no scheduler.
     """
-    profile, reference = dataset.finished(slide.name).profile, dataset.manifest.reference
+    profile, reference = dataset.finished_plan(slide.name).profile, dataset.manifest.reference
     unmix = np.linalg.pinv(profile.matrix).astype(np.float32)
     remix = (-np.log(10) * reference.matrix * reference.p99 / profile.p99).astype(np.float32)
     white = profile.white.astype(np.float32)[:, None]
@@ -102,7 +102,7 @@ def _peer_write(planes: np.ndarray, arrays: list[Any], x: int, y: int) -> None:
 
 def _peer_arrays(folder: Path, channels: int, dtype: str, width: int, height: int) -> list[Any]:
     blosc = zarr.codecs.BloscCodec(
-        cname=COMPRESSOR, clevel=EFFORT, shuffle="bitshuffle", blocksize=BLOCK_BYTES
+        cname=COMPRESSOR, clevel=COMPRESSION_LEVEL, shuffle="bitshuffle", blocksize=BLOSC_BLOCK_BYTES
     )
     sides = [_PEER_REGION >> level for level in range(_PEER_LEVELS)]
     return [

@@ -35,7 +35,7 @@ from stainops.slides.survey import survey
 from stainops.slides.verdict import judge_sample, judge_survey
 from stainops.storage import Location
 from stainops.synthetic import CENTRES, render, tissue
-from stainops.synthetic.slides import restained
+from stainops.synthetic.slides import restain
 
 HE = "H&E"
 PENALTY = 1  # This is the L2 penalty on the weights of the standardised features.
@@ -118,7 +118,7 @@ def labelled_slides(data: Path) -> Iterator[tuple[str, str, str, Slide]]:
     ):
         rgb = np.asarray(Image.open(path).convert("RGB").reduce(2))
         for stain in ("trichrome", "red chromogen"):
-            yield f"painted as {stain}", path.stem, "blue", ArraySlide(restained(rgb, stain, seed=number))
+            yield f"painted as {stain}", path.stem, "blue", ArraySlide(restain(rgb, stain, seed=number))
 
 
 def measure(group: str, name: str, family: str, slide: Slide) -> Example:

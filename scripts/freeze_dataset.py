@@ -67,7 +67,7 @@ def main() -> None:
         write_tiles(f"{bucket}/patches-out")
         with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as frozen:
             for entry in bucket.entries():
-                key = entry.location.key_under(bucket) or ""
+                key = entry.location.path_under(bucket) or ""
                 if "/lease/" not in key and not key.endswith("report.html"):
                     frozen.writestr(key, entry.location.read())
 

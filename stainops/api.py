@@ -15,11 +15,11 @@ from stainops.formats.slide import ArraySlide, Slide
 from stainops.settings import Fitting, Match
 from stainops.slides.fitting import assess
 from stainops.slides.opening import open_slide, recognise
-from stainops.slides.sampling import stacked
+from stainops.slides.sampling import join_patches
 from stainops.stains.colour_map import ColourMap
-from stainops.stains.density import RGB, Sample, transmitted
+from stainops.stains.density import RGB, Sample, transmitted_rgb
 from stainops.stains.methods.sg import denoise
-from stainops.stains.profile import StainProfile, built_in
+from stainops.stains.profile import StainProfile, built_in_reference
 from stainops.storage import Entry, Location
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def fit(
         location = Location.parse(rgb_or_url)
         name, slide = str(location), open_slide(slide_files(location), mpp)
     elif isinstance(rgb_or_url, Sequence) or np.ndim(rgb_or_url) == 4:
-        name, slide = "the patches", stacked(_as_patches(rgb_or_url), mpp, settings.seed)
+        name, slide = "the patches", join_patches(_as_patches(rgb_or_url), mpp, settings.seed)
     else:
         name, slide = "the image", ArraySlide(_as_rgb(rgb_or_url), mpp)
     return _fit(name, slide, settings, prior, accept)
@@ -142,7 +142,7 @@ def normalize(
         [255, 255, 255]
     """
     _require_profile(profile)
-    reference = built_in(profile.method) if reference is None else reference
+    reference = built_in_reference(profile.method) if reference is None else reference
     _require_profile(reference)
     return ColourMap(profile, reference, match).normalize(_as_rgb(rgb))
 
@@ -198,7 +198,7 @@ def single_stains(rgb: ArrayLike, profile: StainProfile) -> tuple[RGB, RGB]:
         ((64, 64, 3), True)
     """
     amounts = separate(rgb, profile)
-    haematoxylin, eosin = (transmitted(amounts[..., i, None] * profile.matrix[:, i]) for i in range(2))
+    haematoxylin, eosin = (transmitted_rgb(amounts[..., i, None] * profile.matrix[:, i]) for i in range(2))
     return haematoxylin, eosin
 
 

@@ -31,11 +31,16 @@ class DamagedError(StainopsError):
     """A file that a run wrote is missing, corrupt or altered."""
 
 
-def some(names: Sequence[str], count: int = 3) -> str:
+def quote_first(names: Sequence[str], count: int = 3) -> str:
     """Quote the first `count` names for use in a message, adding "..." if there are more."""
     return ", ".join(map(repr, names[:count])) + (", ..." if len(names) > count else "")
 
 
-def outdated_index(slide_id: str, what: str) -> SetupError:
+def outdated_index_error(slide_id: str, what: str) -> SetupError:
     """Return the error for a tile index that is out of date. `what` says what happened to the slide."""
     return SetupError(f"the tile index is out of date: {slide_id} {what}; run `stainops tiles` again")
+
+
+def counted(names: Sequence[str], plural: str) -> str:
+    """Return the number of names and the first few, for a message: "5 slides ('a', 'b', 'c', ...)"."""
+    return f"{len(names):,} {plural} ({quote_first(names)})"

@@ -49,13 +49,13 @@ class Fitting(Options):
 
     @model_validator(mode="after")
     def _reject_ignored_settings(self) -> Self:
-        for name in ignored_by(self.method):
+        for name in settings_ignored_by(self.method):
             if getattr(self, name) != Fitting.model_fields[name].default:
                 raise ValueError(f"--{name} means nothing to --method {self.method}; leave it out")
         return self
 
 
-def ignored_by(method: str) -> list[str]:
+def settings_ignored_by(method: str) -> list[str]:
     """Return the names of the settings that have no effect on a method."""
     used_by = {"p": ("sg-l1",), "prior": ("sg-l1", "sg-log", "sar", "tv")}
     return [name for name, methods in used_by.items() if method not in methods]

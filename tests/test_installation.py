@@ -38,7 +38,7 @@ def test_what_the_engine_and_the_service_name_in_ray_and_prefect_exists(tmp_path
         found = pkgutil.iter_modules([f"{stainops.__path__[0]}/{package}"], f"stainops.{package}.")
         modules += [module.name for module in found]
     assert "stainops.engine.ray_internals" in modules
-    script = f"import {', '.join(modules)}\nwith stainops.engine.ray_internals.keeping_to_loopback(): pass"
+    script = f"import {', '.join(modules)}\nwith stainops.engine.ray_internals.loopback_only(): pass"
     subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"PREFECT_HOME": str(tmp_path)}, check=True
     )
@@ -52,3 +52,12 @@ def test_every_dependency_is_imported():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
     required = {canonicalize_name(Requirement(line).name) for line in project["dependencies"]}
     assert required - used == {"openslide-bin"}  # the library that openslide-python loads
+
+
+def test_a_run_with_nothing_to_do_imports_no_engine(tmp_path):
+    arguments = "run", put_slide(tmp_path / "a.tiff"), tmp_path / "out", "--engine=inline", "--outputs=none"
+    command(*arguments)
+    run = command(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    loaded = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert "pyarrow" in loaded
+    assert not {"dask", "zarr", "jinja2", "openslide"} & loaded

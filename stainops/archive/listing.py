@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from stainops.archive.names import escape_undecodable, fault_of, printable
+from stainops.archive.names import escape_path, escape_undecodable, path_fault
 from stainops.archive.sources import SlideSource
 from stainops.archive.triage import DICOM_SUFFIXES, FileKind, Recogniser, is_hidden, split_suffix, triage
 from stainops.errors import MissingError, SetupError, StorageError
-from stainops.formats.recognition import DICOM, OTHER_DICOM, SLIDE_SUFFIXES, Recognised
-from stainops.formats.staging import SUFFIXES, companions_of
+from stainops.formats.recognition import DICOM, OTHER_DICOM, SLIDE_SUFFIXES, FormatInfo
+from stainops.formats.staging import MULTI_FILE_SUFFIXES, companions_of
 from stainops.storage import Entry, Location
 
 _WEB = ("http", "https")
@@ -31,15 +31,15 @@ _DAMAGED_BASE = (
 
 
 def list_slides(
-    source: Location, *, exclude: Location | None, memo: MutableMapping[str, Any]
+    source: Location, *, exclude: Location | None, header_cache: MutableMapping[str, Any]
 ) -> list[SlideSource]:
     """Return the slides under a folder or prefix, sorted by ID, or the one slide that `source` names.
 
-    `exclude` is DEST. `memo` is JSON data that the caller keeps between runs, and is updated in place, so
-    that no unchanged file is read twice and DICOM slides keep their IDs. Raises `SetupError` if there is no
-    slide, and `StorageError` if SOURCE cannot be listed.
+    `exclude` is DEST. `header_cache` is JSON data that the caller keeps between runs, and is updated in
+    place, so that no unchanged file is read twice and DICOM slides keep their IDs. Raises `SetupError` if
+    there is no slide, and `StorageError` if SOURCE cannot be listed.
     """
-    recogniser = Recogniser(source, memo)
+    recogniser = Recogniser(source, header_cache)
     entry, access_error = None, None
     try:
         entry = source.entry()
@@ -68,13 +68,13 @@ def _files_under(source: Location, exclude: Location | None) -> tuple[dict[str, 
 
     def record_unlistable(folder_path: str, error: OSError) -> None:
         folder = replace(source, path=folder_path)
-        path = folder.key_under(source)
+        path = folder.path_under(source)
         if path and not f"{path}/".startswith(excluded) and not is_hidden(f"{path}/"):
             fault = f"it may hold slides, but stainops cannot list it: {error.strerror}"
             unlistable.append(_slide_source([path], {path: Entry(folder, 0, "unlisted")}, fault))
 
     try:
-        found = ((entry.location.key_under(source), entry) for entry in source.entries(record_unlistable))
+        found = ((entry.location.path_under(source), entry) for entry in source.entries(record_unlistable))
         return {path: entry for path, entry in found if path and not path.startswith(excluded)}, unlistable
     except MissingError as error:
         raise SetupError(str(error)) from None
@@ -85,7 +85,7 @@ def _dest_prefixes(dest: Location, source: Location) -> tuple[str, ...]:
     real_dest, real_source = dest.resolved, source.resolved
     if real_dest == real_source and dest.shares_store_with(source):
         raise SetupError(f"SOURCE and DEST are both {source}; give DEST a folder of its own")
-    return tuple(f"{path}/" for path in (dest.key_under(source), real_dest.key_under(real_source)) if path)
+    return tuple(f"{path}/" for path in (dest.path_under(source), real_dest.path_under(real_source)) if path)
 
 
 def _slides_among(files: Mapping[str, Entry], recogniser: Recogniser) -> list[SlideSource]:
@@ -108,7 +108,9 @@ def _with_parts(slides: Sequence[SlideSource], source: Location) -> list[SlideSo
             return replace(slide, fault=slide.fault or f"stainops {escape_undecodable(str(error))}"), []
         return replace(slide, files=(*slide.files, *scan)), [*scan, *labels]
 
-    found = source.each(add_parts, (slide for slide in slides if slide.id.lower().endswith(SUFFIXES)))
+    found = source.each(
+        add_parts, (slide for slide in slides if slide.id.lower().endswith(MULTI_FILE_SUFFIXES))
+    )
     taken = {file.location for slide, others in found for file in (slide.files[0], *others)}
     return [slide for slide, _ in found] + [slide for slide in slides if slide.files[0].location not in taken]
 
@@ -132,7 +134,7 @@ def _slides_by_content(files: Mapping[str, Entry], recogniser: Recogniser) -> It
     recogniser.update_cache(levels[0] for levels in pyramids)
     lost = _damaged_base_levels(pyramids, instances, damaged, lambda path: files[path].size)
     for levels, base in zip(pyramids, lost, strict=True):
-        yield _slide_source(levels, files, base and _DAMAGED_BASE.format(printable(base)))
+        yield _slide_source(levels, files, base and _DAMAGED_BASE.format(escape_path(base)))
     yield from (_slide_source([path], files, _NO_LEVELS) for path in _series_without_levels(instances))
 
 
@@ -166,14 +168,14 @@ def _files_beside(file: Entry) -> dict[str, Entry]:
 def _slide_source(paths: Sequence[str], files: Mapping[str, Entry], fault: str | None = None) -> SlideSource:
     """Return the slide that consists of the files at `paths`. The first of them gives its ID."""
     path = paths[0]
-    return SlideSource(printable(path), tuple(map(files.__getitem__, paths)), fault_of(path) or fault)
+    return SlideSource(escape_path(path), tuple(map(files.__getitem__, paths)), path_fault(path) or fault)
 
 
 def _has_slide_suffix(path: str) -> bool:
     return split_suffix(path)[1].lower() in SLIDE_SUFFIXES
 
 
-def _group_series(instances: Mapping[str, Recognised], gave_id: Callable[[str], bool]) -> Iterator[list[str]]:
+def _group_series(instances: Mapping[str, FormatInfo], gave_id: Callable[[str], bool]) -> Iterator[list[str]]:
     """Yield the paths of each DICOM slide's pyramid levels, starting with the one that gives its ID.
 
     That is the widest instance, unless another gave the ID before and still exists.
@@ -187,7 +189,7 @@ def _group_series(instances: Mapping[str, Recognised], gave_id: Callable[[str], 
             yield sorted(slide, key=lambda path: (not gave_id(path), -instances[path].width))
 
 
-def _series_without_levels(instances: Mapping[str, Recognised]) -> Iterator[str]:
+def _series_without_levels(instances: Mapping[str, FormatInfo]) -> Iterator[str]:
     """Yield one path for each series that has only labels and overviews, and no slide in its folder."""
     levels = [path for path, recognised in instances.items() if recognised.is_volume]
     series, folders = {instances[path].series for path in levels}, set(map(_folder, levels))
@@ -199,7 +201,7 @@ def _series_without_levels(instances: Mapping[str, Recognised]) -> Iterator[str]
 
 def _damaged_base_levels(
     slides: Sequence[Sequence[str]],
-    instances: Mapping[str, Recognised],
+    instances: Mapping[str, FormatInfo],
     damaged: Iterable[str],
     size_of: Callable[[str], int],
 ) -> Iterator[str | None]:

@@ -1,6 +1,6 @@
 """Slide IDs, and the one way to match a name or a glob to slides.
 
-A slide's ID is its path under SOURCE. `fault_of` says whether a path can serve as one.
+A slide's ID is its path under SOURCE. `path_fault` says whether a path can serve as one.
 
 Globs from the command line go through `match_glob`, and names from tables and annotation files through
 `match_names`, which accepts the usual variations in spelling. The other matching functions apply these two to
@@ -71,7 +71,7 @@ class _Row(Protocol):
 _RowT = TypeVar("_RowT", bound=_Row)
 
 
-def fault_of(path: str) -> str | None:
+def path_fault(path: str) -> str | None:
     """Return the reason why no output can safely be named after this path, or None if one can."""
     for pattern, fault in _FAULTS:
         if pattern.search(path):
@@ -84,7 +84,7 @@ def fault_of(path: str) -> str | None:
     return None
 
 
-def printable(path: str) -> str:
+def escape_path(path: str) -> str:
     """Return a path with backslashes and unprintable bytes escaped. Different paths stay different."""
     return _UNPRINTABLE.sub(
         lambda match: "".join(f"\\x{byte:02x}" for byte in match[0].encode(errors="surrogateescape")), path
@@ -96,25 +96,27 @@ def escape_undecodable(text: str) -> str:
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
-def match_glob(slide_ids: Collection[str], glob: str, *, or_name: bool = False) -> set[str]:
-    """Return the IDs that match a glob. If `or_name`, a match of the file name is enough.
+def match_glob(slide_ids: Collection[str], glob: str, *, or_file_name: bool = False) -> set[str]:
+    """Return the IDs that match a glob. If `or_file_name`, a match of the file name is enough.
 
     Text that equals an ID or a name is taken literally: "a[1].svs" must not also mean "a1.svs".
     """
-    names = {i: (i, i.rpartition("/")[2]) if or_name else (i,) for i in slide_ids}
+    names = {i: (i, i.rpartition("/")[2]) if or_file_name else (i,) for i in slide_ids}
     literal = {i for i in slide_ids if glob in names[i]}
     return literal or {i for i in slide_ids if any(fnmatchcase(name, glob) for name in names[i])}
 
 
-def match_finished(rows: Iterable[_Row], glob: str, *, or_name: bool = False) -> list[str]:
+def match_finished(rows: Iterable[_Row], glob: str, *, or_file_name: bool = False) -> list[str]:
     """Return the sorted IDs of the slides that have output and match a glob, as in `match_glob`."""
-    return sorted(match_glob([row.slide_id for row in rows if row.has_output], glob, or_name=or_name))
+    return sorted(
+        match_glob([row.slide_id for row in rows if row.has_output], glob, or_file_name=or_file_name)
+    )
 
 
 def match_with_former_ids(rows: Sequence[_RowT], glob: str) -> list[_RowT]:
     """Return the rows whose present or former ID, or the file name in it, matches a glob."""
     by_name = _rows_by_name(rows)
-    return [row for name in sorted(match_glob(by_name, glob, or_name=True)) for row in by_name[name]]
+    return [row for name in sorted(match_glob(by_name, glob, or_file_name=True)) for row in by_name[name]]
 
 
 def match_names(names: Iterable[str], slide_ids: Iterable[str]) -> dict[str, NameMatch]:
@@ -163,7 +165,7 @@ def find_annotation_files(folder: Location, slide_ids: Sequence[str]) -> tuple[d
     """
     single = folder.entry()
     files = {
-        unicodedata.normalize("NFC", entry.location.key_under(folder) or entry.location.name): entry
+        unicodedata.normalize("NFC", entry.location.path_under(folder) or entry.location.name): entry
         for entry in ([single] if single else folder.entries())
         if entry.location.name.lower().endswith(_ANNOTATION_SUFFIXES)
         and not entry.location.name.startswith(".")

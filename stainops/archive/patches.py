@@ -21,7 +21,7 @@ from stainops.archive.cohort import cells
 from stainops.archive.cohort.spreadsheet import Line, Spreadsheet, on_line, open_spreadsheet
 from stainops.archive.cohort.table import FACTS, HEADINGS, CohortRow, CohortTable, cohort_row
 from stainops.archive.identity import Content, sample_digest
-from stainops.archive.names import fault_of, printable
+from stainops.archive.names import escape_path, path_fault
 from stainops.archive.sources import SlideSource
 from stainops.digests import digest
 from stainops.errors import (
@@ -31,7 +31,7 @@ from stainops.errors import (
     StainopsError,
     StorageError,
     UnreadableError,
-    some,
+    quote_first,
 )
 from stainops.formats.slide import Box, Mosaic, MosaicSlide, Slide
 from stainops.notices import notify
@@ -43,7 +43,7 @@ from stainops.storage.parquet import open_parquet, parquet_bytes
 T = TypeVar("T")
 R = TypeVar("R")
 
-OTHER = "table:"
+OTHER_COLUMN_PREFIX = "table:"
 """The prefix of the columns of `file_list` that are copied from the table's other columns."""
 _MAX_FILE_BYTES = 64 << 20
 
@@ -63,11 +63,11 @@ _SPLIT_ADVICE = (
     "Correct the column, or rename it to keep it as an ordinary column"
 )
 
-MAX_SIDE = 512
+MAX_PATCH_SIDE = 512
 """The greatest width and height, in pixels, of an image that is suspected to be a patch."""
-MANY = 200
+MIN_SUSPECTED_PATCHES = 200
 """The number of such images from which an archive is taken to hold patches."""
-_MAX_SMALL_BYTES = 9 * MAX_SIDE**2  # This allows for uncompressed 16-bit RGBA and a header.
+_MAX_SMALL_BYTES = 9 * MAX_PATCH_SIDE**2  # This allows for uncompressed 16-bit RGBA and a header.
 _SAMPLE_SIZE = 48
 
 
@@ -96,7 +96,7 @@ class PatchSource(SlideSource):
 
     @property
     def location(self) -> Location:
-        return self.root if fault_of(self.id) else self.root / self.id
+        return self.root if path_fault(self.id) else self.root / self.id
 
     @cached_property
     def size(self) -> int:
@@ -185,7 +185,11 @@ def read_patch_table(location: Location, source: Location) -> PatchTable:
         if not batches:
             raise SetupError("it has no rows beneath its header")
         patches = pa.concat_tables(batches)
-        empty = [OTHER + name for name in headings if patches[OTHER + name].null_count == len(patches)]
+        empty = [
+            OTHER_COLUMN_PREFIX + name
+            for name in headings
+            if patches[OTHER_COLUMN_PREFIX + name].null_count == len(patches)
+        ]
         return PatchTable(patches.drop_columns(empty), slides.table(sheet))
 
 
@@ -211,12 +215,13 @@ def list_patches(source: Location, patches: pa.Table) -> list[SlideSource]:
 def refuse_unlisted_patches(slides: Sequence[SlideSource]) -> None:
     """Raise if many of these slides look like patches, since each would get a profile of its own."""
     suspects = [slide for slide in slides if slide.size <= _MAX_SMALL_BYTES]
-    if len(suspects) < MANY:
+    if len(suspects) < MIN_SUSPECTED_PATCHES:
         return
     small = concurrently(_is_small, random.Random(0).sample(suspects, _SAMPLE_SIZE))
-    if (count := len(suspects) * sum(small) // _SAMPLE_SIZE) >= MANY:
+    if (count := len(suspects) * sum(small) // _SAMPLE_SIZE) >= MIN_SUSPECTED_PATCHES:
         raise SetupError(
-            f"SOURCE holds {'' if all(small) else 'about '}{count:,} images of {MAX_SIDE} px or less, which "
+            f"SOURCE holds {'' if all(small) else 'about '}{count:,} images of {MAX_PATCH_SIDE} px or less, "
+            "which "
             "look like patches. A patch is too small to show its slide's stains, so give --patches TABLE, "
             "with the columns patch and slide (for Camelyon17-WILDS, its metadata.csv). If each image really "
             "is a slide of its own, give --small-slides. Nothing was written"
@@ -310,7 +315,7 @@ def _to_arrow(batch: list[tuple[str, CohortRow]], headings: list[str]) -> pa.Tab
         "slide": [row.slide for row in rows],
         "patch": paths,
         "label": [row.label for row in rows],
-        **{OTHER + heading: [row.columns.get(heading) for row in rows] for heading in headings},
+        **{OTHER_COLUMN_PREFIX + heading: [row.columns.get(heading) for row in rows] for heading in headings},
     }
     columns = {name: pa.array(values, pa.string()) for name, values in texts.items()}
     return pa.table({"line": pa.array([row.line for row in rows], pa.int32()), **columns})
@@ -394,7 +399,7 @@ def _files_in(source: Location, folders: pa.Array) -> pa.Table:
     def list_folder(folder: str) -> pa.Table:
         paths, sizes, versions = [], [], []
         for entry in (source / folder if folder else source).entries(deep=False):
-            paths.append(printable(f"{folder}/{entry.location.name}".lstrip("/")))
+            paths.append(escape_path(f"{folder}/{entry.location.name}".lstrip("/")))
             sizes.append(entry.size)
             versions.append(entry.version)
         nfc = [unicodedata.normalize("NFC", path) for path in paths]
@@ -406,15 +411,15 @@ def _files_in(source: Location, folders: pa.Array) -> pa.Table:
 def _patch_source(source: Location, rows: pa.Table, files: pa.Table) -> PatchSource:
     """Return one slide's source from its rows of the table and their files, which are null if missing."""
     name, files = rows["slide"][0].as_py(), files.drop_columns("nfc")
-    fault = fault_of(name)
+    fault = path_fault(name)
     if missing := rows["patch"].filter(files["patch"].is_null()).to_pylist():
         fault = (
-            f"{len(missing):,} of its {len(rows):,} patches are not under {source} ({some(missing)}); "
+            f"{len(missing):,} of its {len(rows):,} patches are not under {source} ({quote_first(missing)}); "
             "restore them, or take their rows out of the table"
         )
     facts = rows.drop_columns(["line", "slide", "patch"])
     patches = pa.table([*files.columns, *facts.columns], [*files.column_names, *facts.column_names])
-    return PatchSource(printable(name), fault=fault, file_list=parquet_bytes(patches), root=source)
+    return PatchSource(escape_path(name), fault=fault, file_list=parquet_bytes(patches), root=source)
 
 
 def _is_small(source: SlideSource) -> bool:
@@ -422,4 +427,4 @@ def _is_small(source: SlideSource) -> bool:
         slide = source.open()
     except StainopsError:  # The run will report this slide as failed.
         return False
-    return max(slide.width, slide.height) <= MAX_SIDE
+    return max(slide.width, slide.height) <= MAX_PATCH_SIDE

@@ -19,7 +19,7 @@ from stainops.storage import Location, concurrently
 class ListingMatch:
     """The result of matching a listing to a dataset. The dictionaries are keyed by the listed ID."""
 
-    known_as: dict[str, str] = field(default_factory=dict)
+    dataset_ids: dict[str, str] = field(default_factory=dict)
     """The ID under which the dataset already has each slide's content."""
     contents: dict[str, Content] = field(default_factory=dict)
     """The content digests of the slides whose files had to be read."""
@@ -29,7 +29,7 @@ class ListingMatch:
     """The IDs of slides that are not listed, because they left the archive before it moved to SOURCE."""
 
 
-def trace(
+def match_listing(
     slides: Sequence[SlideSource], known: Mapping[str, Identity], source: Location, moved_from: str | None
 ) -> ListingMatch:
     """Match the listed slides to the `known` slides of a dataset, which are keyed by ID.
@@ -38,8 +38,8 @@ def trace(
     """
     matched = ListingMatch(faults={slide.id: slide.fault for slide in slides if slide.fault})
     valid = [slide for slide in slides if not slide.fault]
-    matched.known_as = {slide.id: slide.id for slide in valid if _is_untouched(slide, known.get(slide.id))}
-    missing = {slide_id: record for slide_id, record in known.items() if slide_id not in matched.known_as}
+    matched.dataset_ids = {slide.id: slide.id for slide in valid if _is_untouched(slide, known.get(slide.id))}
+    missing = {slide_id: record for slide_id, record in known.items() if slide_id not in matched.dataset_ids}
     sizes = {record.source_size for record in missing.values()}
 
     def read_content(slide: SlideSource) -> None:
@@ -48,17 +48,17 @@ def trace(
         except StorageError as error:
             matched.faults[slide.id] = str(error)
 
-    changed = [slide for slide in valid if slide.id not in matched.known_as]
+    changed = [slide for slide in valid if slide.id not in matched.dataset_ids]
     concurrently(read_content, [slide for slide in changed if slide.size in sizes])
     read = [slide for slide in changed if slide.id in matched.contents]
     for slide in read:
         if slide.id in missing and _has_same_content(slide, matched.contents[slide.id], missing[slide.id]):
-            matched.known_as[slide.id] = missing.pop(slide.id).slide_id
+            matched.dataset_ids[slide.id] = missing.pop(slide.id).slide_id
 
     # An unreadable file may still be the slide that has its ID, so no other file may match that slide.
     candidates = [record for record in missing.values() if record.slide_id not in matched.faults]
-    unmatched = [slide for slide in read if slide.id not in matched.known_as]
-    matched.known_as |= _find_renames(unmatched, matched.contents, candidates, source, moved_from)
+    unmatched = [slide for slide in read if slide.id not in matched.dataset_ids]
+    matched.dataset_ids |= _find_renames(unmatched, matched.contents, candidates, source, moved_from)
     _refuse_taken_ids(matched, valid, missing, moved_from)
     if slides and slides[0].location != source:  # A SOURCE that is a single file cannot be a moved archive.
         matched.left_behind = _find_left_behind(matched, known, source, moved_from)
@@ -72,9 +72,9 @@ def _find_left_behind(
 
     An archive counts as moved if any of its slides is now under SOURCE with the same ID.
     """
-    same_id = (known[i] for i, known_as in matched.known_as.items() if i == known_as)
+    same_id = (known[i] for i, dataset_ids in matched.dataset_ids.items() if i == dataset_ids)
     old_roots = {_source_root(record) for record in same_id if not record.is_from(source, None)}
-    seen = {*matched.known_as.values(), *matched.faults}
+    seen = {*matched.dataset_ids.values(), *matched.faults}
     others = [
         record
         for record in known.values()
@@ -96,7 +96,7 @@ def _find_renames(
     Each of `candidates` is matched to one file at most. Among identical copies, a file is matched to the one
     with the same file name.
     """
-    known_as, by_digest = {}, defaultdict(list)
+    dataset_ids, by_digest = {}, defaultdict(list)
     for record in candidates:
         by_digest[record.source_digest].append(record)
     for slide in slides:
@@ -104,10 +104,10 @@ def _find_renames(
         alike.sort(key=lambda record: _file_name(record.slide_id) != _file_name(slide.id))
         for record in alike:
             if _has_same_content(slide, contents[slide.id], record) and _has_left(record, source, moved_from):
-                known_as[slide.id] = record.slide_id
+                dataset_ids[slide.id] = record.slide_id
                 alike.remove(record)
                 break
-    return known_as
+    return dataset_ids
 
 
 def _refuse_taken_ids(
@@ -123,10 +123,10 @@ def _refuse_taken_ids(
         for slide in slides
         if (owner := missing.get(slide.id)) and not _is_replaced_by(slide, owner, moved_from)
     }
-    while refused := conflicts.keys() - matched.faults.keys() - set(matched.known_as.values()):
+    while refused := conflicts.keys() - matched.faults.keys() - set(matched.dataset_ids.values()):
         for slide_id in refused:
             matched.faults[slide_id] = conflicts[slide_id]
-            matched.known_as.pop(slide_id, None)
+            matched.dataset_ids.pop(slide_id, None)
 
 
 def _content(slide: SlideSource, known: Identity | None) -> Content:

@@ -14,7 +14,7 @@ from typing import Any
 
 from stainops.digests import digest
 from stainops.errors import StorageError
-from stainops.formats.recognition import SLIDE_SUFFIXES, Recognised
+from stainops.formats.recognition import SLIDE_SUFFIXES, FormatInfo
 from stainops.settings import LEDGER_FOLDER
 from stainops.slides.opening import recognise
 from stainops.storage import Entry, Location
@@ -79,7 +79,7 @@ class Recogniser:
         self._id_instances = set(cached.get("leaders", ()))
         self._current: dict[str, list[Any]] = {}
 
-    def recognise_files(self, files: Mapping[str, Entry]) -> dict[str, Recognised | StorageError | None]:
+    def recognise_files(self, files: Mapping[str, Entry]) -> dict[str, FormatInfo | StorageError | None]:
         """Return each file's format, None if it is no image, or the error from reading it."""
         paths = list(files)
         results = []
@@ -103,15 +103,15 @@ class Recogniser:
         else:
             self._cache.pop(self._source_digest, None)
 
-    def _identify(self, path_digest: str, entry: Entry) -> Recognised | StorageError | None:
+    def _identify(self, path_digest: str, entry: Entry) -> FormatInfo | StorageError | None:
         """Return a file's cached result, or read its header if its version has changed."""
         version, *fields = self._cached.get(path_digest, [None])
-        cached = Recognised(*fields) if fields else None
+        cached = FormatInfo(*fields) if fields else None
         if version != entry.version:
             result = _read_header(entry)
             # A damaged level keeps its cached series, or the others would look like a new, coarser slide.
             was_level = cached is not None and cached.series and cached.is_volume
-            if not was_level or (isinstance(result, Recognised) and result.series):
+            if not was_level or (isinstance(result, FormatInfo) and result.series):
                 if not isinstance(result, StorageError):
                     self._current[path_digest] = [entry.version, *(astuple(result) if result else ())]
                 return result
@@ -196,7 +196,7 @@ def _is_under(folders: set[str], folder: str) -> bool:
     return folder in folders
 
 
-def _read_header(entry: Entry) -> Recognised | StorageError | None:
+def _read_header(entry: Entry) -> FormatInfo | StorageError | None:
     """Recognise a file from its header, with its DICOM series UID replaced by a digest."""
     try:
         recognised = recognise(entry) if entry.size else None

@@ -22,7 +22,7 @@ def status(dest: Dest, as_json: Annotated[bool, typer.Option("--json", help="Pri
     from stainops.store.index import Index
 
     index = Index(Dataset.open(dest))
-    index.notice_deletions()
+    index.drop_deleted()
     rows = index.sorted_rows()
     tally = Counter(row.status for row in rows)
     counts = {name: tally[name] for name in ("done", "rejected", "failed")} | {"pending": len(index.pending)}
@@ -32,7 +32,7 @@ def status(dest: Dest, as_json: Annotated[bool, typer.Option("--json", help="Pri
     }
     reasons["held"] = [{"slide_id": row.slide_id, "reason": row.held} for row in rows if row.held]
     flagged = [{"slide_id": row.slide_id, "flags": row.flags} for row in rows if row.flags]
-    usable, damaged = sum(row.usable for row in rows), index.without_ledger()
+    usable, damaged = sum(row.usable for row in rows), index.slides_without_plan()
     if as_json:
         report = {"counts": counts, "usable": usable, **reasons, "flagged": flagged, "damaged": damaged}
         print(json.dumps(report, indent=2))
@@ -69,10 +69,10 @@ def verify(
         checked += 1
         for damage in inspection.damage:
             say(str(damage))
-        if inspection.unrepaired:
-            say(f"{inspection.slide_id} is not repaired: {inspection.unrepaired}")
+        if inspection.repair_error:
+            say(f"{inspection.slide_id} is not repaired: {inspection.repair_error}")
         damaged += bool(inspection.damage)
-        repaired += bool(repair and inspection.damage and not inspection.unrepaired)
+        repaired += bool(repair and inspection.damage and not inspection.repair_error)
     if not checked and slide != "*":
         raise SetupError(f"no finished slide matches {slide!r}; see `stainops status`")
     say(f"{checked} slides checked, {damaged} damaged" + (f", {repaired} repaired" if repair else ""))
@@ -107,10 +107,10 @@ def review(
     if file is None and masks is None:
         raise SetupError("give FILE, the decisions that the report saves, or --masks FOLDER")
     result = reviewing.review(dest, file, masks)
-    if result.revisions:
-        show_table("Changed", ["slide", "change", "now"], result.revisions, text_columns=3)
-    advice = "; run `stainops tiles` to apply these decisions" if result.revisions else ""
-    say(f"{len(result.revisions)} changed, {result.unchanged} unchanged{advice}")
+    if result.changes:
+        show_table("Changed", ["slide", "change", "now"], result.changes, text_columns=3)
+    advice = "; run `stainops tiles` to apply these decisions" if result.changes else ""
+    say(f"{len(result.changes)} changed, {result.unchanged} unchanged{advice}")
 
 
 def masks(
@@ -143,19 +143,19 @@ def forget(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False,
 ) -> None:
     """Delete every trace of a patient or of slides from a dataset, and keep later runs from adding them."""
-    from stainops.curation.forget import OUT_OF_REACH, forget, plan_erasure
-    from stainops.pipeline.updates import editing
+    from stainops.curation.forget import NOT_DELETED_MESSAGE, forget, plan_deletion
+    from stainops.pipeline.updates import edit_dataset
 
     if not (patient or slide):
         raise SetupError("say what to forget, with --patient ID or --slide GLOB")
-    with editing(dest) as editor:
-        erasure = plan_erasure(editor.index, patient or [], slide or [])
+    with edit_dataset(dest) as editor:
+        erasure = plan_deletion(editor.index, patient or [], slide or [])
         lines = dict.fromkeys((row.slide_id, row.patient or "") for row in erasure.slides)
         show_table("To delete", ["slide", "patient"], lines, text_columns=2)
         say("This includes their images, pictures, decisions, splits, tiles in every index, and features.")
         if sys.stdin.isatty() and not yes and not typer.confirm("Delete them permanently?", err=True):
             raise StainopsError("nothing was deleted")
         forget(editor.index, erasure)
-    say(f"{len({name for name, _ in lines})} slides are forgotten. {OUT_OF_REACH}")
-    for slide_id in erasure.relatives:
+    say(f"{len({name for name, _ in lines})} slides are forgotten. {NOT_DELETED_MESSAGE}")
+    for slide_id in erasure.rescans_kept:
         complain(f"{slide_id} was kept, but may be a rescan of a deleted slide; if so, forget it too")

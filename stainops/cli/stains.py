@@ -43,12 +43,20 @@ def compare(
 
     archive, target = Location.parse(source), Location.parse(sheet, "dest")
     comparison.check_sheet_location(target, archive)
-    candidates = comparison.in_sampling_order(archive, centre_from, seed)
+    candidates = comparison.sampling_order(archive, centre_from, seed)
     references = comparison.load_references(reference, match)
-    trials = comparison.try_slides(candidates, slides, references, seed, complain, match)
+    trials = comparison.compare_methods(candidates, slides, references, seed, complain, match)
     title = f"Methods on {len(trials)} of {len(candidates):,} slides"
-    show_table(title, ("method", *comparison.LOOK), comparison.score_table(trials, comparison.LOOK))
+    show_table(
+        title,
+        ("method", *comparison.APPEARANCE_HEADINGS),
+        comparison.score_table(trials, comparison.APPEARANCE_HEADINGS),
+    )
     say(comparison.LEGEND)
-    show_table("Fits by method", ("method", *comparison.FIT), comparison.score_table(trials, comparison.FIT))
+    show_table(
+        "Fits by method",
+        ("method", *comparison.FIT_HEADINGS),
+        comparison.score_table(trials, comparison.FIT_HEADINGS),
+    )
     target.write(comparison.draw_contact_sheet(trials))
     say(f"Contact sheet: {target}")

@@ -56,7 +56,7 @@ def audit(dest: Dest, settings: AuditOptions) -> None:
     for notice in result.notices:
         complain(notice)
     title = f"{result.tiles:,} tiles of {result.patients:,} patients at {result.centres:,} centres"
-    rows = ([name, *measure.in_words(), measure.effect] for name, measure in result.measures())
+    rows = ([name, *measure.formatted_scores(), measure.effect] for name, measure in result.measures())
     show_table(title, ["with 95% intervals", "raw", "normalised", "change", "effect"], rows)
     for sentence in (result.headline, *result.findings):
         say(sentence)

@@ -19,17 +19,17 @@ from PIL import Image
 
 from stainops.archive.names import match_finished
 from stainops.errors import SetupError, StainopsError, StorageError
-from stainops.formats.slide import Box, image_file
+from stainops.formats.slide import Box, encode_image
 from stainops.storage import Location, concurrently
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import Chunks, SlidePixels
 from stainops.store.images.tiff import TiffWriter
 from stainops.store.images.writer import encode_chunks, write_files
 from stainops.store.index import Index
-from stainops.store.layout import CHUNK, Block, Cell, Pixels, Planes
-from stainops.tiles.patches import bands_of_patches, patch_facts
+from stainops.store.layout import CHUNK, Block, Cell, PixelFormat, Planes
+from stainops.tiles.patches import read_patch_bands, read_patch_facts
 
-_RGB = Pixels.of("normalized", 3)
+_RGB = PixelFormat.of("normalized", 3)
 _CHUNK_ROWS_PER_READ = 4
 _MAX_THREADS = 8
 
@@ -97,7 +97,7 @@ def _select_slides(dataset: Dataset, patterns: Sequence[str]) -> list[str]:
     rows, chosen = Index(dataset).sorted_rows(), []
     for pattern in patterns:
         # If nothing matches, `finished` raises an error that says why.
-        chosen += match_finished(rows, pattern) or [dataset.finished(pattern).record.slide_id]
+        chosen += match_finished(rows, pattern) or [dataset.finished_plan(pattern).record.slide_id]
     return list(dict.fromkeys(chosen))
 
 
@@ -175,8 +175,8 @@ def _export_patches(slide: SlidePixels, dataset: Dataset, folder: Location, qual
         ):
             raise SetupError(f"{file} exists, and an export replaces nothing; give another folder")
 
-    paths = iter(patch_facts(dataset, slide.record)["patch"].to_pylist())
-    for band in bands_of_patches(slide):
+    paths = iter(read_patch_facts(dataset, slide.record)["patch"].to_pylist())
+    for band in read_patch_bands(slide):
         concurrently(lambda pair: write(*pair), zip(itertools.islice(paths, len(band)), band, strict=True))
 
 
@@ -184,7 +184,7 @@ def _encode_patch(planes: Planes, suffix: str, quality: int) -> bytes:
     """Encode (3, height, width) uint8 pixels as JPEG or TIFF if the suffix says so, and else as PNG."""
     image = Image.fromarray(np.moveaxis(planes, 0, -1))
     if suffix in (".jpg", ".jpeg"):
-        return image_file(image, "JPEG", quality=quality, subsampling=0)
+        return encode_image(image, "JPEG", quality=quality, subsampling=0)
     if suffix in (".tif", ".tiff"):
-        return image_file(image, "TIFF", compression="tiff_adobe_deflate")
-    return image_file(image, "PNG", compress_level=1)
+        return encode_image(image, "TIFF", compression="tiff_adobe_deflate")
+    return encode_image(image, "PNG", compress_level=1)

@@ -1,6 +1,6 @@
 """`stainops forget`: permanently remove every trace of some patients or slides from a dataset.
 
-`plan_erasure` finds the slides, so that the user can confirm them. `forget` then removes them from the tile
+`plan_deletion` finds the slides, so that the user can confirm them. `forget` then removes them from the tile
 indexes, the split history, the features, the outputs and the ledger, and keeps later runs from adding them
 again.
 """
@@ -16,12 +16,12 @@ from pathlib import Path, PurePosixPath
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stainops.archive.cohort.naming_rules import canonical
-from stainops.archive.names import fault_of, match_with_former_ids
-from stainops.errors import SetupError, some
+from stainops.archive.cohort.naming_rules import canonical_spelling
+from stainops.archive.names import match_with_former_ids, path_fault
+from stainops.errors import SetupError, quote_first
 from stainops.pipeline.recipe import FORGOTTEN
 from stainops.pipeline.updates import update_records
-from stainops.storage import PARTIAL_SUFFIX, Location, written_locally
+from stainops.storage import PARTIAL_SUFFIX, Location, local_staging_path
 from stainops.store import upgrades
 from stainops.store.dataset import Dataset
 from stainops.store.forgotten import Forgotten
@@ -32,7 +32,7 @@ from stainops.store.tables import SlideRow
 from stainops.tiles.index import IndexReader, Provenance, index_files, write_index
 from stainops.tiles.splits import SplitHistory
 
-OUT_OF_REACH = (
+NOT_DELETED_MESSAGE = (
     "This cannot reach SOURCE, your cohort tables and annotations, exports and other copies of DEST, a "
     "bucket's old versions, backups, the logs of past runs and of Prefect, or models that were trained."
 )
@@ -46,11 +46,11 @@ class DeletionPlan:
     slides: list[SlideRow]
     """The rows of every version of each slide, with those of the slide table first."""
     patients: list[str]
-    relatives: list[str]
+    rescans_kept: list[str]
     """The IDs of slides that are not removed, although they seem to be rescans of one that is."""
 
 
-def plan_erasure(index: Index, patients: Collection[str], globs: Collection[str]) -> DeletionPlan:
+def plan_deletion(index: Index, patients: Collection[str], globs: Collection[str]) -> DeletionPlan:
     """Find the slides of these patients, the slides that match these globs, and all copies of them.
 
     A patient matches in any spelling, and a glob also matches former IDs. Raises `SetupError` if a patient or
@@ -59,13 +59,18 @@ def plan_erasure(index: Index, patients: Collection[str], globs: Collection[str]
     root, rows = index.dataset.root, _all_rows(index)
     selected = []
     for patient in patients:
-        matched = [row for row in rows if row.patient and canonical(row.patient) == canonical(patient)]
+        matched = [
+            row
+            for row in rows
+            if row.patient and canonical_spelling(row.patient) == canonical_spelling(patient)
+        ]
         if not matched:
             raise SetupError(f"no slide of {root} belongs to the patient {patient!r}; nothing is deleted")
         spellings = sorted({row.patient for row in matched if row.patient})
         if len(spellings) > 1 and not set(spellings) <= set(patients):
             raise SetupError(
-                f"the patients {some(spellings)} look alike. If they are one, give --patient for each; if "
+                f"the patients {quote_first(spellings)} look alike. If they are one, "
+                "give --patient for each; if "
                 "not, name the slides with --slide. Nothing is deleted"
             )
         selected += matched
@@ -99,7 +104,7 @@ def forget(index: Index, deletion: DeletionPlan) -> None:
     Forgotten.read(dataset.root).add(dataset.root, slides, deletion.patients)
     index.begin(ids)
 
-    forget_slides(dataset, slides, deletion.patients)
+    forget_in_tile_indexes(dataset, slides, deletion.patients)
     dataset.root.each(Location.delete, list(_derived_files(dataset, names, remaining)))
     _drop_former_names(index, names - {row.slide_id for row in remaining}, ids)
     dataset.root.each(lambda row: _refresh_plan(dataset, row), [row for row in remaining if row.has_output])
@@ -108,7 +113,7 @@ def forget(index: Index, deletion: DeletionPlan) -> None:
         settings = manifest.settings.replace(reference=FORGOTTEN)
         index.dataset = dataset.with_manifest(manifest.replace(settings=settings, reference_origin=FORGOTTEN))
 
-    valid_ids = [slide_id for slide_id in ids if not fault_of(slide_id)]
+    valid_ids = [slide_id for slide_id in ids if not path_fault(slide_id)]
     dataset.root.each(lambda slide_id: erase(dataset, slide_id), valid_ids)
     if dataset.root.is_local:
         _remove_leftovers(Path(dataset.root.path))
@@ -119,7 +124,7 @@ def forget(index: Index, deletion: DeletionPlan) -> None:
         index.put(slide_id, None)
 
 
-def forget_slides(dataset: Dataset, rows: Sequence[SlideRow], patients: Collection[str]) -> None:
+def forget_in_tile_indexes(dataset: Dataset, rows: Sequence[SlideRow], patients: Collection[str]) -> None:
     """Remove slides and patients from the tile indexes, the focus scores and the split history.
 
     All other patients keep their split. A slide's patient is forgotten with their last slide. This may be
@@ -130,14 +135,14 @@ def forget_slides(dataset: Dataset, rows: Sequence[SlideRow], patients: Collecti
         return
     with Lease(ledger):
         history, keys = SplitHistory.read(dataset.root), {row.key for row in rows}
-        others = with_their_patients(dataset, [row for row in current_rows(dataset) if row.key not in keys])
+        others = with_index_patients(dataset, [row for row in current_rows(dataset) if row.key not in keys])
         staying = {row.key: row.patient for row in others}
         names = {name for row in rows for name in (row.slide_id, *row.former_ids)}
         former_keys = (history.keys.get(name, ()) for name in names if history)
         keys = keys.union(names, *former_keys).difference(staying)
         # With `--patient-from slide`, a slide's name is also its patient's ID.
         slide_patients = _canonical_names(
-            [*names, *(row.patient for row in with_their_patients(dataset, rows))]
+            [*names, *(row.patient for row in with_index_patients(dataset, rows))]
         )
         people = _canonical_names(patients) | (slide_patients - _canonical_names(staying.values()))
 
@@ -149,18 +154,20 @@ def forget_slides(dataset: Dataset, rows: Sequence[SlideRow], patients: Collecti
             history.write(dataset.root)
 
 
-def with_their_patients(dataset: Dataset, rows: Sequence[SlideRow]) -> list[SlideRow]:
+def with_index_patients(dataset: Dataset, rows: Sequence[SlideRow]) -> list[SlideRow]:
     """Return the rows with the patients filled in that were given only to `stainops tiles`."""
     history = SplitHistory.read(dataset.root) or SplitHistory()
-    history.follow(rows)
-    return [history.described(row, {}) for row in rows]
+    history.track_names(rows)
+    return [history.with_table_facts(row, {}) for row in rows]
 
 
 def _all_rows(index: Index) -> list[SlideRow]:
     """Return the slide table's rows, and those it omits: failed replacements and unfinished slides."""
-    unfinished = (SlideRow.of(record).replace(status="failed") for record in index.dataset.under_way())
+    unfinished = (
+        SlideRow.of(record).replace(status="failed") for record in index.dataset.unfinished_records()
+    )
     hidden = [*index.failures.values(), *unfinished]
-    return [*with_their_patients(index.dataset, index.sorted_rows()), *hidden]
+    return [*with_index_patients(index.dataset, index.sorted_rows()), *hidden]
 
 
 def _mentions(text: str, name: str) -> bool:
@@ -190,7 +197,7 @@ def _refresh_plan(dataset: Dataset, row: SlideRow) -> None:
     """
     plan = dataset.plan(row.key)
     if plan and (plan.record.source, plan.record.description) != (row.source, row.description):
-        dataset.write_plan(dataset.finished(row.slide_id))
+        dataset.write_plan(dataset.finished_plan(row.slide_id))
 
 
 def _derived_files(
@@ -198,14 +205,14 @@ def _derived_files(
 ) -> Iterator[Location]:
     """Yield the forgotten slides' features, the ledger files of no remaining slide, and the picture."""
     for entry in (features := dataset.root / "features").entries():
-        if (entry.location.key_under(features) or "").partition("/")[2].removesuffix(".h5") in names:
+        if (entry.location.path_under(features) or "").partition("/")[2].removesuffix(".h5") in names:
             yield entry.location
     claimed = {row.outlines for row in remaining}
     for row in remaining:
         claimed |= {dataset.ledger.slide(row.key).name, dataset.ledger.attempt(row.slide_id).name}
     for place in (dataset.ledger.slides, dataset.ledger.attempts, dataset.ledger.outlines):
         for entry in place.entries():
-            if (entry.location.key_under(place) or "").split("/")[0].split(".")[0] not in claimed:
+            if (entry.location.path_under(place) or "").split("/")[0].split(".")[0] not in claimed:
                 yield entry.location
     yield dataset.root / "before-after.png"
 
@@ -221,7 +228,7 @@ def _remove_leftovers(root: Path) -> None:
 
 
 def _canonical_names(patients: Iterable[str | None]) -> set[str]:
-    return {canonical(patient) for patient in patients if patient}
+    return {canonical_spelling(patient) for patient in patients if patient}
 
 
 def _purge_index(
@@ -251,7 +258,7 @@ def _purge_index(
 
     provenance = index.provenance and _redact_provenance(index.provenance, names, people)
     if removed or corrected or provenance != index.provenance:
-        with written_locally(file) as path:
+        with local_staging_path(file) as path:
             write_index(path, map(purge_batch, index.batches(index.schema.names)), provenance, index.schema)
     return removed
 
@@ -261,7 +268,7 @@ def _redact_provenance(provenance: Provenance, names: set[str], people: set[str]
     traces = people | _canonical_names(PurePosixPath(name).name.partition(".")[0] for name in names)
 
     def redact(path: str) -> str:
-        return "(forgotten)" if any(trace in canonical(path) for trace in traces) else path
+        return "(forgotten)" if any(trace in canonical_spelling(path) for trace in traces) else path
 
     options = provenance.options
     tables = tuple(map(redact, options.table))

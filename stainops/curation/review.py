@@ -20,9 +20,9 @@ from stainops.archive.cohort.description import Decision, Description
 from stainops.archive.cohort.spreadsheet import Line, on_line, open_spreadsheet
 from stainops.archive.cohort.table import HEADINGS
 from stainops.archive.names import find_annotation_files, match_finished, resolve_names
-from stainops.errors import DamagedError, RejectedError, SetupError, StainopsError, some
+from stainops.errors import DamagedError, RejectedError, SetupError, StainopsError, quote_first
 from stainops.pipeline.backlog import OVERRULED
-from stainops.pipeline.updates import editing
+from stainops.pipeline.updates import edit_dataset
 from stainops.slides.annotations import IGNORE, Outlines, read_annotations
 from stainops.storage import Entry, Location
 from stainops.store.dataset import Dataset
@@ -57,14 +57,14 @@ class SlideChange(NamedTuple):
 class Review:
     """The result of a review: the slides that it changed, and a count of those that it did not."""
 
-    revisions: list[SlideChange]
+    changes: list[SlideChange]
     unchanged: int
     """The number of slides that were named, but already had that decision, note and masks."""
 
 
 def review(dest: str, table: str | None = None, masks: str | None = None) -> Review:
     """Apply a table of decisions, a folder of edited masks, or both, or raise `SetupError`."""
-    with editing(dest) as editor:
+    with edit_dataset(dest) as editor:
         dataset, before = editor.index.dataset, editor.index.sorted_rows()
         rows = {row.slide_id: row for row in before}
         decisions = _read_decisions(Location.parse(table), before) if table is not None else {}
@@ -95,11 +95,11 @@ def write_masks(dataset: Dataset, folder: Location, only: str) -> Iterator[tuple
 
     Yields each file's location, with None if it was written, or else the reason why it was not.
     """
-    if folder.resolved == dataset.root.resolved or folder.resolved.key_under(dataset.root.resolved):
+    if folder.resolved == dataset.root.resolved or folder.resolved.path_under(dataset.root.resolved):
         raise SetupError(
             f"{folder} is inside the dataset, where only stainops may write; choose another folder"
         )
-    if not (slide_ids := match_finished(Index(dataset).sorted_rows(), only, or_name=True)):
+    if not (slide_ids := match_finished(Index(dataset).sorted_rows(), only, or_file_name=True)):
         raise SetupError(f"no slide that is done fits {only!r}; see `stainops status`")
     for slide_id in slide_ids:
         file = folder / f"{slide_id}.geojson"
@@ -116,7 +116,9 @@ def _read_edited_masks(
     """Yield the ID and new outlines of each slide that has a file of edited masks in the folder."""
     files, unmatched = find_annotation_files(folder, list(rows))
     if unmatched:
-        raise SetupError(f"no slide is named like {some(unmatched)} in {folder}; rename or remove such files")
+        raise SetupError(
+            f"no slide is named like {quote_first(unmatched)} in {folder}; rename or remove such files"
+        )
     for slide_id, file in files.items():
         try:
             yield slide_id, _Masks.of(dataset, slide_id).apply_edits(file)
@@ -224,7 +226,7 @@ def _decisions_by_slide(
                 if (first := found.setdefault(slide_id, decision)) != decision:
                     faults.append(f"lines {first.line} and {decision.line} disagree about {slide_id}")
             case several:
-                faults.append(f"line {decision.line}: {decision.slide!r} fits {some(several)}")
+                faults.append(f"line {decision.line}: {decision.slide!r} fits {quote_first(several)}")
     if faults:
         more = f"; and {len(faults) - _MAX_FAULTS} more" if len(faults) > _MAX_FAULTS else ""
         raise SetupError(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from stainops.archive.names import match_finished
 from stainops.archive.sources import SlideSource
 from stainops.errors import DamagedError, StainopsError
-from stainops.pipeline.apply import Work, encode_block, stored_chunks
+from stainops.pipeline.apply import SlideWork, encode_block, read_coarse_chunks
 from stainops.pipeline.estimate import restore_ledger
 from stainops.store.dataset import Dataset
 from stainops.store.images.moves import finish_moves
@@ -28,7 +28,7 @@ class Inspection:
 
     slide_id: str
     damage: list[Damage]
-    unrepaired: str | None = None
+    repair_error: str | None = None
     """The reason why a requested repair did not succeed, if it did not."""
 
 
@@ -76,14 +76,16 @@ def _repair_slide(index: Index, inspection: Inspection, quick: bool) -> Inspecti
         if (record := dataset.record(slide_id)) is None:
             index.begin([slide_id])
             dataset.record_file(slide_id).delete()
-            return replace(inspection, unrepaired="it is now marked unfinished; `stainops run` will redo it")
-        if any(item.file.key_under(dataset.ledger.slide(record.key)) for item in damage):
+            return replace(
+                inspection, repair_error="it is now marked unfinished; `stainops run` will redo it"
+            )
+        if any(item.file.path_under(dataset.ledger.slide(record.key)) for item in damage):
             restore_ledger(dataset, slide_id)
             # The outputs could not be checked while the plan was missing, so check them now.
             found = _find_damage(dataset, slide_id, quick=quick)
             damage = damage + [item for item in found if item not in damage]
         dataset.file_list(record)  # This raises if the list is damaged, since only a run can rebuild it.
-        plan = dataset.finished(slide_id)
+        plan = dataset.finished_plan(slide_id)
         for writer in writers_of(dataset, plan, record.outputs):
             if output_damage := [item for item in damage if writer.owns(item.file)]:
                 _repair_output(dataset, plan, writer, output_damage)
@@ -97,17 +99,17 @@ def _repair_output(dataset: Dataset, plan: Plan, writer: Writer, damage: Sequenc
     blocks = sorted({block for item in damage for block in item.blocks})  # Finer tiers must come first.
     from_source = any(block.tier == 0 for block in blocks)
     source = dataset.source(plan.record) if from_source else SlideSource(plan.record.slide_id)
-    work = Work(dataset, source, plan)
+    work = SlideWork(dataset, source, plan)
     # A folder of its own keeps the repair apart from the temporary files of a killed run.
     writer = replace(writer, scratch=writer.scratch / "repair")
     writer.scratch.delete_tree()
     damaged = {item.file for item in damage}
     for block in blocks:
-        children = [stored_chunks([writer], child) for child in writer.layout.children(block)]
+        children = [read_coarse_chunks([writer], child) for child in writer.layout.children(block)]
         files, _ = encode_block(work, [writer], block, children)
-        dataset.fence()
+        dataset.require_lease()
         write_files({file: parts for file, parts in files.items() if file in damaged or not file.entry()})
     if damaged.difference(*map(writer.files, blocks)):
-        dataset.fence()
+        dataset.require_lease()
         writer.finish()
         writer.scratch.delete_tree()

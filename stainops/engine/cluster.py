@@ -99,11 +99,11 @@ def _start_embedded(cpus: int | None, gpus: int | None, cleanup: ExitStack) -> N
     """Start a cluster on this machine, and register its shutdown with `cleanup`."""
     import ray
 
-    from stainops.engine.ray_internals import keeping_to_loopback
+    from stainops.engine.ray_internals import loopback_only
 
     folder = cleanup.enter_context(_node_folder())
     cleanup.callback(ray.shutdown)
-    with keeping_to_loopback():
+    with loopback_only():
         try:
             ray.init(
                 address="local",

@@ -15,7 +15,7 @@ _DRIVER_NODE = "stainops-driver"
 
 
 @contextmanager
-def keeping_to_loopback() -> Iterator[None]:
+def loopback_only() -> Iterator[None]:
     """Patch Ray so that a cluster started in this block neither listens nor connects beyond this machine."""
     # Ray has no options for these three processes. Even with the dashboard and usage statistics off, the
     # first probes cloud metadata addresses. The autoscaler and the log forwarder only slow the start.

@@ -17,7 +17,7 @@ def call_with_timeout(seconds: float, function: Callable[..., R], /, *arguments:
     """Call `function`, and end this process if the call takes longer than `seconds`."""
     global _watching
     _watching = True
-    allow(seconds)
+    restart_timeout(seconds)
     try:
         return function(*arguments, **options)
     finally:
@@ -25,7 +25,7 @@ def call_with_timeout(seconds: float, function: Callable[..., R], /, *arguments:
         faulthandler.cancel_dump_traceback_later()
 
 
-def allow(seconds: float) -> None:
+def restart_timeout(seconds: float) -> None:
     """Restart the running call's timeout with `seconds` from now. Outside a Ray worker, do nothing."""
     if _watching:
         faulthandler.dump_traceback_later(seconds, exit=True, file=_STDERR)

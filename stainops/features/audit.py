@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from stainops.engine import Failure
-from stainops.errors import SetupError, UnreadableError, some
+from stainops.errors import SetupError, UnreadableError, counted
 from stainops.features.batches import Batch, SlidePass, start_encoders
 from stainops.features.encoders import Encoder, find_encoder, require_extra
 from stainops.features.options import AuditOptions, EncoderInput
@@ -25,8 +25,8 @@ from stainops.stains.density import Floats
 from stainops.store.dataset import Dataset
 from stainops.store.index import current_rows
 from stainops.tiles.index import CurrentSlides, IndexReader, index_file
-from stainops.training.selection import UNLABELLED, Selection, Wanted, select
-from stainops.training.slide_tiles import Positions
+from stainops.training.selection import UNLABELLED, Selection, TileFilter, select_tiles
+from stainops.training.slide_tiles import TilePositions
 
 _MIN_CENTRE_PATIENTS = 2  # A probe needs one patient to learn a centre from, and one to be tested on.
 
@@ -74,12 +74,12 @@ def audit(
     file = index_file(dataset.root, options.index)
     with collect_notices() as notices:
         tiles = draw_sample(dataset, IndexReader(file), options.sample, options.seed)
-    pinned = find_encoder(options.encoder).pinned(None)
+    pinned = find_encoder(options.encoder).pin(None)
     features = _encode_sample(dataset, tiles, pinned, options, progress or (lambda *_: None))
     result = Audit(
         encoder=pinned.name,
         revision=str(pinned.revision),
-        index=str(file.key_under(dataset.root)),
+        index=str(file.path_under(dataset.root)),
         seed=options.seed,
         made=datetime.now(UTC).isoformat(),
         notices=notices,
@@ -98,7 +98,7 @@ def draw_sample(dataset: Dataset, index: IndexReader, max_tiles: int, seed: int)
     tile's row in the index.
     """
     current, rng = CurrentSlides(dataset), np.random.default_rng(seed)
-    selection = select(index, Wanted(), current)
+    selection = select_tiles(index, TileFilter(), current)
     runs, rows = _runs(selection, current)
     runs = _drop_small_centres(_drop_unlabelled(runs))
     chosen = []
@@ -120,7 +120,7 @@ def design_of(tiles: pd.DataFrame) -> probes.Design:
 
 def compare_features(raw: Floats, normalized: Floats, design: probes.Design) -> dict[str, Any]:
     """Probe two (tiles, d) sets of features of the same tiles, and return those fields of an `Audit`."""
-    both = [probes.standardised(features) for features in (raw, normalized)]
+    both = [probes.standardise(features) for features in (raw, normalized)]
     accuracies = [probes.centre_accuracy(features, design) for features in both]
     robustness = [probes.robustness_index(features, design) for features in both]
     aucs = [probes.mean_auc(probes.label_probabilities(features, design), design) for features in both]
@@ -175,7 +175,7 @@ def _drop_small_centres(runs: pd.DataFrame) -> pd.DataFrame:
             f"{len(patients) - len(small)}; name the centres with --table or --centre-from in `stainops run`"
         )
     if small:
-        notify(f"{len(small)} centres ({some(small)}) have a single patient, and are left out")
+        notify(f"{counted(small, 'centres')} have a single patient, and are left out")
     return runs[~runs["centre"].isin(small)]
 
 
@@ -208,7 +208,7 @@ def _encode_sample(
         by_slide = tiles.groupby(["slide_id", "key", "span", "size"], sort=False)
         for (slide_id, key, span, side), slide in by_slide:
             slide_pass = SlidePass(dataset, slide_id, key)
-            positions = Positions(slide[["x", "y"]].to_numpy(np.int32), int(span), int(side))
+            positions = TilePositions(slide[["x", "y"]].to_numpy(np.int32), int(span), int(side))
             for pixels in parts:
                 yield from slide_pass.batches(positions, pixels, options.tiles_per_batch(size))
 

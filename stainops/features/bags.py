@@ -22,12 +22,12 @@ from stainops.features.encoders import Encoder, Hub, find_encoder
 from stainops.features.options import BagLayout, EncoderInput, FeatureOptions
 from stainops.formats.header_file import HeaderFile
 from stainops.models import Frozen
-from stainops.storage import PARTIAL_SUFFIX, Entry, Location, written_locally
+from stainops.storage import PARTIAL_SUFFIX, Entry, Location, local_staging_path
 from stainops.store.records import SOFTWARE, Record
 from stainops.store.tables import SlideRow
 from stainops.tiles.index import IndexReader, index_file
 from stainops.tiles.options import Tiling
-from stainops.training.slide_tiles import Positions
+from stainops.training.slide_tiles import TilePositions
 
 Attributes = Mapping[str, Any]
 
@@ -63,12 +63,14 @@ class Bag:
     """The position in the file, in bytes, at which the features start."""
 
     @classmethod
-    def at(cls, entry: Entry, layout: BagLayout) -> "Bag | None":
+    def read_at(cls, entry: Entry, layout: BagLayout) -> "Bag | None":
         """Read a bag's header in one request. Return None if it is truncated, or not written by stainops."""
         import h5py
 
         header = HeaderFile(entry)
-        header.at(0, _HEADER_BYTES)  # This is fetched first, as h5py lets only one thread read at a time.
+        header.read_at(
+            0, _HEADER_BYTES
+        )  # This is fetched first, as h5py lets only one thread read at a time.
         try:
             with h5py.File(header) as file:
                 features = file[_FEATURES_DATASET[layout]]
@@ -91,7 +93,7 @@ class Coordinates:
     """The positions of a slide's tiles, from which each layout's `coords` and attributes are derived."""
 
     record: Record
-    positions: Positions
+    positions: TilePositions
     overlap: int
     """The overlap of neighbouring tiles, in the tiles' own pixels."""
 
@@ -136,7 +138,7 @@ def write_bag(
     import h5py
 
     coords, attributes = coordinates.for_trident() if layout == "trident" else coordinates.for_stamp()
-    with written_locally(target) as path, h5py.File(path, "w", locking=False) as file:
+    with local_staging_path(target) as path, h5py.File(path, "w", locking=False) as file:
         features = file.create_dataset(_FEATURES_DATASET[layout], (len(coords), width), "<f4")
         corners = file.create_dataset("coords", coords.shape, coords.dtype)
         file.attrs.update(asdict(provenance))
@@ -177,14 +179,14 @@ class FeatureRecipe(Frozen):
     def overlap(self) -> int:
         return max(self.tiling["size"] - self.tiling["stride"], 0) if self.tiling.get("stride") else 0
 
-    def digest(self, slide: SlideRow, positions: Positions) -> str:
+    def digest(self, slide: SlideRow, positions: TilePositions) -> str:
         """Return the digest of all inputs to a slide's bag, except for the slide's name."""
         # `lab_after` is included because it changes with the reference.
         colours = slide.lab_after if self.pixels == "normalized" else None
         parts = self.revision, self.pixels, self.overlap, positions.digest(slide.key), slide.mpp, colours
         return digest(parts, "sha256")[:32]
 
-    def provenance(self, slide: SlideRow, positions: Positions, side: int) -> BagProvenance:
+    def provenance(self, slide: SlideRow, positions: TilePositions, side: int) -> BagProvenance:
         tiles = self.digest(slide, positions)
         return BagProvenance(self.encoder, self.revision, self.pixels, self.index, side, tiles)
 
@@ -206,14 +208,14 @@ class FeatureSet:
         file = _choose_index(root, options, earlier)
         index, encoder = IndexReader(file), find_encoder(options.encoder)
         is_same_model = earlier and isinstance(encoder, Hub) and earlier.encoder == encoder.name
-        encoder = encoder.pinned(earlier.revision if earlier and is_same_model else None)
+        encoder = encoder.pin(earlier.revision if earlier and is_same_model else None)
         indexed = index.provenance
         recipe = FeatureRecipe(
             encoder=encoder.name,
             revision=str(encoder.revision),
             pixels=options.pixels,
             layout=options.layout,
-            index=str(file.key_under(root)),
+            index=str(file.path_under(root)),
             index_made=indexed.made if indexed else None,
             tiling=indexed.options.model_dump(include=set(Tiling.model_fields)) if indexed else {},
             software=SOFTWARE,
@@ -239,7 +241,7 @@ class FeatureSet:
 
     def bags(self) -> dict[Location, Bag]:
         """Return the complete bags by file. Raise if the folder seems to belong to another program."""
-        bags = self.folder.each(lambda entry: Bag.at(entry, self.recipe.layout), self._entries(".h5"))
+        bags = self.folder.each(lambda entry: Bag.read_at(entry, self.recipe.layout), self._entries(".h5"))
         if not (all(bags) or (self.folder / _RECIPE_FILE).entry()):
             raise SetupError(f"{self.folder} holds h5 files of another kind; give another --name")
         return {bag.file: bag for bag in bags if bag}

@@ -15,14 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.engine import Engine, Failure, open_engine
-from stainops.errors import outdated_index
+from stainops.errors import outdated_index_error
 from stainops.features.encoders import Encoder, EncoderOutput
 from stainops.features.options import AuditOptions, EmbedOptions, EncoderInput
 from stainops.notices import notify
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels
 from stainops.store.records import Record
-from stainops.training.slide_tiles import Positions, SlideTiles
+from stainops.training.slide_tiles import SlideTiles, TilePositions
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +41,10 @@ class SlidePass:
         """Return the slide's current record, or raise if it is no longer the slide that was indexed."""
         record = self.dataset.record(self.slide_id)
         if not record or record.key != self.key:
-            raise outdated_index(self.slide_id, "has been replaced or removed")
+            raise outdated_index_error(self.slide_id, "has been replaced or removed")
         return record
 
-    def batches(self, positions: Positions, pixels: EncoderInput, length: int) -> Iterator["Batch"]:
+    def batches(self, positions: TilePositions, pixels: EncoderInput, length: int) -> Iterator["Batch"]:
         for start in range(0, len(positions.xy), length):
             yield Batch(self, replace(positions, xy=positions.xy[start : start + length]), pixels)
 
@@ -54,7 +54,7 @@ class Batch:
     """Some tiles of one slide that are encoded together. It holds their positions, not their pixels."""
 
     slide_pass: SlidePass
-    positions: Positions
+    positions: TilePositions
     pixels: EncoderInput
 
 

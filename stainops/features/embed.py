@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.engine import Failure
-from stainops.errors import SetupError, StorageError, UnreadableError, some
+from stainops.errors import SetupError, StorageError, UnreadableError, quote_first
 from stainops.features.bags import BagProvenance, Coordinates, FeatureSet, feature_set_name, write_bag
 from stainops.features.batches import Batch, EncoderPool, SlidePass, start_encoders
 from stainops.features.encoders import find_encoder, require_extra
@@ -25,7 +25,7 @@ from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.store.lease import Lease
 from stainops.tiles.index import CurrentSlides
-from stainops.training.slide_tiles import Positions, indexed_slides
+from stainops.training.slide_tiles import TilePositions, indexed_slides
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ def load_encoder(
         >>> encode(np.zeros((2, 3, 224, 224), np.uint8)).shape
         (2, 384)
     """
-    pinned = find_encoder(os.fspath(encoder)).pinned(None)
+    pinned = find_encoder(os.fspath(encoder)).pin(None)
     # This imports torch, so it comes after `find_encoder`, which explains a missing extra.
     from stainops.features.networks import Network
 
@@ -169,7 +169,7 @@ class _Update:
             log.warning(
                 "%d usable slides (%s) have no tile in the index; if they are new, run `stainops tiles`",
                 len(names),
-                some(names),
+                quote_first(names),
             )
 
     def remove_stale(self) -> None:
@@ -182,7 +182,7 @@ class _Update:
     def make_bags(self, encoders: EncoderPool, batch_size: int, progress: Counting) -> None:
         """Encode the pending slides and write their bags. A slide that fails does not stop the others."""
         recipe, failures = self.features.recipe, self.result.failures
-        in_flight: dict[SlidePass, tuple[Positions, BagProvenance]] = {}
+        in_flight: dict[SlidePass, tuple[TilePositions, BagProvenance]] = {}
         done, total = 0, sum(self.pending.values())
 
         def batches() -> Iterator[Batch]:
@@ -216,7 +216,7 @@ class _Update:
     def _write(
         self,
         slide_pass: SlidePass,
-        positions: Positions,
+        positions: TilePositions,
         provenance: BagProvenance,
         width: int,
         rows: Iterable[NDArray[np.float32]],

@@ -70,7 +70,7 @@ class Hub:
     def short_name(self) -> str:
         return self.name.rpartition("/")[2]
 
-    def pinned(self, earlier: str | None) -> Self:
+    def pin(self, earlier: str | None) -> Self:
         """Return a copy that is fixed to a commit: the one given, else `earlier`, else the latest."""
         return replace(self, revision=replace(self, revision=self.revision or earlier).folder().name)
 
@@ -115,7 +115,7 @@ class Folder:
     def short_name(self) -> str:
         return Path(self.name).name
 
-    def pinned(self, earlier: str | None) -> Self:
+    def pin(self, earlier: str | None) -> Self:
         return replace(self, revision=self._digest())
 
     def folder(self) -> Path:
@@ -145,7 +145,7 @@ class Factory:
     def short_name(self) -> str:
         return self.name.partition(":")[2]
 
-    def pinned(self, earlier: str | None) -> Self:
+    def pin(self, earlier: str | None) -> Self:
         return replace(self, revision=self._build()[1])
 
     def model(self) -> Any:

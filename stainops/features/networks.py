@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stainops.errors import SetupError, some
+from stainops.errors import SetupError, quote_first
 from stainops.features.encoders import (
     Encoder,
     EncoderOutput,
@@ -140,7 +140,7 @@ def _from_transformers(name: str, folder: Path, config: Mapping[str, Any], trust
     # classifier's checkpoint, and it is then not used.
     missing = sorted(key for key in loading["missing_keys"] if not key.endswith(_TRAINING_ONLY_WEIGHTS))
     if lost := [key for key in missing if not key.startswith("pooler.")]:
-        raise SetupError(f"{name} lacks the weights {some(lost)}")
+        raise SetupError(f"{name} lacks the weights {quote_first(lost)}")
 
     def pool(output: Any) -> Any:
         if not missing and (pooled := getattr(output, "pooler_output", None)) is not None:

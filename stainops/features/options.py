@@ -6,9 +6,9 @@ from pydantic import AfterValidator, Field
 
 from stainops.models import Options, Text
 from stainops.settings import Computing
-from stainops.tiles.options import checked_name
+from stainops.tiles.options import validate_name
 
-Name = Annotated[str, AfterValidator(checked_name)]
+Name = Annotated[str, AfterValidator(validate_name)]
 BagLayout = Literal["trident", "stamp"]
 EncoderInput = Literal["normalized", "raw"]
 

@@ -32,7 +32,11 @@ class CziReader:
         if extents["C"][1] > 1:
             raise faults.fluorescence()
         if kind not in ("Bgr24", "Bgr48"):
-            raise (faults.greyscale() if kind.startswith("Gray") else faults.not_read("floating-point CZI"))
+            raise (
+                faults.greyscale()
+                if kind.startswith("Gray")
+                else faults.unsupported_format("floating-point CZI")
+            )
         self._plane = {"Z": extents["Z"][1] // 2}
         self._x, self._y, width, height = file.total_bounding_rectangle_no_pyramid
         by_factor = self._blocks_by_factor()

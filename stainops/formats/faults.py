@@ -11,7 +11,7 @@ def damaged(cause: str) -> UnreadableError:
     return UnreadableError(f"the file is damaged: {cause}; copy or scan the slide again")
 
 
-def not_read(format: str) -> UnreadableError:
+def unsupported_format(format: str) -> UnreadableError:
     """Return the error for a format, or a variant of one, that stainops does not support."""
     return UnreadableError(f"stainops does not read {format}; convert it to OME-TIFF or DICOM WSI")
 

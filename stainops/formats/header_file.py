@@ -45,7 +45,7 @@ class HeaderFile(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        content = self.at(self._position, self.size if size < 0 else int(size))
+        content = self.read_at(self._position, self.size if size < 0 else int(size))
         self._position += len(content)
         self._hit_end |= len(content) < size
         return content
@@ -56,7 +56,7 @@ class HeaderFile(io.RawIOBase):
         target[: len(content)] = content
         return len(content)
 
-    def at(self, start: int, size: int) -> bytes:
+    def read_at(self, start: int, size: int) -> bytes:
         """Return `size` bytes from `start`, or fewer if the file ends first. The position does not move."""
         blocks = self._blocks_of(start, start + size)
         if not all(block in self._blocks for block in blocks):
@@ -67,7 +67,7 @@ class HeaderFile(io.RawIOBase):
         """Return `size` bytes from `start`, or raise `UnreadableError` if the file ends first."""
         if start + size > self.size:
             raise faults.truncated()
-        return self.at(start, size)
+        return self.read_at(start, size)
 
     def fetch(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Load (start, stop) byte ranges into the cache, all in one round trip."""
@@ -94,7 +94,7 @@ class HeaderFile(io.RawIOBase):
         self.fetch([(start, self._fetched_to)])
 
     @contextmanager
-    def parsing(self) -> Iterator[None]:
+    def translate_errors(self) -> Iterator[None]:
         """Turn the exceptions of a third-party parser into `UnreadableError`.
 
         A failed fetch is raised again at the end of the block, since a parser may swallow it and carry on

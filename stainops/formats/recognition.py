@@ -52,7 +52,7 @@ _HEAD_BYTES = 512
 
 
 @dataclass(frozen=True)
-class Recognised:
+class FormatInfo:
     """The format of a file and, for DICOM, its place in a series."""
 
     format: str
@@ -72,7 +72,7 @@ def format_of(file: HeaderFile) -> str | None:
     suffix = PurePosixPath(file.entry.location.name).suffix.lower()
     if suffix in _FORMAT_BY_SUFFIX:
         return _FORMAT_BY_SUFFIX[suffix]
-    head = file.at(0, _HEAD_BYTES)
+    head = file.read_at(0, _HEAD_BYTES)
     for offset, signature, format in _SIGNATURES:
         if head.startswith(signature, offset):
             return format

@@ -30,7 +30,7 @@ _LOBES = 3
 _SUBPIXELS, _MAX_SUBDIVIDED_STEP = 4096, 2048
 _LANCZOS_SUM = 1 << 20
 
-NEAR_ENOUGH = 0.02
+SCALE_TOLERANCE = 0.02
 """The relative difference up to which two scales count as equal. Scanners of one make differ as much."""
 
 _PANEL_WIDTH = 32_768
@@ -39,13 +39,13 @@ _BAND_PIXELS = 1 << 21
 _SAME_SCALE = 1.001  # A level this much coarser than requested is still fine enough.
 
 
-def snapped(slide: Slide, downsample: float) -> float:
+def snap_to_level(slide: Slide, downsample: float) -> float:
     """Return the downsample of a level within 2% of `downsample`, or else `downsample` itself.
 
     Reading at the scale of a level needs no resampling.
     """
     for level in slide.levels:
-        if math.isclose(level.downsample, downsample, rel_tol=NEAR_ENOUGH):
+        if math.isclose(level.downsample, downsample, rel_tol=SCALE_TOLERANCE):
             return level.downsample
     return downsample
 

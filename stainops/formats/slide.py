@@ -187,7 +187,7 @@ def cells_under(start: int, length: int, side: int, limit: int) -> range:
     return range(start // side, -(-stop // side)) if start < stop else range(0)
 
 
-def image_file(image: "Image.Image", format: str, **options: Any) -> bytes:
+def encode_image(image: "Image.Image", format: str, **options: Any) -> bytes:
     """Return the bytes of an image encoded by Pillow in `format`, such as "PNG"."""
     buffer = io.BytesIO()
     image.save(buffer, format, **options)

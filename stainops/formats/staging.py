@@ -25,7 +25,7 @@ _BUDGET_VARIABLE = "STAINOPS_STAGING_GB"
 _DEFAULT_GB = 50
 _RANGE_BYTES, _RANGES_AT_ONCE = 16 << 20, 4
 
-SUFFIXES = (".mrxs", ".vms", ".vmu")
+MULTI_FILE_SUFFIXES = (".mrxs", ".vms", ".vmu")
 """The suffixes of the main files of multi-file slides."""
 
 _MIRAX_INDEX = "Slidedat.ini"
@@ -97,7 +97,7 @@ def companions_of(main: Entry) -> Companions:
     if name.suffix.lower() == ".mrxs":
         found = {entry.location.name: entry for entry in (folder / name.stem).entries(deep=False)}
         return Companions([found[name] for name in sorted(found) if _MIRAX_FILE.fullmatch(name)], [])
-    if name.suffix.lower() not in SUFFIXES or main.size > limits.MAX_HEADER_BYTES:
+    if name.suffix.lower() not in MULTI_FILE_SUFFIXES or main.size > limits.MAX_HEADER_BYTES:
         return Companions([], [])
     index = main.location.read()
 
@@ -108,7 +108,7 @@ def companions_of(main: Entry) -> Companions:
     return Companions(existing_files(f"{_VMS_PART}|{_VMS_HINTS}"), existing_files(_VMS_MACRO))
 
 
-def staged_mirax(files: Sequence[Entry]) -> StagedFiles:
+def mirax_files(files: Sequence[Entry]) -> StagedFiles:
     """Check a MIRAX slide's index, and return the files that OpenSlide needs.
 
     The .mrxs file is a preview that may show the label. OpenSlide needs only its name, so an empty file takes
@@ -128,7 +128,7 @@ def staged_mirax(files: Sequence[Entry]) -> StagedFiles:
     return StagedFiles({"slide.mrxs": b"", **inside, f"slide/{_MIRAX_INDEX}": index})
 
 
-def staged_vms(files: Sequence[Entry]) -> StagedFiles:
+def vms_files(files: Sequence[Entry]) -> StagedFiles:
     """Return the files that OpenSlide needs for a VMS or VMU slide.
 
     The macro image is left out, because it shows the label.

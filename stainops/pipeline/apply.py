@@ -23,7 +23,7 @@ from stainops.store.records import Plan
 
 
 @dataclass(frozen=True)
-class Work:
+class SlideWork:
     """The inputs that all tasks of one slide share."""
 
     dataset: Dataset
@@ -45,7 +45,7 @@ class Work:
         self.plan.record.unchanged_source([file.location for file in self.source.files])
 
 
-def apply_block(work: Work, block: Block, *children: Chunks) -> Chunks:
+def apply_block(work: SlideWork, block: Block, *children: Chunks) -> Chunks:
     """Write a block other than the top one, unless an earlier try did, and return its coarse chunks.
 
     `children` are the coarse chunks of the blocks that it merges.
@@ -53,39 +53,39 @@ def apply_block(work: Work, block: Block, *children: Chunks) -> Chunks:
     writers, names = work.writers(), ",".join(work.plan.missing).encode()
     if work.receipt(block).read_if_present() == names:
         with suppress(DamagedError):
-            return stored_chunks(writers, block)
+            return read_coarse_chunks(writers, block)
     files, coarse = encode_block(work, writers, block, children)
-    work.dataset.fence()
+    work.dataset.require_lease()
     write_files(files)
     work.receipt(block).write(names)
     return coarse
 
 
-def finish_slide(work: Work, *children: Chunks) -> None:
+def finish_slide(work: SlideWork, *children: Chunks) -> None:
     """Write the top block, which for a small slide is the only one, and mark the slide complete."""
     writers, top, record = work.writers(), work.plan.layout().top, work.plan.record
     if work.plan.replaces:
-        work.dataset.fence()
+        work.dataset.require_lease()
         if finish_commit(work.dataset, record):
             return
     if (top.tier or children) and work.dataset.in_place().record(record.slide_id) == record:
-        work.dataset.fence()  # An earlier try wrote the record, and died before it cleaned up.
+        work.dataset.require_lease()  # An earlier try wrote the record, and died before it cleaned up.
         work.dataset.ledger.attempt(record.slide_id).delete_tree()
         return
     files = encode_block(work, writers, top, children)[0] if writers else {}
     if top.tier or not writers:  # `encode_block` has not read the source, so it has not checked it.
         work.require_unchanged_source()
-    work.dataset.fence()
+    work.dataset.require_lease()
     write_files(files)
     _require_all_blocks(work, writers)
     for writer in writers:
         writer.finish()
-    work.dataset.fence()
+    work.dataset.require_lease()
     commit(work.dataset, work.plan)
 
 
 def encode_block(
-    work: Work, writers: Sequence[Writer], block: Block, children: Sequence[Chunks]
+    work: SlideWork, writers: Sequence[Writer], block: Block, children: Sequence[Chunks]
 ) -> tuple[Files, Chunks]:
     """Return a block's files and coarse chunks, without writing anything.
 
@@ -105,7 +105,7 @@ def encode_block(
     return encoded
 
 
-def stored_chunks(writers: Sequence[Writer], block: Block) -> Chunks:
+def read_coarse_chunks(writers: Sequence[Writer], block: Block) -> Chunks:
     """Read back the coarse chunks of a block that is already written, by image."""
     return {writer.pixels.name: writer.coarse_chunk(block) for writer in writers}
 
@@ -116,7 +116,7 @@ def _open_cached(source: SlideSource) -> Slide:
     return source.open()
 
 
-def _require_all_blocks(work: Work, writers: Sequence[Writer]) -> None:
+def _require_all_blocks(work: SlideWork, writers: Sequence[Writer]) -> None:
     """Raise `DamagedError` if any block's files have been deleted since they were written.
 
     The receipts of those blocks are deleted, so that a retry writes them again.

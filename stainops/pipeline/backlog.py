@@ -102,7 +102,9 @@ Watcher = Callable[[Progress], None]
 
 def match_accepted(slide_ids: Collection[str], patterns: Iterable[str]) -> set[str]:
     """Return the IDs that match any of the --accept patterns, by path or by file name."""
-    return {slide_id for pattern in patterns for slide_id in match_glob(slide_ids, pattern, or_name=True)}
+    return {
+        slide_id for pattern in patterns for slide_id in match_glob(slide_ids, pattern, or_file_name=True)
+    }
 
 
 def is_overruled(slide: Result, *, accept: bool) -> bool:

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from stainops.errors import SetupError
-from stainops.formats.slide import image_file
+from stainops.formats.slide import encode_image
 from stainops.report.picture import before_after
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
@@ -31,5 +31,5 @@ def make_archive(dest_url: str) -> tuple[Location, Location]:
 def draw_picture(dataset: Dataset) -> Location:
     """Write a picture of the dataset's slides before and after normalisation, and return its path."""
     picture = dataset.root / "before-after.png"
-    picture.write(image_file(before_after(dataset, Index(dataset).sorted_rows()), "PNG"))
+    picture.write(encode_image(before_after(dataset, Index(dataset).sorted_rows()), "PNG"))
     return picture

@@ -15,10 +15,16 @@ from stainops.archive.cohort.description import describe
 from stainops.archive.cohort.table import CohortTable, read_tables
 from stainops.archive.identity import Content, Identity
 from stainops.archive.listing import list_slides
-from stainops.archive.patches import MANY, MAX_SIDE, list_patches, read_patch_table, refuse_unlisted_patches
+from stainops.archive.patches import (
+    MAX_PATCH_SIDE,
+    MIN_SUSPECTED_PATCHES,
+    list_patches,
+    read_patch_table,
+    refuse_unlisted_patches,
+)
 from stainops.archive.sources import SlideSource
-from stainops.archive.tracing import trace
-from stainops.errors import SetupError, some
+from stainops.archive.tracing import match_listing
+from stainops.errors import SetupError, quote_first
 from stainops.notices import notify
 from stainops.pipeline.backlog import Backlog, Job, is_overruled, match_accepted
 from stainops.settings import Settings
@@ -50,9 +56,11 @@ def list_archive(source: Location, dest: Location, settings: Settings) -> Archiv
     saved = {}
     with suppress(ValueError):  # A damaged cache only costs time.
         saved = json.loads(Ledger(dest).recognised.read_if_present() or b"{}")
-    memo = deepcopy(saved)
-    slides = list_slides(source, exclude=dest, memo=memo)
-    return Archive(source, slides, tables, None if memo == saved else json.dumps(memo).encode())
+    header_cache = deepcopy(saved)
+    slides = list_slides(source, exclude=dest, header_cache=header_cache)
+    return Archive(
+        source, slides, tables, None if header_cache == saved else json.dumps(header_cache).encode()
+    )
 
 
 def discover(archive: Archive, index: Index, settings: Settings) -> Backlog:
@@ -72,7 +80,7 @@ class _Sorter:
     def __init__(self, archive: Archive, index: Index, settings: Settings) -> None:
         self._archive, self._index, self._settings = archive, index, settings
         self._moved_from = Location.parse(settings.moved_from).url if settings.moved_from else None
-        self._traces = trace(archive.slides, index.rows, archive.source, self._moved_from)
+        self._traces = match_listing(archive.slides, index.rows, archive.source, self._moved_from)
         self._earlier = earlier = self._earlier_rows()
         former = {name: i for i, row in earlier.items() for name in (*row.former_ids, row.slide_id)}
         listed = {slide.id: slide for slide in archive.slides}
@@ -82,9 +90,9 @@ class _Sorter:
     def leave_out_forgotten(self) -> None:
         """Drop the new slides that `stainops forget` removed, or whose patient it removed."""
         forgotten = Forgotten.read(self._index.dataset.root)
-        backlog, descriptions, known_as = self.backlog, self._descriptions, self._traces.known_as
+        backlog, descriptions, dataset_ids = self.backlog, self._descriptions, self._traces.dataset_ids
         for slide in self._archive.slides:
-            if slide.id not in known_as and forgotten.covers(slide, descriptions[slide.id].patient):
+            if slide.id not in dataset_ids and forgotten.covers(slide, descriptions[slide.id].patient):
                 del backlog.listed[slide.id]
         if count := len(self._archive.slides) - len(backlog.listed):
             notify(f"{count} slides are left out, because `stainops forget` removed them or their patient")
@@ -92,7 +100,7 @@ class _Sorter:
         if affected := [i for i in self._earlier if forgotten.has_patient(descriptions[i].patient)]:
             descriptions.update((i, self._earlier[i].description) for i in affected)
             notify(
-                f"{len(affected)} slides of DEST ({some(affected)}) are now listed under a forgotten "
+                f"{len(affected)} slides of DEST ({quote_first(affected)}) are now listed under a forgotten "
                 "patient, which is not recorded; if that is right, remove them with `stainops forget --slide`"
             )
 
@@ -104,7 +112,7 @@ class _Sorter:
                 # If another slide has this ID, the failure is listed under its URL, to keep that slide's row.
                 name = slide.url if slide.id in self._index.rows and row is None else slide.id
                 self.backlog.refused.append(job.failure(fault).replace(slide_id=name))
-            elif row and slide.id in self._traces.known_as:
+            elif row and slide.id in self._traces.dataset_ids:
                 self._sort_known(replace(job, arrival=row.arrival), row)
             elif row and row.has_content_of(job.identity):
                 self.backlog.to_process.append(job)
@@ -132,20 +140,20 @@ class _Sorter:
 
         A file whose content has changed is included, so that it keeps its description.
         """
-        index, source, known_as = self._index, self._archive.source, self._traces.known_as
+        index, source, dataset_ids = self._index, self._archive.source, self._traces.dataset_ids
         to_redo = {
             slide.id: row
             for slide in self._archive.slides
             if (row := index.deleted.get(slide.id)) and row.source_version == slide.version
         }
         rows = to_redo | index.failures | index.rows
-        untraced = rows.keys() - set(known_as.values())
+        untraced = rows.keys() - set(dataset_ids.values())
         earlier = {
             i: rows[i] for i in sorted(untraced) if i != rows[i].source and self._is_in_source(rows[i])
         }
         for i in self._traces.left_behind:
             earlier[i] = rows[i].replace(source=(source / i).url, source_endpoint=source.endpoint)
-        return earlier | {i: rows[known] for i, known in known_as.items()}
+        return earlier | {i: rows[known] for i, known in dataset_ids.items()}
 
     def _is_in_source(self, row: SlideRow) -> bool:
         return row.is_from(self._archive.source, self._moved_from)
@@ -219,7 +227,7 @@ def _require_same_kind(new: Sequence[SlideSource], index: Index, settings: Setti
     if any(bool(row.patch_facts) != bool(settings.patches) for row in done):
         kind, remedy = ("whole slides", "leave out") if settings.patches else ("patches", "give")
         raise SetupError(f"{dataset.root} is a dataset of {kind}; {remedy} --patches, or use a new DEST")
-    small = [row for row in done if max(row.width or 0, row.height or 0) <= MAX_SIDE]
-    has_small_slides = len(small) >= MANY or upgrades.implies_small_slides(small, len(done))
+    small = [row for row in done if max(row.width or 0, row.height or 0) <= MAX_PATCH_SIDE]
+    has_small_slides = len(small) >= MIN_SUSPECTED_PATCHES or upgrades.implies_small_slides(small, len(done))
     if not (settings.patches or settings.small_slides or dataset.manifest.small_slides or has_small_slides):
         refuse_unlisted_patches(new)

@@ -10,7 +10,7 @@ import numpy as np
 
 from stainops.archive.identity import Content
 from stainops.digests import digest
-from stainops.engine.watchdog import allow
+from stainops.engine.watchdog import restart_timeout
 from stainops.errors import DamagedError, RejectedError
 from stainops.formats.slide import Slide
 from stainops.pipeline.backlog import OVERRULED, Job
@@ -39,11 +39,11 @@ def estimate(dataset: Dataset, job: Job, timeout: float) -> Plan | Record:
     """
     earlier = dataset.record(job.slide.id)
     if earlier and earlier.key == job.identity.key:
-        plan = dataset.finished(job.slide.id)
+        plan = dataset.finished_plan(job.slide.id)
         plan = plan.replace(record=earlier.replace(outputs=job.outputs), present=earlier.outputs)
         return _begin_attempt(dataset, plan)
 
-    allow(timeout * (1 + job.slide.size / _BYTES_PER_TIMEOUT))
+    restart_timeout(timeout * (1 + job.slide.size / _BYTES_PER_TIMEOUT))
     record = initial_record(job, job.identity if job.identity.covers_whole_file else job.slide.content())
     replaces = earlier is not None and earlier.status == "done"
 
@@ -56,7 +56,7 @@ def estimate(dataset: Dataset, job: Job, timeout: float) -> Plan | Record:
         removed = "; the output of its earlier version is removed" if replaces else ""
         record = record.replace(reason=f"{rejection}{removed}", flags=[OVERRULED] if accept else [])
         record.unchanged_source([file.location for file in job.slide.files])
-        dataset.fence()
+        dataset.require_lease()
         abandon(dataset, job.slide.id)
         _write_pictures(dataset, record, previews.rejected_pictures(rejection))
         move(dataset, [Move(record=record, origin=None)])
@@ -79,7 +79,7 @@ def restore_ledger(dataset: Dataset, slide_id: str) -> None:
         raise DamagedError("its record is lost too")
     has_plan = dataset.plan(record.key) is not None
     if not has_plan and (kept := _kept_from_outputs(dataset, record)).any():
-        dataset.fence()
+        dataset.require_lease()
         dataset.write_plan(Plan.of(record, kept))
         has_plan = True
     if has_plan and (dataset.ledger.slide(record.key) / MASKS).entry():
@@ -90,7 +90,7 @@ def restore_ledger(dataset: Dataset, slide_id: str) -> None:
     _, assessment = plan_slide(slide, record, dataset.manifest, accept=True, outlines=outlines)
     plan = Plan.of(record, chunks_to_write(record, assessment.survey))
     pictures = _draw_pictures(dataset, plan, assessment)
-    dataset.fence()
+    dataset.require_lease()
     _write_pictures(dataset, record, pictures)
     if not has_plan:
         dataset.write_plan(plan)
@@ -119,7 +119,7 @@ def initial_record(job: Job, content: Content) -> Record:
 def open_with_timeout(job: Job, timeout: float) -> Slide:
     """Open a slide, and extend the task's timeout in proportion to the size of its coarsest level."""
     slide = job.slide.open(job.description.table_mpp)
-    allow(timeout * (1 + slide.levels[-1].width * slide.levels[-1].height / _PIXELS_PER_TIMEOUT))
+    restart_timeout(timeout * (1 + slide.levels[-1].width * slide.levels[-1].height / _PIXELS_PER_TIMEOUT))
     return slide
 
 
@@ -128,7 +128,7 @@ def _begin_attempt(dataset: Dataset, plan: Plan) -> Plan:
 
     Any other earlier attempt is deleted, because its receipts would mark blocks of this one as written.
     """
-    dataset.fence()
+    dataset.require_lease()
     earlier = dataset.plan_under_way(plan.record.slide_id)
     if not (earlier and _can_resume(earlier, plan)):
         abandon(dataset, plan.record.slide_id)

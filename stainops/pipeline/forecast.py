@@ -15,7 +15,7 @@ from rich.filesize import decimal
 
 from stainops.errors import SetupError, StainopsError, StorageError
 from stainops.notices import collect_notices, notify
-from stainops.pipeline.apply import Work, encode_block
+from stainops.pipeline.apply import SlideWork, encode_block
 from stainops.pipeline.backlog import Job
 from stainops.pipeline.discover import discover
 from stainops.pipeline.estimate import initial_record
@@ -70,7 +70,7 @@ def forecast(source_url: str, dest_url: str, settings: Settings) -> Forecast:
         try:
             archive, manifest = preflight(source, dest, settings)
             index = Index(Dataset(dest, manifest or provisional_manifest(settings)))
-            index.notice_deletions()
+            index.drop_deleted()
             backlog = discover(archive, index, settings)
             dataset = Dataset(dest, with_run_options(index.dataset.manifest, settings))
         except StorageError as error:
@@ -155,7 +155,7 @@ def _slide_cost(dataset: Dataset, job: Job) -> _Cost:
     plan, _ = plan_slide(slide, initial_record(job, job.identity), dataset.manifest, accept=job.accept)
     # A run does not fit a finished slide again.
     fitting = 0 if job.identity.key else time.process_time() - start
-    work = Work(dataset, job.slide, plan.replace(present=job.present))
+    work = SlideWork(dataset, job.slide, plan.replace(present=job.present))
     layout = plan.layout()
     if not work.plan.missing or not layout.kept.any():
         return _Cost(layout.width * layout.height, estimate_seconds=fitting)

@@ -21,7 +21,7 @@ from stainops.settings import LEDGER_FOLDER, Recipe, Settings
 from stainops.slides.fitting import assess
 from stainops.slides.stain_check import is_he, stain_doubts
 from stainops.stains.colour_map import ColourMap
-from stainops.stains.profile import StainProfile, built_in, most_typical
+from stainops.stains.profile import StainProfile, built_in_reference, most_typical_index
 from stainops.storage import Location
 from stainops.storage.location import CREDENTIALS_IN_URL
 from stainops.store import upgrades
@@ -84,7 +84,9 @@ def with_run_options(manifest: Manifest, settings: Settings) -> Manifest:
 
 def provisional_manifest(settings: Settings) -> Manifest:
     """Return a manifest with the built-in reference, for work that precedes the choice of the real one."""
-    return Manifest(settings=settings.recipe(), reference=built_in(settings.method), reference_origin="")
+    return Manifest(
+        settings=settings.recipe(), reference=built_in_reference(settings.method), reference_origin=""
+    )
 
 
 def cohort_manifest(jobs: list[Job], settings: Settings) -> Manifest:
@@ -105,7 +107,7 @@ def cohort_manifest(jobs: list[Job], settings: Settings) -> Manifest:
         raise SetupError("no slide could be fitted and is clearly H&E, so none can be the reference")
     # A flagged slide is chosen only if all are flagged.
     fitted = [fit for fit in fitted if not fit.flags] or fitted
-    chosen = fitted[most_typical([fit.profile for fit in fitted if fit.profile])]
+    chosen = fitted[most_typical_index([fit.profile for fit in fitted if fit.profile])]
     assert chosen.profile
     log.info("The reference is %s, the most typical of %d slides", chosen.slide_id, len(fitted))
     return Manifest(settings=recipe, reference=chosen.profile, reference_origin=chosen.slide_id, prior=prior)
@@ -134,7 +136,7 @@ def _check_no_credentials(settings: Settings) -> None:
 
 def _check_no_overlap(source: Location, dest: Location) -> None:
     """Raise if DEST is a file, or if writing it would write into SOURCE."""
-    key = source.resolved.key_under(dest.resolved)
+    key = source.resolved.path_under(dest.resolved)
     if dest.is_local and dest.entry():
         raise SetupError(f"DEST {dest} is a file; give a folder")
     if dest == source and dest.shares_store_with(source):
@@ -148,8 +150,8 @@ def _check_dest_is_free(dest: Location, source: Location) -> None:
     for entry in dest.each(Location.entry, [dest / name for name in _SUMMARY_FILES]):
         if entry and not (dest / "dataset.json").entry():
             raise SetupError(f"{dest} has a {entry.location.name} but no dataset.json; give an empty DEST")
-    if dest.resolved.key_under(source.resolved):  # The listing of SOURCE skips DEST.
-        keys = [entry.location.key_under(dest) or "" for entry in dest.entries()]
+    if dest.resolved.path_under(source.resolved):  # The listing of SOURCE skips DEST.
+        keys = [entry.location.path_under(dest) or "" for entry in dest.entries()]
         if slides := [key for key, kind in triage(keys) if kind is FileKind.SLIDE]:
             raise SetupError(f"DEST {dest} holds slides of SOURCE, such as {slides[0]}; give an empty DEST")
 
@@ -161,7 +163,7 @@ def _new_manifest(settings: Settings) -> Manifest | None:
     if recipe.reference == _COHORT:
         return None
     if recipe.reference is None:
-        reference, origin = built_in(recipe.method), "built-in"
+        reference, origin = built_in_reference(recipe.method), "built-in"
     else:
         reference, origin = _load("reference", recipe.reference, recipe, prior), _origin(recipe.reference)
     recipe = recipe.replace(match=ColourMap(reference, reference, settings.match).match)

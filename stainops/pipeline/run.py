@@ -171,7 +171,7 @@ class Run(ExitStack):
             and row.source_version == slide.version
         ]
         dataset.root.each(lambda pair: dataset.write_file_list(*pair), patch_lists)
-        if lost := self._index.without_ledger():
+        if lost := self._index.slides_without_plan():
             from stainops.pipeline.tasks import restore_ledgers
 
             log.warning("%d slides have lost their files under ledger/; rebuilding them", len(lost))

@@ -7,7 +7,7 @@ from itertools import chain
 from dask.task_spec import Task, TaskRef
 
 from stainops.engine import Failure, open_engine
-from stainops.pipeline.apply import Work, apply_block, finish_slide
+from stainops.pipeline.apply import SlideWork, apply_block, finish_slide
 from stainops.pipeline.backlog import Job, Progress
 from stainops.pipeline.estimate import estimate, restore_ledger
 from stainops.settings import Settings
@@ -29,7 +29,7 @@ def process(dataset: Dataset, jobs: Sequence[Job], settings: Settings, progress:
         if not isinstance(plan, Plan):
             return plan
         target = dataset.for_replacement(job.slide.id) if plan.replaces else dataset
-        graph = _slide_graph(Work(target, job.slide, plan))
+        graph = _slide_graph(SlideWork(target, job.slide, plan))
         with progress.writing(len(graph)) as on_block:
             engine.compute(graph, _key(plan.layout().top), on_block)
         return plan.record
@@ -61,7 +61,7 @@ class Estimator:
         return estimate(self._dataset, job, self._timeout)
 
 
-def _slide_graph(work: Work) -> dict[str, Task]:
+def _slide_graph(work: SlideWork) -> dict[str, Task]:
     """Return a slide's Dask graph: a tree with a task for each block, fed by its children's coarse chunks."""
     layout = work.plan.layout()
     graph = {}

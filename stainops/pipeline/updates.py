@@ -1,7 +1,7 @@
 """Changes to a dataset that compute no pixels: recovery after a kill, renames, and new descriptions.
 
 Every writer starts with `recover_index`. A run then calls `discard_abandoned` and `update_records`. Other
-commands change a dataset through `editing`.
+commands change a dataset through `edit_dataset`.
 """
 
 import os
@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 
 from stainops.archive.cohort.description import Description
 from stainops.archive.identity import Content, Identity, stored_checksum
-from stainops.archive.names import fault_of
+from stainops.archive.names import path_fault
 from stainops.archive.sources import SlideSource
 from stainops.errors import StorageError
 from stainops.pipeline.backlog import Backlog
 from stainops.pipeline.summarize import write_summaries
 from stainops.store.dataset import Dataset
 from stainops.store.images.moves import Move, abandon, finish_moves, move, prune
-from stainops.store.images.outputs import redescribe
+from stainops.store.images.outputs import update_metadata
 from stainops.store.index import Index
 from stainops.store.lease import Lease
 from stainops.store.records import Record, SourceFile
@@ -35,7 +35,7 @@ def recover_index(dataset: Dataset) -> Index:
     index.save_upgraded()
     index.begin(moved)
     index.reload(moved)
-    for row in index.notice_deletions():
+    for row in index.drop_deleted():
         dataset.ledger.slide(row.key).delete_tree()  # A deleted slide's pictures must be deleted too.
     return index
 
@@ -56,7 +56,7 @@ class Editor:
 
 
 @contextmanager
-def editing(dest: str | os.PathLike[str]) -> Iterator[Editor]:
+def edit_dataset(dest: str | os.PathLike[str]) -> Iterator[Editor]:
     """Hold a dataset's lease while it is edited, and afterwards bring its tables and report up to date."""
     dataset = Dataset.open(dest)
     with Lease(dataset.root) as lease:
@@ -72,8 +72,12 @@ def discard_abandoned(index: Index, backlog: Backlog) -> None:
     renames = [(old, row.slide_id) for old, row in backlog.to_update.items() if old != row.slide_id]
     # Unfinished work under a name that is part of a rename belongs to another slide, so it is not resumed.
     resumed = backlog.to_try.difference(*renames)
-    begun = {*backlog.ended_failures, *index.pending, *(record.slide_id for record in dataset.under_way())}
-    given_up = {slide_id for slide_id in begun - resumed if not fault_of(slide_id)}
+    begun = {
+        *backlog.ended_failures,
+        *index.pending,
+        *(record.slide_id for record in dataset.unfinished_records()),
+    }
+    given_up = {slide_id for slide_id in begun - resumed if not path_fault(slide_id)}
     for slide_id in backlog.ended_failures:
         index.fail(slide_id, None)
     dataset.root.each(lambda slide_id: abandon(dataset, slide_id), given_up)
@@ -104,7 +108,7 @@ def update_records(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[s
 
     def write(slide_id: str) -> None:
         if (record := records[slide_id]).mpp != index.rows[slide_id].mpp:
-            redescribe(dataset, dataset.finished(record.slide_id).replace(record=record))
+            update_metadata(dataset, dataset.finished_plan(record.slide_id).replace(record=record))
         elif not is_moved(slide_id, record):
             dataset.write_record(record)
 

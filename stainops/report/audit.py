@@ -47,7 +47,7 @@ class Measure(Frozen):
             effect = "helped" if change.value * better > 0 else "hurt"
         return cls(raw=raw.score(), normalized=normalized.score(), change=change, effect=effect)
 
-    def in_words(self) -> list[str]:
+    def formatted_scores(self) -> list[str]:
         """Return the raw score, the normalised score and the change as text, each with its interval."""
         signed = (self.raw, ""), (self.normalized, ""), (self.change, "+")
         return [f"{s.value:{sign}.3f} ({s.low:{sign}.2f} to {s.high:{sign}.2f})" for s, sign in signed]

@@ -12,7 +12,7 @@ import numpy as np
 from skimage.color import lab2rgb
 
 from stainops.report.statistics import BeforeAfter, Group, Grouping
-from stainops.stains.density import Floats, Matrix, transmitted
+from stainops.stains.density import Floats, Matrix, transmitted_rgb
 
 MAX_DOTS = 400  # in a scatter plot
 _MAX_NAMES = 12  # written beside the dots of a scatter plot
@@ -160,7 +160,7 @@ def tissue_colours(lab: Sequence[Floats] | Floats) -> list[str]:
 
 def stain_colours(matrix: Matrix) -> list[str]:
     """Return the CSS colours of a stain matrix's haematoxylin and eosin."""
-    return _hex(transmitted((matrix[:, :2] * _STAIN_DENSITIES).T).astype(float))
+    return _hex(transmitted_rgb((matrix[:, :2] * _STAIN_DENSITIES).T).astype(float))
 
 
 def _hex(colours: Floats) -> list[str]:

@@ -1,6 +1,6 @@
 """`stainops compare`: every method and match, scored on a sample of an archive's slides.
 
-`try_slides` reads each sampled slide once, and fits every method to the same crops. The resulting trials
+`compare_methods` reads each sampled slide once, and fits every method to the same crops. The resulting trials
 are summed up by `score_table`, and pictured by `draw_contact_sheet`. docs/methods.md defines the measures.
 """
 
@@ -18,25 +18,25 @@ from scipy import ndimage
 from skimage.filters import threshold_otsu
 
 from stainops.api import load_profile
-from stainops.archive.cohort.naming_rules import from_names
+from stainops.archive.cohort.naming_rules import facts_from_paths
 from stainops.archive.listing import list_slides
 from stainops.archive.sources import SlideSource
 from stainops.errors import RejectedError, SetupError, StainopsError, UnreadableError
-from stainops.formats.slide import Slide, image_file
+from stainops.formats.slide import Slide, encode_image
 from stainops.settings import Fitting, Match, Method
 from stainops.slides.fitting import ONE_STAIN, assess, fit_crops, full_crops
 from stainops.slides.sampling import Crops
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.density import RGB, Floats, Mask, Sample, optical_density
 from stainops.stains.metrics import colour_distance, grey_correlation, lab, nmi, speckle, spread
-from stainops.stains.profile import StainProfile, built_in
+from stainops.stains.profile import StainProfile, built_in_reference
 from stainops.stains.vectors import RUIFROK
 from stainops.storage import Location
 
 METHODS: tuple[Method, ...] = get_args(Method)
 # These are the headings of the two tables: how the normalised slides look, and how the fits went.
-LOOK = ("contrast", "NMI CV", "spread", "nuclei", "drift", "speckle", "structure")
-FIT = ("residual", "flagged", "CPU s")
+APPEARANCE_HEADINGS = ("contrast", "NMI CV", "spread", "nuclei", "drift", "speckle", "structure")
+FIT_HEADINGS = ("residual", "flagged", "CPU s")
 LEGEND = (
     "Lower NMI CV, spread and nuclei: slides look more alike. Lower drift and speckle, higher contrast and "
     "structure: less biology is lost. A row that is named for a match is sg-l1 with that match."
@@ -81,10 +81,10 @@ class Trial:
     results: dict[str, MethodResult]
 
 
-def in_sampling_order(source: Location, centre_from: str | None, seed: int) -> list[SlideSource]:
+def sampling_order(source: Location, centre_from: str | None, seed: int) -> list[SlideSource]:
     """Return all slides, shuffled and taken from each centre in turn, so that any few span the archive."""
-    slides = list_slides(source, exclude=None, memo={})
-    facts = from_names([slide.id for slide in slides], centre_from)
+    slides = list_slides(source, exclude=None, header_cache={})
+    facts = facts_from_paths([slide.id for slide in slides], centre_from)
     centres = defaultdict(list)
     for slide in random.Random(seed).sample(slides, len(slides)):
         centres[facts[slide.id]["centre"]].append(slide)
@@ -94,7 +94,10 @@ def in_sampling_order(source: Location, centre_from: str | None, seed: int) -> l
 def load_references(url: str | None, match: Match | None = None) -> dict[Method, StainProfile]:
     """Return each method's reference: its own fit of `url`, or else its built-in profile."""
     try:
-        found = {name: load_profile(url, Fitting(method=name)) if url else built_in(name) for name in METHODS}
+        found = {
+            name: load_profile(url, Fitting(method=name)) if url else built_in_reference(name)
+            for name in METHODS
+        }
         # A reference that does not suit the match is refused here once, and not for every slide.
         ColourMap(found[METHODS[0]], found[METHODS[0]], match)
         return found
@@ -102,7 +105,7 @@ def load_references(url: str | None, match: Match | None = None) -> dict[Method,
         raise SetupError(f"cannot use {url} as the reference: {error}") from None
 
 
-def try_slides(
+def compare_methods(
     candidates: Sequence[SlideSource],
     count: int,
     references: Mapping[Method, StainProfile],
@@ -144,7 +147,7 @@ def check_sheet_location(sheet: Location, source: Location) -> None:
     """
     if not sheet.name.lower().endswith(".png"):
         raise SetupError(f"the contact sheet is a PNG file; give --sheet a name ending in .png, not {sheet}")
-    if sheet.url == source.url or sheet.key_under(source):
+    if sheet.url == source.url or sheet.path_under(source):
         raise SetupError(f"the contact sheet {sheet} would be inside SOURCE; give --sheet another place")
 
 
@@ -166,7 +169,7 @@ def draw_contact_sheet(trials: Sequence[Trial]) -> bytes:
             if result.flags:
                 pen.rectangle((left, top + CELL - 18, left + CELL - 1, top + CELL - 1), "white")
                 pen.text((left, top + CELL - 4), ", ".join(result.flags), _WARNING, anchor="ls", font_size=12)
-    return image_file(sheet, "PNG")
+    return encode_image(sheet, "PNG")
 
 
 @dataclass(frozen=True)

@@ -19,16 +19,16 @@ import jinja2
 from PIL import Image
 
 from stainops.errors import StorageError
-from stainops.formats.slide import image_file
+from stainops.formats.slide import encode_image
 from stainops.report import charts, findings, statistics
 from stainops.report.audit import Audit
 from stainops.report.probes import MIN_PATIENTS
 from stainops.report.statistics import BeforeAfter, Group, Grouping, shown_status, why_unusable
-from stainops.slides.verdict import FLAG_MEANINGS, how_much
+from stainops.slides.verdict import FLAG_MEANINGS, describe_amount
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.store.ledger import EXAMPLE, NORMALIZED, OVERLAY, THUMBNAIL
-from stainops.store.previews import MASK_COLOURS, typical_tile
+from stainops.store.previews import MASK_COLOURS, typical_crop
 from stainops.store.tables import SlideRow
 
 # Pillow raises the last two for some damaged files.
@@ -68,7 +68,7 @@ def write_report(dataset: Dataset, rows: Sequence[SlideRow]) -> Location:
 def preview_pair(dataset: Dataset, row: SlideRow) -> BeforeAfter[Image.Image] | None:
     """Return a typical tile from a slide's stored preview, or None if the preview is missing or damaged."""
     with suppress(*PICTURE_ERRORS):
-        return BeforeAfter(*typical_tile(dataset.ledger.slide(row.key)))
+        return BeforeAfter(*typical_crop(dataset.ledger.slide(row.key)))
     return None
 
 
@@ -107,7 +107,9 @@ def _catalogue_entry(dataset: Dataset, row: SlideRow, distance: float | None) ->
         "status": shown_status(row),
         "why": why_unusable(row),
         "flags": row.flags,
-        "amounts": {flag: how_much(flag, row.amounts[flag]) for flag in row.flags if flag in row.amounts},
+        "amounts": {
+            flag: describe_amount(flag, row.amounts[flag]) for flag in row.flags if flag in row.amounts
+        },
         "decision": row.decision,
         "note": row.note,
         "decided": row.decided,
@@ -117,7 +119,7 @@ def _catalogue_entry(dataset: Dataset, row: SlideRow, distance: float | None) ->
         "distance": distance,
         "size": row.width and [row.width, row.height],
         "mpp": row.mpp and round(row.mpp, 3),
-        "folder": dataset.ledger.slide(row.key).key_under(dataset.root) if has_pictures else None,
+        "folder": dataset.ledger.slide(row.key).path_under(dataset.root) if has_pictures else None,
     }
     # Empty fields are left out to keep the page small.
     return {name: value for name, value in entry.items() if value not in (None, [], {})}
@@ -165,4 +167,4 @@ def _figure(value: float | None, style: str = ".3f") -> str:
 
 
 def _data_url(image: Image.Image) -> str:
-    return f"data:image/jpeg;base64,{base64.b64encode(image_file(image, 'JPEG', quality=85)).decode()}"
+    return f"data:image/jpeg;base64,{base64.b64encode(encode_image(image, 'JPEG', quality=85)).decode()}"

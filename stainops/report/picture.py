@@ -73,7 +73,7 @@ def _fields(dataset: Dataset, row: SlideRow, width: int, height: int) -> BeforeA
 def _full_resolution_fields(
     dataset: Dataset, slide_id: str, width: int, height: int
 ) -> BeforeAfter[Image.Image]:
-    plan = dataset.finished(slide_id)
+    plan = dataset.finished_plan(slide_id)
     record = plan.record
     box = _richest_box(dataset, record, width, height)
     source = dataset.open_source(record)

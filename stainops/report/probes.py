@@ -133,7 +133,7 @@ def centre_accuracy(features: Floats, design: Design) -> Estimate:
     """Measure how well (tiles, d) features predict the centre of unseen patients' tiles."""
 
     def classify(held_out: Mask) -> Indices:
-        return probe(features, design.centre, held_out).argmax(axis=1)
+        return logistic_regression(features, design.centre, held_out).argmax(axis=1)
 
     return _cross_validate(classify, design.centre, design.patient, np.ones(len(features)))
 
@@ -165,7 +165,7 @@ def label_probabilities(features: Floats, design: Design) -> Floats:
     """Return (tiles, labels) probabilities, each from a probe that was trained at the other centres."""
     probabilities = np.empty((len(features), design.label.max() + 1))
     for held_out in _masks(design.centre):
-        probabilities[held_out] = probe(features, design.label, held_out)
+        probabilities[held_out] = logistic_regression(features, design.label, held_out)
     return probabilities
 
 
@@ -184,13 +184,13 @@ def mean_auc(scores: Floats, design: Design) -> Estimate | None:
     return Estimate(np.mean(aucs, axis=0), design.centres) if aucs else None
 
 
-def standardised(features: Floats) -> Floats:
+def standardise(features: Floats) -> Floats:
     """Return (n, d) features with a mean of 0 and an SD of 1 in each column that is not constant."""
     centred = features - features.mean(axis=0, dtype=np.float64)
     return centred / np.maximum(centred.std(axis=0), 1e-6 * np.abs(features).max() + 1e-30)
 
 
-def probe(features: Floats, target: Indices, held_out: Mask) -> Floats:
+def logistic_regression(features: Floats, target: Indices, held_out: Mask) -> Floats:
     """Return (held-out rows, classes) probabilities from a logistic regression on all other rows.
 
     Every class weighs the same. If the other rows have only one class, all probabilities are zero.

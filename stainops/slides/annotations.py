@@ -1,7 +1,7 @@
 """Polygons that a person has drawn on a slide, in QuPath (GeoJSON) or ASAP (XML).
 
 `read_annotations` parses either kind of file into labelled areas. `Outlines` holds the areas that correct a
-slide's masks, and exports them for QuPath. `fill_area` and `traced` convert between an area and a mask.
+slide's masks, and exports them for QuPath. `fill_area` and `trace_mask` convert between an area and a mask.
 """
 
 import io
@@ -146,7 +146,7 @@ def fill_area(area: Geometry | None, shape: tuple[int, ...], downsample: float) 
     return np.logical_xor.accumulate(crossings[:, :-1], axis=1)
 
 
-def traced(mask: Mask, width: float, height: float) -> Geometry | None:
+def trace_mask(mask: Mask, width: float, height: float) -> Geometry | None:
     """Return the area that a mask covers when stretched to `width` by `height`, or None if it is empty.
 
     The outline follows the edges of the pixels, so `fill_area` recovers the mask exactly.

@@ -20,20 +20,26 @@ from stainops.slides.annotations import Outlines
 from stainops.slides.sampling import FULL_SHARE, Crops, largest_region, sample_crops, slide_to_fit
 from stainops.slides.stain_check import stain_evidence
 from stainops.slides.survey import Survey, survey
-from stainops.slides.verdict import Amounts, OtherStainError, SurveyedError, judge_sample, judge_survey
+from stainops.slides.verdict import (
+    Amounts,
+    OtherStainError,
+    RejectedWithSurveyError,
+    judge_sample,
+    judge_survey,
+)
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.density import RGB, Estimate, Matrix, Sample, optical_density
 from stainops.stains.matches.structures import (
     assumed_structures,
     measure_structures,
+    reliable_sample,
     stained_pixels,
-    trusted_structures,
 )
 from stainops.stains.methods import StainEstimator, estimators
 from stainops.stains.methods.ruifrok import estimate_one_stain
 from stainops.stains.metrics import lab_moments, nmi, residual_share
 from stainops.stains.profile import MIN_WHITE, StainProfile
-from stainops.stains.vectors import RUIFROK, validated, with_residual
+from stainops.stains.vectors import RUIFROK, validate_stains, with_residual
 
 _STATISTICS_PIXELS = 250_000
 _MIN_TISSUE_PIXELS = 16
@@ -111,7 +117,7 @@ def assess(
             if accept:
                 overruled.append("overruled")
             elif not (known_he and other_stain):
-                raise SurveyedError(str(rejection), surveyed) from None
+                raise RejectedWithSurveyError(str(rejection), surveyed) from None
 
     run_check(lambda: judge_survey(surveyed))
     crops = sample_crops(slide, surveyed, surveyed.tissue, fitting.seed)
@@ -145,7 +151,7 @@ def fit_crops(
     reduced, native = crops.reduced, crops.native
     structures = measure_structures(reduced) if _has_tissue(reduced) and not (one_stain or coarse) else None
     attempts = _attempts(fitting, _prior_matrix(fitting, prior), one_stain, coarse)
-    trusted = reduced if structures is None else trusted_structures(reduced, structures)
+    trusted = reduced if structures is None else reliable_sample(reduced, structures)
     estimate, flags = _first_valid_estimate(attempts, trusted)
     flags = _FALLBACK_FLAGS if structures is None else flags
     matrix, channels = with_residual(estimate.matrix), 3 if fitting.residual else 2
@@ -227,5 +233,5 @@ def _first_valid_estimate(attempts: list[Attempt], sample: Sample) -> tuple[Esti
     for estimator, flags in attempts if _has_tissue(sample) else ():
         estimate = estimator(sample)
         with suppress(RejectedError):
-            return replace(estimate, matrix=validated(estimate.matrix)), flags
+            return replace(estimate, matrix=validate_stains(estimate.matrix)), flags
     return Estimate(RUIFROK, converged=False), _FALLBACK_FLAGS

@@ -6,13 +6,13 @@ from stainops.errors import UnreadableError
 from stainops.formats import faults
 from stainops.formats.header_file import HeaderFile
 from stainops.formats.library import LibrarySlide
-from stainops.formats.recognition import CZI, DICOM, JPEG, MIRAX, PNG, TIFF, VMS, VMU, Recognised, format_of
+from stainops.formats.recognition import CZI, DICOM, JPEG, MIRAX, PNG, TIFF, VMS, VMU, FormatInfo, format_of
 from stainops.formats.slide import Slide
-from stainops.formats.staging import StagedFiles, staged_mirax, staged_vms
+from stainops.formats.staging import StagedFiles, mirax_files, vms_files
 from stainops.storage import Entry
 
 
-def recognise(entry: Entry) -> Recognised | None:
+def recognise(entry: Entry) -> FormatInfo | None:
     """Identify a file's format from its header, or return None if it is not an image or a slide.
 
     Only `StorageError` is raised. Damage to the file is reported when the slide is opened.
@@ -23,7 +23,7 @@ def recognise(entry: Entry) -> Recognised | None:
         from stainops.formats.dicom.recognition import identify
 
         return identify(file)
-    return Recognised(format) if format else None
+    return FormatInfo(format) if format else None
 
 
 def open_slide(files: Sequence[Entry], mpp: float | None = None) -> Slide:
@@ -44,7 +44,7 @@ def open_slide(files: Sequence[Entry], mpp: float | None = None) -> Slide:
     format = format_of(file)
     if format is None:
         raise UnreadableError("the file is in no image format that stainops knows; it may be damaged")
-    with file.parsing():
+    with file.translate_errors():
         slide = _open_as(format, file, files)
     slide.mpp = mpp or slide.mpp
     return slide
@@ -67,7 +67,7 @@ def _open_as(format: str, file: HeaderFile, files: Sequence[Entry]) -> Slide:
     if format in (MIRAX, VMS, VMU):
         from stainops.formats.library import OpenSlideReader
 
-        staged = staged_mirax(files) if format == MIRAX else staged_vms(files)
+        staged = mirax_files(files) if format == MIRAX else vms_files(files)
         return LibrarySlide(format, staged, OpenSlideReader)
     if format == CZI:
         try:
@@ -75,4 +75,4 @@ def _open_as(format: str, file: HeaderFile, files: Sequence[Entry]) -> Slide:
         except ModuleNotFoundError:
             raise UnreadableError("reading Zeiss CZI needs an extra; install `stainops[czi]`") from None
         return LibrarySlide(format, StagedFiles({"slide.czi": file.entry}), CziReader)
-    raise faults.not_read(format)
+    raise faults.unsupported_format(format)

@@ -1,7 +1,7 @@
 """Sampling: the crops of tissue from which a slide is fitted.
 
 `sample_crops` reads a fixed budget of crops from across a slide, so that a fit costs the same however large
-the slide is. A slide that was cut into patches beforehand is first joined into one image by `stacked`.
+the slide is. A slide that was cut into patches beforehand is first joined into one image by `join_patches`.
 """
 
 import math
@@ -73,7 +73,7 @@ def sample_crops(slide: Slide, survey: Survey, region: Mask, seed: int) -> Crops
     )
 
 
-def stacked(patches: Sequence[RGB], mpp: float | None, seed: int) -> Slide:
+def join_patches(patches: Sequence[RGB], mpp: float | None, seed: int) -> Slide:
     """Return a slide that shows the patches of one slide side by side, whatever order they are given in.
 
     Each (y, x, 3) patch is cut or mirrored to the median size. If there are too many, `seed` picks a subset.
@@ -108,7 +108,7 @@ def slide_to_fit(slide: Slide, seed: int) -> Slide:
     if not isinstance(slide, MosaicSlide):
         return slide
     drawn = np.random.default_rng(seed).permutation(slide.patch_count)[: _patch_budget(*slide.patch_size)]
-    return stacked(slide.read_patches(drawn.tolist()), slide.mpp, seed)
+    return join_patches(slide.read_patches(drawn.tolist()), slide.mpp, seed)
 
 
 def reduction_factor(slide: Slide) -> int:

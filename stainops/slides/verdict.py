@@ -1,7 +1,7 @@
 """Quality checks, which reject a slide that cannot be normalised and flag one that is doubtful.
 
 `judge_survey` checks the overview, and `judge_sample` the crops at full resolution. `FLAG_MEANINGS` and
-`how_much` explain the flags to a pathologist.
+`describe_amount` explain the flags to a pathologist.
 """
 
 from collections.abc import Sequence
@@ -78,7 +78,7 @@ class OtherStainError(RejectedError):
     """A rejection of a slide whose colours are not those of H&E. The cohort table's `stain` overrules it."""
 
 
-class SurveyedError(RejectedError):
+class RejectedWithSurveyError(RejectedError):
     """A rejection that carries the slide's survey, so that a preview of the slide can still be made."""
 
     def __init__(self, reason: str, survey: Survey) -> None:
@@ -164,7 +164,7 @@ def sharpness(rgb: RGB, mask: Mask) -> float:
     return float(np.clip(1 - blur_ratio * far / near, 0, 1)) if near > 0 else 0.0
 
 
-def how_much(flag: str, amount: float) -> str:
+def describe_amount(flag: str, amount: float) -> str:
     """Return a clause that explains a flag's amount, such as "ink covers 12.0% as much as the section"."""
     return _AMOUNT_TEMPLATES.get(flag, "{:.2g}").format(amount)
 

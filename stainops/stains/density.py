@@ -33,7 +33,7 @@ def optical_density(rgb: RGB, white: ArrayLike = 255) -> NDArray[np.float32]:
     return density
 
 
-def transmitted(density: Floats) -> RGB:
+def transmitted_rgb(density: Floats) -> RGB:
     """Return the 8-bit pixels that (..., 3) optical densities produce on pure white glass."""
     return np.rint(255 * 10 ** -np.maximum(density, 0)).astype(np.uint8)
 

@@ -26,7 +26,7 @@ from pydantic import (
 from stainops.errors import RejectedError, SetupError
 from stainops.models import describe_invalid
 from stainops.stains.density import Matrix
-from stainops.stains.vectors import STAIN_NAMES, angle, unit, validated, with_residual
+from stainops.stains.vectors import STAIN_NAMES, angle, unit, validate_stains, with_residual
 
 __all__ = ["STAIN_NAMES", "StainProfile"]
 
@@ -144,7 +144,7 @@ class StainProfile(BaseModel):
         if np.abs(np.linalg.norm(matrix, axis=0) - 1).max() > LENGTH_TOLERANCE:
             raise ValueError("each column must have length 1; rows are R, G, B")
         try:
-            stains = validated(matrix[:, :2])
+            stains = validate_stains(matrix[:, :2])
         except RejectedError as error:
             raise ValueError(str(error)) from None
         if angle(stains, matrix[:, :2]).max() > 1:
@@ -192,7 +192,7 @@ class StainProfile(BaseModel):
 
 
 @cache
-def built_in(method: str) -> StainProfile:
+def built_in_reference(method: str) -> StainProfile:
     """Return the built-in reference profile of a method. scripts/build_references.py generates them."""
     content = files(__package__).joinpath("references.json").read_bytes()
     profiles = TypeAdapter(dict[str, StainProfile]).validate_json(content)
@@ -201,7 +201,7 @@ def built_in(method: str) -> StainProfile:
     return profiles[method]
 
 
-def most_typical(profiles: Sequence[StainProfile]) -> int:
+def most_typical_index(profiles: Sequence[StainProfile]) -> int:
     """Return the index of the profile nearest to the median, in the hue and strength of both stains."""
     if not profiles:
         raise SetupError("no slide could be fitted, so none can be the reference")

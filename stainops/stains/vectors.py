@@ -47,7 +47,7 @@ def principal_plane(densities: Floats) -> Matrix:
     return axes * np.where(axes[0] < 0, -1, 1)
 
 
-def validated(matrix: Matrix) -> Matrix:
+def validate_stains(matrix: Matrix) -> Matrix:
     """Return two stain vectors as unit columns, haematoxylin first, after checking that they are plausible.
 
     Raises:

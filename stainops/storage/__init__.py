@@ -6,6 +6,14 @@ Other packages use `Location`. It passes each request to the backend for its pro
 
 from stainops.storage.backend import concurrently
 from stainops.storage.local import PARTIAL_SUFFIX
-from stainops.storage.location import Entry, Location, move_file, move_tree, written_locally
+from stainops.storage.location import Entry, Location, local_staging_path, move_file, move_tree
 
-__all__ = ["PARTIAL_SUFFIX", "Entry", "Location", "concurrently", "move_file", "move_tree", "written_locally"]
+__all__ = [
+    "PARTIAL_SUFFIX",
+    "Entry",
+    "Location",
+    "concurrently",
+    "local_staging_path",
+    "move_file",
+    "move_tree",
+]

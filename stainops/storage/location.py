@@ -100,7 +100,7 @@ class Location:
             raise StorageError(f"{relative!r} is not a plain path under {self}")
         return replace(self, path=f"{self.path.rstrip('/')}/{relative}")
 
-    def key_under(self, root: "Location") -> str | None:
+    def path_under(self, root: "Location") -> str | None:
         """Return this location's path relative to `root`, or None if it is not under `root`."""
         prefix = root.path.rstrip("/") + "/"
         inside = self.path.startswith(prefix) and self.shares_store_with(root)
@@ -251,18 +251,18 @@ def move_tree(folder: Location, target: Location) -> None:
     """
     if _is_same_place(folder, target):
         return
-    if target.key_under(folder) or folder.key_under(target):
+    if target.path_under(folder) or folder.path_under(target):
         raise StorageError(f"cannot move {folder} to {target}: one is inside the other")
     with suppress(MissingError):
         if _rename(folder, target):
             return
-    folder.each(lambda entry: _move(entry, target / str(entry.location.key_under(folder))), folder.entries())
+    folder.each(lambda entry: _move(entry, target / str(entry.location.path_under(folder))), folder.entries())
     if folder.is_local:
         folder.delete_tree()
 
 
 @contextmanager
-def written_locally(target: Location) -> Iterator[Path]:
+def local_staging_path(target: Location) -> Iterator[Path]:
     """Yield a temporary local path for a library to write to.
 
     If the block succeeds, that file atomically replaces `target`, in any kind of storage.

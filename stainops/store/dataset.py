@@ -119,7 +119,7 @@ class Dataset:
     def ledger(self) -> Ledger:
         return Ledger(self.root)
 
-    def fence(self) -> None:
+    def require_lease(self) -> None:
         """Raise `StorageError` unless this worker's run still holds the lease. Call it before a write."""
         if self.lease is None or (number := latest_lease(self.root)) == self.lease:
             return
@@ -155,7 +155,7 @@ class Dataset:
         """Return the plan of an unfinished attempt to write a slide, or None if there is none."""
         return _read_plan(self.ledger.plan_under_way(slide_id))
 
-    def under_way(self) -> list[Record]:
+    def unfinished_records(self) -> list[Record]:
         """Return the planned records of the slides that a run began to write and did not finish."""
         files = (entry.location for entry in self.ledger.attempts.entries())
         plans = self.root.each(_read_plan, [file for file in files if file.name == PLAN])
@@ -164,7 +164,7 @@ class Dataset:
     def write_plan_under_way(self, plan: Plan) -> None:
         self.ledger.plan_under_way(plan.record.slide_id).write(plan.model_dump_json().encode())
 
-    def finished(self, slide_id: str) -> Plan:
+    def finished_plan(self, slide_id: str) -> Plan:
         """Return the plan of a finished slide, with its current record. Readers of pixels start here.
 
         Raises `SetupError` if the slide is unfinished or rejected, and `DamagedError` if its plan is lost.

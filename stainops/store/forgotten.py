@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import ValidationError
 
-from stainops.archive.cohort.naming_rules import canonical
+from stainops.archive.cohort.naming_rules import canonical_spelling
 from stainops.archive.identity import Content, Identity
 from stainops.archive.sources import SlideSource
 from stainops.digests import digest
@@ -35,7 +35,7 @@ class Forgotten(Frozen):
     def add(self, root: Location, slides: Iterable[Identity], patients: Iterable[str]) -> None:
         """Write forgotten.json with these slides and patients added. This object does not change."""
         salted = self.replace(salt=self.salt or secrets.token_hex(16))
-        values = [("patient", canonical(patient)) for patient in patients]
+        values = [("patient", canonical_spelling(patient)) for patient in patients]
         for slide in slides:
             values += [("source", slide.source), ("size", str(slide.source_size)), _content_value(slide)]
         digests = self.digests | {salted._digest(*value) for value in values}
@@ -53,7 +53,7 @@ class Forgotten(Frozen):
             return False
 
     def has_patient(self, patient: str | None) -> bool:
-        return bool(self.digests and patient and self._has("patient", canonical(patient)))
+        return bool(self.digests and patient and self._has("patient", canonical_spelling(patient)))
 
     def _has(self, kind: str, value: str) -> bool:
         return self._digest(kind, value) in self.digests

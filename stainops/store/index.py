@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 
 from pydantic import TypeAdapter
 
-from stainops.archive.cohort.naming_rules import canonical
+from stainops.archive.cohort.naming_rules import canonical_spelling
 from stainops.slides.fingerprint import find_rescans
 from stainops.slides.stain_check import stain_doubts
 from stainops.store.dataset import FORMAT_VERSION, Dataset
@@ -111,7 +111,7 @@ class Index:
                 self.deleted[slide_id] = self.rows[slide_id]
             self.put(slide_id, SlideRow.of(record) if record else None)
 
-    def notice_deletions(self) -> list[SlideRow]:
+    def drop_deleted(self) -> list[SlideRow]:
         """Remove and return the rows of slides whose record was deleted by hand.
 
         This does nothing in a bucket that has too many objects to list cheaply.
@@ -123,7 +123,7 @@ class Index:
             self.reload(before.keys() - self._list_record_ids())
         return [row for slide_id, row in before.items() if slide_id not in self.rows]
 
-    def without_ledger(self) -> list[str]:
+    def slides_without_plan(self) -> list[str]:
         """Return the IDs of the finished slides whose plan is missing from the ledger.
 
         In a bucket, a few slides are sampled, and all are checked only if one of those has lost its plan.
@@ -182,14 +182,14 @@ class Index:
 
     def _list_record_ids(self) -> set[str]:
         slides = self.dataset.root / "slides"
-        keys = (entry.location.key_under(slides) or "" for entry in slides.entries())
+        keys = (entry.location.path_under(slides) or "" for entry in slides.entries())
         return {key.removesuffix(".zarr/zarr.json") for key in keys if key.endswith(".zarr/zarr.json")}
 
 
 def current_rows(dataset: Dataset) -> list[SlideRow]:
     """Return the rows of slides.parquet, up to date and without the slides that were deleted by hand."""
     index = Index(dataset)
-    index.notice_deletions()
+    index.drop_deleted()
     return index.sorted_rows()
 
 
@@ -258,7 +258,7 @@ def _first_scans(by_precedence: Sequence[SlideRow]) -> dict[str, str]:
     ranks = {row.slide_id: rank for rank, row in enumerate(by_precedence)}
     groups = find_rescans(
         {row.slide_id: row.glass for row in by_precedence},
-        {row.slide_id: row.patient and canonical(row.patient) for row in by_precedence},
+        {row.slide_id: row.patient and canonical_spelling(row.patient) for row in by_precedence},
     )
     firsts = (min(group, key=ranks.__getitem__) for group in groups)
     return {slide_id: first for group, first in zip(groups, firsts, strict=True) for slide_id in group}

@@ -5,7 +5,7 @@ and is written by one task. It owns one shard at each of the four levels: 4096, 
 square. Halved once more, it is a single *coarse chunk* of the next tier, so one task merges the coarse chunks
 of 256 blocks into four shards.
 
-`Layout` does this arithmetic for one slide. `Pixels` describes one image, and compresses its chunks.
+`Layout` does this arithmetic for one slide. `PixelFormat` describes one image, and compresses its chunks.
 """
 
 import math
@@ -27,8 +27,8 @@ _LAST_LEVEL_SIDE = 2 * CHUNK  # The last level is at most this many pixels wide 
 
 # lz4 would take half the time but an eighth more bytes, which cost more than that within a day of storage.
 COMPRESSOR: Final = "zstd"
-EFFORT = 1
-BLOCK_BYTES = 4 * CHUNK**2  # Blosc shuffles a whole chunk at once, so each bit plane is one long run.
+COMPRESSION_LEVEL = 1
+BLOSC_BLOCK_BYTES = 4 * CHUNK**2  # Blosc shuffles a whole chunk at once, so each bit plane is one long run.
 
 Cell = tuple[int, int]  # (row, column) in a level's grid of chunks or shards
 Planes = NDArray[Any]  # (c, y, x): float16 concentrations or uint8 RGB
@@ -176,7 +176,7 @@ def _halve_mask(mask: Mask) -> Mask:
 
 
 @dataclass(frozen=True)
-class Pixels:
+class PixelFormat:
     """The pixel format of one of a slide's images, and the lossless compression of its chunks."""
 
     name: ImageName
@@ -198,10 +198,10 @@ class Pixels:
         # Use one thread, because tasks already run in parallel and Blosc's thread pool hangs after a fork.
         compressed = imagecodecs.blosc_encode(
             cast(bytes, chunk),
-            EFFORT,
+            COMPRESSION_LEVEL,
             compressor=COMPRESSOR,
             shuffle="bitshuffle",
-            blocksize=BLOCK_BYTES,
+            blocksize=BLOSC_BLOCK_BYTES,
             numthreads=1,
         )
         return bytes(compressed)

@@ -15,8 +15,8 @@ from PIL import Image
 
 from stainops.digests import digest
 from stainops.errors import DamagedError
-from stainops.formats.slide import image_file
-from stainops.slides.annotations import Outlines, traced
+from stainops.formats.slide import encode_image
+from stainops.slides.annotations import Outlines, trace_mask
 from stainops.slides.survey import Survey
 from stainops.stains.density import Floats
 from stainops.storage import Location
@@ -46,7 +46,7 @@ class MaskFractions:
     def outlines(self, width: float, height: float) -> Outlines:
         """Return the section, ink and excluded masks as polygons, on a source of this size in pixels."""
         planes = self.section, self.ink, self.excluded
-        return Outlines(*(traced(plane > 0.5, width, height) for plane in planes))
+        return Outlines(*(trace_mask(plane > 0.5, width, height) for plane in planes))
 
 
 def encode_masks(survey: Survey, width: int) -> bytes:
@@ -58,7 +58,7 @@ def encode_masks(survey: Survey, width: int) -> bytes:
         planes.append(np.asarray(plane.point(lambda fraction: round(fraction / _SHADE))))
     stack = Image.fromarray(np.vstack(planes))
     stack.putpalette([shade for shade in range(0, 256, _SHADE) for _ in "RGB"])
-    return image_file(stack, "PNG", compress_level=3)
+    return encode_image(stack, "PNG", compress_level=3)
 
 
 def read_masks(ledger: Location) -> MaskFractions:

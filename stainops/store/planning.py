@@ -3,7 +3,7 @@
 import numpy as np
 
 from stainops.errors import UnreadableError
-from stainops.formats.resampling import scaled_size, snapped
+from stainops.formats.resampling import scaled_size, snap_to_level
 from stainops.formats.slide import Slide
 from stainops.slides.annotations import Outlines
 from stainops.slides.fingerprint import fingerprint
@@ -83,4 +83,4 @@ def _downsample(slide: Slide, mpp: float | None) -> float:
         raise UnreadableError(
             f"its resolution of {slide.mpp:.3g} µm is over {_MAX_UPSCALE} times coarser than --mpp {mpp:g}"
         )
-    return snapped(slide, mpp / slide.mpp)
+    return snap_to_level(slide, mpp / slide.mpp)

@@ -7,11 +7,11 @@ import numpy as np
 from PIL import Image, ImageColor
 
 from stainops.errors import RejectedError
-from stainops.formats.slide import image_file
+from stainops.formats.slide import encode_image
 from stainops.slides.fitting import Assessment
 from stainops.slides.masks.morphology import erode
 from stainops.slides.survey import Survey
-from stainops.slides.verdict import SurveyedError
+from stainops.slides.verdict import RejectedWithSurveyError
 from stainops.stains.density import RGB, Mask, Sample
 from stainops.storage import Location
 from stainops.store.ledger import EXAMPLE, MASKS, NORMALIZED, OVERLAY, THUMBNAIL
@@ -46,12 +46,12 @@ def pictures(assessment: Assessment, width: int, normalize: Callable[[RGB], RGB]
 
 def rejected_pictures(rejection: RejectedError) -> dict[str, bytes]:
     """Return a rejected slide's thumbnail and overlay by file name, or nothing if no pixel was read."""
-    if not isinstance(rejection, SurveyedError):
+    if not isinstance(rejection, RejectedWithSurveyError):
         return {}
     return _thumbnail_files(rejection.survey, _thumbnail(rejection.survey.overview))
 
 
-def typical_tile(ledger: Location) -> tuple[Image.Image, Image.Image]:
+def typical_crop(ledger: Location) -> tuple[Image.Image, Image.Image]:
     """Return the first example crop in a slide's ledger folder, as scanned and as normalised."""
     pair = Image.open(io.BytesIO((ledger / EXAMPLE).read()))
     half = pair.width // 2
@@ -61,7 +61,7 @@ def typical_tile(ledger: Location) -> tuple[Image.Image, Image.Image]:
 
 def _thumbnail_files(survey: Survey, thumbnail: RGB) -> dict[str, bytes]:
     masks = _overlay(survey, (thumbnail.shape[1], thumbnail.shape[0]))
-    return {THUMBNAIL: _jpeg(thumbnail), OVERLAY: image_file(masks, "PNG")}
+    return {THUMBNAIL: _jpeg(thumbnail), OVERLAY: encode_image(masks, "PNG")}
 
 
 def _overlay(survey: Survey, size: tuple[int, int]) -> Image.Image:
@@ -122,4 +122,4 @@ def _two_column_grid(crops: list[RGB]) -> RGB:
 
 
 def _jpeg(rgb: RGB) -> bytes:
-    return image_file(Image.fromarray(rgb), "JPEG", quality=80)
+    return encode_image(Image.fromarray(rgb), "JPEG", quality=80)

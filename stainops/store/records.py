@@ -21,7 +21,7 @@ from stainops.formats.slide import Mosaic
 from stainops.models import Frozen
 from stainops.settings import Output
 from stainops.slides.fitting import Appearance
-from stainops.stains.density import Mask, transmitted
+from stainops.stains.density import Mask, transmitted_rgb
 from stainops.stains.profile import STAIN_NAMES, StainProfile
 from stainops.storage import Entry, Location
 from stainops.store import upgrades
@@ -217,7 +217,7 @@ def _channels(name: ImageName, profile: StainProfile) -> list[Document]:
     if name == "normalized":
         colours = {"red": "FF0000", "green": "00FF00", "blue": "0000FF"}
         return [_channel(label, colour, 255, 255) for label, colour in colours.items()]
-    stains = [bytes(transmitted(vector)).hex().upper() for vector in profile.matrix.T[:2]]
+    stains = [bytes(transmitted_rgb(vector)).hex().upper() for vector in profile.matrix.T[:2]]
     return [
         _channel(label, colour, p99, math.ceil(2 * p99))
         for label, colour, p99 in zip(

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from stainops.archive.identity import Identity
-from stainops.settings import Output, ignored_by
+from stainops.settings import Output, settings_ignored_by
 from stainops.stains.density import Floats
 from stainops.stains.profile import StainProfile
 
@@ -54,7 +54,7 @@ def manifest(fields: Fields) -> Fields:
     """Upgrade dataset.json. Format 1 always matched P99, and stored settings that its method ignored."""
     if fields["format_version"] > 1:
         return fields
-    ignored = ignored_by(fields["settings"]["method"])
+    ignored = settings_ignored_by(fields["settings"]["method"])
     settings = {name: value for name, value in fields["settings"].items() if name not in ignored}
     return fields | {"settings": settings | {"match": "p99"}}
 

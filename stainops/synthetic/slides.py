@@ -1,7 +1,7 @@
 """Synthetic slides: concentrations rendered in a laboratory's colours, and written as a scanner would.
 
 `render` colours the output of `anatomy.tissue` with a `Staining`, and `write_slide` and `write_cohort` save
-such images. `restained` imitates stains other than H&E, to train and test the stain check.
+such images. `restain` imitates stains other than H&E, to train and test the stain check.
 """
 
 import csv
@@ -144,7 +144,7 @@ def write_cohort(folder: Path, *, slides_per_centre: int = 3, size: tuple[int, i
     return table
 
 
-def restained(rgb: RGB, stain: str, *, seed: int = 0) -> RGB:
+def restain(rgb: RGB, stain: str, *, seed: int = 0) -> RGB:
     """Repaint (y, x, 3) H&E pixels as if the tissue had been stained with `stain`, a key of `RESTAINS`.
 
     Random areas, about a third of the tissue, are positive for the stain.

@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from stainops.digests import digest
-from stainops.errors import MissingError, some
-from stainops.formats.resampling import NEAR_ENOUGH
+from stainops.errors import MissingError, counted
+from stainops.formats.resampling import SCALE_TOLERANCE
 from stainops.notices import notify
 from stainops.slides.masks.morphology import block_max
 from stainops.slides.masks.tissue import tissue_mask
@@ -117,14 +117,14 @@ def _choose_scale(rows: Sequence[SlideRow]) -> float | None:
     if not (scales := [row.mpp for row in rows if row.mpp]):
         return None
     scale = common_scale(scales)
-    if any(abs(mpp / scale - 1) > NEAR_ENOUGH for mpp in scales):
+    if any(abs(mpp / scale - 1) > SCALE_TOLERANCE for mpp in scales):
         notify(
             f"the slides range from {min(scales):.3g} to {max(scales):.3g} µm a pixel, so all tiles are cut "
             f"at {scale:.3g}; give --mpp for another scale"
         )
     if unknown := [row.slide_id for row in rows if not row.mpp]:
         notify(
-            f"{len(unknown)} slides ({some(unknown)}) are of unknown scale, and are cut as they are; "
+            f"{counted(unknown, 'slides')} are of unknown scale, and are cut as they are; "
             "give their mpp in the table of `stainops run`"
         )
     return scale

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.errors import UnreadableError
-from stainops.formats.resampling import NEAR_ENOUGH
+from stainops.formats.resampling import SCALE_TOLERANCE
 from stainops.stains.density import Floats
 from stainops.store.layout import Layout
 from stainops.tiles.options import Tiling
@@ -94,7 +94,7 @@ def _downsample(slide_mpp: float | None, tile_mpp: float | None) -> float:
             f"its scale, {slide_mpp:.3g} µm a pixel, is over {_MAX_ENLARGEMENT} times coarser than --mpp"
         )
     nearest = 2.0 ** round(math.log2(tile_mpp / slide_mpp))
-    return nearest if abs(slide_mpp * nearest / tile_mpp - 1) <= NEAR_ENOUGH else tile_mpp / slide_mpp
+    return nearest if abs(slide_mpp * nearest / tile_mpp - 1) <= SCALE_TOLERANCE else tile_mpp / slide_mpp
 
 
 def _vertical_means(plane: Floats, starts: Integers, span: int, cell: float) -> NDArray[np.float32]:

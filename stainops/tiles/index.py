@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from stainops.digests import digest
-from stainops.errors import SetupError, outdated_index
+from stainops.errors import SetupError, outdated_index_error
 from stainops.models import Frozen
 from stainops.storage import Location
 from stainops.storage.parquet import open_parquet
@@ -24,7 +24,7 @@ from stainops.store import upgrades
 from stainops.store.dataset import Dataset
 from stainops.store.index import current_rows
 from stainops.store.tables import SlideRow
-from stainops.tiles.options import Limits, TileOptions, checked_name
+from stainops.tiles.options import Limits, TileOptions, validate_name
 
 SCORES = ("tissue", "pen", "folds", "artefacts", "fat", "faint", "sharpness")
 SCHEMA = pa.schema(
@@ -76,7 +76,7 @@ class Provenance(Frozen):
 def index_file(root: Location, name: str | None = None) -> Location:
     """Return the location of a dataset's default index, or of the frozen index called `name`."""
     try:
-        return root / ("tiles.parquet" if name is None else f"tiles/{checked_name(name)}.parquet")
+        return root / ("tiles.parquet" if name is None else f"tiles/{validate_name(name)}.parquet")
     except ValueError as error:
         raise SetupError(f"name: {error}") from None
 
@@ -188,11 +188,11 @@ class CurrentSlides:
         if row and not row.usable:
             return None
         if row is None:
-            raise outdated_index(name, "is no longer finished")
+            raise outdated_index_error(name, "is no longer finished")
         if row.key != key and indexed["key"]:
-            raise outdated_index(name, "has been replaced")
+            raise outdated_index_error(name, "has been replaced")
         if indexed["stamp"] not in (None, stamp(_undo_harmless_changes(row, indexed), indexed["target"])):
-            raise outdated_index(name, "has been replaced or relabelled")
+            raise outdated_index_error(name, "has been replaced or relabelled")
         return row
 
 

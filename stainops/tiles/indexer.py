@@ -14,12 +14,19 @@ from typing import Any
 
 import pyarrow as pa
 
-from stainops.archive.cohort.description import from_tables
+from stainops.archive.cohort.description import facts_from_tables
 from stainops.archive.cohort.naming_rules import check_cohort
 from stainops.archive.cohort.table import read_tables
-from stainops.errors import DamagedError, MissingError, RejectedError, SetupError, UnreadableError, some
+from stainops.errors import (
+    DamagedError,
+    MissingError,
+    RejectedError,
+    SetupError,
+    UnreadableError,
+    counted,
+)
 from stainops.notices import Counting, collect_notices, notify
-from stainops.storage import Location, written_locally
+from stainops.storage import Location, local_staging_path
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels, needs_source
 from stainops.store.index import current_rows
@@ -91,7 +98,7 @@ def write_tiles(
     # Indexing has a separate lease, so that it need not wait for a run that takes all night.
     with (
         Lease(dataset.ledger.tiles) as lease,
-        written_locally(result.file) as path,
+        local_staging_path(result.file) as path,
         collect_notices() as result.notices,
     ):
         if options.name and result.file.entry():
@@ -141,7 +148,7 @@ def assign_slides(
         The index's columns for each usable slide, and the target.
     """
     recorded = {row.key: row for row in rows if row.has_output}
-    replaced = history.follow(list(recorded.values()))
+    replaced = history.track_names(list(recorded.values()))
     slides = _apply_tables(rows, options.table, history)
     usable = [row for row in slides if row.usable]
     labelled = [*usable, *target_variants]
@@ -154,19 +161,19 @@ def assign_slides(
     labels = {row.key: strata.get(row.key, set()) | drawn_classes.get(row.slide_id, set()) for row in usable}
     if moved := history.splits.assign(groups, labels, replaced):
         notify(
-            f"{len(moved)} patients ({some(moved)}) have changed their split, either to follow the table or "
+            f"{counted(moved, 'patients')} have changed their split, either to follow the table or "
             "because they share an ID or a physical slide with others (the first of train, val, test wins)"
         )
     folds, placed = history.splits.assign_folds(groups, labels, options), history.splits.slides
     _check_hold_out(options.hold_out, usable, placed)
     if unknown := [row.slide_id for row in usable if row.key not in placed]:
         notify(
-            f"{len(unknown)} slides ({some(unknown)}) are in no split, because their patient is unknown; "
+            f"{counted(unknown, 'slides')} are in no split, because their patient is unknown; "
             "give --table, --patient-from REGEX or, if each is a patient of its own, --patient-from slide"
         )
     if options.folds and (no_fold := [r.slide_id for r in usable if r.key in placed and r.key not in folds]):
         notify(
-            f"{len(no_fold)} slides ({some(no_fold)}) are in no fold: the table reserves them for the test, "
+            f"{counted(no_fold, 'slides')} are in no fold: the table reserves them for the test, "
             "or their patient's home centre is in another fold"
         )
 
@@ -195,9 +202,9 @@ def _load_slides(dataset: Dataset) -> list[SlideRow]:
         what = "only slides that are held" if held else "no finished slide"
         raise SetupError(f"{dataset.root} has {what}; see `stainops status`")
     if held:
-        notify(f"{len(held)} slides ({some(held)}) are held, and left out; see `stainops status`")
+        notify(f"{counted(held, 'slides')} are held, and left out; see `stainops status`")
     if waiting := [row.slide_id for row in rows if row.usable and row.outlines != row.fitted_outlines]:
-        notify(f"the edited masks of {len(waiting)} slides ({some(waiting)}) apply after `stainops run`")
+        notify(f"the edited masks of {counted(waiting, 'slides')} apply after `stainops run`")
     return rows
 
 
@@ -218,9 +225,9 @@ def _apply_tables(rows: Sequence[SlideRow], tables: Sequence[str], history: Spli
     """Return the finished slides, updated from `tables` and with the patient IDs that `history` knows."""
     known = {name: row.slide_id for row in rows for name in row.former_ids}
     known |= {row.slide_id: row.slide_id for row in rows}
-    patients = {row.slide_id: history.described(row, {}).patient for row in rows}
-    facts = from_tables(read_tables(tables), known, patients)
-    return [history.described(row, facts.get(row.slide_id, {})) for row in rows if row.has_output]
+    patients = {row.slide_id: history.with_table_facts(row, {}).patient for row in rows}
+    facts = facts_from_tables(read_tables(tables), known, patients)
+    return [history.with_table_facts(row, facts.get(row.slide_id, {})) for row in rows if row.has_output]
 
 
 def _check_hold_out(hold_out: Sequence[str], rows: Sequence[SlideRow], placed: Mapping[str, Any]) -> None:
@@ -294,9 +301,9 @@ def _index_rows(
         advice = "lower --size, --mpp or --min-tissue, or loosen another limit"
         raise SetupError(f"no slide gives a tile; {next(causes, advice)}")
     if empty:
-        notify(f"{len(empty)} slides ({some(empty)}) have no whole tile within the limits")
+        notify(f"{counted(empty, 'slides')} have no whole tile within the limits")
     if unannotated:
         notify(
-            f"{len(unannotated)} slides ({some(unannotated)}) have no annotation file, so their tiles have "
+            f"{counted(unannotated, 'slides')} have no annotation file, so their tiles have "
             "no label; if one is all background, give it that label in the cohort table"
         )

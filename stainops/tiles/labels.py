@@ -13,7 +13,7 @@ import shapely
 from numpy.typing import NDArray
 
 from stainops.archive.names import find_annotation_files
-from stainops.errors import SetupError, StorageError, UnreadableError, some
+from stainops.errors import SetupError, StorageError, UnreadableError, counted, quote_first
 from stainops.notices import notify
 from stainops.slides.annotations import IGNORE, Annotation, read_annotations
 from stainops.slides.opening import open_slide
@@ -52,14 +52,15 @@ class AnnotationFiles:
             ignored += non_polygons
         if unknown := sorted(options.rename.keys() - found):
             raise SetupError(
-                f"--rename: no polygon is of class {some(unknown)}; there are {', '.join(sorted(found))}"
+                f"--rename: no polygon is of class {quote_first(unknown)}; "
+                f"there are {', '.join(sorted(found))}"
             )
         classes = set(filter(None, [options.background])).union(*self.classes.values())
         spellings = Counter(name.casefold() for name in classes)
         if alike := sorted(name for name in classes if spellings[name.casefold()] > 1):
-            notify(f"the classes {some(alike)} differ only in case; if they are one, give --rename")
+            notify(f"the classes {quote_first(alike)} differ only in case; if they are one, give --rename")
         if unmatched:
-            notify(f"{len(unmatched)} annotation files ({some(unmatched)}) are named after no slide")
+            notify(f"{counted(unmatched, 'annotation files')} are named after no slide")
         if ignored:
             notify(f"{ignored} points, lines and detections among the annotations are ignored")
 

@@ -18,7 +18,7 @@ MIN_SIZE = 8
 Proportions = tuple[float, float, float]
 
 
-def checked_name(name: str) -> str:
+def validate_name(name: str) -> str:
     """Return `name` unchanged, or raise ValueError if it is not safe to use as a file name."""
     if not re.fullmatch(r"\w[\w.-]{0,59}", name):
         raise ValueError("give up to 60 letters, digits, dots, dashes and underscores, such as paper-v1")
@@ -83,7 +83,7 @@ class Tiling(Limits, _Geometry):
 class TileOptions(Tiling):
     """The options of `stainops tiles`."""
 
-    name: Annotated[str, AfterValidator(checked_name)] | None = Field(
+    name: Annotated[str, AfterValidator(validate_name)] | None = Field(
         None, description="Write a frozen index, DEST/tiles/NAME.parquet.", title="NAME"
     )
     table: Texts = Field((), title="FILE", description="A table that overrules the run's. May be repeated.")

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from stainops.archive.patches import OTHER, PatchSource
-from stainops.errors import DamagedError, MissingError, SetupError, some
+from stainops.archive.patches import OTHER_COLUMN_PREFIX, PatchSource
+from stainops.errors import DamagedError, MissingError, SetupError, counted
 from stainops.formats.slide import Box
 from stainops.notices import notify
 from stainops.settings import COARSEST_MPP, FINEST_MPP
@@ -58,13 +58,17 @@ class PatchCutter(Cutter):
         self.target_variants: list[SlideRow] = []
         for row in usable:
             with suppress(DamagedError):  # The damage is reported later, when the slide is cut.
-                facts = patch_facts(dataset, dataset.finished(row.slide_id).record)
+                facts = read_patch_facts(dataset, dataset.finished_plan(row.slide_id).record)
                 headings |= dict.fromkeys(_extra_columns(facts))
                 self.target_variants += _PatchLabels(row, facts, options.target).variants(_MAX_VARIANTS)
         self.schema = schema_with(headings)
 
     def cut(self, slide: SlidePixels, target: Target) -> tuple[pa.Table, int]:
-        record, mosaic, facts = slide.record, slide.record.mosaic, patch_facts(self._dataset, slide.record)
+        record, mosaic, facts = (
+            slide.record,
+            slide.record.mosaic,
+            read_patch_facts(self._dataset, slide.record),
+        )
         assert mosaic
         span = min(mosaic.width, mosaic.height)
         rows, columns = np.divmod(np.arange(mosaic.count, dtype=np.int32), mosaic.columns)
@@ -84,7 +88,7 @@ class PatchCutter(Cutter):
         return pa.table(tiles).filter(limits_filter(self.options)), span
 
 
-def bands_of_patches(slide: SlidePixels) -> Iterator[NDArray[Any]]:
+def read_patch_bands(slide: SlidePixels) -> Iterator[NDArray[Any]]:
     """Yield all normalised patches of a slide, in order, as arrays of (n, c, y, x)."""
     mosaic = slide.record.mosaic
     assert mosaic
@@ -99,7 +103,7 @@ def bands_of_patches(slide: SlidePixels) -> Iterator[NDArray[Any]]:
         yield grid.reshape(-1, *grid.shape[2:])[: mosaic.count - top * mosaic.columns]
 
 
-def patch_facts(dataset: Dataset, record: Record) -> pa.Table:
+def read_patch_facts(dataset: Dataset, record: Record) -> pa.Table:
     """Return the path, label and other cells of each patch of a slide."""
     source = dataset.source(record)
     assert isinstance(source, PatchSource)
@@ -116,10 +120,13 @@ class _PatchLabels:
     def __init__(self, row: SlideRow, facts: pa.Table, target: str | None) -> None:
         """Find the columns of `facts` that `target`, the text of `--target`, refers to."""
         text = (target or "").casefold()
-        named = {OTHER + name.strip() for name in (text, *text.split(",", 1))}
+        named = {OTHER_COLUMN_PREFIX + name.strip() for name in (text, *text.split(",", 1))}
         headings = [heading for heading in facts.column_names if heading.casefold() in named]
         self._row = row
-        self._cells = {"label": facts["label"], **{h.removeprefix(OTHER): facts[h] for h in headings}}
+        self._cells = {
+            "label": facts["label"],
+            **{h.removeprefix(OTHER_COLUMN_PREFIX): facts[h] for h in headings},
+        }
         joined = pc.binary_join_element_wise(*self._cells.values(), "\0", null_handling="replace")
         self._combinations = joined.combine_chunks().dictionary_encode()
 
@@ -164,7 +171,7 @@ def _size_and_scale(rows: Sequence[SlideRow], size: int | None) -> dict[str, Any
             )
     if oblong := [slide_id for slide_id, (width, height) in sizes.items() if width != height]:
         notify(
-            f"the patches of {len(oblong)} slides ({some(oblong)}) are not square, so each tile is the "
+            f"the patches of {counted(oblong, 'slides')} are not square, so each tile is the "
             "square in the middle of its patch"
         )
     scales = [row.mpp * min(sizes[row.slide_id]) / size for row in rows if row.mpp]
@@ -175,11 +182,15 @@ def _size_and_scale(rows: Sequence[SlideRow], size: int | None) -> dict[str, Any
 def _extra_columns(facts: pa.Table) -> dict[str, pa.ChunkedArray]:
     """Return the user's own columns of a table of patches, prefixing "table_" to names that are taken."""
     columns = {}
-    for heading in (name.removeprefix(OTHER) for name in facts.column_names if name.startswith(OTHER)):
+    for heading in (
+        name.removeprefix(OTHER_COLUMN_PREFIX)
+        for name in facts.column_names
+        if name.startswith(OTHER_COLUMN_PREFIX)
+    ):
         name = heading
         while name in SCHEMA.names or name in columns:
             name = f"table_{name}"
-        columns[name] = facts[OTHER + heading]
+        columns[name] = facts[OTHER_COLUMN_PREFIX + heading]
     return columns
 
 
@@ -194,7 +205,7 @@ def _measure_patches(slide: SlidePixels, cache_file: Location, with_sharpness: b
         if len(scores) > with_sharpness:
             return scores[: 1 + with_sharpness]
     measured = []
-    for band in bands_of_patches(slide):
+    for band in read_patch_bands(slide):
         tissue = tissue_mask(rgb := np.moveaxis(band, 1, -1), 255)
         focus = [list(map(sharpness, rgb, tissue))] if with_sharpness else []
         measured.append([tissue.mean(axis=(1, 2)), *focus])

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from pydantic import BaseModel, ValidationError
 from scipy.cluster.hierarchy import DisjointSet
 
-from stainops.archive.cohort.naming_rules import Facts, canonical, patient_from
+from stainops.archive.cohort.naming_rules import Facts, canonical_spelling, patient_in_path
 from stainops.digests import digest
 from stainops.errors import SetupError
 from stainops.storage import Location
@@ -49,7 +49,9 @@ def group_slides(rows: Sequence[SlideRow]) -> list[SplitGroup]:
     linked = DisjointSet()
     for slide_id, row in slides.items():
         linked.add(slide_id)
-        patient = row.patient and (canonical(row.patient),)  # As a tuple, it cannot equal a slide ID.
+        patient = row.patient and (
+            canonical_spelling(row.patient),
+        )  # As a tuple, it cannot equal a slide ID.
         for link in filter(None, [row.duplicate_of, row.same_glass_as, patient]):
             linked.add(link)
             linked.merge(slide_id, link)
@@ -134,9 +136,13 @@ class Splits(BaseModel):
                 self._place(group, split, [])
         # A former spelling of a patient ID follows the current spelling of that ID.
         current = {
-            canonical(patient): self.patients[patient] for group in ordered for patient in _patient_ids(group)
+            canonical_spelling(patient): self.patients[patient]
+            for group in ordered
+            for patient in _patient_ids(group)
         }
-        self.patients = {name: current.get(canonical(name), stored) for name, stored in self.patients.items()}
+        self.patients = {
+            name: current.get(canonical_spelling(name), stored) for name, stored in self.patients.items()
+        }
         return moved
 
     def assign_folds(
@@ -183,11 +189,11 @@ class Splits(BaseModel):
         """Return the stored assignments of each group's slides and patients, in the order of `SPLITS`."""
         alike = defaultdict(list)
         for patient, assignment in self.patients.items():
-            alike[canonical(patient)].append(assignment)
+            alike[canonical_spelling(patient)].append(assignment)
 
         def look_up(group: SplitGroup) -> list[Assignment]:
             known = [self.slides[row.key] for row in group if row.key in self.slides]
-            known += [past for patient in _patient_ids(group) for past in alike[canonical(patient)]]
+            known += [past for patient in _patient_ids(group) for past in alike[canonical_spelling(patient)]]
             # A reused name is the last resort, as the new slide's patient may have a split already.
             known = known or [self.slides[old] for r in group if (old := replaced.get(r.key)) in self.slides]
             return sorted(known, key=lambda past: SPLITS.index(past.split))
@@ -222,7 +228,7 @@ class SplitHistory(BaseModel):
     """The state that one index passes to the next, stored as DEST/ledger/tiles/splits.json."""
 
     splits: Splits = Splits()
-    patient_from: str | None = None
+    patient_in_path: str | None = None
     """The last `--patient-from` that was given."""
     table_patients: dict[str, tuple[str, str | None]] = {}
     """The patient ID that a `--table` gave each slide, and the one in its record at that time, by key."""
@@ -278,7 +284,7 @@ class SplitHistory(BaseModel):
             self.patient_from = options.patient_from
             self._patient_from_name("")  # This raises for a bad pattern, even if no slide needs it yet.
 
-    def follow(self, rows: Sequence[SlideRow]) -> dict[str, str]:
+    def track_names(self, rows: Sequence[SlideRow]) -> dict[str, str]:
         """Record which slide now has each name, and return the replacements that this reveals.
 
         The result maps the key of each new slide to the key of the removed slide whose name it has taken.
@@ -294,7 +300,7 @@ class SplitHistory(BaseModel):
             self.keys[row.slide_id] = [*(key for key in keys if key != row.key), row.key]
         return replaced
 
-    def described(self, row: SlideRow, facts: Facts) -> SlideRow:
+    def with_table_facts(self, row: SlideRow, facts: Facts) -> SlideRow:
         """Return a slide's row updated with the `facts` from a `--table`, and with its patient if known.
 
         A patient ID among the facts is remembered for later indexes.
@@ -311,16 +317,19 @@ class SplitHistory(BaseModel):
         )
 
     def forget(self, keys: Collection[str], patients: Collection[str]) -> None:
-        """Remove all trace of these slides and patients. Patient IDs must be in `canonical` form."""
+        """Remove all trace of these slides and patients. Patient IDs must be in `canonical_spelling` form."""
         splits = self.splits
         splits.slides = {key: stored for key, stored in splits.slides.items() if key not in keys}
         splits.patients = {
-            name: stored for name, stored in splits.patients.items() if canonical(name) not in patients
+            name: stored
+            for name, stored in splits.patients.items()
+            if canonical_spelling(name) not in patients
         }
         self.table_patients = {
             key: patient_ids
             for key, patient_ids in self.table_patients.items()
-            if key not in keys and not any(name and canonical(name) in patients for name in patient_ids)
+            if key not in keys
+            and not any(name and canonical_spelling(name) in patients for name in patient_ids)
         }
         holders = {name: [key for key in past if key not in keys] for name, past in self.keys.items()}
         self.keys = {name: remaining for name, remaining in holders.items() if remaining}
@@ -329,7 +338,7 @@ class SplitHistory(BaseModel):
         """Return the patient ID that `--patient-from` derives from a slide's name, if any."""
         if not (rule := self.patient_from):
             return None
-        return slide_id if rule == _PATIENT_IS_SLIDE else patient_from(rule, slide_id)
+        return slide_id if rule == _PATIENT_IS_SLIDE else patient_in_path(rule, slide_id)
 
     def _restore_slide(
         self, slide: dict[str, Any], scheme: str | None, recorded: dict[str, str | None]

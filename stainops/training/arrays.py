@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from stainops.formats.slide import Box
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels
-from stainops.store.layout import CHUNK, ImageName, Pixels
+from stainops.store.layout import CHUNK, ImageName, PixelFormat
 from stainops.store.records import Record
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class LazyArray:
 
     def __init__(self, slide: SlidePixels, output: ImageName, level: int) -> None:
         self._slide, self._output, self._level = slide, output, level
-        pixels = Pixels.of(output, slide.colour_map.channels)
+        pixels = PixelFormat.of(output, slide.colour_map.channels)
         width, height = slide.layout.size(level)
         self.shape = pixels.channels, height, width
         self.chunks = pixels.channels, CHUNK, CHUNK

@@ -24,7 +24,7 @@ from stainops.tiles.cutting import cut_slide
 from stainops.tiles.index import IndexReader, index_file
 from stainops.tiles.options import Tiling
 from stainops.training.augmentation import StainJitter
-from stainops.training.slide_tiles import Positions, SlideTiles, TileOutput, image_for_output
+from stainops.training.slide_tiles import SlideTiles, TileOutput, TilePositions, image_for_output
 
 if TYPE_CHECKING:
     from stainops.training.torch_normalizer import TorchNormalizer
@@ -162,7 +162,7 @@ class Preprocessor(Frozen):
         (doubt,) = stain_doubts([location.name], [UNKNOWN_CENTRE], [assessment.stain_evidence], [None])
         if doubt and not accept:
             log.warning("A run would hold %s out of training, as %s", location, doubt)
-        return SlideTiles(slide, Positions.from_table(tiles, span, tiling.size), output)
+        return SlideTiles(slide, TilePositions.from_table(tiles, span, tiling.size), output)
 
     def module(self, augment: bool | StainJitter = False) -> "TorchNormalizer":
         """Return a torch module that normalises batches to the dataset's reference. This imports torch.

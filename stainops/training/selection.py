@@ -1,7 +1,7 @@
 """Select the rows of a tile index that a `TileDataset` serves.
 
-`Wanted` holds the user's conditions, and `select` applies them. The `Selection` is held in NumPy and Arrow
-columns rather than Python objects, so that forked DataLoader workers share it without copying.
+`TileFilter` holds the user's conditions, and `select_tiles` applies them. The `Selection` is held in NumPy
+and Arrow columns rather than Python objects, so that forked DataLoader workers share it without copying.
 """
 
 import logging
@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import Field, field_validator, model_validator
 
-from stainops.errors import SetupError, some
+from stainops.errors import SetupError, quote_first
 from stainops.models import Texts
 from stainops.tiles.index import IDENTITY_COLUMNS, SCORES, CurrentSlides, IndexReader, limits_filter
 from stainops.tiles.options import Limits
@@ -29,7 +29,7 @@ _TILE_DTYPE = np.dtype([("slide", "i4"), ("x", "i4"), ("y", "i4"), ("span", "i4"
 _SLIDE_COLUMNS = (*IDENTITY_COLUMNS, "patient", "size", "value", "event")
 
 
-class Wanted(Limits):
+class TileFilter(Limits):
     """The conditions that a row of an index must meet to be served. By default every row meets them."""
 
     min_tissue: float = Field(0, ge=0)
@@ -94,7 +94,7 @@ class Selection:
         return tiles["label"].astype(np.int64) if self.values is None else self.values[tiles["slide"]]
 
 
-def select(index: IndexReader, wanted: Wanted, current: CurrentSlides) -> Selection:
+def select_tiles(index: IndexReader, wanted: TileFilter, current: CurrentSlides) -> Selection:
     """Return the tiles of an index that meet the conditions in `wanted`, reading it batch by batch.
 
     Slides that are now held are left out, as are those whose numeric target is unknown. Unless `wanted` lists
@@ -119,7 +119,9 @@ def select(index: IndexReader, wanted: Wanted, current: CurrentSlides) -> Select
     slides = [dict(zip(_SLIDE_COLUMNS, cells, strict=True)) for cells in slide_numbers]
     rows = [current.slide(cells) for cells in slides]
     if held := [cells["slide_id"] for cells, row in zip(slides, rows, strict=True) if not row]:
-        log.warning("%d slides (%s) are left out: they were held after being indexed", len(held), some(held))
+        log.warning(
+            "%d slides (%s) are left out: they were held after being indexed", len(held), quote_first(held)
+        )
     served = {
         number: cells | {"slide_id": row.slide_id, "key": row.key}
         for number, (cells, row) in enumerate(zip(slides, rows, strict=True))

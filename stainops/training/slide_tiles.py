@@ -1,7 +1,7 @@
 """Read the tiles of one slide as images.
 
 `TileDataset`, `Preprocessor` and the encoders all read through `SlideTiles`, so they get identical pixels.
-`Positions` says where a slide's tiles are, and `indexed_slides` takes them from a tile index.
+`TilePositions` says where a slide's tiles are, and `indexed_slides` takes them from a tile index.
 """
 
 import itertools
@@ -19,7 +19,7 @@ from stainops.digests import digest
 from stainops.errors import SetupError
 from stainops.formats.slide import Box
 from stainops.stains.colour_map import Jitter
-from stainops.store.images.reading import Readable, SourcePixels
+from stainops.store.images.reading import ReadableImage, SourcePixels
 from stainops.store.layout import Planes
 from stainops.store.tables import SlideRow
 from stainops.tiles.grid import level_for
@@ -44,7 +44,7 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Positions:
+class TilePositions:
     """The positions and size of some tiles of one slide."""
 
     xy: NDArray[np.int32]
@@ -66,7 +66,9 @@ class Positions:
 class SlideTiles:
     """The tiles of one slide, as a sequence of (image, -100) like a `TileDataset` without labels."""
 
-    def __init__(self, slide: SourcePixels, positions: Positions, output: TileOutput = "normalized") -> None:
+    def __init__(
+        self, slide: SourcePixels, positions: TilePositions, output: TileOutput = "normalized"
+    ) -> None:
         self.record, self.positions = slide.record, positions
         self._slide, self._output, self._image = slide, output, image_for_output(output)
 
@@ -128,7 +130,7 @@ class SlideTiles:
 
 def indexed_slides(
     current: CurrentSlides, index: IndexReader, outdated: dict[str, str]
-) -> Iterator[tuple[SlideRow, Positions]]:
+) -> Iterator[tuple[SlideRow, TilePositions]]:
     """Yield the row and tile positions of each indexed slide that is still usable, without opening it.
 
     Changed labels are ignored. A slide that has been replaced or deleted since indexing is skipped, and the
@@ -143,10 +145,10 @@ def indexed_slides(
     for slide_id, runs in itertools.groupby(_slide_runs(index), lambda run: run["slide_id"][0].as_py()):
         if row := rows.get(slide_id):
             tiles = pa.concat_tables(runs)
-            yield row, Positions.from_table(tiles, tiles["span"][0].as_py(), tiles["size"][0].as_py())
+            yield row, TilePositions.from_table(tiles, tiles["span"][0].as_py(), tiles["size"][0].as_py())
 
 
-def image_for_output(output: TileOutput) -> Readable:
+def image_for_output(output: TileOutput) -> ReadableImage:
     """Return the name of the slide's image that tiles of this `output` are read from, or raise if unknown."""
     if output not in get_args(TileOutput):
         raise SetupError(f"the output must be one of {', '.join(get_args(TileOutput))}, not {output!r}")

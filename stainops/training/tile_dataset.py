@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stainops.errors import SetupError, outdated_index
+from stainops.errors import SetupError, outdated_index_error
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels, needs_source
 from stainops.store.layout import Planes
 from stainops.tiles.index import CurrentSlides, IndexReader, index_file
 from stainops.training.augmentation import EpochCounter, StainJitter, as_jitter
-from stainops.training.selection import UNLABELLED, Selection, Wanted, select
-from stainops.training.slide_tiles import Positions, SlideTiles, Tile, TileOutput, image_for_output
+from stainops.training.selection import UNLABELLED, Selection, TileFilter, select_tiles
+from stainops.training.slide_tiles import SlideTiles, Tile, TileOutput, TilePositions, image_for_output
 
 # Each process keeps this many slides open. An open source takes more memory, for its table of file offsets.
 _MAX_OPEN_STORED = 512
@@ -78,7 +78,7 @@ class TileDataset:
         transform: Callable[[Planes], Any] | None = None,
         **limits: float,
     ) -> None:
-        wanted = Wanted.checked(split=split, classes=classes, hold_out=hold_out, fold=fold, **limits)
+        wanted = TileFilter.checked(split=split, classes=classes, hold_out=hold_out, fold=fold, **limits)
         if seed < 0:
             raise SetupError(f"the seed must not be negative, as {seed} is")
         if name is not None and tiles is not None:
@@ -92,7 +92,7 @@ class TileDataset:
         self._jitter = as_jitter(augment)
         self._dataset = Dataset.open(dest)
         index = IndexReader(index_file(self._dataset.root, name) if tiles is None else tiles)
-        self._selection = select(index, wanted, CurrentSlides(self._dataset))
+        self._selection = select_tiles(index, wanted, CurrentSlides(self._dataset))
         self._epochs = EpochCounter(len(self) if self._jitter else 0)
 
     @property
@@ -179,7 +179,7 @@ class TileDataset:
     def _read(self, index: int, jitter: NDArray[np.float64] | None) -> Planes:
         number, x, y, span, _ = self._selection.tiles[index].item()
         slide, size = self._open(number)
-        tiles = SlideTiles(slide, Positions(np.array([[x, y]]), span, size), self._output)
+        tiles = SlideTiles(slide, TilePositions(np.array([[x, y]]), span, size), self._output)
         return tiles.images([0], jitter)[0]
 
 
@@ -189,5 +189,5 @@ def _open_slide(dataset: Dataset, selection: Selection, number: int) -> tuple[Sl
     slide = SlidePixels(dataset, cells["slide_id"], cells["key"])
     # The slide may have been excluded since the TileDataset was made, which is long ago if it was pickled.
     if slide.record.decision == "exclude":
-        raise outdated_index(cells["slide_id"], "has been excluded")
+        raise outdated_index_error(cells["slide_id"], "has been excluded")
     return slide, cells["size"]

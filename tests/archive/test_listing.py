@@ -69,12 +69,12 @@ def test_other_suffixes_are_recognised_by_content_once(archive, reads):
 def test_the_memo_forgets_what_has_vanished_and_names_nothing(local):
     local.put({"a.svs": TIFF, "Jane Doe/letter": b"Dear", "1.dcm": dicom(77, 100)})
     local.slides()
-    assert "Jane" not in json.dumps(local.memo)
-    assert "1.2.826.77" not in json.dumps(local.memo)
+    assert "Jane" not in json.dumps(local.header_cache)
+    assert "1.2.826.77" not in json.dumps(local.header_cache)
     (local.root / "Jane Doe/letter").delete()
     (local.root / "1.dcm").delete()
     local.slides()
-    assert local.memo == {}
+    assert local.header_cache == {}
 
 
 def test_a_file_that_cannot_be_read_fails_alone_and_is_tried_again(local, monkeypatch):

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stainops.archive.names import (
-    fault_of,
+    escape_path,
     match_finished,
     match_glob,
     match_with_former_ids,
-    printable,
+    path_fault,
     resolve_names,
 )
 from tests.support.listings import TIFF, Archive
@@ -48,18 +48,18 @@ def test_names_that_no_output_can_take_fail_by_name(local, name, fault):
 
 @given(st.lists(st.sampled_from(["/", ".", "..", "a", "\\", "\\x0a", "\n", ".zarr", "\udce9"])).map("".join))
 def test_a_key_without_a_fault_stays_inside_dest(key):
-    assert printable(key).isprintable()
-    if fault_of(key) is None:
-        assert printable(key) == key
+    assert escape_path(key).isprintable()
+    if path_fault(key) is None:
+        assert escape_path(key) == key
         assert os.path.normpath(f"/dest/{key}.zarr") == f"/dest/{key}.zarr"
 
 
 def test_a_name_that_is_spelt_out_is_no_glob():
     ids = ["a/s[1].svs", "a/s1.svs", "b/s2.svs"]
-    assert match_glob(ids, "a/s[1].svs") == match_glob(ids, "s[1].svs", or_name=True) == {"a/s[1].svs"}
+    assert match_glob(ids, "a/s[1].svs") == match_glob(ids, "s[1].svs", or_file_name=True) == {"a/s[1].svs"}
     assert (
         match_glob(ids, "*/s[12].svs")
-        == match_glob(ids, "s[12].svs", or_name=True)
+        == match_glob(ids, "s[12].svs", or_file_name=True)
         == {"a/s1.svs", "b/s2.svs"}
     )
     assert match_glob(ids, "s[12].svs") == set()

@@ -56,7 +56,7 @@ def test_a_quick_check_sees_what_is_missing_and_metadata_is_restored(dataset, tm
     for key in lost:
         (dataset.folder("a.tiff") / key).delete()
     [finding] = verify(dataset, quick=True, repair=True)
-    assert [damage.file.key_under(dataset.folder("a.tiff")) for damage in finding.damage] == lost
+    assert [damage.file.path_under(dataset.folder("a.tiff")) for damage in finding.damage] == lost
     assert contents(tmp_path / "out") == whole
 
 
@@ -65,7 +65,7 @@ def test_no_shard_is_repaired_from_a_source_that_has_changed(dataset, tmp_path):
     shard.delete()
     put_slide(tmp_path / "in/a.tiff")
     [finding] = verify(dataset, repair=True)
-    assert "has changed" in finding.unrepaired
+    assert "has changed" in finding.repair_error
     assert not shard.entry()
 
 
@@ -112,14 +112,14 @@ def test_the_next_run_rebuilds_a_lost_ledger_and_writes_no_pixel(tmp_path, outpu
 
 
 def test_without_the_source_a_damaged_plan_is_rebuilt_and_lost_masks_are_reported(dataset, tmp_path):
-    plan = dataset.finished("a.tiff")
+    plan = dataset.finished_plan("a.tiff")
     ledger = Path(dataset.ledger.slide(plan.record.key).path)
     flip(ledger / "plan.json", (ledger / "plan.json").read_text().index(plan.kept) + 5)
     (ledger / "masks.png").unlink()
     (tmp_path / "in/a.tiff").unlink()
     [finding] = verify(dataset, repair=True)
-    assert "is gone" in finding.unrepaired
-    assert dataset.finished("a.tiff") == plan
+    assert "is gone" in finding.repair_error
+    assert dataset.finished_plan("a.tiff") == plan
 
 
 def test_shards_that_are_lost_with_the_plan_are_not_taken_for_glass(dataset, tmp_path):
@@ -128,6 +128,6 @@ def test_shards_that_are_lost_with_the_plan_are_not_taken_for_glass(dataset, tmp
     for shard in dest.glob("slides/a.tiff.zarr/*/[0123]/c/0/0/1"):
         shard.unlink()
     [finding] = verify(dataset, repair=True)
-    assert (len(finding.damage), finding.unrepaired) == (9, None)
+    assert (len(finding.damage), finding.repair_error) == (9, None)
     assert (open_slide(dest, "a.tiff").normalized[0][:, 90:390, 4796:5196] == tissue).all()
     assert not any(finding.damage for finding in verify(dataset))

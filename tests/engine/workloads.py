@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dask.task_spec import Task, TaskRef
 
-from stainops.engine.watchdog import allow
+from stainops.engine.watchdog import restart_timeout
 from stainops.errors import UnreadableError
 
 
@@ -78,6 +78,6 @@ def crash(folder, times):
 def hang(folder, times):
     noted(folder)
     if len(list(Path(folder).iterdir())) <= times:
-        allow(0.2)
+        restart_timeout(0.2)
         time.sleep(100)
     return 1

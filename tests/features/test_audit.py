@@ -35,7 +35,7 @@ def audit_of(raw, normalized, design=DESIGN):
 
 
 def test_the_robustness_index_is_as_published_and_its_jackknife_drops_a_patients_pairs():
-    x = probes.standardised(features(np.random.default_rng(0), centre=1, label=1))
+    x = probes.standardise(features(np.random.default_rng(0), centre=1, label=1))
     pairs = [
         (i, j)
         for i, row in enumerate(cosine_similarity(x))

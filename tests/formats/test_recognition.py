@@ -3,7 +3,7 @@ from PIL import Image
 from pydicom import uid
 
 from stainops.errors import UnreadableError
-from stainops.formats.recognition import SLIDE_SUFFIXES, Recognised
+from stainops.formats.recognition import SLIDE_SUFFIXES, FormatInfo
 from stainops.slides.opening import recognise
 from stainops.storage import Location
 from tests.support.slide_files import opened, picture
@@ -19,7 +19,7 @@ def recognised(path):
 @pytest.mark.parametrize("format", ["TIFF", "PNG", "JPEG"])
 def test_content_decides(tmp_path, format):
     Image.fromarray(RGB).save(tmp_path / "a.svs", format)
-    assert recognised(tmp_path / "a.svs") == Recognised(format)
+    assert recognised(tmp_path / "a.svs") == FormatInfo(format)
     assert opened(tmp_path / "a.svs").format == format
 
 
@@ -31,9 +31,9 @@ def test_other_files_are_nothing(tmp_path, content):
 
 def test_dicom_instances_name_their_series(tmp_path):
     assert [recognised(path) for path in write_series(tmp_path, RGB)] == [
-        Recognised("DICOM WSI", SERIES, is_volume=False, width=96),
-        Recognised("DICOM WSI", SERIES, is_volume=True, width=50),
-        Recognised("DICOM WSI", SERIES, is_volume=True, width=200),
+        FormatInfo("DICOM WSI", SERIES, is_volume=False, width=96),
+        FormatInfo("DICOM WSI", SERIES, is_volume=True, width=50),
+        FormatInfo("DICOM WSI", SERIES, is_volume=True, width=200),
     ]
 
 
@@ -51,7 +51,7 @@ def test_dicom_that_is_no_slide(tmp_path):
 def test_damaged_dicom_stands_alone(tmp_path):
     path = write_instance(tmp_path / "a.dcm", RGB)
     path.write_bytes(path.read_bytes()[:300])
-    assert recognised(path) == Recognised("DICOM WSI")
+    assert recognised(path) == FormatInfo("DICOM WSI")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from stainops.formats import resampling
-from stainops.formats.resampling import read_scaled, scaled_size, snapped
+from stainops.formats.resampling import read_scaled, scaled_size, snap_to_level
 from stainops.formats.slide import ArraySlide, Box, Level, Slide
 from tests.support.slide_files import difference, picture, shrink
 
@@ -108,7 +108,7 @@ def test_lanczos_keeps_detail_evenly_where_area_blurs_in_bands():
 
 @pytest.mark.parametrize(("wanted", "used"), [(0.5 / 0.499, 1), (0.985, 1), (1.03, 1.03), (2, 2), (3.95, 4)])
 def test_a_scale_within_two_percent_of_a_level_is_that_level(wanted, used):
-    assert snapped(Pyramid({1: NOISE, 4: shrink(NOISE, 4)}), wanted) == used
+    assert snap_to_level(Pyramid({1: NOISE, 4: shrink(NOISE, 4)}), wanted) == used
 
 
 def test_enlarging_interpolates():

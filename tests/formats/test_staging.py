@@ -44,7 +44,7 @@ def filling(size):
 
 
 def listed(source):
-    return {slide.id: slide for slide in list_slides(Location.parse(source), exclude=None, memo={})}
+    return {slide.id: slide for slide in list_slides(Location.parse(source), exclude=None, header_cache={})}
 
 
 def test_a_slide_is_listed_with_its_parts_and_without_its_labels(tmp_path):

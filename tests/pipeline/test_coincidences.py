@@ -7,13 +7,13 @@ import pytest
 
 import stainops
 from stainops.archive.sources import SlideSource
-from stainops.curation.forget import forget, plan_erasure
+from stainops.curation.forget import forget, plan_deletion
 from stainops.curation.review import review
 from stainops.curation.verify import verify
 from stainops.errors import StorageError
 from stainops.pipeline import apply
 from stainops.pipeline import tasks as processing
-from stainops.pipeline.updates import editing
+from stainops.pipeline.updates import edit_dataset
 from stainops.store.dataset import Dataset
 from stainops.store.images import moves as moving
 from tests.support.archives import contents, put_long_slide, put_slide, stamps, table
@@ -43,8 +43,8 @@ class Scene:
             (self.source / old).rename(self.source / new)
 
     def forget(self, patients=(), globs=()):
-        with editing(self.dest) as editor:
-            forget(editor.index, plan_erasure(editor.index, patients, globs))
+        with edit_dataset(self.dest) as editor:
+            forget(editor.index, plan_deletion(editor.index, patients, globs))
 
     def patients(self):
         return {slide_id: row["patient"] for slide_id, row in table(self.dest).items()}

@@ -12,7 +12,7 @@ import tifffile
 from stainops.engine import Failure
 from stainops.errors import SetupError, StorageError
 from stainops.pipeline import tasks as processing
-from stainops.pipeline.apply import Work, apply_block
+from stainops.pipeline.apply import SlideWork, apply_block
 from stainops.pipeline.estimate import estimate
 from stainops.pipeline.run import Run
 from stainops.settings import Settings
@@ -164,7 +164,7 @@ def test_a_worker_of_a_superseded_run_changes_nothing(source, tmp_path):
         )
         plan = estimate(dataset, job, 600)
     run_here(source, tmp_path / "out")
-    before, work = stamps(tmp_path / "out"), Work(dataset, job.slide, plan)
+    before, work = stamps(tmp_path / "out"), SlideWork(dataset, job.slide, plan)
     for wake in (lambda: estimate(dataset, job, 600), lambda: apply_block(work, plan.layout().blocks(0)[0])):
         with pytest.raises(StorageError, match="another run has taken over"):
             wake()

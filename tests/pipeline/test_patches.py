@@ -16,7 +16,7 @@ from stainops.curation.verify import verify
 from stainops.errors import SetupError, UnreadableError
 from stainops.pipeline.forecast import forecast
 from stainops.settings import Settings
-from stainops.slides.sampling import sample_crops, stacked
+from stainops.slides.sampling import join_patches, sample_crops
 from stainops.slides.survey import survey
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
@@ -82,7 +82,7 @@ def test_a_slide_has_the_profile_that_its_patches_give_jointly(built):
 
 
 def test_the_fit_takes_no_piece_across_a_border():
-    slide = stacked([np.full((98, 300, 3), (150, 60 + n, 150), np.uint8) for n in range(7)], None, 0)
+    slide = join_patches([np.full((98, 300, 3), (150, 60 + n, 150), np.uint8) for n in range(7)], None, 0)
     seen = survey(slide)
     pieces = sample_crops(slide, seen, np.ones_like(seen.tissue), 0).native.rgb
     assert (pieces == pieces[:, :1, :1]).all()
@@ -124,7 +124,7 @@ def test_several_blocks_become_one_shard_that_zarr_reads_and_a_repair_restores(t
     shard.write_bytes(b"\0" * 9 + shard.read_bytes()[9:])
     (tall.dest / "slides/tall.zarr/concentrations/0/zarr.json").unlink()
     (finding,) = verify(dataset, repair=True)
-    assert (len(finding.damage), finding.unrepaired) == (2, None)
+    assert (len(finding.damage), finding.repair_error) == (2, None)
     assert contents(tall.dest) == whole
     assert not next(verify(dataset)).damage
 

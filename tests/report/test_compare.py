@@ -11,16 +11,16 @@ import stainops
 from stainops.cli import app
 from stainops.errors import SetupError
 from stainops.report.compare import (
+    APPEARANCE_HEADINGS,
     CELL,
-    FIT,
+    FIT_HEADINGS,
     GAP,
     LINE,
-    LOOK,
     MARGIN,
     METHODS,
-    in_sampling_order,
+    compare_methods,
     load_references,
-    try_slides,
+    sampling_order,
 )
 from stainops.stains.metrics import nmi
 from stainops.storage import Location
@@ -42,7 +42,7 @@ def compare(*arguments):
     table = defaultdict(dict)
     for name, *cells in filter(None, map(str.split, result.stdout.splitlines())):
         if name in NAMES:
-            table[name].update(zip(FIT if table[name] else LOOK, cells, strict=True))
+            table[name].update(zip(FIT_HEADINGS if table[name] else APPEARANCE_HEADINGS, cells, strict=True))
     return table, result.output
 
 
@@ -89,8 +89,8 @@ def test_one_small_image_shows_no_figure_that_it_cannot_give(tmp_path):
 
 def test_the_example_is_what_the_python_functions_give(tmp_path):
     image = field("centre-c")[:200, :200]
-    slides = in_sampling_order(Location.parse(put(tmp_path / "one.png", image)), "folder", 0)
-    (trial,) = try_slides(slides, 1, load_references(None), 0, print)
+    slides = sampling_order(Location.parse(put(tmp_path / "one.png", image)), "folder", 0)
+    (trial,) = compare_methods(slides, 1, load_references(None), 0, print)
     for name, method, match in [
         ("scan", "scan", None),
         ("p99", "sg-l1", "p99"),
@@ -104,7 +104,7 @@ def test_a_large_centre_does_not_crowd_out_small_ones(tmp_path):
     for name in [*(f"large/{number}.svs" for number in range(30)), "small/1.svs", "tiny/1.svs"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    order = [slide.id for slide in in_sampling_order(Location.parse(tmp_path), "folder", 0)]
+    order = [slide.id for slide in sampling_order(Location.parse(tmp_path), "folder", 0)]
     assert len(set(order)) == 32
     assert {name.split("/")[0] for name in order[:3]} == {"large", "small", "tiny"}
     with pytest.raises(SetupError, match="nothing to compare"):

@@ -6,7 +6,7 @@ import pytest
 
 from stainops.report.picture import WIDTH, before_after
 from stainops.store.index import Index
-from stainops.store.previews import typical_tile
+from stainops.store.previews import typical_crop
 from tests.support.archives import put_slide
 from tests.support.datasets import build_dataset
 from tests.support.slide_rows import slide_row
@@ -51,7 +51,7 @@ def test_any_centres_give_a_picture_even_with_nothing_to_read(two_centres, centr
 
 def test_a_preview_shows_one_tile_twice_in_tens_of_kilobytes(two_centres):
     ledger = two_centres.ledger.slide(two_centres.record("centre-b/slide.tiff").key)
-    before, after = (np.asarray(tile.convert("L")).ravel() for tile in typical_tile(ledger))
+    before, after = (np.asarray(tile.convert("L")).ravel() for tile in typical_crop(ledger))
     assert np.corrcoef(before, after)[0, 1] > 0.9
     assert after.mean() > before.mean() + 10
     assert sum(path.stat().st_size for path in Path(ledger.path).iterdir()) < 400_000

@@ -11,7 +11,7 @@ from shapely.geometry import shape
 from stainops.errors import RejectedError, SetupError
 from stainops.formats.slide import ArraySlide
 from stainops.settings import Fitting
-from stainops.slides.annotations import Outlines, fill_area, traced
+from stainops.slides.annotations import Outlines, fill_area, trace_mask
 from stainops.slides.fitting import assess
 from stainops.slides.survey import survey
 from stainops.synthetic import CENTRES, render, tissue
@@ -36,7 +36,7 @@ def test_an_area_is_filled_as_shapely_would(seed, downsample):
 @given(arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=12)))
 def test_a_mask_comes_back_from_its_geojson(mask):
     height, width = mask.shape
-    features = json.loads(json.dumps(Outlines(tissue=traced(mask, 7 * width, 7 * height)).features()))
+    features = json.loads(json.dumps(Outlines(tissue=trace_mask(mask, 7 * width, 7 * height)).features()))
     read = Outlines.of((f["properties"]["classification"]["name"], shape(f["geometry"])) for f in features)
     assert np.array_equal(fill_area(read.tissue, mask.shape, 7), mask)
 

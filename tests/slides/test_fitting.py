@@ -16,7 +16,7 @@ from stainops.slides.fitting import assess, before_and_after
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.density import optical_density
 from stainops.stains.metrics import residual_share
-from stainops.stains.profile import built_in
+from stainops.stains.profile import built_in_reference
 from stainops.stains.vectors import RUIFROK, angle, principal_plane
 from stainops.synthetic import CENTRES, render, tissue
 from tests.support.archives import field
@@ -25,7 +25,7 @@ from tests.support.marks import PENS, dyed, painted, stroke
 STAINING = CENTRES["centre-a"]
 AMOUNTS = tissue(800, 800, seed=3)
 IMAGE = render(AMOUNTS, STAINING)
-REFERENCE = built_in("sg-l1")
+REFERENCE = built_in_reference("sg-l1")
 
 
 def assessed(rgb, accept=False, **fitting):

@@ -7,7 +7,7 @@ from stainops.settings import Fitting
 from stainops.slides.fitting import assess
 from stainops.slides.stain_check import is_he, named_stains, stain_doubts
 from stainops.synthetic import CENTRES, render, tissue
-from stainops.synthetic.slides import RESTAINS, restained
+from stainops.synthetic.slides import RESTAINS, restain
 from tests.support.real_slides import real_slides
 
 SECTION = tissue(300, 300, seed=4, mpp=1)
@@ -31,11 +31,11 @@ def test_he_is_not_doubted_however_it_is_balanced(centre, strength):
 
 @pytest.mark.parametrize("stain", RESTAINS)
 def test_other_stains_are_doubted_for_their_colour(stain):
-    assert doubt(evidence_of(restained(HE, stain)))
+    assert doubt(evidence_of(restain(HE, stain)))
 
 
 def test_the_table_decides_both_ways_unless_it_says_nothing():
-    he, trichrome = evidence_of(HE), evidence_of(restained(HE, "trichrome"))
+    he, trichrome = evidence_of(HE), evidence_of(restain(HE, "trichrome"))
     assert doubt(he, stain="Giemsa") == "the cohort table says Giemsa"
     assert doubt(trichrome, "b1_PAS.svs", "H & E") is None
     for blank in ("", " ", "unknown", "N/A", "?"):
@@ -73,7 +73,7 @@ def test_a_borderline_slide_is_doubted_only_at_a_centre_that_it_is_unlike():
 
 
 def test_a_centre_of_other_stains_does_not_vouch_for_itself():
-    evidence = [evidence_of(restained(HE, "trichrome"))] * 30
+    evidence = [evidence_of(restain(HE, "trichrome"))] * 30
     assert all(stain_doubts(["a.svs"] * 30, ["leeds"] * 30, evidence, [None] * 30))
 
 

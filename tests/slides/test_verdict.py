@@ -143,7 +143,7 @@ def test_real_artefacts_reject_a_slide_only_if_it_has_no_tissue(data):
     assert "pen" in verdicts["tcga-red-pen.png"]
 
 
-def restained(rgb, first, second):
+def restain(rgb, first, second):
     """Other dyes in the places of haematoxylin and eosin, as a JPEG."""
     unmixing = np.linalg.pinv([[0.6, 0.74, 0.3], [0.17, 0.86, 0.48]])
     amounts = (-np.log10(np.maximum(rgb, 1) / 243) @ unmixing).clip(0)
@@ -151,7 +151,7 @@ def restained(rgb, first, second):
 
 
 def test_real_tissue_in_dab_is_mostly_rejected(crops):
-    verdicts = [verdict(restained(rgb, [0.65, 0.70, 0.29], [0.27, 0.57, 0.78])) for rgb in crops.values()]
+    verdicts = [verdict(restain(rgb, [0.65, 0.70, 0.29], [0.27, 0.57, 0.78])) for rgb in crops.values()]
     assert sum("immunohistochemistry" in reason for reason in verdicts) >= 0.75 * len(verdicts)
 
 

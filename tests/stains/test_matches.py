@@ -15,7 +15,7 @@ from stainops.errors import SetupError
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.density import optical_density
 from stainops.stains.metrics import colour_distance, lab, speckle, spread
-from stainops.stains.profile import built_in
+from stainops.stains.profile import built_in_reference
 from stainops.stains.vectors import angle
 from stainops.synthetic import CENTRES, render, tissue, write_slide
 from tests.support.archives import field, put_slide
@@ -68,7 +68,7 @@ def test_noise_between_two_close_stains_is_amplified_less_than_by_p99():
 
 @pytest.mark.parametrize("centre", CENTRES)
 def test_what_is_not_he_keeps_its_colour_even_under_jitter(profiles, centre):
-    colour_map = ColourMap(profiles[centre], built_in("sg-l1"))
+    colour_map = ColourMap(profiles[centre], built_in_reference("sg-l1"))
     kept = colour_map.normalize(COLOURS)
     jittered = colour_map.jitter_normalized(kept.T, np.array([[1.25, 0.1], [-0.1, 0.75]])).T
     before = optical_density(COLOURS[0], profiles[centre].white).T

@@ -9,8 +9,8 @@ import pytest
 from stainops.errors import RejectedError, SetupError
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.matches.p99 import MAX_GAIN
-from stainops.stains.profile import StainProfile, most_typical
-from stainops.stains.vectors import RUIFROK, unit, validated, with_residual
+from stainops.stains.profile import StainProfile, most_typical_index
+from stainops.stains.vectors import RUIFROK, unit, validate_stains, with_residual
 
 TYPED = {"matrix": [[0.65, 0.07], [0.70, 0.99], [0.29, 0.11]], "white": [240, 240, 240], "p99": [1, 0.5]}
 # Both columns of the second are nearer to Ruifrok's eosin than to his haematoxylin, or as near.
@@ -24,7 +24,7 @@ def profile(**changes):
 @pytest.mark.parametrize("matrix", PAIRS)
 def test_columns_in_any_order_sign_and_length_come_out_haematoxylin_first(matrix):
     for order, *scales in product(([0, 1], [1, 0]), (3, -1), (1, -0.2)):
-        np.testing.assert_allclose(validated(matrix[:, order] * scales), matrix)
+        np.testing.assert_allclose(validate_stains(matrix[:, order] * scales), matrix)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_columns_in_any_order_sign_and_length_come_out_haematoxylin_first(matrix
 )
 def test_an_implausible_matrix_is_rejected_with_the_reason(second, reason):
     with pytest.raises(RejectedError, match=reason):
-        validated(np.column_stack([RUIFROK[:, 0], second]))
+        validate_stains(np.column_stack([RUIFROK[:, 0], second]))
 
 
 @pytest.mark.parametrize("changes", [{}, {"matrix": with_residual(RUIFROK), "p99": [1, 0.5, 0]}])
@@ -78,4 +78,4 @@ def test_gain_is_the_ratio_of_p99s_within_its_bound():
 
 
 def test_the_most_typical_profile_is_not_drawn_to_an_outlier():
-    assert most_typical([profile(p99=[h, 0.5]) for h in (0.8, 9, 1.2, 1, 0.9)]) == 3
+    assert most_typical_index([profile(p99=[h, 0.5]) for h in (0.8, 9, 1.2, 1, 0.9)]) == 3

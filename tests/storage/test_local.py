@@ -69,7 +69,7 @@ def test_a_tree_moves_to_another_volume(tmp_path, monkeypatch):
     (root / "a/from/b/c").write(b"x")
     monkeypatch.setattr(Path, "replace", rename)
     move_tree(root / "a/from", root / "to")
-    assert [(entry.location.key_under(root), entry.location.read()) for entry in root.entries()] == [
+    assert [(entry.location.path_under(root), entry.location.read()) for entry in root.entries()] == [
         ("to/b/c", b"x")
     ]
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from stainops.errors import DamagedError, MissingError, SetupError, StorageError
-from stainops.storage import Location, move_file, move_tree, written_locally
+from stainops.storage import Location, local_staging_path, move_file, move_tree
 
 PART = 5 << 20  # the smallest that S3 takes
 
@@ -18,7 +18,7 @@ def small_parts(monkeypatch):
 
 
 def files_in(root):
-    return {entry.location.key_under(root): entry.location.read() for entry in root.entries()}
+    return {entry.location.path_under(root): entry.location.read() for entry in root.entries()}
 
 
 def test_awkward_names_are_taken_literally(root):
@@ -27,7 +27,7 @@ def test_awkward_names_are_taken_literally(root):
         (root / name).write(name.encode())
     (root / "*.svs").delete()
     names.remove("*.svs")
-    found = {entry.location.key_under(root): entry.location.read() for entry in root.entries()}
+    found = {entry.location.path_under(root): entry.location.read() for entry in root.entries()}
     assert found == {name: name.encode() for name in names}
 
 
@@ -58,7 +58,7 @@ def test_deleting_a_tree_spares_its_namesakes(root):
     for name in ["a/1", "a/b/2", "ab/3"]:
         (root / name).write(b"x")
     (root / "a").delete_tree()
-    assert [entry.location.key_under(root) for entry in root.entries()] == ["ab/3"]
+    assert [entry.location.path_under(root) for entry in root.entries()] == ["ab/3"]
 
 
 def test_what_is_missing_says_so(root):
@@ -109,7 +109,7 @@ def test_a_stream_that_fails_changes_nothing(root, small_parts, request):
 
 
 def test_a_staged_file_appears_only_at_the_end(root):
-    with written_locally(root / "a/file") as path:
+    with local_staging_path(root / "a/file") as path:
         path.write_bytes(b"content")
         assert (root / "a/file").entry() is None
     assert files_in(root) == {"a/file": b"content"}

@@ -43,7 +43,7 @@ def contents(dest, folder="slides"):
     """A digest of every file in a folder of a dataset, by key, but for records: they name their source."""
     root = Location.parse(dest, "dest") / folder
     return {
-        entry.location.key_under(root): hashlib.sha256(entry.location.read()).hexdigest()
+        entry.location.path_under(root): hashlib.sha256(entry.location.read()).hexdigest()
         for entry in root.entries()
         if not entry.location.path.endswith(".zarr/zarr.json")
     }

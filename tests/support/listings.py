@@ -26,18 +26,20 @@ def dicom(series, width, kind="VOLUME", sop_class=uid.VLWholeSlideMicroscopyImag
 
 
 class Archive:
-    """A SOURCE, and the memo that runs on it pass on as JSON."""
+    """A SOURCE, and the header_cache that runs on it pass on as JSON."""
 
     def __init__(self, url):
-        self.root, self.memo = Location.parse(url), {}
+        self.root, self.header_cache = Location.parse(url), {}
 
     def put(self, files):
         files = files if isinstance(files, dict) else dict.fromkeys(files, TIFF)
         concurrently(lambda key: (self.root / key).write(files[key]), files)
 
     def slides(self, source=None, exclude=None):
-        self.memo = json.loads(json.dumps(self.memo))
-        return list_slides(self.root / source if source else self.root, exclude=exclude, memo=self.memo)
+        self.header_cache = json.loads(json.dumps(self.header_cache))
+        return list_slides(
+            self.root / source if source else self.root, exclude=exclude, header_cache=self.header_cache
+        )
 
     def ids(self, **options):
         return [slide.id for slide in self.slides(**options)]

@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from stainops import TileDataset, write_tiles
-from stainops.curation.forget import forget_slides, with_their_patients
+from stainops.curation.forget import forget_in_tile_indexes, with_index_patients
 from stainops.errors import SetupError
-from stainops.pipeline.updates import editing
+from stainops.pipeline.updates import edit_dataset
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
 from tests.support.archives import put_slide
@@ -54,7 +54,7 @@ def served(dest, **options):
 
 
 def redescribe(dest, slide_id, **fields):
-    with editing(dest) as editor:
+    with edit_dataset(dest) as editor:
         editor.describe({slide_id: editor.index.rows[slide_id].description.replace(**fields)})
 
 
@@ -147,9 +147,9 @@ def test_forgetting_leaves_no_trace_and_moves_nobody_else(run, source, tmp_path,
     write_tiles(run(), size=128)
     rest, dataset = read_index(dest).query("slide_id == @SECOND").reset_index(drop=True), Dataset.open(dest)
     rows = Index(dataset).sorted_rows()
-    assert [row.patient for row in with_their_patients(dataset, rows)] == ["Smith", "p2"]
+    assert [row.patient for row in with_index_patients(dataset, rows)] == ["Smith", "p2"]
     for _ in range(2):
-        forget_slides(dataset, rows[:1], patients)
+        forget_in_tile_indexes(dataset, rows[:1], patients)
     assert not [name for name in ("case1_a", "smith", '"p1"', rows[0].key) if name in traces(dest).lower()]
     assert len(list(dest.glob("ledger/tiles/focus/*"))) == 1
     assert read_index(dest).equals(rest)
@@ -160,14 +160,16 @@ def test_forgetting_leaves_no_trace_and_moves_nobody_else(run, source, tmp_path,
 
 def test_a_slide_once_filed_under_a_forgotten_patient_stays_in_a_frozen_index(run):
     redescribe(dest := run(), FIRST, patient="p3")
-    forget_slides(Dataset.open(dest), [], ["p1"])
+    forget_in_tile_indexes(Dataset.open(dest), [], ["p1"])
     assert "p1" not in traces(dest)
     assert set(pd.read_parquet(dest / "tiles/v1.parquet").patient) == {"p2", "p3"}
 
 
 def test_a_format_1_index_is_forgotten_from_too(format_1):
     rest, dataset = [tile for tile in served(format_1) if tile[0] == "b/long.tiff"], Dataset.open(format_1)
-    forget_slides(dataset, [row for row in Index(dataset).sorted_rows() if row.patient == "007"], ["007"])
+    forget_in_tile_indexes(
+        dataset, [row for row in Index(dataset).sorted_rows() if row.patient == "007"], ["007"]
+    )
     assert "small" not in traces(format_1)
     assert "'007'" not in traces(format_1).replace('"', "'")
     assert served(format_1) == rest

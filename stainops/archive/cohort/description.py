@@ -1,17 +1,17 @@
 """A slide's description: its centre, patient, label and other metadata, and how tables are joined to it.
 
-`from_tables` matches the rows of cohort tables to slides, by slide name or by patient. `describe` merges the
-result with what the slide's path gives and with what the dataset stored before.
+`facts_from_tables` matches the rows of cohort tables to slides, by slide name or by patient. `describe`
+merges the result with what the slide's path gives and with what the dataset stored before.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from stainops.archive.cohort.naming_rules import Facts, canonical, from_names
+from stainops.archive.cohort.naming_rules import Facts, canonical_spelling, facts_from_paths
 from stainops.archive.cohort.table import FACTS, CohortRow, CohortTable
 from stainops.archive.names import Closeness, match_names
-from stainops.errors import SetupError, some
+from stainops.errors import SetupError, counted, quote_first
 from stainops.models import Frozen
 from stainops.notices import notify, notify_each
 
@@ -60,15 +60,15 @@ def describe(
     table overrides what the path gives. It overrides earlier tables only in the slides and columns that it
     has.
     """
-    by_path = from_names(sorted({*listed, *earlier}), centre_from)
+    by_path = facts_from_paths(sorted({*listed, *earlier}), centre_from)
     patients = (
         {i: _merge(facts, {}, earlier.get(i)).patient for i, facts in by_path.items()} if tables else {}
     )
-    by_table = from_tables(tables, {**former_ids, **{i: i for i in by_path}}, patients)
+    by_table = facts_from_tables(tables, {**former_ids, **{i: i for i in by_path}}, patients)
     return {i: _merge(facts, by_table.get(i, {}), earlier.get(i)) for i, facts in by_path.items()}
 
 
-def from_tables(
+def facts_from_tables(
     tables: Sequence[CohortTable], known: Mapping[str, str], patients: Mapping[str, str | None]
 ) -> dict[str, Facts]:
     """Return the facts that the tables give for each slide that they name, by slide ID.
@@ -144,7 +144,7 @@ def _join_by_slide(table: CohortTable, known: Mapping[str, str]) -> _RowsBySlide
             unmatched.append(f"{cite(row)} matches no slide")
         elif len(slide_ids) > 1:
             ambiguous.append(
-                f"{cite(row)} matches {len(slide_ids)} slides ({some(slide_ids)}) "
+                f"{cite(row)} matches {counted(slide_ids, 'slides')} "
                 "and is applied to none; write its whole path under SOURCE"
             )
         else:
@@ -191,11 +191,11 @@ def _join_by_patient(table: CohortTable, patients: Mapping[str, str | None]) -> 
             f"{spellings[respelled[0]]!r} is taken for {respelled[0]!r}"
         )
     if without_slide := sorted(rows_of.keys() - set(spellings.values())):
-        notify(f"{len(without_slide):,} patients of {table.name} have no slide: {some(without_slide)}")
+        notify(f"{len(without_slide):,} patients of {table.name} have no slide: {quote_first(without_slide)}")
     if unknown := [slide_id for slide_id, patient in patients.items() if not patient]:
         notify(
             f"{table.name} has no slide column, so it says nothing of {len(unknown):,} slides whose patient "
-            f"is unknown ({some(unknown)}); also give a table of slide and patient"
+            f"is unknown ({quote_first(unknown)}); also give a table of slide and patient"
         )
     return {i: rows_of[spellings[patient]] for i, patient in patients.items() if patient in spellings}
 
@@ -204,7 +204,7 @@ def _unique_spellings(values: Iterable[str]) -> dict[str, str]:
     """Map each canonical spelling to its value, leaving out any that several values share."""
     alike = defaultdict(list)
     for value in values:
-        alike[canonical(value)].append(value)
+        alike[canonical_spelling(value)].append(value)
     return {spelling: values[0] for spelling, values in alike.items() if len(values) == 1}
 
 
@@ -234,12 +234,12 @@ def _combine_rows(joined: Sequence[tuple[CohortTable, _RowsBySlide]]) -> dict[st
                 values = others[slide_id].setdefault(column, set())
                 values.update(row.columns[column] for row in rows if column in row.columns)
     if disputed := sorted({c for cells in others.values() for c, values in cells.items() if len(values) > 1}):
-        notify(f"where a slide's rows disagree, these columns are left empty: {some(disputed, 10)}")
+        notify(f"where a slide's rows disagree, these columns are left empty: {quote_first(disputed, 10)}")
     result = {
         i: {fact: first and first.value for fact, first in cells.items()} for i, cells in by_slide.items()
     }
-    for slide_id, cells in others.items():
-        result[slide_id]["columns"] = {c: v.pop() if len(v) == 1 else None for c, v in cells.items()}
+    for slide_id, kept in others.items():
+        result[slide_id]["columns"] = {c: v.pop() if len(v) == 1 else None for c, v in kept.items()}
     return result
 
 
@@ -276,4 +276,7 @@ def _notify_missing_columns(tables: Sequence[CohortTable], patients: Mapping[str
     if not (missing and others):
         return
     subject = f"{tables[0].name} has" if len(tables) == 1 else "the cohort tables have"
-    notify(f"{subject} no {' or '.join(missing)} column; rename one if it is among these: {some(others, 10)}")
+    notify(
+        f"{subject} no {' or '.join(missing)} column; rename one if it is among these: "
+        f"{quote_first(others, 10)}"
+    )

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Protocol
 
-from stainops.errors import SetupError, some
+from stainops.errors import SetupError, quote_first
 from stainops.notices import notify, notify_each
 
 UNKNOWN_CENTRE = "unknown"
@@ -33,7 +33,7 @@ class _CohortSlide(Protocol):
     def label(self) -> str | None: ...
 
 
-def from_names(slide_ids: Iterable[str], centre_from: str | None) -> dict[str, Facts]:
+def facts_from_paths(slide_ids: Iterable[str], centre_from: str | None) -> dict[str, Facts]:
     """Return the centre and patient that each slide's ID gives, by slide ID.
 
     `centre_from` is "folder", "tcga", a regex with a `centre` group, or None to infer the layout.
@@ -47,7 +47,7 @@ def from_names(slide_ids: Iterable[str], centre_from: str | None) -> dict[str, F
     return {slide_id: _facts_by_rule(slide_id, rule) for slide_id in slide_ids}
 
 
-def patient_from(pattern: str, slide_id: str) -> str | None:
+def patient_in_path(pattern: str, slide_id: str) -> str | None:
     """Return the text that the `patient` group of a regex matches in a slide's ID, or None."""
     match = _compile_rule(pattern, "patient").search(slide_id)
     return (match["patient"] or None) if match else None
@@ -62,12 +62,13 @@ def check_cohort(slides: Collection[_CohortSlide]) -> None:
     alone = [centre for centre, count in Counter(slide.centre for slide in slides).items() if count == 1]
     if len(alone) >= max(0.8 * len(slides), 5):
         notify(
-            f"{len(alone):,} of {len(slides):,} slides are each alone in their centre ({some(alone)}), so "
+            f"{len(alone):,} of {len(slides):,} slides are each alone in their centre "
+            f"({quote_first(alone)}), so "
             "these are probably not centres; give --centre-from, or a table with a centre column"
         )
 
 
-def canonical(value: str) -> str:
+def canonical_spelling(value: str) -> str:
     """Return a form of a value for comparing it despite differences from typing and spreadsheets.
 
     Case, spaces, apostrophes, leading zeros, a final full stop and a whole number's ".0" are dropped.
@@ -130,7 +131,7 @@ def _look_alike_notices(slides: Collection[_CohortSlide]) -> Iterator[str]:
     for fact in ("centre", "patient", "label"):
         first_spelling: dict[str, str] = {}
         for value in dict.fromkeys(filter(None, (getattr(slide, fact) for slide in slides))):
-            first = first_spelling.setdefault(canonical(value), value)
+            first = first_spelling.setdefault(canonical_spelling(value), value)
             if first != value:
                 note = ", though they share a split" if fact == "patient" else ""
                 yield f"{first!r} and {value!r} count as two {fact}s{note}; if they are one, spell them alike"

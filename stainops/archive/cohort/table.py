@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from stainops.archive.cohort import cells
 from stainops.archive.cohort.spreadsheet import Line, on_line, open_spreadsheet
-from stainops.errors import some
+from stainops.errors import quote_first
 from stainops.notices import notify
 from stainops.storage import Location
 
@@ -71,7 +71,7 @@ def read_table(location: Location, name: str = "the cohort table") -> CohortTabl
         splits = {value for line in lines if (value := cells.other(line.known.get("split")))}
         if splits and not any(map(cells.names_a_split, splits)):
             notify(
-                f"the split column of {name} holds {some(sorted(splits))}, not train, val or test; "
+                f"the split column of {name} holds {quote_first(sorted(splits))}, not train, val or test; "
                 "it is kept like any other column, and does not set the splits"
             )
             for line in lines:

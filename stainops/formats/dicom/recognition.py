@@ -6,7 +6,7 @@ from pydicom.tag import Tag
 
 from stainops.errors import UnreadableError
 from stainops.formats.header_file import HeaderFile
-from stainops.formats.recognition import DICOM, OTHER_DICOM, Recognised
+from stainops.formats.recognition import DICOM, OTHER_DICOM, FormatInfo
 
 _OPTICAL_PATHS = Tag("OpticalPathSequence")
 
@@ -20,26 +20,26 @@ def read_header(file: HeaderFile) -> Dataset:
     return read_partial(file, lambda tag, *_: tag >= _OPTICAL_PATHS, defer_size=1024)  # type: ignore[arg-type]
 
 
-def identify(file: HeaderFile) -> Recognised | None:
+def identify(file: HeaderFile) -> FormatInfo | None:
     """Return the kind and series of a DICOM file, or None for a DICOMDIR.
 
     A damaged file is returned as a slide with no series, so that it is reported when it is opened.
     """
     try:
-        with file.parsing():
+        with file.translate_errors():
             return identity_of(read_header(file))
     except UnreadableError:
-        return Recognised(DICOM)
+        return FormatInfo(DICOM)
 
 
-def identity_of(header: Dataset) -> Recognised | None:
+def identity_of(header: Dataset) -> FormatInfo | None:
     """Return the kind and series of a DICOM file from its header, or None for a DICOMDIR."""
     kind = header.file_meta.get("MediaStorageSOPClassUID") or header.SOPClassUID
     if kind == uid.MediaStorageDirectoryStorage:
         return None
     if kind != uid.VLWholeSlideMicroscopyImageStorage:
-        return Recognised(OTHER_DICOM)
-    return Recognised(
+        return FormatInfo(OTHER_DICOM)
+    return FormatInfo(
         DICOM,
         str(header.SeriesInstanceUID),
         is_volume=header.ImageType[2] == "VOLUME",

@@ -100,7 +100,7 @@ def _check_one_region(instances: Sequence[_Instance]) -> None:
         is_same_scale = instance.mpp and base.mpp and math.isclose(instance.mpp, base.mpp, rel_tol=0.02)
         is_elsewhere = math.dist(instance.origin, base.origin) > _SAME_PLACE_MM
         if (is_same_size and is_elsewhere) or (is_same_scale and not is_same_size):
-            raise faults.not_read("a DICOM series that holds several scanned regions")
+            raise faults.unsupported_format("a DICOM series that holds several scanned regions")
 
 
 def _check_concatenations(instances: Sequence[_Instance]) -> None:
@@ -138,7 +138,7 @@ def _slide_of(instances: Sequence[_Instance]) -> TiledSlide:
 def _grids_of_level(instances: Sequence[_Instance]) -> list[TileGrid]:
     """Return a grid for each file that holds tiles of a level, using each tile's middle focal plane."""
     if len({instance.grid.offsets.shape for instance in instances}) > 1:
-        raise faults.not_read("a DICOM level whose files differ in tile size")
+        raise faults.unsupported_format("a DICOM level whose files differ in tile size")
     frames = np.concatenate([instance.frames for instance in instances])
     owners = np.repeat(np.arange(len(instances)), [len(instance.frames) for instance in instances])
     order = np.lexsort((frames["depth"], frames["tile"]))
@@ -155,7 +155,7 @@ def _grids_of_level(instances: Sequence[_Instance]) -> list[TileGrid]:
 
 def _read_if_volume(file: HeaderFile) -> _Instance | None:
     """Return the instance in a file, or None if it is a label, overview or thumbnail."""
-    with file, file.parsing():
+    with file, file.translate_errors():
         header = read_header(file)
         identity = identity_of(header)
         if identity is None or identity.format == OTHER_DICOM:
@@ -166,11 +166,11 @@ def _read_if_volume(file: HeaderFile) -> _Instance | None:
 def _read_instance(file: HeaderFile, header: Dataset) -> _Instance:
     """Return the instance in a file, which must still be at the position where `read_header` stopped."""
     # Searching for the tag avoids wsidicom, which would fetch the whole profile.
-    has_icc = _ICC_PROFILE_TAG in file.at(file.tell(), 4096)
+    has_icc = _ICC_PROFILE_TAG in file.read_at(file.tell(), 4096)
     try:
         reader = WsiDicomReader(WsiDicomReadIO(file, _NO_PATH))
     except WsiDicomNotSupportedError:
-        raise faults.not_read("DICOM with this compression or kind of pixel") from None
+        raise faults.unsupported_format("DICOM with this compression or kind of pixel") from None
     dataset = reader.dataset
     is_grey = dataset.samples_per_pixel == 1
     if is_grey and header.BitsAllocated != 8:
@@ -222,7 +222,7 @@ def _decoder(reader: WsiDicomReader) -> tuple[Callable[[memoryview], Samples], C
         colours = ColourSpace("rgb" if model == "RGB" else "ycbcr")
         return lambda stream: np.frombuffer(stream, np.uint8).reshape(*shape, 3), colours
     if model != "RGB":
-        raise faults.not_read("DICOM with this compression or kind of pixel")
+        raise faults.unsupported_format("DICOM with this compression or kind of pixel")
     decoder = Decoder.create(syntax, 3, 8, tile, model)
     return lambda stream: decoder.decode(bytes(stream)), ColourSpace()
 
@@ -258,7 +258,7 @@ def _frames(reader: WsiDicomReader, grid: TileGrid) -> NDArray[Any]:
         row, down = np.divmod(positions.rows - 1, grid.tile_height)
         column, across = np.divmod(positions.columns - 1, grid.tile_width)
         if down.any() or across.any():
-            raise faults.not_read("DICOM whose tiles overlap or lie off the grid")
+            raise faults.unsupported_format("DICOM whose tiles overlap or lie off the grid")
         frames["tile"] = row * columns + column
         frames["depth"] = dataset.z_offset if positions.z_offsets is None else positions.z_offsets
         wanted = (row >= 0) & (row < rows) & (column >= 0) & (column < columns)

@@ -74,7 +74,7 @@ def _all_tags(file: HeaderFile, variant: TiffFormat, first: int) -> Iterator[_Ta
             for tag in tags:
                 if tag.code == _SUB_DIRECTORIES and tag.values:
                     is_out_of_line = tag.size > variant.tagoffsetthreshold
-                    content = file.at(tag.offset, tag.size) if is_out_of_line else tag.inline_value
+                    content = file.read_at(tag.offset, tag.size) if is_out_of_line else tag.inline_value
                     kind = "Q" if tag.size == 8 * tag.values else "I"
                     following.update(struct.unpack_from(f"{variant.byteorder}{tag.values}{kind}", content))
         pending = following - seen - {0}
@@ -108,7 +108,7 @@ def _read_directory(file: HeaderFile, variant: TiffFormat, offset: int) -> tuple
         raise faults.damaged("one of its image directories is invalid")
     start, size = offset + variant.tagnosize, count * variant.tagsize
     table = file.read_exactly(start, size + variant.offsetsize)
-    high_bytes = file.at(start + len(table), 4 * count) if variant.is_ndpi else b""
+    high_bytes = file.read_at(start + len(table), 4 * count) if variant.is_ndpi else b""
 
     entry = variant.byteorder + ("HHQ8s" if variant.is_bigtiff else "HHI4s")
     tags = []

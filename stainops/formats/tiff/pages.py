@@ -60,7 +60,7 @@ def grid_of(file: Entry, channels: Sequence[TiffPage]) -> TileGrid:
     """Return the tile grid of one image. `channels` is one page, or a page each for red, green and blue."""
     page = channels[0]
     if any(other.hash != page.hash or other.jpegtables != page.jpegtables for other in channels):
-        raise faults.not_read("TIFF whose channels are stored in different ways")
+        raise faults.unsupported_format("TIFF whose channels are stored in different ways")
     if page.jpegheader:
         _shrink_to_jpeg(page)
     width, height = page.imagewidth, page.imagelength
@@ -130,7 +130,7 @@ def _shrink_to_jpeg(page: TiffPage) -> None:
 def _tile_table(page: TiffPage) -> NDArray[np.int64]:
     """Return the byte offsets and lengths of a page's tiles, with shape (2, rows, columns, planes)."""
     if page.imagedepth > 1:
-        raise faults.not_read("volumetric TIFF")
+        raise faults.unsupported_format("volumetric TIFF")
     tile_height, tile_width = _tile_shape(page)
     planes = page.samplesperpixel // _samples_per_tile(page)
     rows, columns = -(-page.imagelength // tile_height), -(-page.imagewidth // tile_width)
@@ -216,9 +216,11 @@ def _decoder(page: TiffPage, tile_height: int) -> Callable[[memoryview], Samples
         max_bytes = shape[0] * shape[1] * 4 * -(-page.bitspersample // 8)  # A larger image fails to decode.
         return lambda stream: np.atleast_3d(decompress(stream, out=bytearray(max_bytes)))
     if page.compression not in _BYTE_CODECS:
-        raise faults.not_read(f"TIFF with {getattr(page.compression, 'name', 'unknown')} compression")
+        raise faults.unsupported_format(
+            f"TIFF with {getattr(page.compression, 'name', 'unknown')} compression"
+        )
     if (is_ycbcr and page.subsampling != (1, 1)) or page.fillorder != 1:
-        raise faults.not_read("TIFF with subsampled raw YCbCr or reversed bits")
+        raise faults.unsupported_format("TIFF with subsampled raw YCbCr or reversed bits")
     assert page.dtype is not None
     return _ByteDecoder(
         page.compression,

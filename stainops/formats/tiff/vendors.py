@@ -186,7 +186,7 @@ def _leica_layout(tiff: TiffFile) -> SlideLayout:
     nanometres = min(scale for *_, scale in scans)
     scans = [scan for scan in scans if scan[-1] < nanometres * _OVERVIEW_SCALE]
     if any(scale > nanometres * 1.02 for *_, scale in scans):
-        raise faults.not_read("Leica SCN whose regions differ in magnification")
+        raise faults.unsupported_format("Leica SCN whose regions differ in magnification")
     regions = [_region(levels, x / nanometres, y / nanometres) for levels, x, y, _ in scans]
     size = math.ceil(canvas[0] / nanometres), math.ceil(canvas[1] / nanometres)
     return SlideLayout("Leica SCN", regions, plausible_mpp(nanometres / 1000), size=size)
@@ -244,7 +244,7 @@ def _ome_channels(pixels: Element, pages: Pages, uuid: str | None) -> list[TiffP
             is_in_this_file = uuid is None or run.findtext("{*}UUID", uuid).strip() == uuid
             if is_in_this_file and first <= wanted < first + count:
                 return pages[int(run.get("IFD", 0)) + wanted - first]
-        raise faults.not_read("OME-TIFF whose image is spread over several files")
+        raise faults.unsupported_format("OME-TIFF whose image is spread over several files")
 
     first = page_of(plane(Z=sizes["Z"] // 2, C=0, T=0))
     if first.samplesperpixel == sizes["C"] > 1:  # The channels are the samples of one page.

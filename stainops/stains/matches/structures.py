@@ -139,7 +139,7 @@ def stained_pixels(densities: Floats, structures: Matrix | None) -> Mask:
     return _mask_or_all(foreignness(Gamut.around(structures), tuple(densities.T)) < 0.5)
 
 
-def trusted_structures(sample: Sample, structures: Matrix) -> Sample:
+def reliable_sample(sample: Sample, structures: Matrix) -> Sample:
     """Restrict a sample's tissue mask to the pixels that are reliable for fitting stain vectors.
 
     Pixels are dropped if they are not H&E, are nearly black, or were moved off the stain plane by JPEG.

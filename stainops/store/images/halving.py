@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from stainops.stains.kernel import compiled, float16_bits, float16_value
-from stainops.store.layout import CHUNK, Block, Cell, Layout, Pixels, Planes
+from stainops.store.layout import CHUNK, Block, Cell, Layout, PixelFormat, Planes
 
 
 class BlockPyramid:
@@ -16,7 +16,7 @@ class BlockPyramid:
     """
 
     def __init__(
-        self, layout: Layout, block: Block, pixels: Pixels, emit: Callable[[int, Cell, Planes], None]
+        self, layout: Layout, block: Block, pixels: PixelFormat, emit: Callable[[int, Cell, Planes], None]
     ) -> None:
         self._layout = layout
         self._pixels = pixels

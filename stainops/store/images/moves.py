@@ -76,7 +76,7 @@ def erase(dataset: Dataset, slide_id: str) -> None:
     dataset.record_file(slide_id).delete()
     dataset.folder(slide_id).delete_tree()
     for place in _output_paths(dataset, slide_id):
-        if not place.key_under(dataset.folder(slide_id)):
+        if not place.path_under(dataset.folder(slide_id)):
             _delete(place)
 
 

@@ -12,7 +12,7 @@ from stainops.store.dataset import Dataset
 from stainops.store.images.tiff import TiffWriter
 from stainops.store.images.writer import Writer
 from stainops.store.images.zarr import OneShardWriter, ZarrWriter
-from stainops.store.layout import FlatLayout, ImageName, Pixels
+from stainops.store.layout import FlatLayout, ImageName, PixelFormat
 from stainops.store.records import Plan
 
 
@@ -45,14 +45,14 @@ def writers_of(dataset: Dataset, plan: Plan, outputs: Iterable[Output]) -> list[
     scratch = dataset.ledger.attempt(record.slide_id)
     return [
         (OneShardWriter if isinstance(layout, FlatLayout) else writer)(
-            record, layout, Pixels.of(image, stains), place(dataset, record.slide_id), scratch
+            record, layout, PixelFormat.of(image, stains), place(dataset, record.slide_id), scratch
         )
         for image, writer, place, _ in map(OUTPUTS.__getitem__, outputs)
     ]
 
 
-def redescribe(dataset: Dataset, plan: Plan) -> None:
+def update_metadata(dataset: Dataset, plan: Plan) -> None:
     """Update the metadata in a finished slide's outputs from its changed record, and write the record."""
     for writer in writers_of(dataset, plan, plan.record.outputs):
-        writer.redescribe()
+        writer.update_metadata()
     dataset.write_record(plan.record)

@@ -12,7 +12,7 @@ from typing import Literal, TypeVar, get_args
 
 import numpy as np
 
-from stainops.errors import DamagedError, MissingError, SetupError, StainopsError, outdated_index
+from stainops.errors import DamagedError, MissingError, SetupError, StainopsError, outdated_index_error
 from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box, Slide
 from stainops.slides import opening
@@ -21,17 +21,17 @@ from stainops.storage import Location, concurrently
 from stainops.store.dataset import Dataset
 from stainops.store.images.halving import halve
 from stainops.store.images.shards import Shard, seal_of
-from stainops.store.layout import CHUNK, Block, Cell, ImageName, Layout, Pixels, Planes
+from stainops.store.layout import CHUNK, Block, Cell, ImageName, Layout, PixelFormat, Planes
 from stainops.store.records import Plan, Record
 
 Chunks = dict[ImageName, Planes]  # the same chunk of each image
-Readable = Literal["normalized", "concentrations", "raw"]
+ReadableImage = Literal["normalized", "concentrations", "raw"]
 T = TypeVar("T")
 R = TypeVar("R")
 _WINDOW = 2048  # the side in pixels of the largest square of level 0 that is in memory at once
 
 
-def needs_source(image: Readable, outputs: Collection[str]) -> bool:
+def needs_source(image: ReadableImage, outputs: Collection[str]) -> bool:
     """Return whether reading `image` needs the slide's source, given the `outputs` that are stored."""
     return image == "raw" or not (image in outputs or "concentrations" in outputs)
 
@@ -45,17 +45,17 @@ class SourcePixels:
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_source"}
 
-    def read(self, image: Readable, level: int, box: Box) -> Planes:
+    def read(self, image: ReadableImage, level: int, box: Box) -> Planes:
         """Return the (c, y, x) pixels of `image` in a box that lies within a level."""
         if image == "raw":
             return _read_and_check(lambda: self._read_raw(level, box), self.record.unchanged_source)
         return self._compute(image, level, box)
 
-    def url(self, image: Readable) -> str:
+    def url(self, image: ReadableImage) -> str:
         """Return the path or URL that `image` is read from."""
         return self.record.source
 
-    def each(self, image: Readable, read: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    def each(self, image: ReadableImage, read: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Apply `read`, which reads `image`, to each item: in threads if the image is on remote storage."""
         return concurrently(read, items) if "://" in self.url(image) else list(map(read, items))
 
@@ -73,7 +73,7 @@ class SourcePixels:
 
         Halving first and transforming afterwards would give different colours.
         """
-        pixels = Pixels.of(output, self.colour_map.channels)
+        pixels = PixelFormat.of(output, self.colour_map.channels)
         planes = pixels.blank(box.width, box.height)
         side = max(_WINDOW >> level, 1)
         for top, left in itertools.product(range(0, box.height, side), range(0, box.width, side)):
@@ -88,13 +88,13 @@ class SourcePixels:
                 target[:] = window
         return planes
 
-    def _compute_level_0(self, pixels: Pixels, box: Box) -> Planes:
+    def _compute_level_0(self, pixels: PixelFormat, box: Box) -> Planes:
         outputs = self.record.outputs
         if pixels.name == "normalized" and "concentrations" in outputs and "normalized" not in outputs:
             return self.colour_map.paint(self.read("concentrations", 0, box))
         return _read_and_check(lambda: self._transform_source(pixels, box), self.record.unchanged_source)
 
-    def _transform_source(self, pixels: Pixels, box: Box) -> Planes:
+    def _transform_source(self, pixels: PixelFormat, box: Box) -> Planes:
         planes, cells = pixels.blank(box.width, box.height), _kept_chunks(self.layout, 0, box)
         for cell, chunks in transformed_chunks(
             self._source, self.record, self.colour_map, self.layout, cells, [pixels]
@@ -113,18 +113,18 @@ class SlidePixels(SourcePixels):
         self._dataset = dataset
         self._record_file = dataset.record_file(slide_id)
         self._record_entry = self._record_file.entry()
-        plan = dataset.finished(slide_id)
+        plan = dataset.finished_plan(slide_id)
         if key not in (None, plan.record.key):
-            raise outdated_index(slide_id, "has been replaced")
+            raise outdated_index_error(slide_id, "has been replaced")
         super().__init__(plan, dataset.manifest.colour_map(plan.profile))
         self._stored = stored_images(dataset.folder(slide_id), plan)
 
-    def read(self, image: Readable, level: int, box: Box) -> Planes:
+    def read(self, image: ReadableImage, level: int, box: Box) -> Planes:
         if image in self._stored:
             return _read_and_check(lambda: self._stored[image].read(level, box), self._check_record)
         return super().read(image, level, box)
 
-    def url(self, image: Readable) -> str:
+    def url(self, image: ReadableImage) -> str:
         if needs_source(image, self.record.outputs):
             return super().url(image)
         return self._record_file.parent.url
@@ -151,7 +151,7 @@ class StoredImage:
     Unlike a plain zarr reader, it raises on a lost shard, and does not mistake it for unwritten glass.
     """
 
-    def __init__(self, folder: Location, record: Record, layout: Layout, pixels: Pixels) -> None:
+    def __init__(self, folder: Location, record: Record, layout: Layout, pixels: PixelFormat) -> None:
         self.layout = layout
         self.pixels = pixels
         self._folder = folder
@@ -188,7 +188,7 @@ def stored_images(folder: Location, plan: Plan) -> dict[ImageName, StoredImage]:
     """Return a reader for each lossless image that a slide has in its .zarr `folder`, by name."""
     layout, stains = plan.layout(), plan.profile.matrix.shape[1]
     return {
-        name: StoredImage(folder, plan.record, layout, Pixels.of(name, stains))
+        name: StoredImage(folder, plan.record, layout, PixelFormat.of(name, stains))
         for name in get_args(ImageName)
         if name in plan.record.outputs
     }
@@ -200,7 +200,7 @@ def transformed_chunks(
     colour_map: ColourMap,
     layout: Layout,
     cells: Sequence[Cell],
-    images: Collection[Pixels],
+    images: Collection[PixelFormat],
 ) -> Iterator[tuple[Cell, Chunks]]:
     """Read the level-0 chunks at `cells` from the source, and yield each as the stored `images`.
 

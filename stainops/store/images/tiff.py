@@ -64,7 +64,7 @@ class TiffWriter(PartsWriter):
         blocks = self.layout.all_blocks()
         self._tiff.write(self._header(self._tile_tables(blocks)), self._all_tiles(blocks))
 
-    def redescribe(self) -> None:
+    def update_metadata(self) -> None:
         if not self._tiff.find_fault():  # A new checksum over a damaged file would hide the damage.
             start, tables = self._tiff.read_header(self.layout)
             self._tiff.write(self._header(tables), self._tiff.read_from(start))

@@ -17,7 +17,7 @@ from stainops.storage import Location
 from stainops.store.images.halving import BlockPyramid
 from stainops.store.images.reading import Chunks
 from stainops.store.images.shards import Checksummed, Shard, seal_of, with_checksum
-from stainops.store.layout import Block, Cell, Layout, Pixels, Planes
+from stainops.store.layout import Block, Cell, Layout, PixelFormat, Planes
 from stainops.store.records import Record
 
 Files = dict[Location, list[bytes]]  # Each file's content is a list of pieces to concatenate.
@@ -43,7 +43,7 @@ class Writer(ABC):
 
     record: Record
     layout: Layout
-    pixels: Pixels
+    pixels: PixelFormat
     place: Location
     """The file or folder that is to hold the output."""
     scratch: Location
@@ -51,7 +51,7 @@ class Writer(ABC):
 
     def owns(self, file: Location) -> bool:
         """Return whether a file is, or belongs to, this output."""
-        return file == self.place or file.key_under(self.place) is not None
+        return file == self.place or file.path_under(self.place) is not None
 
     @property
     @abstractmethod
@@ -79,7 +79,7 @@ class Writer(ABC):
         """Make the output readable. Call this once every block is written."""
 
     @abstractmethod
-    def redescribe(self) -> None:
+    def update_metadata(self) -> None:
         """Rewrite the finished output's metadata to match the record, such as after a corrected scale."""
 
     @abstractmethod
@@ -144,7 +144,7 @@ def encode_chunks(
         writer: {level: {} for level in layout.levels_of(block)} for writer in writers
     }
 
-    def emit(pixels: Pixels, level: int, cell: Cell, chunk: Planes) -> None:
+    def emit(pixels: PixelFormat, level: int, cell: Cell, chunk: Planes) -> None:
         for writer, levels in encoded.items():
             if writer.pixels == pixels:
                 levels[level][cell] = with_checksum(writer.encode(chunk, layout.box(level, cell)))

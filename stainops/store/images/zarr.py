@@ -26,15 +26,15 @@ from stainops.store.images.reading import StoredImage
 from stainops.store.images.shards import Checksummed, Shard, with_checksum
 from stainops.store.images.writer import Damage, EncodedLevels, Files, PartsWriter, Writer, write_files
 from stainops.store.layout import (
-    BLOCK_BYTES,
     BLOCK_CHUNKS,
+    BLOSC_BLOCK_BYTES,
     CHUNK,
+    COMPRESSION_LEVEL,
     COMPRESSOR,
-    EFFORT,
     Block,
     Cell,
     Layout,
-    Pixels,
+    PixelFormat,
     Planes,
 )
 from stainops.store.records import Record, image_attributes
@@ -73,9 +73,9 @@ class ZarrWriter(Writer):
         return coarse
 
     def finish(self) -> None:
-        self.redescribe()
+        self.update_metadata()
 
-    def redescribe(self) -> None:
+    def update_metadata(self) -> None:
         write_files({file: [content] for file, content in self._documents().items()})
 
     def written_chunks(self) -> dict[int, Mask]:
@@ -135,7 +135,7 @@ class OneShardWriter(PartsWriter, ZarrWriter):
     def finish(self) -> None:
         if any(self.workspace.entries()):  # There are no parts when only the zarr.json files are repaired.
             self._shard.file.write_stream(self._shard.stream(self._chunks_of_parts()))
-        self.redescribe()
+        self.update_metadata()
 
     def written_chunks(self) -> dict[int, Mask]:
         return {0: np.ones_like(self.layout.kept)}
@@ -171,12 +171,14 @@ class OneShardWriter(PartsWriter, ZarrWriter):
                 yield from zip(cells, map(with_checksum, part.read_whole(cells)), strict=True)
 
 
-def _metadata_documents(record: Record, layout: Layout, pixels: Pixels) -> dict[str, bytes]:
+def _metadata_documents(record: Record, layout: Layout, pixels: PixelFormat) -> dict[str, bytes]:
     """Return the zarr.json of an image's group and of each level, by path relative to the image's folder."""
     import zarr
     from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, ShardingCodec
 
-    blosc = BloscCodec(cname=COMPRESSOR, clevel=EFFORT, shuffle="bitshuffle", blocksize=BLOCK_BYTES)
+    blosc = BloscCodec(
+        cname=COMPRESSOR, clevel=COMPRESSION_LEVEL, shuffle="bitshuffle", blocksize=BLOSC_BLOCK_BYTES
+    )
     sharding = ShardingCodec(
         chunk_shape=(pixels.channels, CHUNK, CHUNK),
         codecs=[BytesCodec(endian="little"), blosc, Crc32cCodec()],

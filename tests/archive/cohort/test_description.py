@@ -1,6 +1,6 @@
 import pytest
 
-from stainops.archive.cohort.description import from_tables
+from stainops.archive.cohort.description import facts_from_tables
 from stainops.archive.cohort.table import CohortRow, CohortTable, read_table, read_tables
 from stainops.errors import SetupError
 from stainops.notices import collect_notices
@@ -11,7 +11,7 @@ TCGA = "TCGA-A7-A13E-01Z-00-DX1.891954FF-316A-4562-AA14-429631944F22.svs"
 
 def joined(tables, known, patients):
     with collect_notices() as notices:
-        return from_tables(tables, known, patients), notices
+        return facts_from_tables(tables, known, patients), notices
 
 
 def from_table(table, slide_ids):

@@ -1,7 +1,7 @@
 import pytest
 
 from stainops.archive.cohort.description import Description
-from stainops.archive.cohort.naming_rules import check_cohort, from_names, patient_from
+from stainops.archive.cohort.naming_rules import check_cohort, facts_from_paths, patient_in_path
 from stainops.errors import SetupError
 from stainops.notices import collect_notices
 
@@ -35,7 +35,7 @@ TCGA = "TCGA-A7-A13E-01Z-00-DX1.891954FF-316A-4562-AA14-429631944F22.svs"
     ],
 )
 def test_names_give_centres_and_patients(rule, slide_id, centre, patient):
-    assert from_names([slide_id], rule) == {slide_id: {"centre": centre, "patient": patient}}
+    assert facts_from_paths([slide_id], rule) == {slide_id: {"centre": centre, "patient": patient}}
 
 
 @pytest.mark.parametrize(
@@ -43,14 +43,14 @@ def test_names_give_centres_and_patients(rule, slide_id, centre, patient):
 )
 def test_a_bad_rule_is_refused_even_without_slides(rule, message):
     with pytest.raises(SetupError, match=message):
-        from_names([], rule)
+        facts_from_paths([], rule)
 
 
 def test_patient_from_a_pattern():
-    assert patient_from(r"p(?P<patient>\d+)", "a/p007_1.svs") == "007"
-    assert patient_from(r"p(?P<patient>\d+)", "a/x.svs") is None
+    assert patient_in_path(r"p(?P<patient>\d+)", "a/p007_1.svs") == "007"
+    assert patient_in_path(r"p(?P<patient>\d+)", "a/x.svs") is None
     with pytest.raises(SetupError, match="no group named patient"):
-        patient_from(r"p(\d+)", "a/p007_1.svs")
+        patient_in_path(r"p(\d+)", "a/p007_1.svs")
 
 
 def cohort(*slides):

@@ -15,7 +15,7 @@ from stainops.slides.sampling import Crops
 from stainops.stains.density import Sample
 from stainops.stains.methods import acd, estimators
 from stainops.stains.metrics import lab
-from stainops.stains.profile import built_in
+from stainops.stains.profile import built_in_reference
 from stainops.stains.vectors import RUIFROK, angle
 from stainops.synthetic import CENTRES
 from tests.support.archives import field, put_slide
@@ -41,7 +41,7 @@ class TestContract:
         assert angle(profile.matrix, CENTRES["centre-c"].matrix).mean() < (13 if method in ROUGH else 3)
 
     def test_its_built_in_reference_brings_centres_together(self, method):
-        assert built_in(method).method == method
+        assert built_in_reference(method).method == method
         before = [field(centre) for centre in CENTRES]
         after = [stainops.normalize(image, stainops.fit(image, method)) for image in before]
 

@@ -16,7 +16,7 @@ from PIL import Image
 import stainops
 from stainops.curation.verify import verify
 from stainops.errors import StorageError
-from stainops.pipeline.apply import Work, finish_slide
+from stainops.pipeline.apply import SlideWork, finish_slide
 from stainops.store.dataset import Dataset
 from stainops.store.images.tiff import TiffWriter
 from stainops.synthetic import write_slide
@@ -107,8 +107,8 @@ def test_an_interrupted_slide_is_resumed_to_the_same_bytes(folder, tmp_path, mon
 
 def test_the_last_task_can_be_run_again_once_the_parts_are_gone(folder, tiff):
     dataset, written = Dataset.open(folder / "out"), tiff.stat().st_mtime_ns
-    plan = dataset.finished("a.tiff")
-    finish_slide(Work(dataset, plan.record.unchanged_source(), plan))
+    plan = dataset.finished_plan("a.tiff")
+    finish_slide(SlideWork(dataset, plan.record.unchanged_source(), plan))
     assert tiff.stat().st_mtime_ns == written
 
 
@@ -130,7 +130,7 @@ def test_damage_is_found_and_repaired(folder, tiff, tmp_path, damage):
     [quickly] = verify(Dataset.open(dest), quick=True)
     assert bool(quickly.damage) == (damage != "flipped")
     [finding] = verify(Dataset.open(dest), repair=True)
-    assert ([item.file.path for item in finding.damage], finding.unrepaired) == ([str(file)], None)
+    assert ([item.file.path for item in finding.damage], finding.repair_error) == ([str(file)], None)
     assert contents(dest, "tiff") == contents(folder / "out", "tiff")
     assert not contents(dest, "ledger/attempts")
 

@@ -95,7 +95,7 @@ def test_a_viewer_that_is_given_the_slide_shows_the_normalised_image(written):
 def test_our_reader_agrees_with_zarr(written):
     _, dest, group = written
     dataset = Dataset.open(dest)
-    plan = dataset.finished("a.tiff")
+    plan = dataset.finished_plan("a.tiff")
     for name, image in stored_images(dataset.folder("a.tiff"), plan).items():
         for level, (x, y, width, height) in [(0, (3801, 3903, 700, 400)), (4, (0, 0, 529, 272))]:
             expected = group[f"{name}/{level}"][:, y : y + height, x : x + width]
@@ -105,13 +105,13 @@ def test_our_reader_agrees_with_zarr(written):
 def test_our_reader_takes_neither_a_lost_shard_for_glass_nor_a_partial_slide_for_whole(tmp_path):
     put_slide(tmp_path / "in/a.tiff")
     dataset = build_dataset(tmp_path / "in", tmp_path / "out")
-    plan, folder = dataset.finished("a.tiff"), dataset.folder("a.tiff")
+    plan, folder = dataset.finished_plan("a.tiff"), dataset.folder("a.tiff")
     (folder / "concentrations/0/c/0/0/0").delete()
     with pytest.raises(DamagedError, match="missing"):
         stored_images(folder, plan)["concentrations"].read(0, Box(0, 0, 9, 9))
     (folder / "zarr.json").delete()
     with pytest.raises(SetupError, match="no finished slide"):
-        dataset.finished("a.tiff")
+        dataset.finished_plan("a.tiff")
 
 
 def test_fat_faint_tissue_and_a_small_fragment_are_all_written(tmp_path):
