@@ -221,10 +221,9 @@ def refuse_unlisted_patches(slides: Sequence[SlideSource]) -> None:
     if (count := len(suspects) * sum(small) // _SAMPLE_SIZE) >= MIN_SUSPECTED_PATCHES:
         raise SetupError(
             f"SOURCE holds {'' if all(small) else 'about '}{count:,} images of {MAX_PATCH_SIDE} px or less, "
-            "which "
-            "look like patches. A patch is too small to show its slide's stains, so give --patches TABLE, "
-            "with the columns patch and slide (for Camelyon17-WILDS, its metadata.csv). If each image really "
-            "is a slide of its own, give --small-slides. Nothing was written"
+            "which look like patches. A patch is too small to show its slide's stains, so give --patches "
+            "TABLE, with the columns patch and slide (for Camelyon17-WILDS, its metadata.csv). If each image "
+            "really is a slide of its own, give --small-slides. Nothing was written"
         )
 
 

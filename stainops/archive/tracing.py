@@ -72,7 +72,7 @@ def _find_left_behind(
 
     An archive counts as moved if any of its slides is now under SOURCE with the same ID.
     """
-    same_id = (known[i] for i, dataset_ids in matched.dataset_ids.items() if i == dataset_ids)
+    same_id = (known[i] for i, dataset_id in matched.dataset_ids.items() if i == dataset_id)
     old_roots = {_source_root(record) for record in same_id if not record.is_from(source, None)}
     seen = {*matched.dataset_ids.values(), *matched.faults}
     others = [

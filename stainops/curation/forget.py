@@ -70,8 +70,7 @@ def plan_deletion(index: Index, patients: Collection[str], globs: Collection[str
         if len(spellings) > 1 and not set(spellings) <= set(patients):
             raise SetupError(
                 f"the patients {quote_first(spellings)} look alike. If they are one, "
-                "give --patient for each; if "
-                "not, name the slides with --slide. Nothing is deleted"
+                "give --patient for each; if not, name the slides with --slide. Nothing is deleted"
             )
         selected += matched
     for glob in globs:

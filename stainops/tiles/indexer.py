@@ -140,7 +140,7 @@ def assign_slides(
     Args:
         rows: All slides of the dataset, usable or not.
         target_variants: The cutter's `target_variants`.
-        polygon_classes: The classes drawn on each slide, by slide ID. Splits are balanced on them too.
+        drawn_classes: The classes drawn on each slide, by slide ID. Splits are balanced on them too.
         history: The splits of earlier indexes.
         options: The options of this index.
 

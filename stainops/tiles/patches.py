@@ -64,11 +64,8 @@ class PatchCutter(Cutter):
         self.schema = schema_with(headings)
 
     def cut(self, slide: SlidePixels, target: Target) -> tuple[pa.Table, int]:
-        record, mosaic, facts = (
-            slide.record,
-            slide.record.mosaic,
-            read_patch_facts(self._dataset, slide.record),
-        )
+        record, mosaic = slide.record, slide.record.mosaic
+        facts = read_patch_facts(self._dataset, record)
         assert mosaic
         span = min(mosaic.width, mosaic.height)
         rows, columns = np.divmod(np.arange(mosaic.count, dtype=np.int32), mosaic.columns)

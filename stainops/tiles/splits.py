@@ -49,9 +49,8 @@ def group_slides(rows: Sequence[SlideRow]) -> list[SplitGroup]:
     linked = DisjointSet()
     for slide_id, row in slides.items():
         linked.add(slide_id)
-        patient = row.patient and (
-            canonical_spelling(row.patient),
-        )  # As a tuple, it cannot equal a slide ID.
+        # As a tuple, the patient cannot equal a slide ID.
+        patient = row.patient and (canonical_spelling(row.patient),)
         for link in filter(None, [row.duplicate_of, row.same_glass_as, patient]):
             linked.add(link)
             linked.merge(slide_id, link)
@@ -228,7 +227,7 @@ class SplitHistory(BaseModel):
     """The state that one index passes to the next, stored as DEST/ledger/tiles/splits.json."""
 
     splits: Splits = Splits()
-    patient_in_path: str | None = None
+    patient_from: str | None = None
     """The last `--patient-from` that was given."""
     table_patients: dict[str, tuple[str, str | None]] = {}
     """The patient ID that a `--table` gave each slide, and the one in its record at that time, by key."""

@@ -63,8 +63,8 @@ def check_cohort(slides: Collection[_CohortSlide]) -> None:
     if len(alone) >= max(0.8 * len(slides), 5):
         notify(
             f"{len(alone):,} of {len(slides):,} slides are each alone in their centre "
-            f"({quote_first(alone)}), so "
-            "these are probably not centres; give --centre-from, or a table with a centre column"
+            f"({quote_first(alone)}), so these are probably not centres; "
+            "give --centre-from, or a table with a centre column"
         )
 
 
