@@ -44,7 +44,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 OTHER_COLUMN_PREFIX = "table:"
-"""The prefix of the columns of `file_list` that are copied from the table's other columns."""
+"""The prefix of the columns in a slide's list of patches that are copied from the table's other columns."""
 _MAX_FILE_BYTES = 64 << 20
 
 _LISTING = pa.schema({"nfc": pa.string(), "patch": pa.string(), "bytes": pa.int64(), "version": pa.string()})
@@ -194,7 +194,7 @@ def read_patch_table(location: Location, source: Location) -> PatchTable:
 
 
 def list_patches(source: Location, patches: pa.Table) -> list[SlideSource]:
-    """Return the slides of `PatchTable.patches`, sorted by ID.
+    """Return the slides that a table with one row for each patch names, sorted by ID.
 
     Each folder is listed once, so no patch costs a request of its own.
     """

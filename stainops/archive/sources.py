@@ -59,7 +59,7 @@ class SlideSource:
         return digest(" ".join(sorted(f"{file.location.name} {file.ctime}" for file in self.files)))
 
     def facts_digest(self) -> str | None:
-        """Return a digest of the labels and other cells in `file_list`, or None if there is no such list."""
+        """Return a digest of the labels and other cells of the slide's patches, or None if it has none."""
         return None
 
     def content(self) -> Content:

@@ -55,7 +55,7 @@ class FileKind(Enum):
 
 
 def triage(paths: Collection[str]) -> Iterator[tuple[str, FileKind]]:
-    """Yield the path and kind of each file that is or may be a slide, without reading any."""
+    """Yield the path and `FileKind` of each file that is or may be a slide, without reading any."""
     index = _PathIndex([path.lower() for path in paths])
     for path in paths:
         if kind := index.kind_of(path.lower()):
@@ -151,7 +151,7 @@ class _PathIndex:
             self._skipped.add(f"{LEDGER_FOLDER}/")
 
     def kind_of(self, path: str) -> FileKind | None:
-        """Return the kind of a file, or None if it is to be skipped."""
+        """Return what a file's path says about whether it is a slide, or None if it is to be skipped."""
         stem, suffix = split_suffix(path)
         folder = path[: path.rfind("/") + 1]
         if is_hidden(path) or _is_under(self._skipped, folder) or self._is_companion(stem, suffix, folder):

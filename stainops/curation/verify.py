@@ -96,7 +96,7 @@ def _repair_slide(index: Index, inspection: Inspection, quick: bool) -> Inspecti
 
 def _repair_output(dataset: Dataset, plan: Plan, writer: Writer, damage: Sequence[Damage]) -> None:
     """Encode the affected blocks of one output again, and write only the damaged and missing files."""
-    blocks = sorted({block for item in damage for block in item.blocks})  # Finer tiers must come first.
+    blocks = sorted({block for item in damage for block in item.blocks})  # Finer blocks must come first.
     from_source = any(block.tier == 0 for block in blocks)
     source = dataset.source(plan.record) if from_source else SlideSource(plan.record.slide_id)
     work = SlideWork(dataset, source, plan)

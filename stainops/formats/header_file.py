@@ -70,7 +70,7 @@ class HeaderFile(io.RawIOBase):
         return self.read_at(start, size)
 
     def fetch(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """Load (start, stop) byte ranges into the cache, all in one round trip."""
+        """Fetch (start, stop) byte ranges of the file in one round trip, and keep them for later reads."""
         spans = [self._blocks_of(start, stop) for start, stop in ranges]
         try:
             limits.check_header(sum(map(len, spans)) * _BLOCK_BYTES)

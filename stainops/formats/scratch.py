@@ -28,7 +28,7 @@ from pathlib import Path
 _IN_USE_SECONDS = 3.0
 """How long after a read a copy cannot be evicted, so that two slides do not evict each other at every box."""
 _KEPT_SECONDS = 600.0
-"""How long after its last read the sweeper removes a copy, if its users are still running."""
+"""How long after its last read a cached copy of a slide is removed, if its users are still running."""
 _DISK_SHARE = 0.8
 
 _registered_roots: set[Path] = set()
@@ -93,7 +93,7 @@ def _lock_root(root: Path) -> Iterator[None]:
 
 
 def _register_user(root: Path) -> None:
-    """Register this process as a user of the cache, and start a sweeper if none is running."""
+    """Register this process as a user of the cached slide copies, and see that a process will clean up."""
     if root in _registered_roots and (root / "users").exists():
         return
     for name in ("users", "sweeper"):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from PIL import Image
 
 ICC_TREATMENT = "embedded, not applied"
-"""The value of `Slide.icc` for a file that has an ICC profile."""
+"""What a slide's `icc` attribute says if its file has an ICC colour profile."""
 
 _MAX_MOSAIC_WIDTH = 4096  # This is the width of a block, so that a task reads whole rows of patches.
 

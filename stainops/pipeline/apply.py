@@ -1,7 +1,7 @@
 """Stage 3, in Dask tasks: write a slide's outputs block by block, and then mark the slide complete.
 
 A task is given only URLs and numbers, and is safe to run twice. The only pixels that pass between tasks are a
-block's coarse chunks: the block at 1/16 of its width, which is one chunk of the next tier.
+block's coarse chunks: the block at 1/16 of its width, which is one chunk of a coarser block.
 """
 
 from collections.abc import Sequence
@@ -89,7 +89,8 @@ def encode_block(
 ) -> tuple[Files, Chunks]:
     """Return a block's files and coarse chunks, without writing anything.
 
-    A block of the first tier is computed from the source, and any other from its children's coarse chunks.
+    A block's coarse chunks are the block at 1/16 of its width. A block at full resolution is computed from
+    the source, and any other from the coarse chunks of the finer blocks under it, its `children`.
     """
     layout = writers[0].layout
     cells = layout.chunks(block, layout.levels_of(block).start)

@@ -44,11 +44,11 @@ class Archive:
     slides: list[SlideSource]
     tables: list[CohortTable]
     format_cache: bytes | None
-    """The formats that were recognised from files' contents, as JSON, or None if the cache is unchanged."""
+    """The formats that were recognised from files' contents, as JSON, or None if DEST's copy is current."""
 
 
 def list_archive(source: Location, dest: Location, settings: Settings) -> Archive:
-    """List the slides and read the cohort tables. Writes nothing."""
+    """List the slides and read the cohort tables, without writing anything."""
     tables = read_tables(settings.table)
     if settings.patches:
         table = read_patch_table(Location.parse(settings.patches), source)
@@ -64,7 +64,7 @@ def list_archive(source: Location, dest: Location, settings: Settings) -> Archiv
 
 
 def discover(archive: Archive, index: Index, settings: Settings) -> Backlog:
-    """Sort the archive's slides by what they need. Writes nothing."""
+    """Sort the archive's slides by what they need, without writing anything."""
     _require_same_kind([slide for slide in archive.slides if slide.id not in index.rows], index, settings)
     sorter = _Sorter(archive, index, settings)
     sorter.leave_out_forgotten()

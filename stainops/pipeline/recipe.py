@@ -42,10 +42,10 @@ _MAX_CANDIDATES = 200
 
 
 def preflight(source: Location, dest: Location, settings: Settings) -> tuple[Archive, Manifest | None]:
-    """Check a run's settings and paths, and return the listed archive and the manifest. Writes nothing.
+    """Check a run's settings and paths, and return the listed archive and the manifest (dataset.json).
 
-    The manifest is the one that DEST has, or else a new one. It is None if the reference is still to be
-    chosen from the cohort, which needs a cluster.
+    Nothing is written. The manifest is the one that DEST has, or else a new one. It is None if the reference
+    is still to be chosen from the cohort, which needs a cluster.
     """
     _check_no_credentials(settings)
     _check_no_overlap(source, dest)
@@ -219,7 +219,7 @@ def _gives_stored_profile(name: str, recipe: Recipe, manifest: Manifest) -> bool
 
 
 def _origin(url: str) -> str:
-    """Return a file's URL and version, as `Manifest.reference_origin` holds them, or "" if it is gone."""
+    """Return a file's URL and version, as dataset.json stores them for a reference, or "" if it is gone."""
     entry = Location.parse(url).entry()
     return f"{entry.location.url} (version {entry.version})" if entry else ""
 

@@ -113,7 +113,7 @@ def compare_methods(
     log: Callable[[str], None],
     match: Match | None = None,
 ) -> list[Trial]:
-    """Return trials of the first `count` candidates that can be fitted, sorted by slide ID.
+    """Try every method on the first `count` slides that can be fitted, and return the results, sorted by ID.
 
     `log` is given a line for each slide that is fitted or left out.
     """

@@ -98,7 +98,7 @@ class ColourMap:
         return _jitter_planes(raw, self._profile.white, self._profile, self._at_slide_strengths(jitter))
 
     def _at_slide_strengths(self, jitter: Jitter) -> Jitter:
-        """Convert a jitter of concentrations at the reference's strengths to one at the slide's."""
+        """Convert a (2, 2) perturbation of normalised concentrations to one of the slide's own."""
         return jitter * self._gain / self._gain[:, None]
 
     def _raw_densities(self, raw: AnyPlanes) -> Pixel:

@@ -210,7 +210,7 @@ class Dataset:
         return content
 
     def write_file_list(self, key: str, source: SlideSource) -> None:
-        """Store a source's `file_list`, if it has one and the ledger does not already hold the same list."""
+        """Store a slide's list of patches, if it has one and the ledger does not already hold it."""
         if source.file_list and (file := self.ledger.file_list(key)).read_if_present() != source.file_list:
             file.write(source.file_list)
 

@@ -37,7 +37,7 @@ ImageName = Literal["concentrations", "normalized"]
 
 @dataclass(frozen=True, order=True)
 class Block:
-    """The square of a slide that one task writes, by its tier and its position in that tier's grid."""
+    """The square of a slide that one task writes, by its tier (a group of four levels), row and column."""
 
     tier: int
     row: int
@@ -68,7 +68,7 @@ class Layout:
 
     @property
     def top(self) -> Block:
-        """The single block of the last tier, which is written last."""
+        """The single block that holds the coarsest pyramid levels, which is written last."""
         return Block((self.levels - 1) // TIER, 0, 0)
 
     def size(self, level: int) -> tuple[int, int]:
@@ -93,7 +93,7 @@ class Layout:
         return Block(level // TIER, chunk[0] // side, chunk[1] // side)
 
     def blocks(self, tier: int) -> list[Block]:
-        """Return the blocks of a tier that have any written chunk, in row-major order."""
+        """Return the blocks of a tier (a group of four levels) that have any written chunk, row by row."""
         return [
             Block(tier, row, column) for row, column in np.argwhere(self.kept_at(TIER * (tier + 1))).tolist()
         ]
@@ -109,7 +109,7 @@ class Layout:
         return [(top + row, left + column) for row, column in inside.tolist()]
 
     def children(self, block: Block) -> list[Block]:
-        """Return the blocks of the previous tier, each of which gives one coarse chunk to `block`."""
+        """Return the blocks of the four next finer levels, each of which shrinks to one chunk of `block`."""
         cells = self.chunks(block, TIER * block.tier) if block.tier else []
         return [Block(block.tier - 1, *cell) for cell in cells]
 
@@ -118,7 +118,7 @@ class Layout:
         return [block for tier in range(self.top.tier + 1) for block in self.blocks(tier)]
 
     def shards(self) -> list[tuple[Block, int]]:
-        """Return the (block, level) of every shard that is written, finest tier first."""
+        """Return the (block, level) of every shard that is written, the blocks of finer levels first."""
         return [(block, level) for block in self.all_blocks() for level in self.levels_of(block)]
 
     def box(self, level: int, chunk: Cell, chunks: int = 1) -> Box:

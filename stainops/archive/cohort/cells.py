@@ -20,7 +20,7 @@ _SPLITS = {
     **dict.fromkeys(("test", "testing", "holdout", "hold-out"), "test"),
 }
 Use = Literal["name", "label", "target", "other"]
-"""The way in which a cell is used. "name" covers every column with a role, except the label."""
+"""The way in which a cell is used. "name" covers every recognised column, except the label."""
 
 # This is every way in which a cell can say that it has no value, with the uses in which it means that.
 # The spellings in brackets are those of GDC, TCGA and cBioPortal. As a label, "unknown" may be a class.
@@ -67,7 +67,7 @@ def is_blank(value: str, use: Use) -> bool:
 
 
 def name(cell: object, column: str) -> str | None:
-    """Return the text of a cell in a column that has a role, or None if it is blank.
+    """Return the text of a cell in a recognised column, such as the patient, or None if it is blank.
 
     Raises `SetupError` for a formula error, a control character, or an ID that a spreadsheet has turned into
     a date or a rounded number.
@@ -89,7 +89,7 @@ def name(cell: object, column: str) -> str | None:
 
 
 def other(cell: object) -> str | None:
-    """Return the text of a cell in a column with no role, or None if it is blank or a formula error."""
+    """Return the text of a cell in an unrecognised column, or None if it is blank or a formula error."""
     if isinstance(cell, datetime.datetime) and cell.time() == datetime.time() and not cell.tzinfo:
         cell = cell.date()
     value = text(cell)

@@ -33,9 +33,9 @@ class Description(Frozen):
     table_mpp: float | None = None
     """The scale in µm per pixel that a table gives, which overrides the file's own."""
     columns: dict[str, str] = {}
-    """The cells of the cohort table's columns that have no role, by heading."""
+    """The cells of the cohort table's columns that stainops does not interpret, by heading."""
     from_table: list[str] = []
-    """The names of the facts that came from a table. They are kept until a table changes them."""
+    """The fields, such as the centre, that came from a table. They are kept until a table changes them."""
     decision: Decision | None = None
     """A reviewer's decision to keep or exclude the slide."""
     note: str | None = None
@@ -71,7 +71,7 @@ def describe(
 def facts_from_tables(
     tables: Sequence[CohortTable], known: Mapping[str, str], patients: Mapping[str, str | None]
 ) -> dict[str, Facts]:
-    """Return the facts that the tables give for each slide that they name, by slide ID.
+    """Return the values that the tables give for each slide that they name, by slide ID.
 
     `known` maps every ID that a slide of this SOURCE has had to its present ID, whether or not its file still
     exists. `patients` has the patient of each slide, as far as it is known without these tables. In the
@@ -94,7 +94,7 @@ def facts_from_tables(
 
 
 def _merge(path_facts: Facts, table_facts: Facts, earlier: Description | None) -> Description:
-    """Merge facts from the path, from earlier tables and from the present tables, the last winning.
+    """Merge a slide's values from its path, earlier tables and the present tables, the last winning.
 
     An empty cell in a present table clears the value that an earlier table gave.
     """
@@ -209,9 +209,9 @@ def _unique_spellings(values: Iterable[str]) -> dict[str, str]:
 
 
 def _combine_rows(joined: Sequence[tuple[CohortTable, _RowsBySlide]]) -> dict[str, Facts]:
-    """Combine each slide's rows from all tables into one set of facts.
+    """Combine each slide's rows from all tables into one set of values.
 
-    Rows that disagree on a column with a role raise `SetupError`. Any other column, such as a patient's
+    Rows that disagree on a recognised column raise `SetupError`. Any other column, such as a patient's
     treatments, may differ between rows, and is then left empty.
     """
     by_slide: dict[str, dict[str, _Cell | None]] = defaultdict(dict)
@@ -244,12 +244,12 @@ def _combine_rows(joined: Sequence[tuple[CohortTable, _RowsBySlide]]) -> dict[st
 
 
 def _has_values(table: CohortTable, fact: str) -> bool:
-    """Return whether any row of the table gives a value for this fact."""
+    """Return whether any row of the table gives a value for this field, such as the centre."""
     return fact in table.varying or any(getattr(row, fact) for row in table.rows)
 
 
 def _require_agreement(slide_id: str, fact: str, first: _Cell, second: _Cell) -> None:
-    """Raise if two rows give a slide different values for one fact."""
+    """Raise if two rows give a slide different values for one field, such as the centre."""
     if first.value == second.value:
         return
     places = f"line {first.line} of {first.table} and line {second.line} of {second.table}"

@@ -20,9 +20,9 @@ HEADINGS = {
     "stain": ("stain", "staining"),
     "split": ("split",),
 }  # fmt: skip
-"""The accepted headings of each column that has a role, best first."""
+"""The accepted headings of each column that stainops interprets, best first."""
 FACTS = ("centre", "patient", "label", "mpp", "stain", "split")
-"""The columns with a role that describe a slide, as opposed to naming it."""
+"""The recognised columns that describe a slide, as opposed to naming it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class CohortRow:
     stain: str | None = None
     split: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
-    """The cells of the columns that have no role, by heading."""
+    """The cells of the columns that stainops does not interpret, by heading."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class CohortTable:
     name: str = "the cohort table"
     """The name by which messages refer to the table."""
     varying: frozenset[str] = frozenset()
-    """The facts and columns that differ between the patches of a slide, and so are empty in its row."""
+    """The columns whose values differ between the patches of a slide, and so are empty in its row."""
 
 
 def read_tables(urls: Sequence[str]) -> list[CohortTable]:

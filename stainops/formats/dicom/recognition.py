@@ -21,7 +21,7 @@ def read_header(file: HeaderFile) -> Dataset:
 
 
 def identify(file: HeaderFile) -> FormatInfo | None:
-    """Return the kind and series of a DICOM file, or None for a DICOMDIR.
+    """Return the format and series of a DICOM file, or None for a DICOMDIR.
 
     A damaged file is returned as a slide with no series, so that it is reported when it is opened.
     """
@@ -33,7 +33,7 @@ def identify(file: HeaderFile) -> FormatInfo | None:
 
 
 def identity_of(header: Dataset) -> FormatInfo | None:
-    """Return the kind and series of a DICOM file from its header, or None for a DICOMDIR."""
+    """Return the format and series of a DICOM file from its header, or None for a DICOMDIR."""
     kind = header.file_meta.get("MediaStorageSOPClassUID") or header.SOPClassUID
     if kind == uid.MediaStorageDirectoryStorage:
         return None

@@ -200,10 +200,10 @@ def _cell_side(rgb: RGB, mpp: float | None, downsample: float) -> int:
 
 
 def _find_marks(hue: Hue, off_colour: Mask, specks: Mask, tissue: Mask) -> Mask:
-    """Return a mask of the unbroken areas of something other than the two stains.
+    """Return a mask of marks: unbroken areas, such as pen strokes, that have the colour of neither stain.
 
-    `off_colour` masks the suspect cells, which count in a long mark. `specks` masks the surer ones, which
-    also count in a short one.
+    `off_colour` masks the places of suspect colour, which count only in a long mark. `specks` masks the surer
+    ones, which also count in a short one.
     """
     marks = opening(specks, 3) | long_parts(opening(off_colour, 1), _MARK_CELLS)
     if tissue.sum() < _MARK_CELLS**2:

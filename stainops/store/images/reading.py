@@ -238,7 +238,7 @@ def _paste_chunk(chunk: Planes, cell: Cell, planes: Planes, box: Box) -> None:
 
 
 def _row_runs(cells: Sequence[Cell]) -> list[list[Cell]]:
-    """Group cells into runs of neighbours along a row, so that each run can be read as one box."""
+    """Group (row, column) positions into runs along a row, so that each run can be read as one rectangle."""
     runs: list[list[Cell]] = []
     for row, column in cells:
         if not runs or runs[-1][-1] != (row, column - 1):
