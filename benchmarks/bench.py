@@ -44,7 +44,7 @@ class Bench:
         """CPU ms, start-up apart."""
         return 1000 * (cost.cpu - self.start_up(WORKERS).cpu) / megapixels
 
-    def with_table_facts(self, cost: Cost, megapixels: float) -> str:
+    def described(self, cost: Cost, megapixels: float) -> str:
         return (
             f"{self.per_megapixel(cost, megapixels):.1f} CPU ms/Mpx, "
             f"{cost.wall - self.start_up(WORKERS).wall:.1f} s, "

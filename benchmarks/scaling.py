@@ -20,7 +20,7 @@ def growth(bench: Bench) -> None:
     for gigapixels, side in SIDES.items():
         path, megapixels = bench.slide(side)
         for outputs in OUTPUTS:
-            show(f"{gigapixels} Gpx, {outputs}", bench.with_table_facts(bench.run(path, outputs), megapixels))
+            show(f"{gigapixels} Gpx, {outputs}", bench.described(bench.run(path, outputs), megapixels))
 
 
 def workers(bench: Bench) -> None:

@@ -54,7 +54,7 @@ def speed(bench: Bench) -> None:
     for name, cost, size in (("default", default, _bytes(bench.dest)), ("tiff", tiff, tiff_bytes)):
         show(
             name,
-            f"{bench.with_table_facts(cost, megapixels)}, DEST {size / path.stat().st_size:.2f} × the source",
+            f"{bench.described(cost, megapixels)}, DEST {size / path.stat().st_size:.2f} × the source",
         )
 
 
@@ -111,7 +111,7 @@ def sparse(bench: Bench) -> None:
     path, megapixels = bench.slide(100_000, 0.02)
     for outputs in OUTPUTS:
         cost = bench.run(path, outputs)
-        show(outputs, f"{bench.with_table_facts(cost, megapixels)}, DEST {_bytes(bench.dest) / 1e6:,.0f} MB")
+        show(outputs, f"{bench.described(cost, megapixels)}, DEST {_bytes(bench.dest) / 1e6:,.0f} MB")
 
 
 def _bytes(folder: Path) -> int:

@@ -68,9 +68,8 @@ class Bag:
         import h5py
 
         header = HeaderFile(entry)
-        header.read_at(
-            0, _HEADER_BYTES
-        )  # This is fetched first, as h5py lets only one thread read at a time.
+        # The header is fetched first, because h5py lets only one thread read at a time.
+        header.read_at(0, _HEADER_BYTES)
         try:
             with h5py.File(header) as file:
                 features = file[_FEATURES_DATASET[layout]]
