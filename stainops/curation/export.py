@@ -142,9 +142,8 @@ def _write_block(slide: SlidePixels, writer: TiffWriter, block: Block, pool: Exe
     """Write a block of the pyramid after the finer blocks beneath it, and return its downsampled chunk."""
     layout = slide.layout
     cells = layout.chunks(block, layout.levels_of(block).start)
-    map_blocks = (
-        pool.map if block.tier == 1 else map
-    )  # Only the finest blocks take long enough to need threads.
+    # Only the finest blocks take long enough to need threads.
+    map_blocks = pool.map if block.tier == 1 else map
     children = map_blocks(lambda child: _write_block(slide, writer, child, pool), layout.children(block))
     chunks = zip(cells, children, strict=True) if block.tier else _read_chunks(slide, cells)
     files, coarse = encode_chunks([writer], block, chunks)
