@@ -82,6 +82,7 @@ def idle(bench: Bench) -> None:
         for slide in list_slides(source, exclude=None, header_cache={}):
             place = {"slide_id": slide.id, "source": slide.url, "source_version": slide.version}
             unique = {"source_placement": slide.placement, "source_digest": slide.id, "glass": None}
+            unique |= {"source_key": slide.id}
             index.put(slide.id, row.replace(**place, **unique))
         index.save()
         index.end()

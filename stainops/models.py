@@ -1,7 +1,8 @@
 """The base classes and field types of the package's pydantic models."""
 
 import os
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Self, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
@@ -44,6 +45,21 @@ def describe_invalid(error: ValidationError) -> str:
         ": ".join([*map(str, fault["loc"][:1]), fault["msg"].removeprefix("Value error, ")])
         for fault in error.errors()
     )
+
+
+def as_command_line(options: Mapping[str, Any]) -> str:
+    """Return options as a user would type them in a shell. Those that are None or False are left out."""
+    words = []
+    for name, value in options.items():
+        option = f"--{name.replace('_', '-')}"
+        if isinstance(value, dict):
+            value = [f"{old}={new}" for old, new in value.items()]
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if item is True:
+                words.append(option)
+            elif item is not None and item is not False:
+                words += [option, f"{item:g}" if isinstance(item, float) else str(item)]
+    return shlex.join(words)
 
 
 def _as_text(value: Any) -> Any:

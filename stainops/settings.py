@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from stainops.models import Options, Texts
 
+BUILT_IN = "built-in"
 LEDGER_FOLDER = "ledger"  # The listing of SOURCE also recognises a nested dataset by this folder.
 FINEST_MPP, COARSEST_MPP = 0.05, 64.0  # the allowed µm per pixel of any slide, image or tile
 
@@ -65,13 +66,15 @@ class _FittingAndTarget(Fitting):
     """The fields that `Recipe` and `Settings` share: fitting, the reference and the output resolution."""
 
     reference: str | None = Field(
-        None, description='The slide, image or JSON profile to normalise to, or "cohort". Default: built in.'
+        None,
+        description='The slide, image or JSON profile to normalise to, "cohort" or "built-in". '
+        "Default: as in DEST, or built-in.",
     )
     mpp: float | None = Field(
         None,
         ge=FINEST_MPP,
         le=COARSEST_MPP,
-        description="Output resolution in µm per pixel. Default: as scanned.",
+        description="Output resolution in µm per pixel. Default: as in DEST, or as scanned.",
     )
 
 
@@ -105,10 +108,16 @@ class Settings(Computing, _FittingAndTarget):
     delete_outputs: bool = Field(False, description="Delete the stored pixels that --outputs leaves out.")
     centre_from: str | None = Field(
         None,
-        description="How to find a slide's centre: folder, tcga, or a regex with a group named centre. "
-        "Default: the first folder under SOURCE, except in GDC downloads and Camelyon17.",
+        description="How to find a slide's centre: folder, tcga, a regex with a group named centre, or auto, "
+        "which is the first folder except in GDC downloads and Camelyon17. Default: as before, or auto.",
     )
     table: Texts = Field((), description="A cohort or clinical table. May be repeated.")
+    keep_columns: Texts = Field(
+        (),
+        title="HEADINGS",
+        description="The tables' other columns to copy into DEST: headings or globs with commas between, "
+        "or none. Default: as before, or none.",
+    )
     patches: str | None = Field(
         None,
         title="TABLE",
@@ -118,6 +127,14 @@ class Settings(Computing, _FittingAndTarget):
         False, description="Treat images of 512 px or less as slides, not patches. Later runs do so too."
     )
     accept: Texts = Field((), description="Never reject slides whose ID matches this glob.")
+    redo: Texts = Field(
+        (), title="GLOB", description="Fit and write again the slides whose ID matches this glob."
+    )
+    like: str | None = Field(
+        None,
+        title="OTHER",
+        description="Start DEST with the options, facts, decisions and splits of this dataset.",
+    )
     moved_from: str | None = Field(None, description="The previous path or URL of SOURCE, if it moved.")
 
     @model_validator(mode="after")
@@ -134,9 +151,10 @@ class Settings(Computing, _FittingAndTarget):
         return self
 
     def recipe(self, earlier: Recipe | None = None) -> Recipe:
-        """Return the recipe that these settings ask for.
-
-        If the match or the outputs are not set, they come from `earlier`, the dataset's existing recipe.
-        """
-        inherited = earlier.model_dump(include={"match", "outputs"}) if earlier else {}
-        return Recipe(**inherited | self.model_dump(include=set(Recipe.model_fields), exclude_none=True))
+        """Return the recipe that these settings ask for. What they leave unset comes from `earlier`."""
+        given = self.model_dump(include=set(Recipe.model_fields), exclude_unset=True, exclude_none=True)
+        fields = earlier.model_dump() if earlier else {}
+        for name in settings_ignored_by(given["method"]) if "method" in given else ():
+            fields.pop(name, None)
+        recipe = Recipe.checked(**fields | given)
+        return recipe.replace(reference=None) if recipe.reference == BUILT_IN else recipe

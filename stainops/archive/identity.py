@@ -5,6 +5,7 @@ names and location, and is the base of every stored record.
 """
 
 import hashlib
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
@@ -19,6 +20,7 @@ from stainops.storage import Entry, Location
 
 _SAMPLES, _SAMPLE_BYTES = 8, 4096
 _READ_BYTES = 16 << 20
+SUPERSEDED_SUFFIX = re.compile(r"~[0-9a-f]{6}$")
 
 
 class Content(Frozen):
@@ -67,6 +69,12 @@ class Identity(Content):
     """The slide's path under SOURCE."""
     key: str
     """The identifier that survives renames and moves, and changes when the pixels do."""
+    source_key: str
+    """The identifier of the source file, under which statements are stored. It also survives a new fit."""
+    rescanned: tuple[str, ...] = ()
+    """The source keys of the earlier scans of this tissue that the file has replaced, oldest first."""
+    superseded: bool = False
+    """Whether another slide has taken over this one's file name or patches."""
     former_ids: tuple[str, ...] = ()
     """The IDs that the slide had before it was renamed."""
     source: str
@@ -77,6 +85,20 @@ class Identity(Content):
     """The files' size and ETag or modification time. If it changes, the content is checked again."""
     source_placement: str | None = None
     """A digest of the files' names and local ctimes. If it changes, the content is checked again."""
+
+    @property
+    def path(self) -> str:
+        """The slide's path under SOURCE. It is the ID, without the suffix that a superseded slide gets."""
+        return SUPERSEDED_SUFFIX.sub("", self.slide_id) if self.superseded else self.slide_id
+
+    @property
+    def root(self) -> str:
+        """The URL of the SOURCE that the slide was listed under."""
+        return self.source.removesuffix(self.path)
+
+    def as_superseded(self) -> Self:
+        """Return this slide under the ID that it gets if other tissue arrives under its name."""
+        return self.replace(slide_id=f"{self.slide_id}~{digest(self.key)[:6]}", superseded=True)
 
     def is_on(self, endpoint: str | None) -> bool:
         """Return whether the source may be on this endpoint.

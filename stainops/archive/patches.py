@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,15 @@ import pyarrow.compute as pc
 
 from stainops.archive.cohort import cells
 from stainops.archive.cohort.spreadsheet import Line, Spreadsheet, on_line, open_spreadsheet
-from stainops.archive.cohort.table import FACTS, HEADINGS, CohortRow, CohortTable, cohort_row
+from stainops.archive.cohort.table import (
+    FACTS,
+    HEADINGS,
+    OTHER_COLUMN_PREFIX,
+    CohortRow,
+    CohortTable,
+    cohort_row,
+    headings_of,
+)
 from stainops.archive.identity import Content, sample_digest
 from stainops.archive.names import escape_path, path_fault
 from stainops.archive.sources import SlideSource
@@ -43,8 +51,6 @@ from stainops.storage.parquet import open_parquet, parquet_bytes
 T = TypeVar("T")
 R = TypeVar("R")
 
-OTHER_COLUMN_PREFIX = "table:"
-"""The prefix of the columns in a slide's list of patches that are copied from the table's other columns."""
 _MAX_FILE_BYTES = 64 << 20
 
 _LISTING = pa.schema({"nfc": pa.string(), "patch": pa.string(), "bytes": pa.int64(), "version": pa.string()})
@@ -79,6 +85,8 @@ class PatchTable:
     """A row for each patch, with its `line`, `slide`, `patch`, `label` and other columns."""
     slides: CohortTable
     """A row for each slide, with the values that all of its patches share."""
+    public_columns: tuple[str, ...] = ()
+    """The columns that are always copied, because they belong to a public data set and name nobody."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +121,22 @@ class PatchSource(SlideSource):
     def facts(self) -> pa.Table:
         """Return the columns that can change while the pixels stay: paths, labels and other cells."""
         return self._table().drop_columns(["bytes", "version"])
+
+    def paths(self) -> list[str]:
+        return self._files()["patch"].to_pylist()
+
+    def other_columns(self) -> list[str]:
+        """Return the headings of the columns that have no role."""
+        names = open_parquet(self.file_list or b"").schema_arrow.names
+        return [
+            name.removeprefix(OTHER_COLUMN_PREFIX) for name in names if name.startswith(OTHER_COLUMN_PREFIX)
+        ]
+
+    def keeping(self, keeps: Callable[[str], bool]) -> Self:
+        unwanted = [OTHER_COLUMN_PREFIX + heading for heading in self.other_columns() if not keeps(heading)]
+        return (
+            replace(self, file_list=parquet_bytes(self._table().drop_columns(unwanted))) if unwanted else self
+        )
 
     def facts_digest(self) -> str:
         return _table_digest(self.facts())
@@ -170,7 +194,7 @@ def read_patch_table(location: Location, source: Location) -> PatchTable:
     Lines are read in batches and kept as Arrow columns, because there may be millions.
     """
     with open_spreadsheet(location, "table of patches", _HEADINGS, keys=("patch", "slide")) as sheet:
-        if "patch" not in sheet.known and _WILDS_COLUMNS.issubset(sheet.others):
+        if is_wilds := "patch" not in sheet.known and _WILDS_COLUMNS.issubset(sheet.others):
             sheet = _from_wilds(sheet)
         if lacking := [column for column in ("patch", "slide") if column not in sheet.known]:
             raise SetupError(
@@ -190,7 +214,8 @@ def read_patch_table(location: Location, source: Location) -> PatchTable:
             for name in headings
             if patches[OTHER_COLUMN_PREFIX + name].null_count == len(patches)
         ]
-        return PatchTable(patches.drop_columns(empty), slides.table(sheet))
+        public = ("node", "x_coord", "y_coord", "wilds_slide", "wilds_split") if is_wilds else ()
+        return PatchTable(patches.drop_columns(empty), slides.table(sheet), public)
 
 
 def list_patches(source: Location, patches: pa.Table) -> list[SlideSource]:
@@ -252,7 +277,8 @@ class _SlideRows:
         _require_one_split_per_patient(rows)
         for title in sheet.unread_sheets:
             notify(f"the sheet {title!r} of {name} is not read")
-        if sheet.known.get("split") in self._varying.union(*(row.columns for row in rows)):
+        has_splits = sheet.known.get("split") not in self._varying.union(*(row.columns for row in rows))
+        if not has_splits:
             if any(row.split for row in rows):
                 raise SetupError(
                     "its split column holds other values besides train, val or test; "
@@ -260,9 +286,11 @@ class _SlideRows:
                 )
             notify(
                 f"the split column of {name} does not hold train, val or test; "
-                "it is kept like any other column, and does not set the splits"
+                "it is treated like any other column, and does not set the splits"
             )
-        return CohortTable(rows, False, name, frozenset(self._varying))
+        return CohortTable(
+            rows, False, name, headings_of(sheet, has_splits=has_splits), frozenset(self._varying)
+        )
 
 
 def _require_one_split_per_patient(slides: Iterable[CohortRow]) -> None:

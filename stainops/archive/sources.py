@@ -4,7 +4,9 @@ Whole-slide files and pre-cut patches are both a `SlideSource`, so the rest of s
 open a slide without knowing which it has. `patches.PatchSource` overrides what differs for patches.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 from stainops.archive.identity import Content
 from stainops.archive.names import escape_undecodable
@@ -57,6 +59,10 @@ class SlideSource:
     def placement(self) -> str | None:
         """A digest that changes when a file is renamed, or is replaced by another of the same version."""
         return digest(" ".join(sorted(f"{file.location.name} {file.ctime}" for file in self.files)))
+
+    def keeping(self, keeps: Callable[[str], bool]) -> Self:
+        """Return this source without the columns of its list of patches whose headings `keeps` refuses."""
+        return self
 
     def facts_digest(self) -> str | None:
         """Return a digest of the labels and other cells of the slide's patches, or None if it has none."""

@@ -27,14 +27,21 @@ class ListingMatch:
     """The reason why a slide cannot be processed, for each that cannot."""
     left_behind: list[str] = field(default_factory=list)
     """The IDs of slides that are not listed, because they left the archive before it moved to SOURCE."""
+    moved_copies: dict[str, str] = field(default_factory=dict)
+    """The ID of the original of each duplicate that is now the only file with their content."""
 
 
 def match_listing(
-    slides: Sequence[SlideSource], known: Mapping[str, Identity], source: Location, moved_from: str | None
+    slides: Sequence[SlideSource],
+    known: Mapping[str, Identity],
+    source: Location,
+    moved_from: str | None,
+    originals: Mapping[str, str],
 ) -> ListingMatch:
     """Match the listed slides to the `known` slides of a dataset, which are keyed by ID.
 
     A file is read only if it has changed since the dataset saw it, and has the size of an unmatched slide.
+    `originals` maps the ID of each known duplicate to that of its original.
     """
     matched = ListingMatch(faults={slide.id: slide.fault for slide in slides if slide.fault})
     valid = [slide for slide in slides if not slide.fault]
@@ -60,9 +67,27 @@ def match_listing(
     unmatched = [slide for slide in read if slide.id not in matched.dataset_ids]
     matched.dataset_ids |= _find_renames(unmatched, matched.contents, candidates, source, moved_from)
     _refuse_taken_ids(matched, valid, missing, moved_from)
+    _follow_copies(matched, known, originals, source, moved_from)
     if slides and slides[0].location != source:  # A SOURCE that is a single file cannot be a moved archive.
         matched.left_behind = _find_left_behind(matched, known, source, moved_from)
     return matched
+
+
+def _follow_copies(
+    matched: ListingMatch,
+    known: Mapping[str, Identity],
+    originals: Mapping[str, str],
+    source: Location,
+    moved_from: str | None,
+) -> None:
+    """Match the file of a duplicate to its original if that has left, as copying and deleting is a move."""
+    present = {*matched.dataset_ids.values(), *matched.faults}
+    for copy, original in originals.items():
+        is_listed = matched.dataset_ids.get(copy) == copy
+        if is_listed and original not in present and _has_left(known[original], source, moved_from):
+            matched.dataset_ids[copy] = matched.moved_copies[copy] = original
+            matched.contents[copy] = Content.part_of(known[copy])
+            present.add(original)
 
 
 def _find_left_behind(
@@ -191,7 +216,7 @@ def _taken_id_fault(owner: Identity, newcomer: SlideSource) -> str:
 
 def _source_root(known: Identity) -> tuple[str, str | None]:
     """Return the URL and endpoint of the SOURCE that a slide was listed under."""
-    return known.source.removesuffix(known.slide_id), known.source_endpoint
+    return known.root, known.source_endpoint
 
 
 def _file_name(slide_id: str) -> str:

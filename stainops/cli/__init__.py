@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from stainops.cli import stains, training
-from stainops.cli.curation import forget, masks, report, review, status, verify
+from stainops.cli.curation import after_interrupted_forget, forget, masks, report, review, status, verify
 from stainops.cli.run import demo, run, serve
 from stainops.cli.terminal import complain
 from stainops.errors import SetupError, StainopsError
@@ -23,6 +23,9 @@ _START_UP_SECONDS = 5.0
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
+
+# These commands finish an interrupted `forget` by themselves, or have no dataset.
+_UNWRAPPED = (demo, run, serve, forget, review, stains.fit, stains.compare)
 
 for command in (
     demo,
@@ -41,7 +44,7 @@ for command in (
     stains.fit,
     stains.compare,
 ):
-    app.command()(command)
+    app.command()(command if command in _UNWRAPPED else after_interrupted_forget(command))
 
 
 @app.callback(invoke_without_command=True)

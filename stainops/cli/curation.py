@@ -4,16 +4,18 @@
 person, and `forget` deletes slides.
 """
 
+import functools
 import json
 import sys
 from collections import Counter
-from typing import Annotated
+from contextlib import suppress
+from typing import Annotated, Any
 
 import typer
 
-from stainops.cli.options import Dest
+from stainops.cli.options import Command, Dest
 from stainops.cli.terminal import complain, say, show_table
-from stainops.errors import SetupError, StainopsError
+from stainops.errors import SetupError, StainopsError, StorageError
 
 
 def status(dest: Dest, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
@@ -140,7 +142,9 @@ def forget(
     slide: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="A glob of slide IDs or names. May be repeated.")
     ] = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Do not ask for confirmation. Scripts must give this.")
+    ] = False,
 ) -> None:
     """Delete every trace of a patient or of slides from a dataset, and keep later runs from adding them."""
     from stainops.curation.forget import NOT_DELETED_MESSAGE, forget, plan_deletion
@@ -148,14 +152,50 @@ def forget(
 
     if not (patient or slide):
         raise SetupError("say what to forget, with --patient ID or --slide GLOB")
-    with edit_dataset(dest) as editor:
-        erasure = plan_deletion(editor.index, patient or [], slide or [])
-        lines = dict.fromkeys((row.slide_id, row.patient or "") for row in erasure.slides)
-        show_table("To delete", ["slide", "patient"], lines, text_columns=2)
-        say("This includes their images, pictures, decisions, splits, tiles in every index, and features.")
-        if sys.stdin.isatty() and not yes and not typer.confirm("Delete them permanently?", err=True):
+    with edit_dataset(dest) as index:
+        plan = plan_deletion(index, patient or [], slide or [])
+        lines = dict.fromkeys((row.slide_id, row.patient or "") for row in plan.slides)
+        if lines:
+            show_table("To delete", ["slide", "patient"], lines, text_columns=2)
+            say(
+                "This includes their images, pictures, decisions, splits, tiles in every index, and features."
+            )
+        if not (yes or sys.stdin.isatty()):
+            raise SetupError("there is no terminal to confirm on; give --yes. Nothing is deleted")
+        if not (yes or typer.confirm("Delete permanently?", err=True)):
             raise StainopsError("nothing was deleted")
-        forget(editor.index, erasure)
-    say(f"{len({name for name, _ in lines})} slides are forgotten. {NOT_DELETED_MESSAGE}")
-    for slide_id in erasure.rescans_kept:
+        forget(index, plan)
+    count = len({name for name, _ in lines})
+    say(
+        f"{f'{count} slides are forgotten' if count else 'No slide of theirs is left'}. {NOT_DELETED_MESSAGE}"
+    )
+    for slide_id in plan.rescans_kept:
         complain(f"{slide_id} was kept, but may be a rescan of a deleted slide; if so, forget it too")
+
+
+def after_interrupted_forget(command: Command) -> Command:
+    """Return a command on DEST that first finishes any `stainops forget` that was killed there."""
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        from stainops.storage import Location
+        from stainops.store.memory.forgotten import Forgotten
+
+        with suppress(StorageError):  # The command itself reports a dataset that cannot be read.
+            if Forgotten.read(Location.parse(values["dest"], "dest")).unfinished:
+                _finish_forget(values["dest"])
+        command(**values)
+
+    return wrapper
+
+
+def _finish_forget(dest: str) -> None:
+    from stainops.pipeline.updates import edit_dataset
+
+    try:
+        with edit_dataset(dest):
+            complain("An interrupted `stainops forget` is finished first.")
+    except StainopsError as error:
+        complain(
+            f"An interrupted `stainops forget` could not be finished, though its slides are hidden: {error}"
+        )

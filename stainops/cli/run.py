@@ -84,6 +84,8 @@ def _run(source: str, dest: str, settings: Settings) -> None:
 
     with run_progress() as watch, Run(source, dest, settings) as current:
         current.discover()
+        if sys.stderr.isatty():  # Elsewhere, the log has this line.
+            complain(f"Options in force: {current.options_in_force}")
         current.process(watch)
         summary = current.summarize()
     if summary.centres:
@@ -105,7 +107,7 @@ def _print_forecast(source: str, dest: str, settings: Settings) -> None:
     from stainops.pipeline.forecast import forecast
 
     result = forecast(source, dest, settings)
-    for notice in result.notices:
+    for notice in (f"Options in force: {result.options}", *result.notices):
         complain(notice)
     figures = {
         "slides listed": f"{result.listed:,}",

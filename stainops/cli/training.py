@@ -7,6 +7,7 @@ import typer
 from stainops.cli.options import Dest, with_settings
 from stainops.cli.terminal import complain, progress_bar, say, show_table
 from stainops.features.options import AuditOptions, EmbedOptions
+from stainops.models import as_command_line
 from stainops.tiles.options import TileOptions
 
 
@@ -19,6 +20,7 @@ def tiles(dest: Dest, settings: TileOptions) -> None:
     with progress_bar("slides indexed") as progress:
         result = write_tiles(dest, progress=progress, **settings.model_dump(exclude_unset=True))
 
+    complain(f"Options in force: {result.options}")
     used = [split for split in (*SPLITS, None) if any(split == key[0] for key in result.tiles)]
     labels = sorted({label for _, label in result.tiles}, key=lambda label: (label is None, label))
     counts = ([label or "(none)", *(f"{result.tiles[split, label]:,}" for split in used)] for label in labels)
@@ -37,6 +39,10 @@ def embed(dest: Dest, settings: EmbedOptions) -> None:
     """Write an encoder's features of every indexed tile, as one h5 file for each slide."""
     from stainops.features.embed import embed
 
+    complain(
+        "Options in force: "
+        f"{as_command_line(settings.model_dump(include={'encoder', 'index', 'pixels', 'layout'}))}"
+    )
     with progress_bar("tiles encoded") as progress:
         result = embed(dest, progress=progress, **dict(settings))
     for slide_id, reason in result.failures.items():

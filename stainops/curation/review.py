@@ -16,18 +16,18 @@ from typing import NamedTuple, Self
 import shapely
 
 from stainops.archive.cohort import cells
-from stainops.archive.cohort.description import Decision, Description
 from stainops.archive.cohort.spreadsheet import Line, on_line, open_spreadsheet
 from stainops.archive.cohort.table import HEADINGS
 from stainops.archive.names import find_annotation_files, match_finished, resolve_names
 from stainops.errors import DamagedError, RejectedError, SetupError, StainopsError, quote_first
-from stainops.pipeline.backlog import OVERRULED
 from stainops.pipeline.updates import edit_dataset
 from stainops.slides.annotations import IGNORE, Outlines, read_annotations
 from stainops.storage import Entry, Location
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
 from stainops.store.masks import read_masks, read_outlines, store_outlines
+from stainops.store.memory.statements import SlideStatements
+from stainops.store.records import OVERRULED, Decision
 from stainops.store.tables import SlideRow
 
 _DECISION_MESSAGES = {"keep": "kept", "exclude": "excluded", None: "decision withdrawn"}
@@ -64,30 +64,31 @@ class Review:
 
 def review(dest: str, table: str | None = None, masks: str | None = None) -> Review:
     """Apply a table of decisions, a folder of edited masks, or both, or raise `SetupError`."""
-    with edit_dataset(dest) as editor:
-        dataset, before = editor.index.dataset, editor.index.sorted_rows()
+    with edit_dataset(dest) as index:
+        dataset, before = index.dataset, index.sorted_rows()
         rows = {row.slide_id: row for row in before}
         decisions = _read_decisions(Location.parse(table), before) if table is not None else {}
         drawings = dict(_read_edited_masks(dataset, Location.parse(masks), rows)) if masks is not None else {}
 
         today = datetime.now(UTC).date().isoformat()
-        descriptions = {i: decision.apply(rows[i].description, today) for i, decision in decisions.items()}
-        for i, outlines in drawings.items():
-            description = descriptions.get(i, rows[i].description)
-            descriptions[i] = description.replace(outlines=store_outlines(dataset, outlines))
-        changed = {i: new for i, new in descriptions.items() if new != rows[i].description}
-        editor.describe(changed)
+        statements = index.statements.following(before).draft()
+        said = {i: statements.about(rows[i]) for i in (*decisions, *drawings)}
+        said |= {i: decision.apply(said[i], today) for i, decision in decisions.items()}
+        said |= {i: said[i].replace(outlines=store_outlines(dataset, new)) for i, new in drawings.items()}
+        changed = {i: new for i, new in said.items() if new != statements.about(rows[i])}
+        statements.slides |= {rows[i].source_key: new for i, new in changed.items()}
+        index.remember(statements)
 
-        after = editor.index.sorted_rows()
+        after = index.sorted_rows()
         for name in {row.outlines for row in before if row.outlines} - {row.outlines for row in after}:
             (dataset.ledger.outlines / name).delete()
     revisions = dataset.root.each(
         lambda row: SlideChange(
             row.slide_id, _change_text(rows[row.slide_id], row), _outcome_text(dataset, row)
         ),
-        [row for row in after if row.slide_id in changed],
+        [row for row in after if row.slide_id in changed or row.held != rows[row.slide_id].held],
     )
-    return Review(revisions, len(descriptions) - len(changed))
+    return Review(revisions, len(said) - len(changed))
 
 
 def write_masks(dataset: Dataset, folder: Location, only: str) -> Iterator[tuple[Location, str | None]]:
@@ -99,12 +100,13 @@ def write_masks(dataset: Dataset, folder: Location, only: str) -> Iterator[tuple
         raise SetupError(
             f"{folder} is inside the dataset, where only stainops may write; choose another folder"
         )
-    if not (slide_ids := match_finished(Index(dataset).sorted_rows(), only, or_file_name=True)):
+    rows = {row.slide_id: row for row in Index(dataset).sorted_rows()}
+    if not (slide_ids := match_finished(rows.values(), only, or_file_name=True)):
         raise SetupError(f"no slide that is done fits {only!r}; see `stainops status`")
     for slide_id in slide_ids:
         file = folder / f"{slide_id}.geojson"
         try:
-            is_written = file.create(_Masks.of(dataset, slide_id).geojson())
+            is_written = file.create(_Masks.of(dataset, rows[slide_id]).geojson())
             yield file, None if is_written else "another file is there, and may hold your edits"
         except StainopsError as error:
             yield file, str(error)
@@ -121,7 +123,7 @@ def _read_edited_masks(
         )
     for slide_id, file in files.items():
         try:
-            yield slide_id, _Masks.of(dataset, slide_id).apply_edits(file)
+            yield slide_id, _Masks.of(dataset, rows[slide_id]).apply_edits(file)
         except StainopsError as error:
             raise SetupError(f"the masks of {slide_id}: {error}. Nothing was changed") from None
 
@@ -133,7 +135,7 @@ def _change_text(before: SlideRow, after: SlideRow) -> str:
         changes.append(_DECISION_MESSAGES[after.decision])
     if after.outlines != before.outlines:
         changes.append("masks edited" if after.outlines else "masks withdrawn")
-    return ", ".join(changes) or "new note"
+    return ", ".join(changes) or ("new note" if after.note != before.note else "follows from another slide")
 
 
 def _outcome_text(dataset: Dataset, row: SlideRow) -> str:
@@ -173,11 +175,11 @@ class _DecisionLine:
     updates: dict[str, str | None]
     """The new `decision`, `note` or both. None clears the stored value."""
 
-    def apply(self, description: Description, today: str) -> Description:
-        """Return the updated description. A changed decision is dated, and clears the old note."""
-        if self.updates.get("decision", description.decision) == description.decision:
-            return description.replace(**self.updates)
-        return description.replace(**{"note": None} | self.updates, decided=today)
+    def apply(self, said: SlideStatements, today: str) -> SlideStatements:
+        """Return the updated statements. A changed decision is dated, and clears the old note."""
+        if self.updates.get("decision", said.decision) == said.decision:
+            return said.replace(**self.updates)
+        return said.replace(**{"note": None} | self.updates, decided=today)
 
 
 def _read_decisions(location: Location, rows: Sequence[SlideRow]) -> dict[str, _DecisionLine]:
@@ -250,9 +252,9 @@ class _Masks:
     """The outlines to edit: for each kind of mask the drawn one, or else the detected one."""
 
     @classmethod
-    def of(cls, dataset: Dataset, slide_id: str) -> Self:
+    def of(cls, dataset: Dataset, row: SlideRow) -> Self:
         """Load a slide's masks, or raise `SetupError` if it has no record or consists of patches."""
-        if (record := dataset.record(slide_id)) is None:
+        if (record := dataset.record(row.slide_id)) is None:
             raise SetupError("it has not been read yet; see `stainops status`")
         if record.patch_facts:
             raise SetupError("it is a slide of patches, which has no masks; edit the table of patches")
@@ -266,7 +268,7 @@ class _Masks:
         if record.status == "done":
             found = replace(read_masks(dataset.ledger.slide(record.key)).outlines(*size), excluded=None)
         with suppress(DamagedError):  # Damaged outlines must not keep a person from replacing them.
-            drawn = read_outlines(dataset, record.outlines)
+            drawn = read_outlines(dataset, row.outlines)
         shown = {kind: getattr(drawn, kind) or _snap_to_pixels(getattr(found, kind)) for kind in _PRECEDENCE}
         return cls(origin, shapely.box(0, 0, *size), drawn, Outlines(**shown))
 

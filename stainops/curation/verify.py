@@ -11,7 +11,7 @@ from stainops.archive.names import match_finished
 from stainops.archive.sources import SlideSource
 from stainops.errors import DamagedError, StainopsError
 from stainops.pipeline.apply import SlideWork, encode_block, read_coarse_chunks
-from stainops.pipeline.estimate import restore_ledger
+from stainops.pipeline.restore import restore_ledger
 from stainops.store.dataset import Dataset
 from stainops.store.images.moves import finish_moves
 from stainops.store.images.outputs import writers_of

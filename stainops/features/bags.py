@@ -8,6 +8,7 @@ set is a folder of the bags that one encoder made from one tile index. Its featu
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import PurePosixPath
 from typing import Any, Self
@@ -22,7 +23,7 @@ from stainops.features.encoders import Encoder, Hub, find_encoder
 from stainops.features.options import BagLayout, EncoderInput, FeatureOptions
 from stainops.formats.header_file import HeaderFile
 from stainops.models import Frozen
-from stainops.storage import PARTIAL_SUFFIX, Entry, Location, local_staging_path
+from stainops.storage import Entry, Location, is_partial, local_staging_path
 from stainops.store.records import SOFTWARE, Record
 from stainops.store.tables import SlideRow
 from stainops.tiles.index import IndexReader, index_file
@@ -87,6 +88,16 @@ class Bag:
             yield np.frombuffer(self.file.read_range(start, stop), "<f4").reshape(-1, width)
 
 
+def bag_owner(entry: Entry) -> str | None:
+    """Return the source key of the slide that a bag was made from, or None if it does not say."""
+    with suppress(ImportError, OSError):
+        import h5py
+
+        with h5py.File(HeaderFile(entry)) as file:
+            return file.attrs.get("source_key")
+    return None
+
+
 @dataclass(frozen=True)
 class Coordinates:
     """The positions of a slide's tiles, from which each layout's `coords` and attributes are derived."""
@@ -140,7 +151,7 @@ def write_bag(
     with local_staging_path(target) as path, h5py.File(path, "w", locking=False) as file:
         features = file.create_dataset(_FEATURES_DATASET[layout], (len(coords), width), "<f4")
         corners = file.create_dataset("coords", coords.shape, coords.dtype)
-        file.attrs.update(asdict(provenance))
+        file.attrs.update(asdict(provenance), source_key=coordinates.record.source_key)
         features.attrs["encoder"] = provenance.extractor
         (corners if layout == "trident" else file).attrs.update(attributes)
         corners[:], done = coords, 0
@@ -236,17 +247,15 @@ class FeatureSet:
 
     def partial_files(self) -> list[Location]:
         """Return the temporary files that killed writers have left behind."""
-        return [entry.location for entry in self._entries(PARTIAL_SUFFIX)]
+        return [entry.location for entry in self.folder.entries() if is_partial(entry.location.name)]
 
     def bags(self) -> dict[Location, Bag]:
         """Return the complete bags by file. Raise if the folder seems to belong to another program."""
-        bags = self.folder.each(lambda entry: Bag.read_at(entry, self.recipe.layout), self._entries(".h5"))
+        entries = [entry for entry in self.folder.entries() if entry.location.name.endswith(".h5")]
+        bags = self.folder.each(lambda entry: Bag.read_at(entry, self.recipe.layout), entries)
         if not (all(bags) or (self.folder / _RECIPE_FILE).entry()):
             raise SetupError(f"{self.folder} holds h5 files of another kind; give another --name")
         return {bag.file: bag for bag in bags if bag}
-
-    def _entries(self, suffix: str) -> list[Entry]:
-        return [entry for entry in self.folder.entries() if entry.location.name.endswith(suffix)]
 
 
 def feature_set_name(options: FeatureOptions) -> str:

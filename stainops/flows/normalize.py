@@ -126,18 +126,20 @@ def _run_stage(name: str, work: Callable[[], T]) -> T:
 def _update_index(dest: str, changes: TileOptions | None) -> dict[str, str]:
     """Rewrite the tile index, and return the reason for each slide that failed, by slide ID.
 
-    The index keeps its previous options except for `changes`. That includes its scale, so existing bags stay
-    valid.
+    The index keeps its options except for `changes`. It also keeps a scale that was chosen for it, so that
+    existing bags stay valid, and its tables are read again, so that new slides get their rows.
     """
     file, options = index_file(Location.parse(dest, "dest")), {}
     if file.entry():
-        if not (earlier := IndexReader(file).provenance):
+        if not (earlier := (index := IndexReader(file)).provenance):
             raise SetupError(f"{file} does not record its options; run `stainops tiles` once")
-        options = earlier.options.model_dump(exclude={"reshuffle"})
+        options = earlier.options.model_dump(include={"table"} if index.is_of_patches() else {"table", "mpp"})
     result = write_tiles(dest, **options | (changes.model_dump(exclude_unset=True) if changes else {}))
     for notice in result.notices:
         log.warning("%s", notice)
-    log.info("%d tiles of %d slides are indexed", result.tiles.total(), result.slides)
+    log.info(
+        "%d tiles of %d slides are indexed, with %s", result.tiles.total(), result.slides, result.options
+    )
     return result.failures
 
 

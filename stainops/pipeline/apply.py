@@ -12,7 +12,7 @@ from functools import lru_cache
 from stainops.archive.sources import SlideSource
 from stainops.errors import DamagedError
 from stainops.formats.slide import Slide
-from stainops.storage import PARTIAL_SUFFIX, Location
+from stainops.storage import Location, is_partial
 from stainops.store.dataset import Dataset
 from stainops.store.images.moves import commit, finish_commit
 from stainops.store.images.outputs import writers_of
@@ -68,7 +68,13 @@ def finish_slide(work: SlideWork, *children: Chunks) -> None:
         work.dataset.require_lease()
         if finish_commit(work.dataset, record):
             return
-    if (top.tier or children) and work.dataset.in_place().record(record.slide_id) == record:
+    # A slide that is redone may have this very record already, so only the end of its attempt shows a commit.
+    is_under_way = work.plan.replaces and work.dataset.ledger.plan_under_way(record.slide_id).entry()
+    if (
+        (top.tier or children)
+        and not is_under_way
+        and work.dataset.in_place().record(record.slide_id) == record
+    ):
         work.dataset.require_lease()  # An earlier try wrote the record, and died before it cleaned up.
         work.dataset.ledger.attempt(record.slide_id).delete_tree()
         return
@@ -125,7 +131,7 @@ def _require_all_blocks(work: SlideWork, writers: Sequence[Writer]) -> None:
     workspaces = {writer.workspace for writer in writers}
     present = {entry.location for workspace in workspaces for entry in workspace.entries()}
     for file in present:
-        if file.name.endswith(PARTIAL_SUFFIX):  # A killed task left this temporary file.
+        if is_partial(file.name):  # A killed task left this temporary file.
             file.delete()
     lost = {
         block

@@ -8,18 +8,17 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from stainops.archive.cohort.description import Description
+from stainops.archive.cohort.naming_rules import AUTOMATIC
 from stainops.archive.identity import Identity
 from stainops.archive.names import match_glob
 from stainops.archive.sources import SlideSource
+from stainops.digests import digest
 from stainops.notices import notify
 from stainops.settings import Output
-from stainops.slides.stain_check import is_he
-from stainops.store.records import Result
+from stainops.store.memory.forgotten import Forgotten
+from stainops.store.memory.statements import Statements
+from stainops.store.records import OVERRULED, Result
 from stainops.store.tables import SlideRow
-
-OVERRULED = "overruled"
-"""The flag of a slide whose rejection a person has overruled."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,24 +27,48 @@ class Job:
 
     slide: SlideSource
     identity: Identity
-    description: Description
     outputs: tuple[Output, ...] = ()
     arrival: int = 0
     accept: bool = False
+    known_he: bool = False
+    table_mpp: float | None = None
+    outdated_mpp: float | None = None
+    outlines: str | None = None
+    patch_facts: str | None = None
+    predecessor: SlideRow | None = None
+    """The slide whose file this one has replaced under the same name. It may be of other tissue."""
+    forgotten_tissue: tuple[str, ...] = ()
+    """The fingerprints that a new slide must not have."""
     used_keys: tuple[str, ...] = ()
     """The keys of the slides that have, or once had, this slide's name. Its new key must differ."""
     present: tuple[Output, ...] = ()
     """The outputs that the slide already has, if it is finished."""
 
+    @property
+    def affected_ids(self) -> list[str]:
+        """The slide's ID, and then the one that its predecessor's output gets if it is of other tissue."""
+        earlier = self.predecessor
+        return [
+            self.slide.id,
+            *([earlier.as_superseded().slide_id] if earlier and earlier.has_output else []),
+        ]
+
     def failure(self, reason: str) -> SlideRow:
         """Return the table row that reports this slide as failed."""
-        return SlideRow(**dict(self.identity), **dict(self.description), status="failed", reason=reason)
+        return SlideRow(
+            **dict(self.identity), fitted_version=self.identity.source_version, status="failed", reason=reason
+        )
 
 
 @dataclass
 class Backlog:
     """The slides of an archive, sorted by what a run has to do for each."""
 
+    statements: Statements
+    """The dataset's statements, with what this run's tables and options say."""
+    forgotten: Forgotten
+    centre_rule: str = AUTOMATIC
+    """The --centre-from that is in force for this SOURCE."""
     to_update: dict[str, SlideRow] = field(default_factory=dict)
     """The new rows of the slides whose pixels need no work, by their current ID in the dataset."""
     to_process: list[Job] = field(default_factory=list)
@@ -100,24 +123,31 @@ class Progress:
 Watcher = Callable[[Progress], None]
 
 
-def match_accepted(slide_ids: Collection[str], patterns: Iterable[str]) -> set[str]:
-    """Return the IDs that match any of the --accept patterns, by path or by file name."""
+def match_globs(slide_ids: Collection[str], patterns: Iterable[str]) -> set[str]:
+    """Return the IDs that match any of these patterns, by path or by file name."""
     return {
         slide_id for pattern in patterns for slide_id in match_glob(slide_ids, pattern, or_file_name=True)
     }
 
 
-def is_overruled(slide: Result, *, accept: bool) -> bool:
+def unused_key(key: str, used: Collection[str]) -> str:
+    """Return `key`, or a digest of it if it is in use."""
+    while key in used:
+        key = digest(key)
+    return key
+
+
+def is_overruled(slide: Result, job: Job) -> bool:
     """Return whether a rejected slide is to be tried again, although its source has not changed."""
     if slide.status != "rejected" or OVERRULED in slide.flags:
         return False
-    return accept or (is_he(slide.stain) and (slide.reason or "").startswith("not H&E"))
+    return job.accept or (job.known_he and (slide.reason or "").startswith("not H&E"))
 
 
 def explain_unaccepted(patterns: Iterable[str], rows: Sequence[SlideRow]) -> None:
     """Notify the user of each --accept pattern or slide that did not get into training, and say why."""
     for pattern in patterns:
-        if not (matched := match_accepted([row.slide_id for row in rows], [pattern])):
+        if not (matched := match_globs([row.slide_id for row in rows], [pattern])):
             notify(
                 f"--accept {pattern!r} fits no slide; give a slide's path under SOURCE, its name or a glob"
             )

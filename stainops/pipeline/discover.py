@@ -10,30 +10,40 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from stainops.archive.cohort.description import describe
+from stainops.archive.cohort.joining import join_tables
+from stainops.archive.cohort.naming_rules import patient_in_path
 from stainops.archive.cohort.table import CohortTable, read_tables
 from stainops.archive.identity import Content, Identity
 from stainops.archive.listing import list_slides
 from stainops.archive.patches import (
     MAX_PATCH_SIDE,
     MIN_SUSPECTED_PATCHES,
+    PatchSource,
     list_patches,
     read_patch_table,
     refuse_unlisted_patches,
 )
 from stainops.archive.sources import SlideSource
 from stainops.archive.tracing import match_listing
-from stainops.errors import SetupError, quote_first
+from stainops.digests import digest
+from stainops.errors import SetupError
 from stainops.notices import notify
-from stainops.pipeline.backlog import Backlog, Job, is_overruled, match_accepted
+from stainops.pipeline.backlog import Backlog, Job, is_overruled, match_globs, unused_key
+from stainops.pipeline.like import starting_memory
 from stainops.settings import Settings
+from stainops.slides.stain_check import is_he
 from stainops.storage import Location
 from stainops.store import upgrades
-from stainops.store.forgotten import Forgotten
 from stainops.store.index import Index
 from stainops.store.ledger import Ledger
+from stainops.store.memory.facts import OF_FORGOTTEN_PATIENT, with_facts
+from stainops.store.memory.forgotten import Forgotten
+from stainops.store.memory.statements import Statements
+from stainops.store.records import OVERRULED, Result
 from stainops.store.tables import SlideRow
+from stainops.tiles.memory import TileMemory
 
 
 @dataclass(frozen=True)
@@ -45,14 +55,19 @@ class Archive:
     tables: list[CohortTable]
     format_cache: bytes | None
     """The formats that were recognised from files' contents, as JSON, or None if DEST's copy is current."""
+    patches: str | None = None
+    """The URL of the table of patches, if SOURCE holds patches."""
+    public_columns: tuple[str, ...] = ()
+    """The columns of that table that are copied whatever --keep-columns says."""
 
 
 def list_archive(source: Location, dest: Location, settings: Settings) -> Archive:
     """List the slides and read the cohort tables, without writing anything."""
     tables = read_tables(settings.table)
     if settings.patches:
-        table = read_patch_table(Location.parse(settings.patches), source)
-        return Archive(source, list_patches(source, table.patches), [table.slides, *tables], None)
+        table = read_patch_table(file := Location.parse(settings.patches), source)
+        slides = list_patches(source, table.patches)
+        return Archive(source, slides, [table.slides, *tables], None, file.url, table.public_columns)
     saved = {}
     with suppress(ValueError):  # A damaged cache only costs time.
         saved = json.loads(Ledger(dest).recognised.read_if_present() or b"{}")
@@ -65,8 +80,10 @@ def list_archive(source: Location, dest: Location, settings: Settings) -> Archiv
 
 def discover(archive: Archive, index: Index, settings: Settings) -> Backlog:
     """Sort the archive's slides by what they need, without writing anything."""
-    _require_same_kind([slide for slide in archive.slides if slide.id not in index.rows], index, settings)
-    sorter = _Sorter(archive, index, settings)
+    _require_same_kind(archive, index, settings)
+    index.derive()
+    sorter = _Sorter(archive, index, settings, *starting_memory(index, settings))
+    sorter.apply_tables()
     sorter.leave_out_forgotten()
     sorter.sort_listed()
     sorter.sort_departed()
@@ -75,58 +92,101 @@ def discover(archive: Archive, index: Index, settings: Settings) -> Backlog:
 
 
 class _Sorter:
-    """The builder of a backlog. It traces each file to a slide of the dataset, and joins its description."""
+    """The builder of a backlog. It traces each file to a slide, and applies the run's tables and options."""
 
-    def __init__(self, archive: Archive, index: Index, settings: Settings) -> None:
+    def __init__(
+        self, archive: Archive, index: Index, settings: Settings, statements: Statements, forgotten: Forgotten
+    ) -> None:
         self._archive, self._index, self._settings = archive, index, settings
         self._moved_from = Location.parse(settings.moved_from).url if settings.moved_from else None
-        self._traces = match_listing(archive.slides, index.rows, archive.source, self._moved_from)
-        self._earlier = earlier = self._earlier_rows()
-        former = {name: i for i, row in earlier.items() for name in (*row.former_ids, row.slide_id)}
-        listed = {slide.id: slide for slide in archive.slides}
-        self._descriptions = describe([*listed], earlier, former, archive.tables, settings.centre_from)
-        self.backlog = Backlog(listed=listed)
+        self._statements = statements = statements.following(index.rows.values()).draft()
+        statements.awaited |= index.awaited()
+        keep_columns = _columns_to_keep(settings, statements)
+        statements.keep_only_columns([*keep_columns, *archive.public_columns])
+        listed = {slide.id: slide.keeping(statements.keeps) for slide in archive.slides}
+        self.backlog = Backlog(statements, forgotten, listed=listed)
+
+        rows = index.rows
+        originals = {i: row.duplicate_of for i, row in rows.items() if row.duplicate_of and not row.decision}
+        self._traces = match_listing(archive.slides, rows, archive.source, self._moved_from, originals)
+        self._known = {i: rows[old_id] for i, old_id in self._traces.dataset_ids.items()}
+        """The dataset's row for each listed file whose content it already has, by the listed ID."""
+        traced = {*self._traces.dataset_ids.values(), *self._traces.moved_copies}
+        self._untraced = {i: row for i, row in rows.items() if i not in traced and self._is_in_source(row)}
+        """The rows of this SOURCE whose files are gone or have changed."""
+        self._awaited: dict[str, SlideRow] = {}
+        """The awaited slide that each listed file turned out to be."""
+        self._predecessors: dict[str, SlideRow] = {}
+        """The slide whose name each new file has taken."""
+        self._slides = self._identify_listed()
+        """Each slide of this SOURCE as it will be after the run, by ID."""
+        self._add_departed()
+
+    def apply_tables(self) -> None:
+        """Add the run's rule and tables to the statements, and give each slide the facts that follow."""
+        statements, tables = self._statements, self._archive.tables
+        statements.set_rule(self._slides.values(), self._settings.centre_from)
+        self.backlog.centre_rule = statements.rule_for(next((row.root for row in self._slides.values()), ""))
+        if tables:
+            self._describe()
+            joined = join_tables(tables, self._slides, statements.keeps)
+            statements.tell(joined, self._slides, self.backlog.forgotten)
+            for i in joined.by_slide.keys() & self._predecessors.keys():
+                # The earlier slide of that name gets no new value, but it does lose what is withdrawn.
+                cleared = [name for name, cell in joined.by_slide[i].items() if cell is None]
+                if cleared and (said := statements.slides.get(key := self._predecessors[i].source_key)):
+                    statements.slides[key] = said.without_cells(cleared)
+        self._describe()
 
     def leave_out_forgotten(self) -> None:
         """Drop the new slides that `stainops forget` removed, or whose patient it removed."""
-        forgotten = Forgotten.read(self._index.dataset.root)
-        backlog, descriptions, dataset_ids = self.backlog, self._descriptions, self._traces.dataset_ids
-        for slide in self._archive.slides:
-            if slide.id not in dataset_ids and forgotten.covers(slide, descriptions[slide.id].patient):
-                del backlog.listed[slide.id]
+        backlog, forgotten = self.backlog, self.backlog.forgotten
+        new = [self._slides[i] for i in backlog.listed if i not in self._known] if forgotten.digests else []
+        if not new:
+            return
+        rule = TileMemory.patient_rule(self._index.dataset.root)
+        for row in new:
+            by_tiles = patient_in_path(rule, row.slide_id) if rule and not row.patient else None
+            is_theirs = row.held == OF_FORGOTTEN_PATIENT or forgotten.has_patient(by_tiles)
+            if is_theirs or forgotten.covers(backlog.listed[row.slide_id]):
+                del backlog.listed[row.slide_id]
+                self._statements.awaited.pop(row.source_key, None)
         if count := len(self._archive.slides) - len(backlog.listed):
             notify(f"{count} slides are left out, because `stainops forget` removed them or their patient")
-        # Slides that DEST already has are not deleted here, because the table may be wrong.
-        if affected := [i for i in self._earlier if forgotten.has_patient(descriptions[i].patient)]:
-            descriptions.update((i, self._earlier[i].description) for i in affected)
-            notify(
-                f"{len(affected)} slides of DEST ({quote_first(affected)}) are now listed under a forgotten "
-                "patient, which is not recorded; if that is right, remove them with `stainops forget --slide`"
-            )
 
     def sort_listed(self) -> None:
         """Decide whether each listed slide is refused, processed, updated or left alone."""
+        to_redo = match_globs(self.backlog.listed, self._settings.redo)
+        if unmatched := [glob for glob in self._settings.redo if not match_globs(to_redo, [glob])]:
+            raise SetupError(f"--redo {unmatched[0]!r} fits no slide; give its path under SOURCE, or a glob")
         for job in self._jobs():
-            slide, row = job.slide, self._earlier.get(job.slide.id)
+            slide = job.slide
+            if row := self._known.get(slide.id):
+                self._sort_known(job, row, redo=slide.id in to_redo)
+                continue
             if fault := self._traces.faults.get(slide.id):
                 # If another slide has this ID, the failure is listed under its URL, to keep that slide's row.
-                name = slide.url if slide.id in self._index.rows and row is None else slide.id
-                self.backlog.refused.append(job.failure(fault).replace(slide_id=name))
-            elif row and slide.id in self._traces.dataset_ids:
-                self._sort_known(replace(job, arrival=row.arrival), row)
-            elif row and row.has_content_of(job.identity):
+                is_taken = slide.id in self._index.rows and slide.id not in self._untraced
+                self.backlog.refused.append(
+                    job.failure(fault).replace(slide_id=slide.url if is_taken else slide.id)
+                )
+            else:
                 self.backlog.to_process.append(job)
-            else:  # Masks that were edited on another file would not line up with this one.
-                description = job.description.replace(outlines=None)
-                self.backlog.to_process.append(replace(job, description=description))
+            if (key := job.identity.source_key) in self._statements.slides:
+                self._statements.awaited.setdefault(key, Result.part_of(job.failure("")))
 
     def sort_departed(self) -> None:
-        """Update the descriptions of slides that are no longer in SOURCE. Their pixels and scale stay."""
-        rows = self._index.rows
-        for i in (self._earlier.keys() & rows.keys()) - {slide.id for slide in self._archive.slides}:
-            row = self._earlier[i].replace(self._descriptions[i], table_mpp=rows[i].table_mpp)
-            if row != rows[i]:
-                self.backlog.to_update[i] = row
+        """Update the slides that are no longer in SOURCE. They keep their pixels, but may lose their name."""
+        rows, listed = self._index.rows, self.backlog.listed
+        for i, row in self._untraced.items():
+            if i in self._known and row.has_output:
+                self.backlog.to_update[i] = row.as_superseded()
+        for i in self._traces.left_behind:
+            self.backlog.to_update[i] = rows[i].replace(Identity.part_of(self._slides[i]))
+        departed = [row for i, row in self._untraced.items() if row.patch_facts and i not in listed]
+        for row in departed:
+            if row.has_output and not row.superseded and self._has_listed_patches(row):
+                self.backlog.to_update[row.slide_id] = row.replace(superseded=True)
 
     def end_failures(self) -> None:
         """List the stored failures of this SOURCE that the run will not try again, to be cleared."""
@@ -135,52 +195,122 @@ class _Sorter:
             if slide_id == row.source or self._is_in_source(row):
                 self.backlog.ended_failures.append(slide_id)
 
-    def _earlier_rows(self) -> dict[str, SlideRow]:
-        """Return the dataset's rows for the slides of this SOURCE, by their IDs after any renames.
-
-        A file whose content has changed is included, so that it keeps its description.
-        """
-        index, source, dataset_ids = self._index, self._archive.source, self._traces.dataset_ids
-        to_redo = {
-            slide.id: row
-            for slide in self._archive.slides
-            if (row := index.deleted.get(slide.id)) and row.source_version == slide.version
-        }
-        rows = to_redo | index.failures | index.rows
-        untraced = rows.keys() - set(dataset_ids.values())
-        earlier = {
-            i: rows[i] for i in sorted(untraced) if i != rows[i].source and self._is_in_source(rows[i])
-        }
-        for i in self._traces.left_behind:
-            earlier[i] = rows[i].replace(source=(source / i).url, source_endpoint=source.endpoint)
-        return earlier | {i: rows[known] for i, known in dataset_ids.items()}
-
-    def _is_in_source(self, row: SlideRow) -> bool:
+    def _is_in_source(self, row: Identity) -> bool:
         return row.is_from(self._archive.source, self._moved_from)
+
+    def _identify_listed(self) -> dict[str, SlideRow]:
+        """Return a row for each listed file, with the source key that its statements are stored under."""
+        index, statements, contents = self._index, self._statements, self._traces.contents
+        new = [slide for i, slide in self.backlog.listed.items() if i not in self._known]
+        # A file that never gave any tissue, because it failed or was not reached, is known only by its name.
+        waiting = [*index.failures.values(), *statements.awaited.values()]
+        used = (
+            {key for row in index.rows.values() for key in (row.source_key, *row.rescanned)}
+            if new or waiting
+            else set()
+        )
+        unseen = {
+            slide.slide_id: slide.source_key
+            for slide in waiting
+            if slide.status == "failed" and slide.source_key not in used and self._is_in_source(slide)
+        }
+        seen = {slide.slide_id: SlideRow(**dict(slide)) for slide in waiting if slide.status != "failed"}
+        traces = match_listing(new if seen else [], seen, self._archive.source, self._moved_from, {})
+        self._awaited = {i: seen.pop(old_id) for i, old_id in traces.dataset_ids.items()}
+        used |= {slide.source_key for slide in waiting}
+
+        slides = {}
+        for i, slide in self.backlog.listed.items():
+            if earlier := self._known.get(i) or self._awaited.get(i):
+                identity = _identity(
+                    slide, earlier.source_key, contents.get(i) or traces.contents.get(i), earlier
+                )
+                slides[i] = earlier.replace(identity, key=earlier.key)
+                copy = index.rows[i].source_key if i in self._traces.moved_copies else None
+                for other in filter(None, [copy, unseen.get(i)]):
+                    statements.merge_slides(earlier.source_key, other, into=earlier.source_key)
+                continue
+            source_key = unseen.get(i) or unused_key(digest((i, slide.version)), used)
+            identity = _identity(slide, source_key, contents.get(i))
+            slides[i] = SlideRow(**dict(identity), fitted_version=slide.version, status="failed")
+            if predecessor := self._untraced.get(i) or seen.get(i):
+                self._predecessors[i] = predecessor
+
+        wanted = (
+            {row.source_key for row in (*slides.values(), *self._predecessors.values())} if waiting else set()
+        )
+        statements.awaited = {
+            key: slide
+            for key, slide in statements.awaited.items()
+            if key in wanted or not self._is_in_source(slide)
+        }
+        return slides
+
+    def _add_departed(self) -> None:
+        """Add the slides of this SOURCE whose files are gone, since a table may still describe them."""
+        source, rows = self._archive.source, self._index.rows
+        self._slides |= {i: row for i, row in self._untraced.items() if i not in self._slides}
+        for i in self._traces.left_behind:
+            self._slides[i] = rows[i].replace(
+                source=(source / rows[i].path).url, source_endpoint=source.endpoint
+            )
+
+    def _has_listed_patches(self, row: SlideRow) -> bool:
+        """Return whether any patch of a slide that is no longer listed now belongs to one that is."""
+        file_list = self._index.dataset.ledger.file_list(row.key).read_if_present()
+        paths = (
+            PatchSource(row.slide_id, file_list=file_list, root=self._archive.source).paths()
+            if file_list
+            else []
+        )
+        return not self._listed_patches.isdisjoint(paths)
+
+    @cached_property
+    def _listed_patches(self) -> set[str]:
+        slides = self.backlog.listed.values()
+        return {path for slide in slides if isinstance(slide, PatchSource) for path in slide.paths()}
+
+    def _describe(self) -> None:
+        rows = with_facts(list(self._slides.values()), self._statements, self.backlog.forgotten)
+        self._slides = dict(zip(self._slides, rows, strict=True))
 
     def _jobs(self) -> Iterator[Job]:
         """Yield, for each listed slide, the job that would process it from scratch."""
         rows, settings = self._index.rows, self._settings
         outputs = settings.recipe(self._index.dataset.manifest.settings).outputs
-        arrival, used_keys = 1 + max((row.arrival for row in rows.values()), default=0), _keys_by_name(rows)
-        to_accept = match_accepted(self.backlog.listed, settings.accept)
+        arrivals = (slide.arrival for slide in (*rows.values(), *self._awaited.values()))
+        arrival, used_keys = 1 + max(arrivals, default=0), _keys_by_name(rows)
+        to_accept = match_globs(self.backlog.listed, settings.accept)
         for i, slide in self.backlog.listed.items():
-            identity = _identity(slide, self._earlier.get(i), self._traces.contents.get(i))
-            description = self._descriptions[i].replace(patch_facts=slide.facts_digest())
-            accept = i in to_accept or description.decision == "keep"
-            yield Job(slide, identity, description, outputs, arrival, accept, tuple(used_keys.get(i, ())))
+            row, is_new = self._slides[i], i not in self._known and i not in self._awaited
+            table_mpp = None if row.stated_mpp == row.outdated_mpp else row.stated_mpp
+            yield Job(
+                slide,
+                Identity.part_of(row).replace(key=""),
+                outputs,
+                arrival if is_new else row.arrival,
+                accept=i in to_accept or row.decision == "keep" or OVERRULED in row.flags,
+                known_he=is_he(row.stain),
+                table_mpp=table_mpp,
+                outdated_mpp=None if table_mpp else row.outdated_mpp,
+                outlines=row.outlines,
+                patch_facts=slide.facts_digest(),
+                predecessor=self._predecessors.get(i),
+                forgotten_tissue=self.backlog.forgotten.fingerprints if is_new else (),
+                used_keys=tuple(used_keys.get(i, ())),
+            )
 
-    def _sort_known(self, job: Job, row: SlideRow) -> None:
+    def _sort_known(self, job: Job, row: SlideRow, *, redo: bool) -> None:
         """Decide what a slide needs whose content the dataset already has, under this name or another."""
         backlog, settings = self.backlog, self._settings
-        updated = row.replace(job.identity, job.description, key=row.key)
-        is_rescaled = updated.table_mpp != row.table_mpp
+        updated = row.replace(job.identity, key=row.key, patch_facts=job.patch_facts)
+        is_rescaled = job.table_mpp != row.table_mpp
         # For pixels that were not resampled, a corrected scale is only metadata.
-        if is_rescaled and row.has_output and updated.table_mpp and not settings.mpp:
-            updated, is_rescaled = updated.replace(mpp=updated.table_mpp), False
+        if is_rescaled and row.has_output and job.table_mpp and not self._index.dataset.manifest.settings.mpp:
+            updated = updated.replace(mpp=job.table_mpp, table_mpp=job.table_mpp, outdated_mpp=None)
+            is_rescaled = False
 
-        if is_rescaled or updated.outlines != row.fitted_outlines or is_overruled(updated, accept=job.accept):
-            updated = updated.replace(table_mpp=row.table_mpp)  # The old scale applies until it is redone.
+        if redo or is_rescaled or job.outlines != row.fitted_outlines or is_overruled(row, job):
             backlog.to_process.append(job)
         elif row.has_output:
             outputs = tuple(sorted({*job.outputs, *(() if settings.delete_outputs else row.outputs)}))
@@ -193,20 +323,32 @@ class _Sorter:
             backlog.to_update[row.slide_id] = updated
 
 
-def _identity(slide: SlideSource, earlier: Identity | None, content: Content | None) -> Identity:
-    """Return a slide's identity without a key. It has a content only if that is known without a read."""
-    is_untouched = earlier and (earlier.source, earlier.source_version) == (slide.url, slide.version)
-    names = (*earlier.former_ids, earlier.slide_id) if earlier else ()
+def _identity(
+    slide: SlideSource, source_key: str, content: Content | None, earlier: Identity | None = None
+) -> Identity:
+    """Return a file's identity without a key. `earlier` is the slide that it is known to be, if any."""
+    names = (*earlier.former_ids, earlier.path) if earlier else ()
     return Identity(
         slide_id=slide.id,
         key="",
+        source_key=source_key,
+        rescanned=earlier.rescanned if earlier else (),
         former_ids=tuple(name for name in dict.fromkeys(names) if name != slide.id),
         source=slide.url,
         source_endpoint=slide.endpoint,
         source_version=slide.version,
         source_placement=slide.placement,
-        **dict(content or (Content.part_of(earlier) if earlier and is_untouched else Content())),
+        **dict(content or (Content.part_of(earlier) if earlier else Content())),
     )
+
+
+def _columns_to_keep(settings: Settings, statements: Statements) -> Sequence[str]:
+    """Return the headings and globs of --keep-columns, or else the dataset's present ones."""
+    if not settings.keep_columns:
+        return statements.keep_columns
+    # A heading may itself hold a comma, so each whole value counts too.
+    globs = [part.strip() for value in settings.keep_columns for part in (*value.split(","), value)]
+    return [glob for glob in globs if glob and glob.casefold() != "none"]
 
 
 def _keys_by_name(rows: Mapping[str, SlideRow]) -> dict[str, list[str]]:
@@ -218,16 +360,16 @@ def _keys_by_name(rows: Mapping[str, SlideRow]) -> dict[str, list[str]]:
     return keys
 
 
-def _require_same_kind(new: Sequence[SlideSource], index: Index, settings: Settings) -> None:
-    """Raise if the run would mix whole slides and patches. `new` are the slides that the dataset lacks.
+def _require_same_kind(archive: Archive, index: Index, settings: Settings) -> None:
+    """Raise if the run would mix whole slides and patches.
 
     This also keeps pre-cut patches from being taken for slides, each of which would get its own profile.
     """
     dataset, done = index.dataset, [row for row in index.rows.values() if row.has_output]
-    if any(bool(row.patch_facts) != bool(settings.patches) for row in done):
-        kind, remedy = ("whole slides", "leave out") if settings.patches else ("patches", "give")
+    if any(bool(row.patch_facts) != bool(archive.patches) for row in done):
+        kind, remedy = ("whole slides", "leave out") if archive.patches else ("patches", "give")
         raise SetupError(f"{dataset.root} is a dataset of {kind}; {remedy} --patches, or use a new DEST")
     small = [row for row in done if max(row.width or 0, row.height or 0) <= MAX_PATCH_SIDE]
     has_small_slides = len(small) >= MIN_SUSPECTED_PATCHES or upgrades.implies_small_slides(small, len(done))
-    if not (settings.patches or settings.small_slides or dataset.manifest.small_slides or has_small_slides):
-        refuse_unlisted_patches(new)
+    if not (archive.patches or settings.small_slides or dataset.manifest.small_slides or has_small_slides):
+        refuse_unlisted_patches([slide for slide in archive.slides if slide.id not in index.rows])

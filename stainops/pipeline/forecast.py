@@ -19,7 +19,7 @@ from stainops.pipeline.apply import SlideWork, encode_block
 from stainops.pipeline.backlog import Job
 from stainops.pipeline.discover import discover
 from stainops.pipeline.estimate import initial_record
-from stainops.pipeline.recipe import preflight, provisional_manifest, with_run_options
+from stainops.pipeline.recipe import options_in_force, preflight, provisional_manifest, with_run_options
 from stainops.settings import Output, Settings
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
@@ -61,6 +61,8 @@ class Forecast:
     sampled: int
     """The number of slides that the forecast is extrapolated from."""
     notices: list[str]
+    options: str
+    """The options that would be in force."""
 
 
 def forecast(source_url: str, dest_url: str, settings: Settings) -> Forecast:
@@ -68,7 +70,7 @@ def forecast(source_url: str, dest_url: str, settings: Settings) -> Forecast:
     source, dest = Location.parse(source_url, "source"), Location.parse(dest_url, "dest")
     with collect_notices() as notices:
         try:
-            archive, manifest = preflight(source, dest, settings)
+            settings, archive, manifest, _ = preflight(source, dest, settings)
             index = Index(Dataset(dest, manifest or provisional_manifest(settings)))
             index.drop_deleted()
             backlog = discover(archive, index, settings)
@@ -91,6 +93,7 @@ def forecast(source_url: str, dest_url: str, settings: Settings) -> Forecast:
         cpu_seconds=cost.apply_seconds + cost.estimate_seconds,
         sampled=min(_SAMPLED_SLIDES, len(jobs)),
         notices=notices,
+        options=options_in_force(dataset.manifest, backlog),
     )
 
 
@@ -151,8 +154,10 @@ def _band_cost(dataset: Dataset, band: Sequence[Job]) -> _Cost:
 def _slide_cost(dataset: Dataset, job: Job) -> _Cost:
     """Return the cost of one job, from fitting the slide and encoding a few of its blocks."""
     start = time.process_time()
-    slide = job.slide.open(job.description.table_mpp)
-    plan, _ = plan_slide(slide, initial_record(job, job.identity), dataset.manifest, accept=job.accept)
+    slide = job.slide.open(job.table_mpp)
+    plan, _ = plan_slide(
+        slide, initial_record(job), dataset.manifest, accept=job.accept, known_he=job.known_he
+    )
     # A run does not fit a finished slide again.
     fitting = 0 if job.identity.key else time.process_time() - start
     work = SlideWork(dataset, job.slide, plan.replace(present=job.present))

@@ -9,49 +9,68 @@ import random
 import re
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from stainops.api import load_prior, load_profile
 from stainops.archive.triage import FileKind, triage
 from stainops.errors import SetupError, StainopsError
-from stainops.pipeline.backlog import Job
+from stainops.models import as_command_line
+from stainops.pipeline.backlog import Backlog, Job
 from stainops.pipeline.discover import Archive, list_archive
-from stainops.settings import LEDGER_FOLDER, Recipe, Settings
+from stainops.settings import BUILT_IN, LEDGER_FOLDER, Fitting, Recipe, Settings, settings_ignored_by
 from stainops.slides.fitting import assess
-from stainops.slides.stain_check import is_he, stain_doubts
+from stainops.slides.stain_check import stain_doubts
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.profile import StainProfile, built_in_reference, most_typical_index
 from stainops.storage import Location
 from stainops.storage.location import CREDENTIALS_IN_URL
 from stainops.store import upgrades
-from stainops.store.dataset import Manifest
-from stainops.store.index import STAIN_CHECK_FIELDS
+from stainops.store.dataset import FORGOTTEN, FORMAT_VERSION, Dataset, Manifest
 from stainops.store.ledger import Ledger
+from stainops.store.memory.facts import STAIN_CHECK_FIELDS, with_facts
 from stainops.store.records import Record
-from stainops.store.tables import read_slides
+from stainops.store.tables import SlideRow, read_slides
 
 log = logging.getLogger(__name__)
 
 _COHORT = "cohort"
-FORGOTTEN = "forgotten"
-"""The `reference_origin` once `stainops forget` has removed the reference slide. Its profile stays."""
 _KEYWORDS = {"reference": (None, _COHORT), "prior": ("scan", "ruifrok")}  # Any other value names a file.
 _SUMMARY_FILES = ("slides.parquet", "centres.parquet", "report.html")
 _MAX_CANDIDATES = 200
 
 
-def preflight(source: Location, dest: Location, settings: Settings) -> tuple[Archive, Manifest | None]:
-    """Check a run's settings and paths, and return the listed archive and the manifest (dataset.json).
+class Preflight(NamedTuple):
+    """What is known of a run before it takes the lease."""
 
-    Nothing is written. The manifest is the one that DEST has, or else a new one. It is None if the reference
-    is still to be chosen from the cohort, which needs a cluster.
+    settings: Settings
+    archive: Archive
+    manifest: Manifest | None
+    """DEST's manifest, or a new one. It is None if the reference is still to be chosen from the cohort."""
+    is_new: bool
+
+
+def _with_remembered_options(dest: Location, settings: Settings) -> tuple[Settings, Manifest | None]:
+    """Return the settings with DEST's --patches if they give none, and the manifest that binds the run.
+
+    The recipe and the statements hold the other options that are remembered.
     """
+    manifest = binding_manifest(dest, settings)
+    if (model := manifest or _manifest_of_like(settings)) and model.patches and not settings.patches:
+        settings = Settings.checked(**settings.model_dump(exclude_unset=True) | {"patches": model.patches})
+    return settings, manifest
+
+
+def preflight(source: Location, dest: Location, settings: Settings) -> Preflight:
+    """Check a run's settings and paths, and list the archive. Nothing is written."""
     _check_no_credentials(settings)
     _check_no_overlap(source, dest)
-    if not (manifest := binding_manifest(dest, settings)):
+    settings, manifest = _with_remembered_options(dest, settings)
+    if not manifest:
         _check_dest_is_free(dest, source)
-    return list_archive(source, dest, settings), manifest or _new_manifest(settings)
+    archive = list_archive(source, dest, settings)
+    return Preflight(settings, archive, manifest or _new_manifest(settings), is_new=not manifest)
 
 
 def binding_manifest(dest: Location, settings: Settings, checked: Manifest | None = None) -> Manifest | None:
@@ -63,7 +82,7 @@ def binding_manifest(dest: Location, settings: Settings, checked: Manifest | Non
     manifest = Manifest.read(dest)
     if manifest and manifest != checked:
         try:
-            _check_recipe(settings.recipe(manifest.settings), manifest, dest)
+            _check_recipe(settings, manifest, dest)
             _check_outputs(settings, manifest, dest)
         except SetupError:
             has_output = any(row.has_output for row in read_slides(dest) or ())
@@ -74,35 +93,52 @@ def binding_manifest(dest: Location, settings: Settings, checked: Manifest | Non
 
 
 def with_run_options(manifest: Manifest, settings: Settings) -> Manifest:
-    """Return the manifest with the options that a run may change: its outputs and --small-slides."""
+    """Return the manifest with the options that a run may change: its outputs, --small-slides, --patches."""
     outputs = settings.recipe(manifest.settings).outputs
     return manifest.replace(
         settings=manifest.settings.replace(outputs=outputs),
         small_slides=manifest.small_slides or settings.small_slides,
+        patches=settings.patches and Location.parse(settings.patches).url,
     )
+
+
+def options_in_force(manifest: Manifest, backlog: Backlog) -> str:
+    """Return the options that shape a dataset's results, as they would be typed."""
+    recipe, statements = manifest.settings, backlog.statements
+    options = recipe.model_dump(exclude=set(settings_ignored_by(recipe.method))) | {
+        "reference": recipe.reference or BUILT_IN,
+        "outputs": ",".join(recipe.outputs) or "none",
+        "patches": manifest.patches,
+        "small_slides": manifest.small_slides,
+        "centre_from": backlog.centre_rule,
+        "keep_columns": ",".join(glob for glob in statements.keep_columns if "," not in glob) or "none",
+    }
+    return as_command_line(options)
 
 
 def provisional_manifest(settings: Settings) -> Manifest:
     """Return a manifest with the built-in reference, for work that precedes the choice of the real one."""
-    return Manifest(
-        settings=settings.recipe(), reference=built_in_reference(settings.method), reference_origin=""
-    )
+    recipe = _new_recipe(settings)
+    return Manifest(settings=recipe, reference=built_in_reference(recipe.method), reference_origin="")
 
 
-def cohort_manifest(jobs: list[Job], settings: Settings) -> Manifest:
+def cohort_manifest(backlog: Backlog, settings: Settings) -> Manifest:
     """Fit a sample of the slides, and return a manifest with the most typical as its reference."""
     from stainops.engine import Failure, open_engine  # A run with nothing to do must not load the engine.
 
-    recipe = settings.recipe()
+    recipe, jobs = _new_recipe(settings), backlog.to_process
     if len(jobs) > _MAX_CANDIDATES:
-        jobs = random.Random(settings.seed).sample(jobs, _MAX_CANDIDATES)
+        jobs = random.Random(recipe.seed).sample(jobs, _MAX_CANDIDATES)
     prior = load_prior(recipe)
     with open_engine(settings) as engine:
-        assessors = engine.actors(lambda: partial(_fit_candidate, settings=settings, prior=prior))
+        assessors = engine.actors(
+            lambda: partial(_fit_candidate, recipe=recipe, timeout=settings.task_timeout, prior=prior)
+        )
         ended = chain.from_iterable(engine.map(assessors, jobs))
         fitted = [result for _, result in ended if not isinstance(result, Failure)]
     fitted.sort(key=lambda fit: fit.slide_id)  # A tie must not depend on which slide finished first.
-    doubts = stain_doubts(*([getattr(fit, clue) for fit in fitted] for clue in STAIN_CHECK_FIELDS))
+    rows = with_facts([SlideRow.of(fit) for fit in fitted], backlog.statements, backlog.forgotten)
+    doubts = stain_doubts(*([getattr(row, clue) for row in rows] for clue in STAIN_CHECK_FIELDS))
     if not (fitted := [fit for fit, doubt in zip(fitted, doubts, strict=True) if not doubt]):
         raise SetupError("no slide could be fitted and is clearly H&E, so none can be the reference")
     # A flagged slide is chosen only if all are flagged.
@@ -113,19 +149,19 @@ def cohort_manifest(jobs: list[Job], settings: Settings) -> Manifest:
     return Manifest(settings=recipe, reference=chosen.profile, reference_origin=chosen.slide_id, prior=prior)
 
 
-def _fit_candidate(job: Job, settings: Settings, prior: StainProfile | None) -> Record:
+def _fit_candidate(job: Job, recipe: Recipe, timeout: float, prior: StainProfile | None) -> Record:
     from stainops.pipeline.estimate import initial_record, open_with_timeout  # This loads the engine too.
 
-    slide = open_with_timeout(job, settings.task_timeout)
-    assessment = assess(slide, settings.recipe(), prior, known_he=is_he(job.description.stain))
-    return initial_record(job, job.identity).replace(
+    slide = open_with_timeout(job, timeout)
+    assessment = assess(slide, recipe, prior, known_he=job.known_he)
+    return initial_record(job).replace(
         profile=assessment.profile, flags=assessment.flags, stain_evidence=assessment.stain_evidence
     )
 
 
 def _check_no_credentials(settings: Settings) -> None:
     """Raise if a URL holds credentials. This runs first, as settings are stored and appear in messages."""
-    for name in ("reference", "prior", "table", "patches", "moved_from", "address"):
+    for name in ("reference", "prior", "table", "patches", "like", "moved_from", "address"):
         values = getattr(settings, name)
         urls = values if isinstance(values, tuple) else [values or ""]
         if any(re.search(CREDENTIALS_IN_URL, url) for url in urls):
@@ -158,20 +194,39 @@ def _check_dest_is_free(dest: Location, source: Location) -> None:
 
 def _new_manifest(settings: Settings) -> Manifest | None:
     """Return the manifest for a new dataset, or None if its reference is to be chosen from the cohort."""
-    recipe = settings.recipe()
+    recipe, like = _new_recipe(settings), _manifest_of_like(settings)
+    if like and not settings.reference and Fitting.part_of(recipe) == Fitting.part_of(like.settings):
+        match = ColourMap(like.reference, like.reference, recipe.match).match
+        return like.replace(format_version=FORMAT_VERSION, settings=recipe.replace(match=match))
     prior = load_prior(recipe)
     if recipe.reference == _COHORT:
         return None
     if recipe.reference is None:
-        reference, origin = built_in_reference(recipe.method), "built-in"
+        reference, origin = built_in_reference(recipe.method), BUILT_IN
     else:
         reference, origin = _load("reference", recipe.reference, recipe, prior), _origin(recipe.reference)
-    recipe = recipe.replace(match=ColourMap(reference, reference, settings.match).match)
-    return Manifest(settings=recipe, reference=reference, reference_origin=origin, prior=prior)
+    match = ColourMap(reference, reference, settings.match or (like.settings.match if like else None)).match
+    return Manifest(
+        settings=recipe.replace(match=match),
+        reference=reference,
+        reference_origin=origin,
+        prior=prior,
+        small_slides=bool(like and like.small_slides),
+    )
 
 
-def _check_recipe(recipe: Recipe, manifest: Manifest, dest: Location) -> None:
+def _new_recipe(settings: Settings) -> Recipe:
+    like = _manifest_of_like(settings)
+    return settings.recipe(like.settings if like else None)
+
+
+def _manifest_of_like(settings: Settings) -> Manifest | None:
+    return Dataset.open(settings.like).manifest if settings.like else None
+
+
+def _check_recipe(settings: Settings, manifest: Manifest, dest: Location) -> None:
     """Raise if the run would mix settings or references in one dataset, and name every difference."""
+    recipe = settings.recipe(manifest.settings)
     asked, stored = (model.model_dump(exclude={"outputs"}) for model in (recipe, manifest.settings))
     if manifest.reference_origin == FORGOTTEN:
         asked["reference"] = stored["reference"] = None
@@ -185,11 +240,14 @@ def _check_recipe(recipe: Recipe, manifest: Manifest, dest: Location) -> None:
         differences = [
             f"{name} {stored[name]}, whose profile is not that of {asked[name]} as it is now"
             for name in files
-            if not _gives_stored_profile(name, recipe, manifest)
+            if name in settings.model_fields_set
+            and getattr(settings, name)
+            and not _gives_stored_profile(name, recipe, manifest)
         ]
     if differences:
         raise SetupError(
-            f"{dest} was made with {'; '.join(differences)}. Use the same settings, or a new DEST"
+            f"{dest} was made with {'; '.join(differences)}. Leave these options out, "
+            "or start a new DEST with --like"
         )
 
 

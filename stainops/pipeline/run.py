@@ -13,14 +13,16 @@ from typing import Any
 
 from stainops.archive.cohort.naming_rules import check_cohort
 from stainops.errors import SetupError, StorageError
-from stainops.notices import collect_notices, notify
+from stainops.notices import collect_notices, notify, notify_each
 from stainops.pipeline import recipe
 from stainops.pipeline.backlog import Backlog, Job, Progress, Watcher, explain_unaccepted
 from stainops.pipeline.discover import Archive, discover, list_archive
-from stainops.pipeline.summarize import Summary, summarize
+from stainops.pipeline.like import copy_memory
+from stainops.pipeline.summarize import Summary, save_tables, summarize
 from stainops.pipeline.updates import discard_abandoned, recover_index, update_records
 from stainops.settings import Settings
 from stainops.storage import Location
+from stainops.store import upgrades
 from stainops.store.dataset import Dataset, Manifest
 from stainops.store.index import Index
 from stainops.store.lease import Lease
@@ -90,9 +92,15 @@ class Run(ExitStack):
             raise SetupError(str(error)) from None
         for notice in dict.fromkeys(notices):  # The tables may have been read and joined twice.
             notify(notice)
+        log.info("Options in force: %s", self.options_in_force)
         listed, to_process = len(backlog.listed), len(backlog.to_process)
         log.info("%d slides under %s, %d to process", listed, self._source, to_process)
         return backlog
+
+    @property
+    def options_in_force(self) -> str:
+        """The options that shape the dataset's results, whether this run gave them or an earlier one."""
+        return recipe.options_in_force(self._index.dataset.manifest, self._backlog)
 
     def process(self, watch: Watcher | None = None) -> None:
         """Update the changed records, and estimate and apply each slide. `watch` is called with the progress.
@@ -110,7 +118,7 @@ class Run(ExitStack):
         for failure in backlog.refused:
             self._record_outcome(failure)
         if backlog.to_process:
-            self._index.begin(job.slide.id for job in backlog.to_process)
+            self._index.begin(slide_id for job in backlog.to_process for slide_id in job.affected_ids)
             self._process(backlog.to_process, watch)
 
     def summarize(self) -> Summary:
@@ -118,16 +126,17 @@ class Run(ExitStack):
         self._lease.check()
         rows = self._index.sorted_rows()
         check_cohort(rows)
+        _explain_replacements(self._backlog.to_process, self._index)
         explain_unaccepted(self._settings.accept, rows)
         return summarize(self._index, [row.slide_id for row in self._ended], self._backlog.up_to_date)
 
     def _discover(self) -> Backlog:
         """Do the work of `discover`. Everything that can be checked is checked before anything is written."""
-        settings = self._settings
         source, dest = Location.parse(self._source, "source"), Location.parse(self._dest, "dest")
-        archive, manifest = recipe.preflight(source, dest, settings)
-        if not (dest / "dataset.json").entry():
-            self._provisional_jobs(archive, dest)  # A faulty table must raise before DEST is created.
+        settings, archive, manifest, is_new = recipe.preflight(source, dest, self._settings)
+        self._settings = settings
+        if is_new:
+            self._provisional_backlog(archive, dest)  # A faulty table must raise before DEST is created.
         self._lease = self.enter_context(Lease(dest, wait=self._wait))
         if self._lease.has_waited:
             archive = list_archive(source, dest, settings)
@@ -146,21 +155,23 @@ class Run(ExitStack):
             index.dataset, index.changed = index.dataset.with_manifest(wanted), True
         if archive.format_cache:
             Ledger(dest).recognised.write(archive.format_cache)
+        copy_memory(index, settings)
+        index.remember(backlog.statements)
         return backlog
 
-    def _provisional_jobs(self, archive: Archive, dest: Location) -> list[Job]:
-        """Return the jobs for a dataset that has no reference yet."""
+    def _provisional_backlog(self, archive: Archive, dest: Location) -> Backlog:
+        """Return the backlog of a dataset that has no reference yet."""
         index = Index(Dataset(dest, recipe.provisional_manifest(self._settings)))
-        return discover(archive, index, self._settings).to_process
+        return discover(archive, index, self._settings)
 
     def _cohort_manifest(self, archive: Archive, dest: Location) -> Manifest:
         from stainops.engine import open_engine
 
         self.enter_context(open_engine(self._settings))  # The candidates and the run share one cluster.
-        return recipe.cohort_manifest(self._provisional_jobs(archive, dest), self._settings)
+        return recipe.cohort_manifest(self._provisional_backlog(archive, dest), self._settings)
 
     def _restore_ledgers(self) -> None:
-        """Rebuild the lists of patches, plans and pictures that finished slides have lost."""
+        """Make the lists of patches, fingerprints, plans and pictures that finished slides lack."""
         dataset, rows = self._index.dataset, self._index.rows
         patch_lists = [
             (row.key, slide)
@@ -171,6 +182,16 @@ class Run(ExitStack):
             and row.source_version == slide.version
         ]
         dataset.root.each(lambda pair: dataset.write_file_list(*pair), patch_lists)
+        if lacking := [
+            row.slide_id
+            for row in rows.values()
+            if row.has_output and upgrades.lacks_fingerprint(row, row.glass)
+        ]:
+            from stainops.pipeline.tasks import add_fingerprints
+
+            self._index.begin(lacking)
+            add_fingerprints(dataset, lacking, self._settings)
+            self._index.reload(lacking)
         if lost := self._index.slides_without_plan():
             from stainops.pipeline.tasks import restore_ledgers
 
@@ -183,18 +204,21 @@ class Run(ExitStack):
         from stainops.pipeline.tasks import process
 
         index, progress = self._index, Progress(len(jobs))
-        unfinished = {job.slide.id for job in jobs}
+        unfinished = {slide_id for job in jobs for slide_id in job.affected_ids}
         tables_saved = failures_saved = time.monotonic()
         try:
             with closing(process(index.dataset, jobs, self._settings, progress)) as steps:
                 for outcomes in steps:
                     self._lease.check()
                     for job, result in outcomes:
-                        if isinstance(result, Record):
+                        index.reload(job.affected_ids[1:])
+                        if result is None:
+                            self._leave_out(job)
+                        elif isinstance(result, Record):
                             self._record_outcome(SlideRow.of(result))
                         else:
                             self._record_outcome(job.failure(result.reason))
-                        unfinished.discard(job.slide.id)
+                        unfinished.difference_update(job.affected_ids)
                         progress.ended += 1
                     if watch:
                         watch(progress)
@@ -204,11 +228,20 @@ class Run(ExitStack):
                     if time.monotonic() - tables_saved > _TABLES_INTERVAL:
                         # The records are already stored, and the summary reports an error that persists.
                         with suppress(StorageError):
-                            index.save(unfinished=unfinished)
+                            save_tables(index, unfinished)
                         tables_saved = time.monotonic()
         finally:
             if unfinished and self._lease.is_held:
                 self._save_failures()
+
+    def _leave_out(self, job: Job) -> None:
+        """Keep a file whose tissue was forgotten out of this run and of later ones, leaving no name."""
+        index, statements = self._index, self._index.statements.draft()
+        statements.awaited.pop(job.identity.source_key, None)
+        index.remember_forgotten(index.forgotten.adding([job.failure("")]))
+        index.remember(statements)
+        index.fail(job.slide.id, None)
+        log.warning("%s is left out, because `stainops forget` removed another scan of it", job.slide.id)
 
     def _save_failures(self) -> None:
         with suppress(StorageError):
@@ -233,3 +266,21 @@ class Run(ExitStack):
         remark = row.reason or ", ".join(row.flags)
         level = logging.WARNING if row.status == "failed" else logging.INFO
         log.log(level, "%s %s%s", row.slide_id, row.status, remark and f": {remark}")
+
+
+def _explain_replacements(jobs: Sequence[Job], index: Index) -> None:
+    """Tell the user what became of each slide whose file was replaced, where that may surprise them."""
+    notices = []
+    for job in (job for job in jobs if job.predecessor):
+        notices += [
+            f"{job.slide.id} is not known to be the tissue that had its name, so it inherits nothing; "
+            f"the earlier slide is held as {slide_id}"
+            for slide_id in job.affected_ids[1:]
+            if slide_id in index.rows
+        ]
+        if (row := index.rows.get(job.slide.id)) and job.table_mpp and job.table_mpp == row.outdated_mpp:
+            notices.append(
+                f"the mpp {job.table_mpp:g} was given for an earlier file of {row.slide_id}, "
+                "so the new file's own scale is used"
+            )
+    notify_each(notices, "notices about replaced files")

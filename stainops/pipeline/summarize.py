@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stainops.errors import StorageError
+from stainops.pipeline.erasure import erase_withdrawn
 from stainops.stains.density import Floats
 from stainops.store.index import Index
 from stainops.store.tables import CentreRow, SlideRow, by_centre
@@ -131,9 +132,17 @@ def write_summaries(index: Index) -> None:
     if index.changed or not all((root / name).entry() for name in ("report.html", "centres.parquet")):
         from stainops.report.page import write_report
 
-        index.save()
+        save_tables(index)
         write_report(index.dataset, index.sorted_rows())
+        if index.forgotten.unfinished:
+            index.remember_forgotten(index.forgotten.replace(unfinished=None))
         index.end()
+
+
+def save_tables(index: Index, unfinished: Iterable[str] = ()) -> None:
+    """Write the tables. This comes after the erasure of what they no longer say, which compares with them."""
+    erase_withdrawn(index)
+    index.save(unfinished=unfinished)
 
 
 def find_drift(rows: Iterable[SlideRow], new_ids: Collection[str]) -> list[Drift]:

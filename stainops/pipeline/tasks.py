@@ -9,19 +9,23 @@ from dask.task_spec import Task, TaskRef
 from stainops.engine import Failure, open_engine
 from stainops.pipeline.apply import SlideWork, apply_block, finish_slide
 from stainops.pipeline.backlog import Job, Progress
-from stainops.pipeline.estimate import estimate, restore_ledger
+from stainops.pipeline.estimate import estimate
+from stainops.pipeline.restore import add_fingerprint, restore_ledger
 from stainops.settings import Settings
 from stainops.store.dataset import Dataset
 from stainops.store.layout import Block
 from stainops.store.records import Plan, Record
 
-_Outcomes = Generator[list[tuple[Job, Record | Failure]]]
+_Outcomes = Generator[list[tuple[Job, Record | Failure | None]]]
 
 
 def process(dataset: Dataset, jobs: Sequence[Job], settings: Settings, progress: Progress) -> _Outcomes:
-    """Estimate and write every slide, and yield those that have just ended, at least once a second."""
+    """Estimate and write every slide, and yield those that have just ended, at least once a second.
 
-    def process_slide(job: Job) -> Record:
+    The result is None for a slide that shows forgotten tissue.
+    """
+
+    def process_slide(job: Job) -> Record | None:
         try:
             plan = estimators(job)
         finally:
@@ -47,6 +51,12 @@ def restore_ledgers(dataset: Dataset, slide_ids: Sequence[str], settings: Settin
         return {slide_id: result.reason for slide_id, result in ended if isinstance(result, Failure)}
 
 
+def add_fingerprints(dataset: Dataset, slide_ids: Sequence[str], settings: Settings) -> None:
+    """Give a fingerprint to each of these finished slides. One that fails is tried again by the next run."""
+    with open_engine(settings, remote=not dataset.root.is_local) as engine:
+        list(engine.map(engine.actors(partial, add_fingerprint, dataset), slide_ids))
+
+
 class Estimator:
     """The actor that estimates slides. It keeps the dataset's manifest and connection between them.
 
@@ -57,7 +67,7 @@ class Estimator:
         self._dataset = dataset
         self._timeout = timeout
 
-    def __call__(self, job: Job) -> Plan | Record:
+    def __call__(self, job: Job) -> Plan | Record | None:
         return estimate(self._dataset, job, self._timeout)
 
 

@@ -1,4 +1,4 @@
-"""Changes to a dataset that compute no pixels: recovery after a kill, renames, and new descriptions.
+"""Changes to a dataset that compute no pixels: recovery after a kill, renames, and upgrades.
 
 Every writer starts with `recover_index`. A run then calls `discard_abandoned` and `update_records`. Other
 commands change a dataset through `edit_dataset`.
@@ -7,61 +7,58 @@ commands change a dataset through `edit_dataset`.
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from stainops.archive.cohort.description import Description
 from stainops.archive.identity import Content, Identity, stored_checksum
 from stainops.archive.names import path_fault
 from stainops.archive.sources import SlideSource
 from stainops.errors import StorageError
+from stainops.notices import notify
 from stainops.pipeline.backlog import Backlog
-from stainops.pipeline.summarize import write_summaries
-from stainops.store.dataset import Dataset
+from stainops.pipeline.erasure import finish_deletion, patch_columns
+from stainops.pipeline.summarize import save_tables, write_summaries
+from stainops.store.dataset import FORMAT_VERSION, Dataset
 from stainops.store.images.moves import Move, abandon, finish_moves, move, prune
 from stainops.store.images.outputs import update_metadata
 from stainops.store.index import Index
 from stainops.store.lease import Lease
+from stainops.store.previews import shows_tissue
 from stainops.store.records import Record, SourceFile
 from stainops.store.tables import SlideRow
 
+_UPDATED_FIELDS = {"mpp", "table_mpp", "outdated_mpp", "patch_facts", "outputs"}
+
 
 def recover_index(dataset: Dataset) -> Index:
-    """Return the index of a dataset, after finishing a killed writer's moves and upgrading its format.
+    """Return the index of a dataset, after finishing a killed writer's work and upgrading its format.
 
     The caller must hold the lease.
     """
     moved = finish_moves(dataset)
     index = Index(dataset)
-    index.save_upgraded()
     index.begin(moved)
     index.reload(moved)
+    if dataset.manifest.format_version != FORMAT_VERSION:
+        _save_upgraded(index)
+    elif index.published and not index.stored_statements:
+        notify(
+            f"{dataset.root} has lost its statements.json; the slides' facts are taken from slides.parquet"
+        )
+    if index.changed and index.forgotten.unfinished:
+        finish_deletion(index)
     for row in index.drop_deleted():
         dataset.ledger.slide(row.key).delete_tree()  # A deleted slide's pictures must be deleted too.
     return index
 
 
-@dataclass(frozen=True)
-class Editor:
-    """The index of a dataset whose lease is held, for a command that changes its slides' descriptions."""
-
-    index: Index
-
-    def describe(self, descriptions: Mapping[str, Description]) -> None:
-        """Replace the descriptions of slides, given by ID. This cannot change a slide's scale."""
-        index = self.index
-        for slide_id in descriptions.keys() & index.failures.keys():
-            index.fail(slide_id, index.failures[slide_id].replace(descriptions[slide_id]))
-        rows = {i: index.rows[i].replace(new) for i, new in descriptions.items() if i in index.rows}
-        update_records(index, rows, {})
-
-
 @contextmanager
-def edit_dataset(dest: str | os.PathLike[str]) -> Iterator[Editor]:
+def edit_dataset(dest: str | os.PathLike[str]) -> Iterator[Index]:
     """Hold a dataset's lease while it is edited, and afterwards bring its tables and report up to date."""
     dataset = Dataset.open(dest)
     with Lease(dataset.root) as lease:
         index = recover_index(replace(dataset, lease=lease.number))
-        yield Editor(index)
+        index.derive()
+        yield index
         lease.check()
         write_summaries(index)
 
@@ -96,7 +93,7 @@ def update_records(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[s
         if not (record := dataset.record(slide_id)):
             return None
         row = rows[slide_id]
-        record = record.replace(Identity.part_of(row), row.description, mpp=row.mpp, outputs=row.outputs)
+        record = record.replace(Identity.part_of(row), **row.model_dump(include=_UPDATED_FIELDS))
         if slide := listed.get(row.slide_id):
             dataset.write_file_list(record.key, slide)
             files = tuple(map(SourceFile.of, slide.files))
@@ -122,6 +119,36 @@ def update_records(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[s
             index.put(slide_id, None)
     for record in records.values():
         index.put(record.slide_id, SlideRow.of(record))
+
+
+def _save_upgraded(index: Index) -> None:
+    """Move an older dataset's facts out of its records and plans, and into statements.json.
+
+    The statements are written first and dataset.json last, so a kill does no harm.
+    """
+    dataset = index.dataset
+    if not index.stored_statements:
+        statements = index.statements.draft()
+        statements.keep_columns += tuple(sorted(patch_columns(index) - set(statements.keep_columns)))
+        index.remember(statements)
+        if any(said.by_lost_rule for said in statements.slides.values()):
+            notify("earlier releases did not record --centre-from; give it once more, for new slides to use")
+
+    def rewrite(slide_id: str) -> None:
+        if not (record := dataset.record(slide_id)):
+            return
+        dataset.write_record(record := record.replace(old_description=None))
+        if plan := dataset.plan(record.key):
+            dataset.write_plan(plan.replace(record=record))
+        elif record.status == "rejected" and not shows_tissue(record.reason or "", has_scale=False):
+            dataset.ledger.slide(record.key).delete_tree()
+
+    dataset.root.each(rewrite, index.rows)
+    for record in dataset.unfinished_records():  # Another release does not resume these anyway.
+        abandon(dataset, record.slide_id)
+    index.reload(index.rows)
+    save_tables(index)
+    index.dataset = dataset.with_manifest(dataset.manifest.replace(format_version=FORMAT_VERSION))
 
 
 def _with_full_checksum(known: Content, slide: SlideSource) -> Content:

@@ -18,7 +18,7 @@ from scipy import ndimage
 from skimage.filters import threshold_otsu
 
 from stainops.api import load_profile
-from stainops.archive.cohort.naming_rules import facts_from_paths
+from stainops.archive.cohort.naming_rules import AUTOMATIC, facts_from_paths
 from stainops.archive.listing import list_slides
 from stainops.archive.sources import SlideSource
 from stainops.errors import RejectedError, SetupError, StainopsError, UnreadableError
@@ -84,7 +84,7 @@ class Trial:
 def sampling_order(source: Location, centre_from: str | None, seed: int) -> list[SlideSource]:
     """Return all slides, shuffled and taken from each centre in turn, so that any few span the archive."""
     slides = list_slides(source, exclude=None, header_cache={})
-    facts = facts_from_paths([slide.id for slide in slides], centre_from)
+    facts = facts_from_paths([slide.id for slide in slides], centre_from or AUTOMATIC)
     centres = defaultdict(list)
     for slide in random.Random(seed).sample(slides, len(slides)):
         centres[facts[slide.id]["centre"]].append(slide)

@@ -45,7 +45,8 @@ _DCT_BASIS = np.cos(np.pi * np.arange(8)[:, None] * (np.arange(_WINDOW_SAMPLES) 
 _FREQUENCIES = sorted(np.ndindex(8, 8), key=lambda frequency: math.hypot(*frequency))[3:]
 
 # Matching landmarks.
-_MIN_AGREEMENT = 8  # No more than 4 landmarks have been seen to agree by chance.
+_CHANCE_AGREEMENT = 4  # No more landmarks than this have been seen to agree by chance.
+_MIN_AGREEMENT = 8
 _MIN_AGREEMENT_ACROSS_PATIENTS = 16  # Contradicting the cohort table takes more evidence.
 _SIMILAR_BITS, _VERY_SIMILAR_BITS = 16, 9  # Unrelated patterns differ in about 30 bits.
 _POSITION_TOLERANCE = 10  # This is 2.5 pixels, on tissue that is about 200 pixels across.
@@ -105,6 +106,14 @@ def find_rescans(
     for group, ids in zip(groups.tolist(), slides, strict=True):
         members[group] += ids
     return sorted(sorted(ids) for ids in members.values() if len(ids) > 1)
+
+
+def is_same_tissue(first: str | None, second: str | None) -> bool | None:
+    """Return whether two fingerprints are of one physical slide, or None if they cannot tell."""
+    if not (first and second):
+        return None
+    count = agreement(decode_landmarks(first), decode_landmarks(second))
+    return None if _CHANCE_AGREEMENT < count < _MIN_AGREEMENT else count >= _MIN_AGREEMENT
 
 
 def decode_landmarks(fingerprint: str) -> Landmarks:

@@ -5,15 +5,23 @@ Other packages use `Location`. It passes each request to the backend for its pro
 """
 
 from stainops.storage.backend import concurrently
-from stainops.storage.local import PARTIAL_SUFFIX
-from stainops.storage.location import Entry, Location, local_staging_path, move_file, move_tree
+from stainops.storage.local import is_partial
+from stainops.storage.location import (
+    Entry,
+    Location,
+    local_staging_path,
+    move_file,
+    move_tree,
+    remove_partial_files,
+)
 
 __all__ = [
-    "PARTIAL_SUFFIX",
     "Entry",
     "Location",
     "concurrently",
+    "is_partial",
     "local_staging_path",
     "move_file",
     "move_tree",
+    "remove_partial_files",
 ]

@@ -10,6 +10,7 @@ import hashlib
 import io
 import mmap
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -43,8 +44,7 @@ class Disk(Backend):
 
     def write_stream(self, path: str, chunks: Iterable[Buffer]) -> None:
         # Only streamed files are large enough to justify listing the folder for what killed writers left.
-        for partial in Path(path).parent.glob(f"{_partial_prefix(Path(path))}*{PARTIAL_SUFFIX}"):
-            partial.unlink(missing_ok=True)
+        remove_partials(Path(path))
         self.write(path, chunks, exclusive=False)
 
     def copy(self, path: str, target: str, size: int) -> None:
@@ -156,6 +156,17 @@ def _walk(
             if on_error is None:
                 raise
             on_error(child.path, error)
+
+
+def is_partial(name: str) -> bool:
+    """Return whether a file name is that of one of our temporary files, and not of a user's own."""
+    return bool(re.fullmatch(rf"\.[0-9a-f]{{16}}-[0-9a-f]{{32}}\{PARTIAL_SUFFIX}", name))
+
+
+def remove_partials(path: Path) -> None:
+    """Delete the temporary files that killed writers of this file have left."""
+    for partial in path.parent.glob(f"{_partial_prefix(path)}*{PARTIAL_SUFFIX}"):
+        partial.unlink(missing_ok=True)
 
 
 def _partial_prefix(path: Path) -> str:

@@ -282,6 +282,12 @@ def local_staging_path(target: Location) -> Iterator[Path]:
         raise StorageError(f"cannot write {target}: {error.strerror or error} in {folder}") from None
 
 
+def remove_partial_files(target: Location) -> None:
+    """Delete what killed writers of this file have left on a disk. An object store keeps no such files."""
+    if target.is_local:
+        request("delete", target.url, lambda: local.remove_partials(Path(target.path)))
+
+
 def _split_url(text: str) -> tuple[str, str]:
     """Return the protocol and the path of a URL. A local path is made absolute, with the protocol "file"."""
     protocol, separator, rest = text.partition("://")

@@ -29,7 +29,9 @@ from stainops.store.lease import latest_lease
 from stainops.store.ledger import PLAN, Ledger
 from stainops.store.records import Plan, Record, slide_group
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+FORGOTTEN = "forgotten"
+"""The `reference_origin` once `stainops forget` has removed the reference slide. Its profile stays."""
 
 
 class Manifest(Frozen):
@@ -44,6 +46,8 @@ class Manifest(Frozen):
     """The profile that the Bayesian methods start from, if one was loaded from a file."""
     small_slides: bool = False
     """Whether a run was given --small-slides, so that small images count as slides and not patches."""
+    patches: str | None = None
+    """The URL of the table that was last given as --patches."""
 
     @classmethod
     def read(cls, root: Location) -> Self | None:
@@ -185,7 +189,7 @@ class Dataset:
         """
         if (file_list := self.file_list(record)) is None:
             return SlideSource(record.slide_id, record.unchanged_source())
-        root = Location.parse(record.source.removesuffix(record.slide_id))
+        root = Location.parse(record.root)
         return PatchSource(record.slide_id, file_list=file_list, root=root, mosaic=record.mosaic)
 
     def open_source(self, record: Record) -> Slide:

@@ -1,39 +1,39 @@
-"""The state of every slide in a dataset, and which slides are held out of training.
+"""The state of every slide in a dataset, as slides.parquet shows it.
 
-The records and the ledger's list of failures are the source of truth. slides.parquet caches them, so that
-`Index` need not fetch a record for each slide. Before a run changes any record, it lists the slides concerned
-as pending, and it removes that list once the tables are written. For the slides on the list, the records are
-read, whether the run is still going or was killed.
-
-Whether a slide is held depends on the whole cohort, such as on its duplicates. So holds are in no record, and
-are computed whenever a row changes.
+The records, the ledger's list of failures and the statements are the source of truth. slides.parquet caches
+what follows from them, so that `Index` need not fetch a record for each slide. Before a writer changes any of
+them, it writes a pending list of the slides concerned, and it removes that list once the tables are written.
+While the list exists, those slides' records are read and all facts are derived afresh, whether the writer is
+still going or was killed.
 """
 
 import json
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from functools import cached_property
 
 from pydantic import TypeAdapter
 
-from stainops.archive.cohort.naming_rules import canonical_spelling
-from stainops.slides.fingerprint import find_rescans
-from stainops.slides.stain_check import stain_doubts
-from stainops.store.dataset import FORMAT_VERSION, Dataset
+from stainops.archive.identity import SUPERSEDED_SUFFIX
+from stainops.store import upgrades
+from stainops.store.dataset import Dataset
 from stainops.store.layout import BLOCK_CHUNKS, CHUNK, TIER
+from stainops.store.memory.facts import derive
+from stainops.store.memory.forgotten import Deletion, Forgotten
+from stainops.store.memory.statements import Statements
+from stainops.store.records import Result
 from stainops.store.tables import SlideRow, read_slides, write_tables
 
 _MAX_OBJECTS_TO_LIST = 10_000
 _OBJECTS_BESIDES_SHARDS = 12
 _PLANS_SAMPLED = 4
 _ROWS = TypeAdapter(list[SlideRow])
-STAIN_CHECK_FIELDS = ("slide_id", "centre", "stain_evidence", "stain")
-"""The fields of a slide that `stain_doubts` takes, in the order of its arguments."""
 
 
 class Index:
     """The rows and failures of a dataset's slides, held in memory and saved as its tables.
 
     A writer calls `begin` before it changes records, `put` or `fail` for each slide, then `save` and `end`.
+    It stores statements with `remember`.
     """
 
     def __init__(self, dataset: Dataset) -> None:
@@ -46,7 +46,9 @@ class Index:
         self.rows: dict[str, SlideRow] = {}
         """The row of each slide that has a record, by ID. A later failure of the slide does not show here."""
         self.deleted: dict[str, SlideRow] = {}
-        """The rows of slides whose record is gone. A slide that is redone keeps its description."""
+        """The rows of slides whose record is gone. A slide that is redone keeps its statements."""
+        self.published = list(table or ())
+        """The rows that slides.parquet holds."""
         for row in table or ():
             if row.status != "failed":
                 self.rows[row.slide_id] = row
@@ -56,24 +58,85 @@ class Index:
             failed = _ROWS.validate_json(failures or "")
         except ValueError:
             failed = [row for row in table or () if row.status == "failed"]
-        self.failures = {row.slide_id: row for row in failed}
+        shown = {row.slide_id: row for row in table or ()}
+        self.failures = {
+            row.slide_id: row.replace(shown[row.slide_id].description) if row.slide_id in shown else row
+            for row in failed
+        }
         try:
             self._pending_ids: set[str] = set(json.loads(pending or "[]"))
         except ValueError:  # The list is damaged, so any slide may have been on it.
             self._pending_ids = self.rows.keys() | self._list_record_ids()
         self.changed = pending is not None or table is None
         """Whether the tables and the report need to be written again."""
-        self._has_holds = dataset.manifest.format_version == FORMAT_VERSION
+        self._is_marked = pending is not None
+        self._is_derived = not self.changed and upgrades.has_holds(dataset.manifest.format_version)
         self.reload(self._pending_ids | (self._list_record_ids() if table is None else set()))
+        if self.changed and (deletion := self.forgotten.unfinished):
+            self.hide(deletion)
+
+    @cached_property
+    def stored_statements(self) -> Statements | None:
+        """The content of statements.json, or None if the dataset has no such file."""
+        return Statements.read(self.dataset.root)
+
+    @cached_property
+    def statements(self) -> Statements:
+        """What the dataset has been told. Do not change it: give a changed `draft` to `remember`."""
+        if self.stored_statements:
+            return self.stored_statements
+        # Of two rows for one file, the later is the more reliable.
+        failures = [row for row in self.failures.values() if row.slide_id not in self.rows]
+        return Statements.from_rows([*self.published, *failures, *self.deleted.values(), *self.rows.values()])
+
+    @cached_property
+    def forgotten(self) -> Forgotten:
+        return Forgotten.read(self.dataset.root)
+
+    def derive(self) -> None:
+        """Bring the facts and holds in `rows` and `failures` up to date."""
+        if not self._is_derived:
+            rows = derive([*self.rows.values(), *self.failures.values()], self.statements, self.forgotten)
+            self.failures = {row.slide_id: row for row in rows[len(self.rows) :]}
+            self.rows = {row.slide_id: row for row in rows[: len(self.rows)]}
+            self._is_derived = True
+
+    def awaited(self) -> dict[str, Result]:
+        """Return the slides that a run is to make because they have no record, by source key."""
+        slides = self.statements.awaited | {r.source_key: Result.part_of(r) for r in self.deleted.values()}
+        present = (
+            {key for row in self.rows.values() for key in (row.source_key, *row.rescanned)} if slides else ()
+        )
+        return {key: slide for key, slide in slides.items() if key not in present}
+
+    def remember(self, statements: Statements) -> None:
+        """Store these statements in place of the dataset's, unless they are the same."""
+        if statements != self.stored_statements:
+            self.begin([], always=True)
+            statements.write(self.dataset.root)
+            self.statements = self.stored_statements = statements
+            self._is_derived = False
+
+    def remember_forgotten(self, forgotten: Forgotten) -> None:
+        self.begin([], always=True)
+        forgotten.write(self.dataset.root)
+        self.forgotten, self._is_derived = forgotten, False
+
+    def hide(self, deletion: Deletion) -> None:
+        """Take the slides that are being forgotten out of this index."""
+        keys = deletion.source_keys
+        self.rows, self.failures, self.deleted = (
+            {slide_id: row for slide_id, row in rows.items() if row.source_key not in keys}
+            for rows in (self.rows, self.failures, self.deleted)
+        )
+        self._is_derived = False
 
     def sorted_rows(self) -> list[SlideRow]:
         """Return the rows of slides.parquet, sorted by ID.
 
         A slide that failed but still has an earlier output keeps that output's row, with the status "failed".
         """
-        if not self._has_holds:
-            self.rows = {row.slide_id: row for row in _with_holds(list(self.rows.values()))}
-            self._has_holds = True
+        self.derive()
         rows = dict(self.rows)
         for slide_id, failure in self.failures.items():
             if (row := rows.get(slide_id)) and row.has_output:
@@ -85,7 +148,8 @@ class Index:
     @property
     def pending(self) -> set[str]:
         """The IDs of the slides that a run has begun and has not finished."""
-        return self._pending_ids - self.rows.keys() - self.failures.keys()
+        begun = self._pending_ids - self.rows.keys() - self.failures.keys()
+        return {slide_id for slide_id in begun if not SUPERSEDED_SUFFIX.search(slide_id)}
 
     def put(self, slide_id: str, row: SlideRow | None) -> None:
         """Set a slide's row, or remove it if `row` is None. A new key clears the slide's failure."""
@@ -95,13 +159,15 @@ class Index:
             if not earlier or earlier.key != row.key:
                 self.failures.pop(slide_id, None)
         if row or earlier:
-            self.changed, self._has_holds = True, False
+            self.changed, self._is_derived = True, False
 
     def fail(self, slide_id: str, failure: SlideRow | None) -> None:
         """Set a slide's failure, or clear it if `failure` is None."""
-        self.changed |= self.failures.pop(slide_id, None) != failure
-        if failure:
-            self.failures[slide_id] = failure
+        earlier = self.failures.get(slide_id)
+        if (earlier and Result.part_of(earlier)) != (failure and Result.part_of(failure)):
+            self.failures.pop(slide_id, None)
+            self.failures |= {slide_id: failure} if failure else {}
+            self.changed, self._is_derived = True, False
 
     def reload(self, slide_ids: Iterable[str]) -> None:
         """Replace the rows of these slides with what their records say."""
@@ -137,48 +203,36 @@ class Index:
         is_suspect = self.dataset.root.is_local or lost(done[:: len(done) // _PLANS_SAMPLED + 1])
         return lost(done) if is_suspect else []
 
-    def begin(self, slide_ids: Iterable[str]) -> None:
-        """Add slides to the stored pending list. Call this before changing their records."""
-        if added := set(slide_ids) - self._pending_ids:
+    def begin(self, slide_ids: Iterable[str], *, always: bool = False) -> None:
+        """Add slides to the stored pending list. Call this before changing their records.
+
+        With `always`, the list is stored even if it is empty, which marks the tables as out of date.
+        """
+        if (added := set(slide_ids) - self._pending_ids) or (always and not self._is_marked):
             self._pending_ids |= added
             self.changed = True
             self._save_pending()
 
     def save_failures(self) -> None:
-        self._failures_file.write(_ROWS.dump_json(list(self.failures.values())))
+        fields = {"__all__": set(Result.model_fields)}
+        self._failures_file.write(_ROWS.dump_json(list(self.failures.values()), include=fields))
 
     def save(self, *, unfinished: Iterable[str] = ()) -> None:
         """Write the failures and the tables. The pending list becomes `unfinished`, until `end`."""
         self.save_failures()
-        write_tables(self.dataset.root, self.sorted_rows())
+        write_tables(self.dataset.root, rows := self.sorted_rows())
+        self.published = rows
         self._pending_ids = set(unfinished)
         self._save_pending()
 
     def end(self) -> None:
         """Delete the pending list. Call this once everything that derives from the tables is written too."""
         self._pending_file.delete()
-        self.changed = False
-
-    def save_upgraded(self) -> None:
-        """If the dataset has an older format, write its records and tables again in the present one.
-
-        dataset.json is written last. Until then the dataset keeps its old format, so a kill does no harm.
-        """
-        dataset = self.dataset
-        if dataset.manifest.format_version == FORMAT_VERSION:
-            return
-
-        def rewrite(slide_id: str) -> None:
-            if record := dataset.record(slide_id):
-                dataset.write_record(record)
-
-        dataset.root.each(rewrite, self.rows)
-        self.reload(self.rows)
-        self.save()
-        self.dataset = dataset.with_manifest(dataset.manifest.replace(format_version=FORMAT_VERSION))
+        self.changed = self._is_marked = False
 
     def _save_pending(self) -> None:
         self._pending_file.write(json.dumps(sorted(self._pending_ids)).encode())
+        self._is_marked = True
 
     def _list_record_ids(self) -> set[str]:
         slides = self.dataset.root / "slides"
@@ -197,68 +251,3 @@ def _object_count(row: SlideRow) -> float:
     """Return a rough count of the objects that a slide takes in storage."""
     blocks = 1 + (row.width or 0) * (row.height or 0) / (CHUNK * BLOCK_CHUNKS) ** 2
     return 2 * TIER * blocks + _OBJECTS_BESIDES_SHARDS
-
-
-def _with_holds(rows: Sequence[SlideRow]) -> list[SlideRow]:
-    """Return the rows with `usable`, `held`, `duplicate_of` and `same_glass_as` computed again."""
-    done = sorted((row for row in rows if row.has_output), key=_precedence)
-    originals, first_scans = _originals(done), _first_scans(done)
-    doubts = stain_doubts(*([getattr(row, name) for row in done] for name in STAIN_CHECK_FIELDS))
-    updated = {}
-    for row, doubt in zip(done, doubts, strict=True):
-        held = _hold_reason(row, originals.get(row.slide_id), doubt)
-        updated[row.slide_id] = row.replace(
-            usable=not held,
-            held=held,
-            duplicate_of=originals.get(row.slide_id),
-            same_glass_as=first_scans.get(row.slide_id),
-        )
-    return [updated.get(row.slide_id, row) for row in rows]
-
-
-def _hold_reason(row: SlideRow, original: str | None, doubt: str | None) -> str | None:
-    """Return why a slide is kept out of training, or None if it is usable.
-
-    `original` is the slide that it duplicates, and `doubt` is why it may not be H&E.
-    """
-    if row.decision:
-        return None if row.decision == "keep" else ": ".join(filter(None, ["excluded in review", row.note]))
-    if original:
-        return f"duplicate of {original}"
-    if row.decided and "overruled" in row.flags:
-        return "rejected at first, and the decision on it has been withdrawn"
-    if doubt and (row.stain or "overruled" not in row.flags):  # Whoever gave --accept has seen the stain.
-        return f"stain in doubt: {doubt}"
-    return None
-
-
-def _precedence(row: SlideRow) -> tuple[object, ...]:
-    """Return a sort key that puts an original before its copies.
-
-    Earlier runs come first, then slides that a cohort table describes, then shorter names, so that "a.svs"
-    precedes "a copy.svs".
-    """
-    return row.arrival, not row.from_table, len(row.slide_id), row.slide_id
-
-
-def _originals(by_precedence: Sequence[SlideRow]) -> dict[str, str]:
-    """Map the ID of each duplicate to the ID of the first slide with the same content."""
-    originals, firsts = {}, defaultdict[str, list[SlideRow]](list)
-    for row in by_precedence:
-        alike = firsts[row.source_digest or row.slide_id]
-        if original := next(filter(row.has_content_of, alike), None):
-            originals[row.slide_id] = original.slide_id
-        else:
-            alike.append(row)
-    return originals
-
-
-def _first_scans(by_precedence: Sequence[SlideRow]) -> dict[str, str]:
-    """Map the ID of each scan of a rescanned physical slide to the ID of its first scan."""
-    ranks = {row.slide_id: rank for rank, row in enumerate(by_precedence)}
-    groups = find_rescans(
-        {row.slide_id: row.glass for row in by_precedence},
-        {row.slide_id: row.patient and canonical_spelling(row.patient) for row in by_precedence},
-    )
-    firsts = (min(group, key=ranks.__getitem__) for group in groups)
-    return {slide_id: first for group, first in zip(groups, firsts, strict=True) for slide_id in group}

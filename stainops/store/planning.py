@@ -8,7 +8,6 @@ from stainops.formats.slide import Slide
 from stainops.slides.annotations import Outlines
 from stainops.slides.fingerprint import fingerprint
 from stainops.slides.fitting import Assessment, assess, before_and_after
-from stainops.slides.stain_check import is_he
 from stainops.slides.survey import Survey
 from stainops.stains.density import Mask
 from stainops.store.dataset import Manifest
@@ -24,6 +23,7 @@ def plan_slide(
     manifest: Manifest,
     *,
     accept: bool = False,
+    known_he: bool = False,
     outlines: Outlines | None = None,
 ) -> tuple[Plan, Assessment]:
     """Fit a slide, and return its plan and the assessment behind it. Raises `RejectedError` if unsuitable.
@@ -33,9 +33,7 @@ def plan_slide(
     recipe = manifest.settings
     downsample = _downsample(slide, recipe.mpp)
     width, height = scaled_size(slide, downsample)
-    assessment = assess(
-        slide, recipe, manifest.prior, accept=accept, known_he=is_he(record.stain), outlines=outlines
-    )
+    assessment = assess(slide, recipe, manifest.prior, accept=accept, known_he=known_he, outlines=outlines)
     colour_map, survey = manifest.colour_map(assessment.profile), assessment.survey
     before, after = before_and_after(assessment.crops.native, colour_map)
     record = record.replace(

@@ -45,10 +45,21 @@ def pictures(assessment: Assessment, width: int, normalize: Callable[[RGB], RGB]
 
 
 def rejected_pictures(rejection: RejectedError) -> dict[str, bytes]:
-    """Return a rejected slide's thumbnail and overlay by file name, or nothing if no pixel was read."""
+    """Return a rejected slide's thumbnail and overlay by file name, or nothing if it may show no tissue."""
     if not isinstance(rejection, RejectedWithSurveyError):
         return {}
+    if not shows_tissue(str(rejection), has_scale=bool(rejection.survey.mpp)):
+        return {}
     return _thumbnail_files(rejection.survey, _thumbnail(rejection.survey.overview))
+
+
+def shows_tissue(reason: str, *, has_scale: bool) -> bool:
+    """Return whether an image that was rejected for this reason is a scan of tissue.
+
+    Any other image may be a photograph of a label, with a patient's name on it. Such a photograph states no
+    scale, and does not look like immunohistochemistry.
+    """
+    return not reason.startswith("blank") and (has_scale or "immunohistochemistry" in reason)
 
 
 def typical_crop(ledger: Location) -> tuple[Image.Image, Image.Image]:

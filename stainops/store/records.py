@@ -14,7 +14,8 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import field_validator, model_validator
 
-from stainops.archive.cohort.description import Description
+from stainops.archive.cohort.naming_rules import UNKNOWN_CENTRE
+from stainops.archive.cohort.table import OTHER_COLUMN_PREFIX, Cells
 from stainops.archive.identity import Identity
 from stainops.errors import UnreadableError
 from stainops.formats.slide import Mosaic
@@ -29,6 +30,10 @@ from stainops.store.layout import FlatLayout, ImageName, Layout, chunk_grid, lev
 
 SOFTWARE = f"stainops {version('stainops')}"
 
+OVERRULED = "overruled"
+"""The flag of a slide whose rejection a person has overruled."""
+
+Decision = Literal["keep", "exclude"]
 Status = Literal["done", "rejected", "failed"]
 Document = dict[str, Any]  # a JSON object
 _VIEWER_PREFERENCE: tuple[ImageName, ...] = ("normalized", "concentrations")
@@ -46,7 +51,37 @@ class SourceFile(Frozen):
         return cls(url=entry.location.url, size=entry.size, version=entry.version)
 
 
-class Result(Description, Identity):
+class Description(Frozen):
+    """A slide's facts, which `memory.facts` derives from what people have said. No record stores them."""
+
+    centre: str = UNKNOWN_CENTRE
+    patient: str | None = None
+    patient_in_doubt: bool = False
+    """Whether the patient's ID comes from the path and occurs at several centres, so may be shared."""
+    label: str | None = None
+    stain: str | None = None
+    split: str | None = None
+    stated_mpp: float | None = None
+    """The scale in µm per pixel that a table gives. A run applies it, and records it as `table_mpp`."""
+    columns: dict[str, str] = {}
+    """The cells of the kept columns that have no role, by heading."""
+    from_table: list[str] = []
+    """The facts, such as the centre, that come from a table and not from the path."""
+    decision: Decision | None = None
+    """A reviewer's decision to keep or exclude the slide."""
+    note: str | None = None
+    decided: str | None = None
+    """The date of the decision, or of its withdrawal."""
+    outlines: str | None = None
+    """A digest of the polygons that a person drew for the slide's masks."""
+
+    def table_cells(self) -> Cells:
+        """Return the values that come from tables."""
+        facts = {fact: getattr(self, "stated_mpp" if fact == "mpp" else fact) for fact in self.from_table}
+        return facts | {OTHER_COLUMN_PREFIX + heading: cell for heading, cell in self.columns.items()}
+
+
+class Result(Identity):
     """A slide and its outcome: the fields that its record and its row in slides.parquet have in common."""
 
     status: Status
@@ -65,6 +100,12 @@ class Result(Description, Identity):
     """The outputs that are stored for this slide."""
     format: str | None = None
     mpp: float | None = None
+    table_mpp: float | None = None
+    """The scale in µm per pixel from a table that was used in place of the file's own."""
+    outdated_mpp: float | None = None
+    """The scale that a table gave for an earlier file of this name. It is ignored if it is given again."""
+    patch_facts: str | None = None
+    """A digest of the paths and table cells of the slide's patches, if it consists of patches."""
     patch_count: int | None = None
     patch_size: tuple[int, int] | None = None
     """The (width, height) in pixels of each patch, if the slide consists of patches."""
@@ -72,16 +113,14 @@ class Result(Description, Identity):
     """The measurements from which `stain_doubts` judges whether the slide is H&E."""
     glass: str | None = None
     """The fingerprint of the overview, by which a rescan of the same physical slide is recognised."""
+    may_be_rescanned_as: str | None = None
+    """The source key of the file that superseded this slide, if it may show the same tissue."""
 
     _upgraded = model_validator(mode="before")(staticmethod(upgrades.slide))
 
-    @property
-    def description(self) -> Description:
-        return Description.part_of(self)
-
 
 class Record(Result):
-    """All that a dataset knows of one slide, stored as `attributes.stainops` in the slide's zarr.json.
+    """All that was computed of one slide, stored as `attributes.stainops` in the slide's zarr.json.
 
     The record is written after the slide's outputs, so its presence marks the slide as complete.
     """
@@ -91,6 +130,8 @@ class Record(Result):
     software: str
     format_version: int = 1
     """The dataset format that the slide's images were written in. An upgrade does not rewrite images."""
+    old_description: Description | None = None
+    """The facts that records of older formats held. The upgrade moves them to statements.json."""
 
     # The remaining fields are set only if the status is "done".
     icc: str | None = None
@@ -103,6 +144,8 @@ class Record(Result):
     profile: StainProfile | None = None
     before: Appearance | None = None
     after: Appearance | None = None
+
+    _described = model_validator(mode="before")(staticmethod(upgrades.described))
 
     @property
     def conventions(self) -> upgrades.ImageConventions:
@@ -131,6 +174,10 @@ class Record(Result):
             what = "has changed" if len(entries) == len(places) else "is gone"
             raise UnreadableError(f"{self.source} {what} since its profile was fitted; run again")
         return entries
+
+
+class DescribedRecord(Description, Record):
+    """A slide's record together with its facts, as `open_slide` gives it."""
 
 
 class Plan(Frozen):

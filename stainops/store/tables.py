@@ -1,6 +1,6 @@
 """The dataset's tables, slides.parquet and centres.parquet.
 
-Both are derived from the slides' records and the ledger's list of failures, and can be rebuilt from them.
+Both are derived from the slides' records, the list of failures and the statements, and can be rebuilt.
 """
 
 import json
@@ -15,7 +15,7 @@ from stainops.settings import Output
 from stainops.storage import Location
 from stainops.storage.parquet import open_parquet, parquet_bytes
 from stainops.store import upgrades
-from stainops.store.records import Record, Result
+from stainops.store.records import Description, Record, Result
 
 Numbers = list[float] | None
 
@@ -25,8 +25,8 @@ _HEADINGS_KEY = b"stainops.columns"
 _ARROW_TYPES = {str: pa.string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 
 
-class SlideRow(Result):
-    """A row of slides.parquet: a summary of a slide's record, or of its failure."""
+class SlideRow(Description, Result):
+    """A row of slides.parquet: a slide's facts, and a summary of its record or its failure."""
 
     has_output: bool = False
     """Whether the slide is done, or has failed while the outputs of an earlier version are still intact."""
@@ -50,9 +50,13 @@ class SlideRow(Result):
     """The means of L, a and b over tissue, followed by their standard deviations."""
     lab_after: Numbers = None
 
+    @property
+    def description(self) -> Description:
+        return Description.part_of(self)
+
     @classmethod
     def of(cls, record: Record) -> "SlideRow":
-        shared = dict(Result.part_of(record))
+        shared = dict(Result.part_of(record)) | dict(record.old_description or {})
         if not (record.profile and record.before and record.after):
             return cls(**shared)
         haematoxylin, eosin = record.profile.matrix.T[:2].tolist()

@@ -2,7 +2,7 @@
 
 Each reader passes what it has read through a function here, and gets what the present format would hold. So
 an old dataset opens without being written to. The first command that changes it saves the upgraded records
-(`Index.save_upgraded`). Images are never rewritten, so a slide keeps its `ImageConventions` permanently.
+(`pipeline.updates`). Images are never rewritten, so a slide keeps its `ImageConventions` permanently.
 """
 
 from collections import defaultdict
@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from stainops.archive.identity import Identity
+from stainops.digests import digest
 from stainops.settings import Output, settings_ignored_by
 from stainops.stains.density import Floats
 from stainops.stains.profile import StainProfile
@@ -29,8 +30,10 @@ NEWER_INDEX_COLUMNS = {
     "usual_split",
     "patch",
     "key",
+    "source_key",
+    "reserved",
 }
-"""The columns that a tile index of format 1 lacks. They are read as null."""
+"""The columns that a tile index of an older format may lack. They are read as null."""
 
 
 class ImageConventions(NamedTuple):
@@ -60,10 +63,61 @@ def manifest(fields: Fields) -> Fields:
 
 
 def slide(fields: Any) -> Any:
-    """Upgrade what a record, a plan, a failure and a table's row share. In format 1, the ID was the key."""
-    if not isinstance(fields, dict):
+    """Upgrade what a record, a plan, a failure and a table's row share.
+
+    In format 1, the ID was the key. Before format 3, the key was also the source key, and a failure had none.
+    """
+    if not isinstance(fields, dict) or ("source_key" in fields and "fitted_version" in fields):
         return fields
-    return {"key": fields.get("slide_id"), "fitted_version": fields.get("source_version")} | fields
+    fields = {"key": fields.get("slide_id"), "fitted_version": fields.get("source_version")} | fields
+    source_key = fields["key"] or digest((fields.get("slide_id"), fields.get("source_version")))
+    return {"source_key": source_key, "stated_mpp": fields.get("table_mpp")} | fields
+
+
+def described(fields: Any) -> Any:
+    """Set aside the facts that a record held before format 3, for `Statements.from_rows` to take."""
+    if not (isinstance(fields, dict) and "centre" in fields):
+        return fields
+    return {"old_description": {"stated_mpp": fields.get("table_mpp")} | fields} | fields
+
+
+def has_holds(format_version: int) -> bool:
+    """Return whether slides.parquet says which slides are held."""
+    return format_version > 1
+
+
+def lacks_fingerprint(slide: Identity, glass: str | None) -> bool:
+    """Return whether a slide comes from format 1, whose key was a name, and has no fingerprint yet."""
+    return glass is None and slide.key in (slide.path, *slide.former_ids)
+
+
+def split_history(
+    fields: Fields, patients: Mapping[str, str | None], names: Mapping[str, Sequence[str]]
+) -> Fields:
+    """Upgrade ledger/tiles/splits.json, except that its patients are still listed by their plain IDs.
+
+    Before format 3, a slide took over the split and patient of any earlier slide of its name.
+
+    Args:
+        fields: The file's content.
+        patients: The patient that the runs have given each slide, by source key.
+        names: The IDs that each slide from before format 3 has had, by source key.
+    """
+    splits, given = fields.get("splits", {}), dict(fields.get("table_patients", {}))
+    slides = dict(splits.get("slides", {}))
+    for key, ids in names.items():
+        holders = [holder for name in ids for holder in fields.get("keys", {}).get(name, [name])]
+        for gone in reversed(holders) if key not in holders else ():
+            for stored in (slides, given):
+                if gone in stored and gone not in patients:
+                    stored.setdefault(key, stored[gone])
+    # The table's patient counted unless a run had recorded another since.
+    cells = {key: patient for key, (patient, then) in given.items() if patients.get(key) in (None, then)}
+    return {
+        "splits": splits | {"slides": slides},
+        "patient_from": fields.get("patient_from"),
+        "statements": {"slides": {key: {"cells": {"patient": patient}} for key, patient in cells.items()}},
+    }
 
 
 def record(fields: Fields, outputs: Sequence[Output]) -> Fields:
@@ -102,6 +156,11 @@ def indexed_key(cells: Mapping[str, Any]) -> str:
     return cells["key"] or cells["slide_id"]
 
 
+def indexed_source_key(cells: Mapping[str, Any]) -> str:
+    """Return the source key of the slide in a row of a tile index."""
+    return cells["source_key"] or indexed_key(cells)
+
+
 def stamped_split(split: str | None, cells: Mapping[str, Any]) -> str | None:
     """Return the cohort table's split as it was hashed into the stamp of this row of a tile index.
 
@@ -110,9 +169,10 @@ def stamped_split(split: str | None, cells: Mapping[str, Any]) -> str | None:
     return split if cells["key"] else None
 
 
-def holds_out_a_centre(slides: Sequence[dict[str, Any]]) -> bool:
-    """Return whether an index of format 1 holds out a centre: its test split is then that whole centre."""
+def held_out_centre(slides: Sequence[dict[str, Any]]) -> str | None:
+    """Return the centre that an index of format 1 holds out, if any: its test split is that whole centre."""
     centres = defaultdict(set)
     for slide in filter(lambda slide: slide["split"], slides):
         centres[slide["split"] == "test"].add(slide["centre"])
-    return len(centres[True]) == 1 and centres[True].isdisjoint(centres[False])
+    is_held_out = len(centres[True]) == 1 and centres[True].isdisjoint(centres[False])
+    return centres[True].pop() if is_held_out else None

@@ -7,6 +7,7 @@ hash of the slide's facts, and `CurrentSlides` checks both against the dataset a
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +50,10 @@ SCHEMA = pa.schema(
         "event": pa.bool_(),
         "usual_split": pa.string(),
         "home_centre": pa.string(),
+        "reserved": pa.bool_(),
         "patch": pa.string(),
         "key": pa.string(),
+        "source_key": pa.string(),
         "stamp": pa.string(),
     }
 )
@@ -152,6 +155,17 @@ class IndexReader:
             found |= {tuple(row.values()): row for row in rows}
         return list(found.values())
 
+    def is_of_patches(self) -> bool:
+        return any(batch["patch"].null_count < len(batch) for batch in islice(self.batches(["patch"]), 1))
+
+    def held_out_centres(self) -> tuple[str, ...]:
+        """Return the centres that were given as --hold-out when the index was made."""
+        if self.provenance:
+            return self.provenance.options.hold_out
+        is_file = not isinstance(self._rows, pa.Table)
+        centre = upgrades.held_out_centre(self.distinct(["centre", "split"])) if is_file else None
+        return (centre,) if centre else ()
+
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:
         """Turn any failure to parse the index into a SetupError that names it."""
@@ -173,6 +187,10 @@ class CurrentSlides:
 
     def usable_ids(self) -> set[str]:
         return {slide_id for slide_id, row in self._by_name.items() if row.usable}
+
+    def keys_for_test(self) -> list[str]:
+        """Return the keys of the slides that the cohort table reserves for the test."""
+        return [key for key, row in self._by_key.items() if row.split == "test"]
 
     def slide(self, indexed: Mapping[str, Any]) -> SlideRow | None:
         """Return the current row of the slide that an index refers to, or None if that slide is now held.

@@ -14,9 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from stainops.archive.cohort.description import facts_from_tables
 from stainops.archive.cohort.naming_rules import check_cohort
-from stainops.archive.cohort.table import read_tables
 from stainops.errors import (
     DamagedError,
     MissingError,
@@ -25,21 +23,24 @@ from stainops.errors import (
     UnreadableError,
     counted,
 )
+from stainops.models import as_command_line
 from stainops.notices import Counting, collect_notices, notify
 from stainops.storage import Location, local_staging_path
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels, needs_source
-from stainops.store.index import current_rows
+from stainops.store.index import Index
 from stainops.store.lease import Lease
 from stainops.store.ledger import Ledger
 from stainops.store.records import SOFTWARE, Record
 from stainops.store.tables import SlideRow
 from stainops.tiles.cutting import Cutter, SlideCutter
-from stainops.tiles.index import Provenance, fill_columns, index_file, stamp, write_index
+from stainops.tiles.erasure import erase_values
+from stainops.tiles.index import Provenance, fill_columns, index_file, index_files, stamp, write_index
 from stainops.tiles.labels import AnnotationFiles
-from stainops.tiles.options import TileOptions
+from stainops.tiles.memory import TileMemory
+from stainops.tiles.options import WHOLE_SLIDE_OPTIONS, TileOptions
 from stainops.tiles.patches import PatchCutter
-from stainops.tiles.splits import SplitHistory, group_slides, hold_out_centres
+from stainops.tiles.splits import Splits, group_slides, hold_out_centres
 from stainops.tiles.targets import Target
 
 _SLIDES_AT_ONCE = 4
@@ -63,6 +64,8 @@ class IndexSummary:
     failures: dict[str, str] = field(default_factory=dict)
     """The reason why each slide that could not be indexed is left out, by slide ID."""
     notices: list[str] = field(default_factory=list)
+    options: str = ""
+    """The options that were in force, whether given or remembered, as they would be typed."""
 
 
 def write_tiles(
@@ -70,7 +73,8 @@ def write_tiles(
 ) -> IndexSummary:
     """Write a dataset's tile index: the position, scores, label and split of every tile.
 
-    This is `stainops tiles`. Patients keep the splits that earlier indexes gave them.
+    This is `stainops tiles`. Patients keep the splits that earlier indexes gave them, and the options that
+    are left out keep their earlier values, unless `reset` is true.
 
     Args:
         dest: The dataset's path or URL.
@@ -80,7 +84,8 @@ def write_tiles(
 
     Returns:
         A summary with the index's `file`, the count of `tiles` by (split, label), the number of `slides`,
-        the `failures` (a reason for each slide that could not be indexed) and the `notices`.
+        the `failures` (a reason for each slide that could not be indexed), the `notices`, and the `options`
+        in force.
 
     Raises:
         SetupError: An option, table or annotation file is invalid, a frozen index of that `name`
@@ -93,38 +98,52 @@ def write_tiles(
         >>> sorted({split for split, label in summary.tiles})
         ['test', 'train', 'val']
     """
-    options, dataset = TileOptions.checked(**values), Dataset.open(dest)
-    result = IndexSummary(index_file(dataset.root, options.name))
+    given, dataset = TileOptions.checked(**values), Dataset.open(dest)
+    result = IndexSummary(index_file(dataset.root, given.name))
     # Indexing has a separate lease, so that it need not wait for a run that takes all night.
     with (
         Lease(dataset.ledger.tiles) as lease,
         local_staging_path(result.file) as path,
         collect_notices() as result.notices,
     ):
-        if options.name and result.file.entry():
+        if given.name and result.file.entry():
             raise SetupError(
-                f"the index {options.name!r} is frozen; choose another name, or delete {result.file}"
+                f"the index {given.name!r} is frozen; choose another name, or delete {result.file}"
             )
-        rows = _load_slides(dataset)
-        history = _load_history(dataset.root, rows, options)
+        index = Index(dataset)
+        recorded = _load_slides(index)
+        memory, options = _load_memory(dataset.root, recorded, given)
+        earlier = memory.model_copy()
+        memory.read_tables(options, recorded, index.statements, index.forgotten)
+        rows = memory.with_facts(recorded, index.statements, index.forgotten)
         annotations = AnnotationFiles([row.slide_id for row in rows], options)
-        usable = [row for row in rows if row.usable]
+        if not (usable := [row for row in rows if row.usable]):
+            raise SetupError(f"all usable slides of {dataset.root} are listed under forgotten patients")
         cutter: Cutter = (PatchCutter if usable[0].patch_facts else SlideCutter)(dataset, usable, options)
-        slides, target = assign_slides(rows, cutter.target_variants, annotations.classes, history, options)
+        slides, target = assign_slides(
+            rows, cutter.target_variants, annotations.classes, memory.splits, options
+        )
+        # A stamp is checked against slides.parquet, so it is made without the cells of `--table`.
+        stamps = {} if options.name else {row.key: row for row in recorded if row.usable}
+        for cells in slides:
+            cells["stamp"] = stamp(stamps[cells["key"]], cells["target"]) if stamps else None
         provenance = Provenance(
             options=cutter.options.replace(
-                splits=history.splits.proportions, patient_from=history.patient_from
+                splits=memory.splits.proportions, patient_from=memory.patient_from, table=memory.tables
             ),
-            seed=history.splits.seed,
+            seed=memory.splits.seed,
             software=SOFTWARE,
             made=datetime.now(UTC).isoformat(),
         )
+        result.options = _options_in_force(provenance.options, is_of_patches=isinstance(cutter, PatchCutter))
         cuts = _cut_in_threads(dataset, slides, cutter, target, progress)
         parts = _index_rows(cuts, annotations, cutter, result)
         write_index(path, parts, provenance, cutter.schema)
         lease.check()
+        if options.table:
+            _settle_tables(memory, earlier, index, is_frozen=bool(options.name))
         # The splits are saved after all that can fail, and before the index appears for anyone to train on.
-        history.write(dataset.root)
+        memory.write(dataset.root)
     return result
 
 
@@ -132,24 +151,22 @@ def assign_slides(
     rows: Sequence[SlideRow],
     target_variants: Sequence[SlideRow],
     drawn_classes: Mapping[str, set[str]],
-    history: SplitHistory,
+    splits: Splits,
     options: TileOptions,
 ) -> tuple[list[SlideColumns], Target]:
-    """Give each usable slide its target, split and fold, and record new assignments in `history`.
+    """Give each usable slide its target, split and fold, and record new assignments in `splits`.
 
     Args:
-        rows: All slides of the dataset, usable or not.
+        rows: All slides of the dataset, usable or not, with the facts for this index.
         target_variants: The cutter's `target_variants`.
         drawn_classes: The classes drawn on each slide, by slide ID. Splits are balanced on them too.
-        history: The splits of earlier indexes.
+        splits: The splits of earlier indexes.
         options: The options of this index.
 
     Returns:
         The index's columns for each usable slide, and the target.
     """
-    recorded = {row.key: row for row in rows if row.has_output}
-    replaced = history.track_names(list(recorded.values()))
-    slides = _apply_tables(rows, options.table, history)
+    slides = [row for row in rows if row.has_output or row.split == "test"]
     usable = [row for row in slides if row.usable]
     labelled = [*usable, *target_variants]
     target = Target.parse(options.target, options.target_kind, labelled) if options.target else Target()
@@ -158,45 +175,52 @@ def assign_slides(
         notify(f"the target {target} is taken as a {target.kind}")
 
     strata, groups = target.strata(labelled), group_slides(slides)
-    labels = {row.key: strata.get(row.key, set()) | drawn_classes.get(row.slide_id, set()) for row in usable}
-    if moved := history.splits.assign(groups, labels, replaced):
+    labels = {
+        row.source_key: strata.get(row.source_key, set()) | drawn_classes.get(row.slide_id, set())
+        for row in usable
+    }
+    if moved := splits.assign(groups, labels):
         notify(
             f"{counted(moved, 'patients')} have changed their split, either to follow the table or "
             "because they share an ID or a physical slide with others (the first of train, val, test wins)"
         )
-    folds, placed = history.splits.assign_folds(groups, labels, options), history.splits.slides
-    _check_hold_out(options.hold_out, usable, placed)
-    if unknown := [row.slide_id for row in usable if row.key not in placed]:
+    _check_hold_out(options.hold_out, usable, splits.slides)
+    folds, placed = splits.assign_folds(groups, labels, options), splits.slides
+    reserved = splits.reserved_slides(groups, options.hold_out)
+    if unknown := [row.slide_id for row in usable if row.source_key not in placed]:
         notify(
             f"{counted(unknown, 'slides')} are in no split, because their patient is unknown; "
             "give --table, --patient-from REGEX or, if each is a patient of its own, --patient-from slide"
         )
-    if options.folds and (no_fold := [r.slide_id for r in usable if r.key in placed and r.key not in folds]):
+    if options.folds and (
+        no_fold := [r.slide_id for r in usable if r.source_key in placed and r.source_key not in folds]
+    ):
         notify(
-            f"{counted(no_fold, 'slides')} are in no fold: the table reserves them for the test, "
+            f"{counted(no_fold, 'slides')} are in no fold: they are reserved for the test, "
             "or their patient's home centre is in another fold"
         )
 
     def slide_columns(row: SlideRow) -> SlideColumns:
-        split, home, _ = placed.get(row.key, (None, None, None))
+        split, home, _ = placed.get(row.source_key, (None, None, None))
         name = str(target) if options.target else None
         return {
-            **row.model_dump(include={"slide_id", "key", "patient", "centre"}),
+            **row.model_dump(include={"slide_id", "key", "source_key", "patient", "centre"}),
             **target.cells(row),
             "target": name,
             "split": split,
             "usual_split": split,
             "home_centre": home,
-            "fold": folds.get(row.key),
-            "stamp": None if options.name else stamp(recorded[row.key], name),
+            "fold": folds.get(row.source_key),
+            "reserved": row.source_key in reserved,
         }
 
     return [slide_columns(row) for row in usable], target
 
 
-def _load_slides(dataset: Dataset) -> list[SlideRow]:
+def _load_slides(index: Index) -> list[SlideRow]:
     """Return the rows of all the dataset's slides. Raise if none is usable, and give notice of held ones."""
-    rows = current_rows(dataset)
+    index.drop_deleted()
+    dataset, rows = index.dataset, index.sorted_rows()
     held = [row.slide_id for row in rows if row.has_output and not row.usable]
     if not any(row.usable for row in rows):
         what = "only slides that are held" if held else "no finished slide"
@@ -208,26 +232,44 @@ def _load_slides(dataset: Dataset) -> list[SlideRow]:
     return rows
 
 
-def _load_history(root: Location, rows: Sequence[SlideRow], options: TileOptions) -> SplitHistory:
-    """Return the dataset's split history with `options` applied, recovering it from the indexes if lost."""
-    if (history := SplitHistory.read(root)) is None:
-        history = SplitHistory.recover(root, rows) if options.reshuffle is None else SplitHistory()
-        if history.splits.slides:
+def _load_memory(
+    root: Location, rows: Sequence[SlideRow], given: TileOptions
+) -> tuple[TileMemory, TileOptions]:
+    """Return the dataset's memory, recovered from the indexes if it is lost, and the options in force."""
+    if (memory := TileMemory.read(root, rows)) is None:
+        memory = TileMemory.recover(root, rows) if given.reshuffle is None else TileMemory()
+        if memory.splits.slides:
             notify(f"{Ledger(root).splits} was lost; the splits are recovered from the index")
-    earlier = history.splits.proportions
-    history.apply_options(options)
-    if history.splits.slides and history.splits.proportions != earlier:
+    earlier = memory.splits.proportions
+    options = memory.apply_options(given, root)
+    if memory.splits.slides and memory.splits.proportions != earlier:
         notify("the new proportions place new patients only; --reshuffle SEED places all")
-    return history
+    return memory, options
 
 
-def _apply_tables(rows: Sequence[SlideRow], tables: Sequence[str], history: SplitHistory) -> list[SlideRow]:
-    """Return the finished slides, updated from `tables` and with the patient IDs that `history` knows."""
-    known = {name: row.slide_id for row in rows for name in row.former_ids}
-    known |= {row.slide_id: row.slide_id for row in rows}
-    patients = {row.slide_id: history.with_table_facts(row, {}).patient for row in rows}
-    facts = facts_from_tables(read_tables(tables), known, patients)
-    return [history.with_table_facts(row, facts.get(row.slide_id, {})) for row in rows if row.has_output]
+def _settle_tables(memory: TileMemory, earlier: TileMemory, index: Index, *, is_frozen: bool) -> None:
+    """Erase from the existing indexes what this command's tables have withdrawn.
+
+    The tables of a frozen index serve it alone, so only their patients and splits are remembered.
+    """
+    if is_frozen and index_file(index.dataset.root).entry():
+        memory.keep_only_grouping()
+        grouping, memory.statements = memory.statements, earlier.statements.draft()
+        memory.statements.add(grouping)
+        memory.tables = earlier.tables
+    before, after = (
+        m.with_facts(index.sorted_rows(), index.statements, index.forgotten) for m in (earlier, memory)
+    )
+    if changes := [pair for pair in zip(before, after, strict=True) if pair[0] != pair[1]]:
+        erase_values(index_files(index.dataset.root), changes, keeps=lambda _: True)
+
+
+def _options_in_force(options: TileOptions, *, is_of_patches: bool) -> str:
+    """Return the tiles' geometry, the splits' proportions and all other options that are not at defaults."""
+    shown = options.model_dump(include={"size", "mpp"}) | options.model_dump(exclude_defaults=True)
+    shown["splits"] = ",".join(f"{100 * share:.3g}" for share in options.splits or ())
+    hidden = {"reset", "reshuffle", *(WHOLE_SLIDE_OPTIONS if is_of_patches else ())}
+    return as_command_line({name: value for name, value in shown.items() if name not in hidden})
 
 
 def _check_hold_out(hold_out: Sequence[str], rows: Sequence[SlideRow], placed: Mapping[str, Any]) -> None:
@@ -238,7 +280,7 @@ def _check_hold_out(hold_out: Sequence[str], rows: Sequence[SlideRow], placed: M
             raise SetupError(
                 f"cannot hold out {centre!r}: the centres are {', '.join(centres)}, and one must stay"
             )
-        if not any(row.key in placed for row in rows if row.centre == centre):
+        if not any(row.source_key in placed for row in rows if row.centre == centre):
             raise SetupError(f"cannot hold out {centre!r}: none of its patients is known; see --patient-from")
 
 

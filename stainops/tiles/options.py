@@ -6,14 +6,26 @@ splits to make the options of `stainops tiles`.
 
 import math
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
+from stainops.errors import SetupError
 from stainops.models import Options, Text, Texts
 from stainops.settings import COARSEST_MPP, FINEST_MPP
 
 MIN_SIZE = 8
+WHOLE_SLIDE_OPTIONS = {
+    "stride",
+    "mpp",
+    "annotations",
+    "max_pen",
+    "max_folds",
+    "max_artefacts",
+    "max_fat",
+    "max_faint",
+}
+"""The options that mean nothing for a dataset of patches."""
 
 Proportions = tuple[float, float, float]
 
@@ -81,7 +93,7 @@ class Tiling(Limits, _Geometry):
 
 
 class TileOptions(Tiling):
-    """The options of `stainops tiles`."""
+    """The options of `stainops tiles`. Those that are left out keep their earlier values."""
 
     name: Annotated[str, AfterValidator(validate_name)] | None = Field(
         None, description="Write a frozen index, DEST/tiles/NAME.parquet.", title="NAME"
@@ -112,25 +124,35 @@ class TileOptions(Tiling):
     hold_out: Texts = Field(
         (), title="CENTRE", description="Make this centre the test split. May be repeated."
     )
-    folds: int | None = Field(None, ge=2, le=1000, title="K", description="Also give each patient a fold.")
+    folds: int | None = Field(
+        None, ge=2, le=1000, title="K", description="Also give each patient a fold; 0 stops that."
+    )
     whole_centres: bool = Field(False, description="Keep each centre within one fold.")
     reshuffle: int | None = Field(
         None, title="SEED", description="Forget the splits and folds, and place every patient afresh."
     )
+    reset: bool = Field(
+        False, description="Return the remembered options to their defaults. The splits stay."
+    )
+
+    @field_validator("hold_out", "table", "annotations", "background", "target", "folds", mode="before")
+    @classmethod
+    def _clear_if_empty(cls, value: Any) -> Any:
+        """Take an empty text, or 0 folds, as the wish to switch a remembered option off."""
+        return None if value in ("", [""], 0) else value
 
     @property
     def fold_scheme(self) -> str | None:
         """The name under which the folds are stored, such as "5 by patient"; None without folds."""
         return f"{self.folds} by {'centre' if self.whole_centres else 'patient'}" if self.folds else None
 
-    @model_validator(mode="after")
-    def _check_dependent_options(self) -> Self:
+    def require_consistent(self) -> None:
+        """Raise if an option lacks the one that it applies to. Add the remembered options first."""
         if (self.background or self.rename) and not self.annotations:
-            raise ValueError("--background and --rename apply to polygons; give --annotations too")
+            raise SetupError("--background and --rename apply to polygons; give --annotations too")
         if self.whole_centres and not self.folds:
-            raise ValueError("--whole-centres applies to folds; give --folds too")
+            raise SetupError("--whole-centres applies to folds; give --folds too")
         if self.target_kind and not self.target:
-            raise ValueError("--target-kind applies to a column; give --target too")
+            raise SetupError("--target-kind applies to a column; give --target too")
         if self.min_sharpness and not self.focus_samples:
-            raise ValueError("--min-sharpness needs sharpness to be measured; raise --focus-samples")
-        return self
+            raise SetupError("--min-sharpness needs sharpness to be measured; raise --focus-samples")

@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from stainops.archive.patches import OTHER_COLUMN_PREFIX, PatchSource
+from stainops.archive.cohort.table import OTHER_COLUMN_PREFIX
+from stainops.archive.patches import PatchSource
 from stainops.errors import DamagedError, MissingError, SetupError, counted
 from stainops.formats.slide import Box
 from stainops.notices import notify
@@ -29,11 +30,9 @@ from stainops.store.tables import SlideRow
 from stainops.tiles.cutting import Cutter, score_column
 from stainops.tiles.grid import common_scale
 from stainops.tiles.index import SCHEMA, limits_filter, schema_with
-from stainops.tiles.options import MIN_SIZE, TileOptions
+from stainops.tiles.options import MIN_SIZE, WHOLE_SLIDE_OPTIONS, TileOptions
 from stainops.tiles.targets import Target
 
-_WHOLE_SLIDE_OPTIONS = {"stride", "mpp", "annotations", "max_pen", "max_folds",
-                       "max_artefacts", "max_fat", "max_faint"}  # fmt: skip
 _BAND_HEIGHT = 1024  # Patches are read in bands of the mosaic that are about this many pixels high.
 _MAX_VARIANTS = 100  # This many of a slide's distinct target values are enough to tell the target's kind.
 
@@ -46,7 +45,7 @@ class PatchCutter(Cutter):
 
     def __init__(self, dataset: Dataset, usable: Sequence[SlideRow], options: TileOptions) -> None:
         given = options.model_dump(exclude_unset=True, exclude_none=True)
-        if refused := sorted(_WHOLE_SLIDE_OPTIONS & options.model_dump(exclude_defaults=True).keys()):
+        if refused := sorted(WHOLE_SLIDE_OPTIONS & options.model_dump(exclude_defaults=True).keys()):
             raise SetupError(
                 f"--{refused[0].replace('_', '-')} needs whole slides, and this is a dataset of patches; "
                 "leave it out. --size resizes patches, and --min-tissue and --min-sharpness choose among them"

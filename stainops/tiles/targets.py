@@ -39,25 +39,29 @@ class Target:
 
         Unless `kind` is given, the kind of a single column is inferred from its values in `rows`.
         """
-        headings = sorted({name for row in rows for name in (*_ROW_FIELDS, *row.columns) if _cell(row, name)})
+        headings = sorted(
+            {name for row in rows for name in (*_ROW_FIELDS, *row.columns) if cell_of(row, name)}
+        )
         spelling = {heading.casefold(): heading for heading in headings} | {h: h for h in headings}
         names = [text] if text.casefold() in spelling else [name.strip() for name in text.split(",", 1)]
         columns = tuple(spelling.get(name) or spelling.get(name.casefold(), "") for name in names)
         if not all(columns):
             raise SetupError(
                 f"--target: no slide has a value for {names[columns.index('')]!r}; "
-                f"the columns are {', '.join(headings)}"
+                f"the columns are {', '.join(headings)}. A run copies no others unless --keep-columns names "
+                "them, "
+                "so give it that option and the table, or give the table here with --table"
             )
         if len(columns) == 2:
             return cls(columns, "time and event")
-        return cls(columns, kind or _infer_kind({cell for row in rows if (cell := _cell(row, columns[0]))}))
+        return cls(columns, kind or _infer_kind({cell for row in rows if (cell := cell_of(row, columns[0]))}))
 
     def __str__(self) -> str:
         return ",".join(self.columns)
 
     def cells(self, row: SlideRow) -> dict[str, Any]:
         """Return a slide's `slide_label` for the index and, where they apply, its `value` and `event`."""
-        first, *others = cells = [_cell(row, column) for column in self.columns]
+        first, *others = cells = [cell_of(row, column) for column in self.columns]
         if self.kind == "class":
             return {"slide_label": first}
         try:
@@ -71,12 +75,14 @@ class Target:
         return {"slide_label": row.label} | known
 
     def strata(self, rows: Sequence[SlideRow]) -> dict[str, set[str]]:
-        """Return what the splits are balanced on, by slide key: the class, the quartile or the event.
+        """Return what the splits are balanced on, by source key: the class, the quartile or the event.
 
         A slide has several values if it occurs in `rows` several times.
         """
         column = {"class": "slide_label", "number": "value", "time and event": "event"}[self.kind]
-        values = [(row.key, value) for row in rows if (value := self.cells(row).get(column)) is not None]
+        values = [
+            (row.source_key, value) for row in rows if (value := self.cells(row).get(column)) is not None
+        ]
         if self.kind == "number" and len(values) > 1:
             quartiles = statistics.quantiles(value for _, value in values)
             values = [(key, bisect(quartiles, value)) for key, value in values]
@@ -86,7 +92,7 @@ class Target:
         return strata
 
 
-def _cell(row: SlideRow, column: str) -> str | None:
+def cell_of(row: SlideRow, column: str) -> str | None:
     """Return a slide's value in a column, or None if it is empty or a placeholder for unknown."""
     if column in _ROW_FIELDS:
         return getattr(row, column)

@@ -3,16 +3,20 @@
 import operator
 import os
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from stainops.formats.slide import Box
+from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels
+from stainops.store.index import Index
 from stainops.store.layout import CHUNK, ImageName, PixelFormat
-from stainops.store.records import Record
+from stainops.store.memory.statements import STATEMENTS_FILE
+from stainops.store.records import DescribedRecord, Description, Record
 
 if TYPE_CHECKING:
     import dask.array
@@ -73,8 +77,17 @@ class SlideArrays:
 
     normalized: tuple[LazyArray, ...]
     concentrations: tuple[LazyArray, ...]
-    record: Record = field(repr=False)
-    """The slide's record, with its `mpp`, `profile`, `centre`, `patient`, `label` and `flags`."""
+    _dataset: Dataset = field(repr=False)
+    _record: Record = field(repr=False)
+
+    @cached_property
+    def record(self) -> DescribedRecord:
+        """The slide's record and facts, such as `mpp`, `profile`, `centre`, `patient` and `label`."""
+        dataset = self._dataset
+        files = [dataset.root / "slides.parquet", dataset.root / STATEMENTS_FILE, dataset.ledger.pending]
+        versions = tuple(entry and entry.version for entry in dataset.root.each(Location.entry, files))
+        description = _descriptions(dataset.root, versions).get(self._record.source_key, Description())
+        return DescribedRecord(**dict(self._record), **dict(description))
 
 
 def open_slide(dest: str | os.PathLike[str], slide_id: str) -> SlideArrays:
@@ -102,12 +115,19 @@ def open_slide(dest: str | os.PathLike[str], slide_id: str) -> SlideArrays:
         >>> haematoxylin.shape, haematoxylin.dtype
         ((256, 256), dtype('float16'))
     """
-    slide = SlidePixels(Dataset.open(dest), slide_id)
+    dataset = Dataset.open(dest)
+    slide = SlidePixels(dataset, slide_id)
 
     def pyramid(output: ImageName) -> tuple[LazyArray, ...]:
         return tuple(LazyArray(slide, output, level) for level in range(slide.layout.levels))
 
-    return SlideArrays(pyramid("normalized"), pyramid("concentrations"), slide.record)
+    return SlideArrays(pyramid("normalized"), pyramid("concentrations"), dataset, slide.record)
+
+
+@lru_cache(maxsize=1)
+def _descriptions(root: Location, versions: tuple[str | None, ...]) -> dict[str, Description]:
+    """Return the facts of a dataset's slides by source key. They are read again when `versions` change."""
+    return {row.source_key: row.description for row in Index(Dataset.open(root.url)).sorted_rows()}
 
 
 def _expand_index(key: Any) -> list[int | slice]:

@@ -80,7 +80,7 @@ class Preprocessor(Frozen):
         if dataset.manifest.prior:
             recipe = recipe.replace(prior="given.json")
         return cls(
-            dataset=dataset.manifest.replace(settings=recipe, reference_origin="the dataset"),
+            dataset=dataset.manifest.replace(settings=recipe, reference_origin="the dataset", patches=None),
             tiling=Tiling.part_of(index.provenance.options),
         )
 
@@ -184,7 +184,7 @@ def _placeholder_record(location: Location, files: Sequence[Entry]) -> Record:
     return Record(
         slide_id=location.name,
         key=location.url,
-        centre=UNKNOWN_CENTRE,
+        source_key=location.url,
         status="rejected",
         source=location.url,
         source_version=files[0].version,

@@ -5,7 +5,7 @@ and Arrow columns rather than Python objects, so that forked DataLoader workers 
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -102,11 +102,23 @@ def select_tiles(index: IndexReader, wanted: TileFilter, current: CurrentSlides)
     """
     slide_numbers: dict[tuple[Any, ...], int] = {}
     seen: dict[str, dict[Any, None]] = {"label": {}, "split": {}, "centre": {}, "fold": {}}
-    parts, has_values = [], False
+    parts, has_values, mark_reserved = [], False, _reserved_marker(index, current)
     for batch in index.batches(
-        [*_SLIDE_COLUMNS, *SCORES, "x", "y", "span", "label", "split", "home_centre", "fold"]
+        [
+            *_SLIDE_COLUMNS,
+            *SCORES,
+            "x",
+            "y",
+            "span",
+            "label",
+            "split",
+            "usual_split",
+            "home_centre",
+            "fold",
+            "reserved",
+        ]
     ):
-        batch = wanted.resplit(batch)
+        batch = wanted.resplit(mark_reserved(batch))
         for name, distinct in seen.items():
             distinct |= dict.fromkeys(batch[name].unique().drop_null().to_pylist())
         has_values |= batch["value"].null_count < len(batch)
@@ -141,6 +153,29 @@ def select_tiles(index: IndexReader, wanted: TileFilter, current: CurrentSlides)
     values = [s["value"] if s["event"] is None else (s["value"], s["event"]) for s in served.values()]
     table = pa.Table.from_pylist(list(served.values()))
     return Selection(tiles, table, names, np.array(values, np.float32) if has_values else None)
+
+
+def _reserved_marker(index: IndexReader, current: CurrentSlides) -> Callable[[pa.Table], pa.Table]:
+    """Return a function that fills in the column `reserved` where an index lacks it, as older ones do."""
+    centres, test_keys = (
+        pa.array(v, pa.string()) for v in (index.held_out_centres(), current.keys_for_test())
+    )
+
+    def mark(tiles: pa.Table) -> pa.Table:
+        if not tiles["reserved"].null_count:
+            return tiles
+        is_held_out = pc.or_(pc.is_in(tiles["centre"], centres), pc.is_in(tiles["home_centre"], centres))
+        was_test = pc.equal(tiles["usual_split"], "test").fill_null(False)
+        implied = pc.or_(is_held_out, pc.and_(was_test, pc.is_in(tiles["key"], test_keys)))
+        reserved = pc.coalesce(tiles["reserved"], implied)
+        split = pc.if_else(pc.and_(reserved, pc.not_equal(tiles["split"], "test")), None, tiles["split"])
+        return (
+            tiles.drop_columns(["reserved", "split"])
+            .append_column("reserved", reserved)
+            .append_column("split", split)
+        )
+
+    return mark
 
 
 def _encode_tiles(batch: pa.Table, slides: dict[tuple[Any, ...], int], labels: list[str]) -> NDArray[np.void]:

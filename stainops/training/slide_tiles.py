@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from PIL import Image
 
+from stainops.archive.cohort.naming_rules import UNKNOWN_CENTRE
 from stainops.digests import digest
 from stainops.errors import SetupError
 from stainops.formats.slide import Box
@@ -81,7 +82,7 @@ class SlideTiles:
     def tile(self, index: int) -> Tile:
         """Return the slide and position of the tile at `index`."""
         slide, (x, y) = self.record, self.positions.xy[index].tolist()
-        return Tile(slide.slide_id, slide.patient, slide.centre, x, y, self.positions.span, None)
+        return Tile(slide.slide_id, None, UNKNOWN_CENTRE, x, y, self.positions.span, None)
 
     def batches(self, size: int = 64) -> Iterator[NDArray[np.generic]]:
         """Yield all images in order, as (n, c, y, x) arrays of at most `size` images."""

@@ -12,6 +12,7 @@ from stainops.errors import SetupError, outdated_index_error
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels, needs_source
 from stainops.store.layout import Planes
+from stainops.store.memory.statements import Statements
 from stainops.tiles.index import CurrentSlides, IndexReader, index_file
 from stainops.training.augmentation import EpochCounter, StainJitter, as_jitter
 from stainops.training.selection import UNLABELLED, Selection, TileFilter, select_tiles
@@ -168,7 +169,10 @@ class TileDataset:
         """The function that opens a slide by its number, with a cache that is never pickled."""
         from_sources = needs_source(self._image, self._dataset.manifest.settings.outputs)
         limit = _MAX_OPEN_SOURCES if from_sources else _MAX_OPEN_STORED
-        return lru_cache(limit)(partial(_open_slide, self._dataset, self._selection))
+        # A slide may have been excluded since the TileDataset was made, which is long ago if it was pickled.
+        statements = Statements.read(self._dataset.root) or Statements()
+        excluded = {key for key, said in statements.slides.items() if said.decision == "exclude"}
+        return lru_cache(limit)(partial(_open_slide, self._dataset, self._selection, excluded))
 
     def _draw_jitter(self, index: int) -> NDArray[np.float64] | None:
         if self._jitter is None:
@@ -183,11 +187,15 @@ class TileDataset:
         return tiles.images([0], jitter)[0]
 
 
-def _open_slide(dataset: Dataset, selection: Selection, number: int) -> tuple[SlidePixels, int]:
-    """Open the slide with this number in `selection`, and return it with the size of its tiles."""
+def _open_slide(
+    dataset: Dataset, selection: Selection, excluded: set[str], number: int
+) -> tuple[SlidePixels, int]:
+    """Open the slide with this number in `selection`, and return it with the size of its tiles.
+
+    Raises `SetupError` if its source key is among `excluded`.
+    """
     cells = selection.slide(number)
     slide = SlidePixels(dataset, cells["slide_id"], cells["key"])
-    # The slide may have been excluded since the TileDataset was made, which is long ago if it was pickled.
-    if slide.record.decision == "exclude":
+    if slide.record.source_key in excluded:
         raise outdated_index_error(cells["slide_id"], "has been excluded")
     return slide, cells["size"]

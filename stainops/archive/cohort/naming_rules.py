@@ -4,12 +4,15 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
+from stainops.archive.cohort.table import Cells
 from stainops.errors import SetupError, quote_first
 from stainops.notices import notify, notify_each
 
 UNKNOWN_CENTRE = "unknown"
+AUTOMATIC = "auto"
+"""The default --centre-from, which infers the archive's layout."""
 
 _FOLDER = re.compile(r"^(?P<centre>[^/]+)/")
 # The last barcode in a path counts, so that a file's name wins over its folders'.
@@ -17,9 +20,6 @@ _TCGA = re.compile(r"^.*(?<![a-z0-9])(?P<patient>TCGA-(?P<centre>[a-z0-9]{2})-[a
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
 _CAMELYON17 = re.compile(r"(?:^|/)(?P<patient>patient_(?P<number>\d{3}))_node_\d[^/]*$", re.I)
 _CAMELYON17_FOLDER = re.compile(r"(?:^|/)(?P<word>centre|center)_(?P<number>[0-4])/")
-
-Facts = dict[str, Any]
-"""Some of a slide's centre, patient, label, mpp, stain, split and other columns, by name."""
 
 
 class _CohortSlide(Protocol):
@@ -33,12 +33,12 @@ class _CohortSlide(Protocol):
     def label(self) -> str | None: ...
 
 
-def facts_from_paths(slide_ids: Iterable[str], centre_from: str | None) -> dict[str, Facts]:
+def facts_from_paths(slide_ids: Iterable[str], centre_from: str) -> dict[str, Cells]:
     """Return the centre and patient that each slide's ID gives, by slide ID.
 
-    `centre_from` is "folder", "tcga", a regex with a `centre` group, or None to infer the layout.
+    `centre_from` is "folder", "tcga", a regex with a `centre` group, or "auto" to infer the layout.
     """
-    if centre_from is None:
+    if centre_from.lower() == AUTOMATIC:
         slide_ids = list(slide_ids)
         folders = filter(None, map(_CAMELYON17_FOLDER.search, slide_ids))
         centre_word = min((folder["word"] for folder in folders), default="centre")
@@ -48,9 +48,19 @@ def facts_from_paths(slide_ids: Iterable[str], centre_from: str | None) -> dict[
 
 
 def patient_in_path(pattern: str, slide_id: str) -> str | None:
-    """Return the text that the `patient` group of a regex matches in a slide's ID, or None."""
+    """Return the text that the `patient` group of a regex matches in a slide's ID, or None.
+
+    The pattern "slide" makes each slide a patient of its own.
+    """
+    if pattern == "slide":
+        return slide_id
     match = _compile_rule(pattern, "patient").search(slide_id)
     return (match["patient"] or None) if match else None
+
+
+def is_public_patient(patient: str, slide_id: str) -> bool:
+    """Return whether this is the slide's TCGA or Camelyon17 patient, whose ID no other centre can use."""
+    return patient.casefold() == (_public_patient(slide_id) or "").casefold()
 
 
 def check_cohort(slides: Collection[_CohortSlide]) -> None:
@@ -90,7 +100,7 @@ def _compile_rule(pattern: str, group: str) -> re.Pattern[str]:
     return rule
 
 
-def _facts_by_rule(slide_id: str, rule: re.Pattern[str]) -> Facts:
+def _facts_by_rule(slide_id: str, rule: re.Pattern[str]) -> Cells:
     """Return the centre and patient that a regex finds in a slide's ID."""
     groups = match.groupdict() if (match := rule.search(slide_id)) else {}
     if rule is _TCGA:
@@ -101,7 +111,7 @@ def _facts_by_rule(slide_id: str, rule: re.Pattern[str]) -> Facts:
     }
 
 
-def _facts_by_layout(slide_id: str, centre_word: str) -> Facts:
+def _facts_by_layout(slide_id: str, centre_word: str) -> Cells:
     """Return a slide's centre and patient when the user gave no rule.
 
     The centre is the first folder, except in TCGA and Camelyon17, whose folders are not centres.

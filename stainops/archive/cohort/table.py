@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from stainops.archive.cohort import cells
-from stainops.archive.cohort.spreadsheet import Line, on_line, open_spreadsheet
+from stainops.archive.cohort.spreadsheet import Line, Spreadsheet, on_line, open_spreadsheet
 from stainops.errors import quote_first
 from stainops.notices import notify
 from stainops.storage import Location
@@ -23,6 +24,11 @@ HEADINGS = {
 """The accepted headings of each column that stainops interprets, best first."""
 FACTS = ("centre", "patient", "label", "mpp", "stain", "split")
 """The recognised columns that describe a slide, as opposed to naming it."""
+OTHER_COLUMN_PREFIX = "table:"
+"""The prefix that tells the heading of a column with no role from the name of one of the `FACTS`."""
+
+Cells = dict[str, Any]
+"""Cells by the name of a fact, or by a prefixed heading. An empty cell is None."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +46,11 @@ class CohortRow:
     columns: dict[str, str] = field(default_factory=dict)
     """The cells of the columns that stainops does not interpret, by heading."""
 
+    def cells(self) -> Cells:
+        """Return the cells that are not empty."""
+        facts = {fact: value for fact in FACTS if (value := getattr(self, fact)) is not None}
+        return facts | {OTHER_COLUMN_PREFIX + heading: cell for heading, cell in self.columns.items()}
+
 
 @dataclass(frozen=True)
 class CohortTable:
@@ -50,8 +61,20 @@ class CohortTable:
     """Whether the table has no slide column, so that a row applies to all of its patient's slides."""
     name: str = "the cohort table"
     """The name by which messages refer to the table."""
+    headings: tuple[str, ...] = ()
+    """The names of its columns as in `Cells`, with those that are empty in every row."""
     varying: frozenset[str] = frozenset()
     """The columns whose values differ between the patches of a slide, and so are empty in its row."""
+
+    def cell_names(self) -> list[str]:
+        """Return the names of all the cells that each row fills or clears."""
+        return list(dict.fromkeys([*self.headings, *(name for row in self.rows for name in row.cells())]))
+
+
+def headings_of(sheet: Spreadsheet, *, has_splits: bool) -> tuple[str, ...]:
+    """Return the names of a sheet's columns as in `Cells`. Without splits, its split column has no role."""
+    facts = [fact for fact in FACTS if fact in sheet.known and (has_splits or fact != "split")]
+    return (*facts, *(OTHER_COLUMN_PREFIX + heading for heading in sheet.others))
 
 
 def read_tables(urls: Sequence[str]) -> list[CohortTable]:
@@ -69,17 +92,18 @@ def read_table(location: Location, name: str = "the cohort table") -> CohortTabl
         for title in sheet.unread_sheets:
             notify(f"the sheet {title!r} of {name} is not read; save it as a table of its own")
         splits = {value for line in lines if (value := cells.other(line.known.get("split")))}
-        if splits and not any(map(cells.names_a_split, splits)):
+        has_splits = not splits or any(map(cells.names_a_split, splits))
+        if not has_splits:
             notify(
                 f"the split column of {name} holds {quote_first(sorted(splits))}, not train, val or test; "
-                "it is kept like any other column, and does not set the splits"
+                "it is treated like any other column, and does not set the splits"
             )
             for line in lines:
                 line.others[sheet.known["split"]] = line.known.pop("split")
         rows = tuple(row for row in map(cohort_row, lines) if row != CohortRow(row.line, None))
     if not rows:
         notify(f"{name} has no rows beneath its header")
-    return CohortTable(rows, "slide" not in sheet.known, name)
+    return CohortTable(rows, "slide" not in sheet.known, name, headings_of(sheet, has_splits=has_splits))
 
 
 def cohort_row(line: Line) -> CohortRow:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from stainops.archive.identity import Identity
 from stainops.digests import digest
 from stainops.models import Frozen
 from stainops.storage import Location, move_file, move_tree
@@ -43,7 +44,7 @@ def commit(dataset: Dataset, plan: Plan) -> None:
         dataset.ledger.attempt(record.slide_id).delete_tree()
 
 
-def finish_commit(dataset: Dataset, record: Record) -> bool:
+def finish_commit(dataset: Dataset, record: Identity) -> bool:
     """Finish a slide's commit if a task died during it, and return whether there was one to finish."""
     file = _journal_file(dataset, [record])
     if content := file.read_if_present():
@@ -104,7 +105,7 @@ def abandon(dataset: Dataset, slide_id: str) -> None:
         erase(dataset, slide_id)
 
 
-def _journal_file(dataset: Dataset, records: Sequence[Record]) -> Location:
+def _journal_file(dataset: Dataset, records: Sequence[Identity]) -> Location:
     """Return the path of the journal for these slides.
 
     Every retry gets the same path. Otherwise the next writer would replay moves that a retry has finished.

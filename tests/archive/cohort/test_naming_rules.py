@@ -1,9 +1,9 @@
 import pytest
 
-from stainops.archive.cohort.description import Description
 from stainops.archive.cohort.naming_rules import check_cohort, facts_from_paths, patient_in_path
 from stainops.errors import SetupError
 from stainops.notices import collect_notices
+from stainops.store.records import Description
 
 UUID = "0a1b2c3d-0000-4562-aa14-429631944f22"
 TCGA = "TCGA-A7-A13E-01Z-00-DX1.891954FF-316A-4562-AA14-429631944F22.svs"

@@ -1,6 +1,6 @@
 import pytest
-
 from stainops.archive.cohort.description import facts_from_tables
+
 from stainops.archive.cohort.table import CohortRow, CohortTable, read_table, read_tables
 from stainops.errors import SetupError
 from stainops.notices import collect_notices
