@@ -9,6 +9,7 @@ from rich.filesize import decimal
 
 from stainops.cli.options import Dest, Source, with_settings
 from stainops.cli.terminal import complain, run_progress, say, show_table
+from stainops.errors import SetupError
 from stainops.features.options import BagLayout, FeatureOptions
 from stainops.settings import Settings
 from stainops.tiles.options import TileOptions
@@ -67,6 +68,8 @@ def serve(
     from stainops.features.encoders import find_encoder
     from stainops.flows import service
 
+    if settings.redo:
+        raise SetupError("--redo would redo those slides on every scheduled run; give it to `stainops run`")
     features = None
     if encoder:
         find_encoder(encoder)  # A missing extra is reported now, and not at the first scheduled run.

@@ -51,11 +51,8 @@ def erase_withdrawn(index: Index) -> None:
             "earlier release may have copied from the former one; give their tables again"
         )
     index.remember(statements)
-    has_patches = any(row.patch_facts for row in rows)
-    if has_patches:
-        dataset.root.each(lambda row: _drop_patch_columns(index, row), list(index.rows.values()))
-    if changes or has_patches:
-        withdraw_from_indexes(dataset.root, index.published, changes, statements.keeps)
+    dataset.root.each(lambda row: _drop_patch_columns(index, row), [row for row in rows if row.patch_facts])
+    withdraw_from_indexes(dataset.root, index.published, changes, statements.keeps)
     _remove_partial_files(dataset)
 
 

@@ -274,7 +274,7 @@ def _explain_replacements(jobs: Sequence[Job], index: Index) -> None:
     for job in (job for job in jobs if job.predecessor):
         notices += [
             f"{job.slide.id} is not known to be the tissue that had its name, so it inherits nothing; "
-            f"the earlier slide is held as {slide_id}"
+            f"the earlier slide is now {slide_id}"
             for slide_id in job.affected_ids[1:]
             if slide_id in index.rows
         ]

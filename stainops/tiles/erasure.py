@@ -42,9 +42,13 @@ def withdraw_from_indexes(
         changes: The slides whose facts have changed.
         keeps: A function that says whether the dataset still keeps the column with a heading.
     """
+    has_patches = any(row.patch_facts for row in published)
+    if not (changes or has_patches or (TileMemory.read(root, published) or TileMemory()).drop_columns(keeps)):
+        return
     with _editing(root, published) as memory:
         if memory is None:
             return
+        memory.drop_columns(keeps)
         for before, after in changes:
             _withdraw_overruled(memory, before, after)
         erase_values(index_files(root), changes, keeps)

@@ -112,8 +112,11 @@ def write_tiles(
             )
         index = Index(dataset)
         recorded = _load_slides(index)
-        memory, options = _load_memory(dataset.root, recorded, given)
-        earlier = memory.model_copy()
+        earlier = _load_memory(dataset.root, recorded, given)
+        memory = earlier.model_copy(update={"splits": earlier.splits.model_copy(deep=True)})
+        options = memory.apply_options(given, dataset.root)
+        if memory.splits.slides and memory.splits.proportions != earlier.splits.proportions:
+            notify("the new proportions place new patients only; --reshuffle SEED places all")
         memory.read_tables(options, recorded, index.statements, index.forgotten)
         rows = memory.with_facts(recorded, index.statements, index.forgotten)
         annotations = AnnotationFiles([row.slide_id for row in rows], options)
@@ -140,8 +143,12 @@ def write_tiles(
         parts = _index_rows(cuts, annotations, cutter, result)
         write_index(path, parts, provenance, cutter.schema)
         lease.check()
-        if options.table:
-            _settle_tables(memory, earlier, index, is_frozen=bool(options.name))
+        if (
+            options.name and index_file(dataset.root).entry()
+        ):  # It must not change the default index's options.
+            memory = earlier.with_grouping_of(memory)
+        if options.table and not options.reset:
+            _erase_withdrawn(index, earlier.model_copy(update={"patient_from": memory.patient_from}), memory)
         # The splits are saved after all that can fail, and before the index appears for anyone to train on.
         memory.write(dataset.root)
     return result
@@ -232,31 +239,17 @@ def _load_slides(index: Index) -> list[SlideRow]:
     return rows
 
 
-def _load_memory(
-    root: Location, rows: Sequence[SlideRow], given: TileOptions
-) -> tuple[TileMemory, TileOptions]:
-    """Return the dataset's memory, recovered from the indexes if it is lost, and the options in force."""
+def _load_memory(root: Location, rows: Sequence[SlideRow], given: TileOptions) -> TileMemory:
+    """Return the dataset's memory, which is recovered from the indexes if it is lost."""
     if (memory := TileMemory.read(root, rows)) is None:
         memory = TileMemory.recover(root, rows) if given.reshuffle is None else TileMemory()
         if memory.splits.slides:
             notify(f"{Ledger(root).splits} was lost; the splits are recovered from the index")
-    earlier = memory.splits.proportions
-    options = memory.apply_options(given, root)
-    if memory.splits.slides and memory.splits.proportions != earlier:
-        notify("the new proportions place new patients only; --reshuffle SEED places all")
-    return memory, options
+    return memory
 
 
-def _settle_tables(memory: TileMemory, earlier: TileMemory, index: Index, *, is_frozen: bool) -> None:
-    """Erase from the existing indexes what this command's tables have withdrawn.
-
-    The tables of a frozen index serve it alone, so only their patients and splits are remembered.
-    """
-    if is_frozen and index_file(index.dataset.root).entry():
-        memory.keep_only_grouping()
-        grouping, memory.statements = memory.statements, earlier.statements.draft()
-        memory.statements.add(grouping)
-        memory.tables = earlier.tables
+def _erase_withdrawn(index: Index, earlier: TileMemory, memory: TileMemory) -> None:
+    """Erase from the existing indexes what this command's tables have withdrawn."""
     before, after = (
         m.with_facts(index.sorted_rows(), index.statements, index.forgotten) for m in (earlier, memory)
     )

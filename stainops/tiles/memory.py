@@ -5,7 +5,7 @@ They are stored in DEST/ledger/tiles/splits.json, apart from the dataset's other
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from pydantic import BaseModel
@@ -109,7 +109,7 @@ class TileMemory(BaseModel):
     def apply_options(self, given: TileOptions, root: Location | None = None) -> TileOptions:
         """Return the options in force: those that are `given`, and for the rest the remembered ones.
 
-        They are remembered in turn, unless they make a frozen index beside the default one at `root`.
+        If none are remembered, those of the default index at `root` are taken.
         """
         earlier = {} if given.reset else self.options
         if earlier is None:
@@ -120,8 +120,7 @@ class TileMemory(BaseModel):
         options.require_consistent()
         if options.annotations:
             options = options.replace(annotations=Location.parse(options.annotations).url)
-        if not (options.name and root and index_file(root).entry()):
-            self.options = options.model_dump(mode="json", exclude_unset=True, exclude=_NOT_IN_OPTIONS)
+        self.options = options.model_dump(mode="json", exclude_unset=True, exclude=_NOT_IN_OPTIONS)
 
         if options.reshuffle is not None:
             self.splits = Splits(proportions=self.splits.proportions, seed=options.reshuffle)
@@ -167,6 +166,23 @@ class TileMemory(BaseModel):
         self.statements, self.tables = self.statements.draft(), ()
         self.statements.withdraw_cells(lambda name: name not in ("patient", "split"))
         self.statements.keep_columns = ()
+
+    def with_grouping_of(self, frozen: Self) -> Self:
+        """Return this memory with what a frozen index has added that all indexes share: patients and splits."""
+        grouping = frozen.model_copy()
+        grouping.keep_only_grouping()
+        statements = self.statements.draft()
+        statements.add(grouping.statements)
+        splits = frozen.splits.model_copy(update={"proportions": self.splits.proportions})
+        return self.model_copy(
+            update={"splits": splits, "patient_from": frozen.patient_from, "statements": statements}
+        )
+
+    def drop_columns(self, keeps: Callable[[str], bool]) -> bool:
+        """Withdraw the columns that are neither a target nor kept by the runs, and return if there were any."""
+        before, self.statements = self.statements, self.statements.draft()
+        self.statements.withdraw_columns(lambda heading: not (keeps(heading) or before.keeps(heading)))
+        return self.statements != before
 
     def _restore_slide(
         self, slide: dict[str, Any], scheme: str | None, recorded: dict[str, str | None]

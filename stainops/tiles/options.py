@@ -135,7 +135,7 @@ class TileOptions(Tiling):
         False, description="Return the remembered options to their defaults. The splits stay."
     )
 
-    @field_validator("hold_out", "table", "annotations", "background", "target", "folds", mode="before")
+    @field_validator("hold_out", "annotations", "background", "target", "folds", mode="before")
     @classmethod
     def _clear_if_empty(cls, value: Any) -> Any:
         """Take an empty text, or 0 folds, as the wish to switch a remembered option off."""

@@ -58,7 +58,7 @@ def traces(dest):
 
 
 def forget(*arguments):
-    return CliRunner().invoke(app, ["forget", *map(str, arguments)], catch_exceptions=False).output
+    return CliRunner().invoke(app, ["forget", "--yes", *map(str, arguments)], catch_exceptions=False).output
 
 
 @pytest.mark.parametrize("store", ["disk", pytest.param("bucket", marks=pytest.mark.slow)])

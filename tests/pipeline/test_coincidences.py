@@ -43,8 +43,8 @@ class Scene:
             (self.source / old).rename(self.source / new)
 
     def forget(self, patients=(), globs=()):
-        with edit_dataset(self.dest) as editor:
-            forget(editor.index, plan_deletion(editor.index, patients, globs))
+        with edit_dataset(self.dest) as index:
+            forget(index, plan_deletion(index, patients, globs))
 
     def patients(self):
         return {slide_id: row["patient"] for slide_id, row in table(self.dest).items()}

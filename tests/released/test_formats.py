@@ -29,7 +29,7 @@ def unpacked(version, folder):
     return folder / name
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=[1, 2])
 def frozen(request, tmp_path):
     return unpacked(request.param, tmp_path)
 

@@ -68,7 +68,14 @@ def built(archive, tmp_path_factory):
     def build(outputs="concentrations,normalized"):
         if outputs not in made:
             made[outputs] = dest = tmp_path_factory.mktemp("dataset")
-            build_dataset(archive, dest, outputs=outputs, table=str(archive / "cohort.csv"), method="macenko")
+            build_dataset(
+                archive,
+                dest,
+                outputs=outputs,
+                table=archive / "cohort.csv",
+                keep_columns="*",
+                method="macenko",
+            )
             write_tiles(dest, size=64)
         return made[outputs]
 

@@ -27,6 +27,7 @@ T = TypeVar("T")
 STAIN_CHECK_FIELDS = ("slide_id", "centre", "stain_evidence", "stain")
 """The fields of a slide that `stain_doubts` takes, in the order of its arguments."""
 OF_FORGOTTEN_PATIENT = "it is listed under a forgotten patient; if that is right, forget it too"
+_CONTRADICTED = "its file was replaced by one that failed, and that a table describes otherwise"
 
 
 def derive(rows: Sequence[SlideRow], statements: Statements, forgotten: Forgotten) -> list[SlideRow]:
@@ -244,16 +245,16 @@ def _with_holds(rows: Sequence[SlideRow]) -> list[SlideRow]:
         "is, or else give it its own patient in a table"
         for old, new in _suspected_rescans(list(done.values()))
     }
+    contradicted = set()
     for failure in (row for row in rows if not row.has_output and row.slide_id in done):
         row = done[failure.slide_id]
         if not failure.table_cells().items() <= row.table_cells().items() | {("mpp", failure.stated_mpp)}:
-            questions[row.slide_id] = (
-                "its file was replaced by one that failed, and that a table describes otherwise"
-            )
+            contradicted.add(row.slide_id)
     holds = {
         slide_id: _hold_reason(row, done, questions.get(slide_id), doubt)
         for (slide_id, row), doubt in zip(done.items(), doubts, strict=True)
     }
+    holds |= {slide_id: _CONTRADICTED for slide_id in contradicted if not holds[slide_id]}
     return [
         row.replace(usable=not holds[row.slide_id], held=holds[row.slide_id])
         if row.has_output

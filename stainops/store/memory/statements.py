@@ -184,9 +184,13 @@ class Statements(BaseModel):
         """Replace `keep_columns`, and withdraw the cells of the columns that it no longer names."""
         if (globs := tuple(dict.fromkeys(globs))) != self.keep_columns:
             self.keep_columns = globs
-            self.withdraw_cells(
-                lambda name: _is_other_column(name) and not self.keeps(name.removeprefix(OTHER_COLUMN_PREFIX))
-            )
+            self.withdraw_columns(lambda heading: not self.keeps(heading))
+
+    def withdraw_columns(self, is_withdrawn: Callable[[str], bool]) -> None:
+        """Remove the columns that have no role and certain headings."""
+        self.withdraw_cells(
+            lambda name: _is_other_column(name) and is_withdrawn(name.removeprefix(OTHER_COLUMN_PREFIX))
+        )
 
     def withdraw_cells(self, is_withdrawn: Callable[[str], bool]) -> None:
         """Remove the cells with certain names from every slide and patient."""
