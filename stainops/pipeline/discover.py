@@ -114,13 +114,19 @@ class _Sorter:
         traced = {*self._traces.dataset_ids.values(), *self._traces.moved_copies}
         self._untraced = {i: row for i, row in rows.items() if i not in traced and self._is_in_source(row)}
         """The rows of this SOURCE whose files are gone or have changed."""
+        for i in self._traces.left_behind:
+            place = {
+                "source": (archive.source / rows[i].path).url,
+                "source_endpoint": archive.source.endpoint,
+            }
+            self._untraced[i] = self.backlog.to_update[i] = rows[i].replace(**place)
         self._awaited: dict[str, SlideRow] = {}
         """The awaited slide that each listed file turned out to be."""
         self._predecessors: dict[str, SlideRow] = {}
         """The slide whose name each new file has taken."""
         self._slides = self._identify_listed()
-        """Each slide of this SOURCE as it will be after the run, by ID."""
-        self._add_departed()
+        """Each slide of this SOURCE as it will be after the run, by ID. A table may describe a departed one too."""
+        self._slides |= {i: row for i, row in self._untraced.items() if i not in self._slides}
 
     def apply_tables(self) -> None:
         """Add the run's rule and tables to the statements, and give each slide the facts that follow."""
@@ -177,12 +183,10 @@ class _Sorter:
 
     def sort_departed(self) -> None:
         """Update the slides that are no longer in SOURCE. They keep their pixels, but may lose their name."""
-        rows, listed = self._index.rows, self.backlog.listed
+        listed = self.backlog.listed
         for i, row in self._untraced.items():
             if i in self._known and row.has_output:
                 self.backlog.to_update[i] = row.as_superseded()
-        for i in self._traces.left_behind:
-            self.backlog.to_update[i] = rows[i].replace(Identity.part_of(self._slides[i]))
         departed = [row for i, row in self._untraced.items() if row.patch_facts and i not in listed]
         for row in departed:
             if row.has_output and not row.superseded and self._has_listed_patches(row):
@@ -245,15 +249,6 @@ class _Sorter:
             if key in wanted or not self._is_in_source(slide)
         }
         return slides
-
-    def _add_departed(self) -> None:
-        """Add the slides of this SOURCE whose files are gone, since a table may still describe them."""
-        source, rows = self._archive.source, self._index.rows
-        self._slides |= {i: row for i, row in self._untraced.items() if i not in self._slides}
-        for i in self._traces.left_behind:
-            self._slides[i] = rows[i].replace(
-                source=(source / rows[i].path).url, source_endpoint=source.endpoint
-            )
 
     def _has_listed_patches(self, row: SlideRow) -> bool:
         """Return whether any patch of a slide that is no longer listed now belongs to one that is."""

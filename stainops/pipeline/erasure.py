@@ -28,8 +28,7 @@ def erase_withdrawn(index: Index) -> None:
     """Remove every copy of the values that slides.parquet shows and that the statements no longer give."""
     index.derive()
     dataset, rows = index.dataset, [*index.failures.values(), *index.rows.values()]
-    statements = index.statements.pruned(rows)
-    statements.awaited |= index.awaited()
+    statements = index.statements.model_copy(update={"awaited": index.awaited()}).pruned(rows)
     now = {key: row for row in rows for key in (row.source_key, *row.rescanned)}
     pairs = ((before, now.get(before.source_key)) for before in index.published)
     changes = [(before, after) for before, after in pairs if after and _facts(before) != _facts(after)]

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from stainops.archive.cohort.naming_rules import check_cohort
-from stainops.errors import SetupError, StorageError
+from stainops.errors import SetupError, StorageError, counted
 from stainops.notices import collect_notices, notify, notify_each
 from stainops.pipeline import recipe
 from stainops.pipeline.backlog import Backlog, Job, Progress, Watcher, explain_unaccepted
@@ -27,6 +27,7 @@ from stainops.store.dataset import Dataset, Manifest
 from stainops.store.index import Index
 from stainops.store.lease import Lease
 from stainops.store.ledger import Ledger
+from stainops.store.memory.facts import OF_FORGOTTEN_PATIENT
 from stainops.store.records import Record
 from stainops.store.tables import SlideRow
 
@@ -126,6 +127,8 @@ class Run(ExitStack):
         self._lease.check()
         rows = self._index.sorted_rows()
         check_cohort(rows)
+        if held := [row.slide_id for row in rows if row.held == OF_FORGOTTEN_PATIENT]:
+            notify(f"{counted(held, 'slides')} are held: each is listed under a forgotten patient")
         _explain_replacements(self._backlog.to_process, self._index)
         explain_unaccepted(self._settings.accept, rows)
         return summarize(self._index, [row.slide_id for row in self._ended], self._backlog.up_to_date)

@@ -69,7 +69,7 @@ def erase_values(files: Iterable[Location], changes: Changes, keeps: Callable[[s
         extra = [name for name in index.schema.names if name not in SCHEMA.names] if index.provenance else []
         dropped = [name for name in extra if not (keeps(name) or keeps(name.removeprefix("table_")))]
         edits: dict[str, dict[str, Any]] = {
-            name: {} for name in ("patient", "slide_label", "value", "event", "stamp")
+            name: {} for name in ("patient", "label", "slide_label", "value", "event", "stamp")
         }
         # `slide_label` holds the target if that is a class, and else the label.
         has_values = any(batch["value"].null_count < len(batch) for batch in index.batches(["value"]))
@@ -90,6 +90,8 @@ def erase_values(files: Iterable[Location], changes: Changes, keeps: Callable[[s
                 edits["slide_label"][key] = None
             if withdrawn & columns:
                 edits["value"][key] = edits["event"][key] = None
+            if columns.intersection(dropped) and not has_values:  # Each patch had its own class.
+                edits["label"][key] = None
             if withdrawn and cells["stamp"]:
                 edits["stamp"][key] = _WITHDRAWN
         if dropped or any(edits.values()):
@@ -210,7 +212,7 @@ def _rewrite(
             pc.equal(tiles["label"], tiles["slide_label"]), tiles["label_share"].is_null()
         )
         is_lost = pc.and_(was_inherited.fill_null(False), columns["slide_label"].is_null())
-        columns["label"] = pc.if_else(is_lost, pa.scalar(None, pa.string()), tiles["label"])
+        columns["label"] = pc.if_else(is_lost, pa.scalar(None, pa.string()), columns["label"])
         is_dropped = pc.is_in(keys, pa.array(list(dropped_slides), pa.string()))
         return pa.table(columns, schema=schema).filter(pc.invert(is_dropped))
 

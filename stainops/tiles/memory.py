@@ -168,7 +168,7 @@ class TileMemory(BaseModel):
         self.statements.keep_columns = ()
 
     def with_grouping_of(self, frozen: Self) -> Self:
-        """Return this memory with what a frozen index has added that all indexes share: patients and splits."""
+        """Return this memory with the patients and splits that a frozen index has added."""
         grouping = frozen.model_copy()
         grouping.keep_only_grouping()
         statements = self.statements.draft()
@@ -179,7 +179,7 @@ class TileMemory(BaseModel):
         )
 
     def drop_columns(self, keeps: Callable[[str], bool]) -> bool:
-        """Withdraw the columns that are neither a target nor kept by the runs, and return if there were any."""
+        """Withdraw the columns that neither a target nor a run keeps, and return whether there were any."""
         before, self.statements = self.statements, self.statements.draft()
         self.statements.withdraw_columns(lambda heading: not (keeps(heading) or before.keeps(heading)))
         return self.statements != before

@@ -7,54 +7,34 @@ import pytest
 
 import stainops
 from stainops.archive.sources import SlideSource
-from stainops.curation.forget import forget, plan_deletion
 from stainops.curation.review import review
-from stainops.curation.verify import verify
 from stainops.errors import StorageError
 from stainops.pipeline import apply
 from stainops.pipeline import tasks as processing
-from stainops.pipeline.updates import edit_dataset
 from stainops.store.dataset import Dataset
 from stainops.store.images import moves as moving
+from tests.support import scene as scene_support
 from tests.support.archives import contents, put_long_slide, put_slide, stamps, table
 from tests.support.datasets import run_here
 
 A, B, C = (f"leeds/{name}.tiff" for name in ("first", "second", "third"))
 
 
-class Scene:
-    def __init__(self, folder):
-        self.folder, self.source, self.dest = folder, folder / "in", folder / "out"
-
+class Scene(scene_support.Scene):
     def run(self, patients=None, **settings):
         if patients:
             lines = "".join(f"{slide},{patient}\n" for slide, patient in patients.items())
             (self.folder / "cohort.csv").write_text(f"slide,patient\n{lines}")
             settings["table"] = str(self.folder / "cohort.csv")
-        return run_here(self.source, self.dest, **settings)
+        return super().run(**settings)
 
     def run_until_killed(self, patients=None, **settings):
         """The first slide's shards are written, and the run ends before its record is."""
         with failing(apply, "commit", KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
             self.run(patients, **settings)
 
-    def rename(self, *pairs):
-        for old, new in pairs:
-            (self.source / old).rename(self.source / new)
-
-    def forget(self, patients=(), globs=()):
-        with edit_dataset(self.dest) as index:
-            forget(index, plan_deletion(index, patients, globs))
-
     def patients(self):
         return {slide_id: row["patient"] for slide_id, row in table(self.dest).items()}
-
-    def mentions(self, word):
-        paths = self.dest.rglob("*")
-        return [p for p in paths if word in p.name or (p.is_file() and word.encode() in p.read_bytes())]
-
-    def is_whole(self):
-        return not any(finding.damage for finding in verify(Dataset.open(self.dest)))
 
 
 @contextmanager
@@ -143,7 +123,7 @@ def test_a_task_that_dies_in_its_commit_can_be_tried_again(scene, dies_in, monke
         apply.finish_slide(*arguments)
 
     monkeypatch.setattr(processing, "finish_slide", finish_at_the_second_try)
-    put_slide(scene.source / A, seed=2)
+    put_slide(scene.source / A, "centre-c")  # a rescan
     assert scene.run().succeeded
     scene.run()
     assert scene.is_whole()
@@ -201,9 +181,9 @@ def test_a_slide_that_was_once_filed_under_a_patient_keeps_no_trace_of_them(scen
     assert scene.is_whole()
 
 
-def test_a_table_does_not_bring_a_forgotten_patient_back(scene, caplog):
+def test_a_table_does_not_bring_a_forgotten_patient_back(scene):
     scene.run({A: "MRN4711"})
     scene.forget(patients=["MRN4711"])
     scene.run({B: "MRN4711"})
     assert scene.mentions("MRN4711") == []
-    assert [line for line in caplog.messages if B in line and "forgotten patient" in line]
+    assert [line for line in scene.notices if B in line and "forgotten patient" in line]

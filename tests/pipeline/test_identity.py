@@ -157,7 +157,7 @@ def test_the_earlier_output_stays_until_its_replacement_is_whole(places, monkeyp
 
     source, dest = places
     before = contents(dest), pixels(dest, NAMES[0])
-    put_slide(source / NAMES[0], seed=2)
+    put_slide(source / NAMES[0], "centre-c")  # a rescan
     with monkeypatch.context() as patch:
         patch.setattr(Location, "write", write_until_full)
         [failure] = run_here(source, dest).failures

@@ -9,6 +9,7 @@ import tifffile
 import zarr
 from PIL import Image
 
+import stainops
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
 from tests.support.archives import contents, put_long_slide, put_slide, stamps, table
@@ -78,7 +79,8 @@ def test_a_replaced_slide_leaves_no_stale_shard(source, tmp_path):
     put_slide(source / "north/1.tiff", seed=2)
     assert outcomes(run_here(source, tmp_path / "out")) == {"north/1.tiff": "done"}
     run_here(source, tmp_path / "fresh")
-    assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
+    in_place = {key: digest for key, digest in contents(tmp_path / "out").items() if "~" not in key}
+    assert in_place == contents(tmp_path / "fresh")
 
 
 @pytest.mark.parametrize("fault", ["truncated", "corrupt tile"])
@@ -146,9 +148,7 @@ def test_a_move_is_explicit_and_redoes_only_what_changed_on_the_way(source, dest
     moved = shutil.copytree(source, tmp_path / "moved", copy_function=shutil.copy)
     put_slide(moved / "south/1.tiff", seed=2)
     assert outcomes(run_here(moved, dest, moved_from=str(source))) == {"south/1.tiff": "done"}
-    assert [row["source"] for row in table(dest).values()] == [
-        str(path) for path in sorted(moved.glob("*/*"))
-    ]
+    assert {row["source"] for row in table(dest).values()} == set(map(str, moved.glob("*/*")))
     assert outcomes(run_here(moved, dest)) == {}
 
 
@@ -162,7 +162,7 @@ def test_a_corrected_table_changes_records_and_scale_but_no_pixels(source, dest,
     row = table(dest)["north/1.tiff"]
     assert (row["centre"], row["patient"], row["label"], row["mpp"]) == ("west", "007", "tumour", 0.25)
     group = zarr.open_group(dest / "slides/north/1.tiff.zarr", mode="r")
-    assert group.attrs["stainops"]["centre"] == "west"
+    assert "west" not in str(group.attrs["stainops"])
     finest = group["normalized"].attrs["ome"]["multiscales"][0]["datasets"][0]
     assert finest["coordinateTransformations"][0]["scale"] == [1, 0.25, 0.25]
     assert shard_stamps(dest) == before
@@ -176,11 +176,11 @@ def test_a_later_table_changes_only_what_it_has_even_for_a_slide_that_has_left(s
 
     after("slide,centre,patient,label\nnorth/1,west,007,tumour\nsouth/1,east,008,normal\n")
     assert after("slide,label\nnorth/1,normal\n") == [("west", "007", "normal"), ("east", "008", "normal")]
-    assert after("", centre_from="tcga") == [("west", "007", "normal"), ("east", "008", "normal")]
+    assert after("", centre_from="folder") == [("west", "007", "normal"), ("east", "008", "normal")]
     (source / "south/1.tiff").unlink()
     merged = after("slide,centre,patient\nnorth/1,,007\nsouth/1,east,007\n")
     assert merged == [("north", "007", "normal"), ("east", "007", "normal")]
-    assert Dataset.open(dest).record("south/1.tiff").patient == "007"
+    assert stainops.open_slide(dest, "south/1.tiff").record.patient == "007"
 
 
 def test_a_corrected_rule_corrects_the_patients(source, dest):

@@ -73,7 +73,7 @@ def test_a_move_sees_another_slide_of_the_same_size(source, tmp_path):
 def test_settings_bind_only_once_a_slide_is_made(tmp_path):
     put_slide(path := tmp_path / "a.tiff", mpp=None)
     assert run_here(path, tmp_path / "out", mpp=1).failures
-    assert run_here(path, tmp_path / "out").succeeded
+    assert run_here(path, tmp_path / "out", method="macenko").succeeded
     with pytest.raises(SetupError, match="was made with mpp"):
         run_here(path, tmp_path / "out", mpp=1)
 

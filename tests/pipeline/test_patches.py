@@ -262,9 +262,9 @@ def test_what_needs_a_whole_slide_is_refused(patches, settings):
         patches.run(**settings)
 
 
-def test_a_dataset_of_patches_takes_no_whole_slides(built):
-    with pytest.raises(SetupError, match="is a dataset of patches; give --patches"):
-        run_here(built.source, built.dest)
+def test_a_dataset_of_patches_remembers_its_table(built):
+    summary = run_here(built.source, built.dest)
+    assert (summary.ended, summary.unchanged) == ([], len(table(built.dest)))
 
 
 def test_hundreds_of_small_images_stop_a_run_until_they_are_declared_slides(tmp_path):

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from stainops import TileDataset, write_tiles
-from stainops.curation.forget import forget_in_tile_indexes, with_index_patients
+from stainops.curation.forget import forget, plan_deletion
 from stainops.errors import SetupError
 from stainops.pipeline.updates import edit_dataset
 from stainops.store.dataset import Dataset
@@ -32,7 +32,9 @@ def run(source, tmp_path):
     def run(label="tumour", grade="1"):
         lines = f"slide,patient,label,grade\ncase1_a,p1,{label},{grade}\ncase1_b,p2,normal,2\n"
         (tmp_path / "cohort.csv").write_text(lines)
-        run_here(source, tmp_path / "dest", method="macenko", table=str(tmp_path / "cohort.csv"))
+        run_here(
+            source, tmp_path / "dest", method="macenko", table=tmp_path / "cohort.csv", keep_columns="grade"
+        )
         return tmp_path / "dest"
 
     for name in (None, "v1"):
@@ -53,9 +55,16 @@ def served(dest, **options):
     return [(tiles.tile(n).slide_id, tiles.tile(n).label, tiles[n][0].tobytes()) for n in range(len(tiles))]
 
 
-def redescribe(dest, slide_id, **fields):
-    with edit_dataset(dest) as editor:
-        editor.describe({slide_id: editor.index.rows[slide_id].description.replace(**fields)})
+def tell(dest, slide_id, decision=None, **cells):
+    with edit_dataset(dest) as index:
+        statements, row = index.statements.draft(), index.rows[slide_id]
+        statements.slides[row.source_key] = statements.about(row).with_cells(cells).replace(decision=decision)
+        index.remember(statements)
+
+
+def forget_now(dest, patients=(), globs=()):
+    with edit_dataset(dest) as index:
+        forget(index, plan_deletion(index, patients, globs))
 
 
 def test_a_touched_or_renamed_slide_keeps_its_tiles_and_its_split(run, source):
@@ -80,7 +89,7 @@ def test_a_frozen_index_outlasts_new_labels_and_slides_but_not_new_pixels(run, s
         write_tiles(dest, name="v1")
     options = json.loads(pq.read_schema(dest / "tiles/v1.parquet").metadata[b"stainops"])["options"]
     assert (options["size"], options["mpp"], options["splits"]) == (128, pytest.approx(0.5), [0.5, 0, 0.5])
-    put_slide(source / FIRST, seed=6)
+    put_slide(source / FIRST, "centre-c")  # a rescan
     with pytest.raises(SetupError, match=r"case1_a\.tiff has been replaced"):
         TileDataset(run(), name="v1")
 
@@ -95,7 +104,7 @@ def test_a_corrected_column_outdates_only_an_index_whose_target_it_is(run):
 def test_an_excluded_slide_is_served_by_no_index_and_no_saved_dataset(run):
     saved = pickle.dumps(TileDataset(dest := run()))
     rest = [tile for tile in served(dest) if tile[0] != FIRST]
-    redescribe(dest, FIRST, decision="exclude")
+    tell(dest, FIRST, decision="exclude")
     assert served(dest) == served(dest, name="v1") == served(dest, tiles=read_index(dest)) == rest
     with pytest.raises(SetupError, match="excluded"):
         pickle.loads(saved)[0]
@@ -111,7 +120,7 @@ def test_a_copy_is_not_indexed(run, source):
 
 def test_format_1_keeps_its_index_when_moved_and_its_splits_when_indexed_again(format_1):
     before, splits = served(format_1), read_index(format_1).groupby("patient").split.first()
-    redescribe(format_1, "a/small.tiff", split="train")
+    tell(format_1, "a/small.tiff", split="train")
     (source := format_1.with_name("in")).joinpath("b/empty.svs").unlink()
     (source / "a").rename(source / "leeds")
     run_here(source, format_1, moved_from="s3://format-1/in")
@@ -143,13 +152,13 @@ def traces(dest):
 def test_forgetting_leaves_no_trace_and_moves_nobody_else(run, source, tmp_path, patients):
     (tmp_path / "smith.csv").write_text("slide,patient\ncase1_a,Smith\n")
     write_tiles(dest := run(), size=128, name="v2", table=tmp_path / "smith.csv")
-    put_slide(source / FIRST, seed=6)
+    put_slide(source / FIRST, "centre-c")  # a rescan
     write_tiles(run(), size=128)
-    rest, dataset = read_index(dest).query("slide_id == @SECOND").reset_index(drop=True), Dataset.open(dest)
-    rows = Index(dataset).sorted_rows()
-    assert [row.patient for row in with_index_patients(dataset, rows)] == ["Smith", "p2"]
-    for _ in range(2):
-        forget_in_tile_indexes(dataset, rows[:1], patients)
+    rest, rows = (
+        read_index(dest).query("slide_id == @SECOND").reset_index(drop=True),
+        Index(Dataset.open(dest)).sorted_rows(),
+    )
+    forget_now(dest, patients, [] if patients else ["case1_a*"])
     assert not [name for name in ("case1_a", "smith", '"p1"', rows[0].key) if name in traces(dest).lower()]
     assert len(list(dest.glob("ledger/tiles/focus/*"))) == 1
     assert read_index(dest).equals(rest)
@@ -158,18 +167,15 @@ def test_forgetting_leaves_no_trace_and_moves_nobody_else(run, source, tmp_path,
     assert read_index(dest).query("slide_id == @SECOND").split.tolist() == rest.split.tolist()
 
 
-def test_a_slide_once_filed_under_a_forgotten_patient_stays_in_a_frozen_index(run):
-    redescribe(dest := run(), FIRST, patient="p3")
-    forget_in_tile_indexes(Dataset.open(dest), [], ["p1"])
+def test_a_corrected_patient_replaces_the_former_one_in_a_frozen_index(run):
+    tell(dest := run(), FIRST, patient="p3")
     assert "p1" not in traces(dest)
     assert set(pd.read_parquet(dest / "tiles/v1.parquet").patient) == {"p2", "p3"}
 
 
 def test_a_format_1_index_is_forgotten_from_too(format_1):
-    rest, dataset = [tile for tile in served(format_1) if tile[0] == "b/long.tiff"], Dataset.open(format_1)
-    forget_in_tile_indexes(
-        dataset, [row for row in Index(dataset).sorted_rows() if row.patient == "007"], ["007"]
-    )
+    rest = [tile for tile in served(format_1) if tile[0] == "b/long.tiff"]
+    forget_now(format_1, ["007"])
     assert "small" not in traces(format_1)
     assert "'007'" not in traces(format_1).replace('"', "'")
     assert served(format_1) == rest

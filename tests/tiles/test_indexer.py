@@ -30,6 +30,8 @@ def command(*arguments):
 
 
 def test_the_command_needs_no_options(dest):
+    (dest / "tiles.parquet").unlink()
+    shutil.rmtree(dest / "ledger/tiles")
     said = command(dest)
     tiles = read_index(dest)
     assert f"{len(tiles)} tiles of 8 slides" in said
@@ -50,7 +52,7 @@ def test_the_command_needs_no_options(dest):
     ],
 )
 def test_tiles_cover_a_slide_and_know_their_share_of_tissue(dest, options, span, step):
-    write_tiles(dest, min_tissue=0, **options)
+    write_tiles(dest, reset=True, min_tissue=0, **options)
     tiles = read_index(dest).query("slide_id == @LARGE")
     assert set(tiles.span) == {span}
     assert sorted(zip(tiles.y, tiles.x, strict=True)) == [
@@ -64,7 +66,7 @@ def test_tiles_cover_a_slide_and_know_their_share_of_tissue(dest, options, span,
     )
     assert tiles.tissue.between(least - 0.05, most + 0.05).all()
 
-    write_tiles(dest, **options)
+    write_tiles(dest, reset=True, **options)
     assert len(read_index(dest).query("slide_id == @LARGE")) == (tiles.tissue >= 0.5).sum()
 
 
@@ -93,7 +95,7 @@ def test_pen_and_blur_are_scored_where_they_lie(tmp_path):
     assert tiles.sharpness[blurred].max() + 0.2 < tiles.sharpness[~blurred].min()
 
     shutil.rmtree(dest / "slides/a.tiff.zarr/normalized")  # a second index reads no pixels
-    write_tiles(dest, min_tissue=0)
+    write_tiles(dest, max_pen=0)
     assert read_index(dest).equals(tiles[tiles.pen == 0].reset_index(drop=True))
 
 
@@ -135,7 +137,7 @@ def test_centres_can_be_held_out_and_the_usual_splits_return(dest):
     command(dest, "--hold-out", "centre-b", "--hold-out", "centre-c")
     tiles = read_index(dest)
     assert ((tiles.split == "test") == (tiles.centre != "centre-a")).all()
-    write_tiles(dest)
+    command(dest, "--hold-out", "")
     assert splits_of(dest) == before
 
 
@@ -226,7 +228,7 @@ def test_lost_splits_are_recovered_from_the_index(dest):
     before = read_index(dest)
     write_tiles(dest, hold_out="centre-a", folds=2)
     (dest / "ledger/tiles/splits.json").unlink()
-    assert "recovered" in write_tiles(dest, folds=2).notices[0]
+    assert "recovered" in write_tiles(dest, hold_out=()).notices[0]
     assert read_index(dest).equals(before)
 
 

@@ -195,7 +195,7 @@ def test_qupath_counts_from_the_bounds_and_asap_from_the_corner(coarse, tmp_path
     files = {"a.geojson": geojson(feature(square(0, 0, 128))), "a.xml": asap(("_0", square(512, 256, 128)))}
     for name, content in files.items():
         (tmp_path / name).write_text(content)
-        write_tiles(dest, size=80, min_tissue=0, annotations=tmp_path / name)
+        write_tiles(dest, reset=True, size=80, min_tissue=0, annotations=tmp_path / name)
         assert read_index(dest).query("label == 'Tumor'")[["x", "y"]].values.tolist() == [[320, 160]]
 
 

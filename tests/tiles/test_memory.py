@@ -79,14 +79,15 @@ def test_the_options_come_back_from_the_index_if_the_ledger_is_lost(scene):
 
 def test_a_runs_later_correction_beats_an_earlier_table_of_tiles(scene):
     assert (
-        scene.tiles(size=64, table=scene.csv("slide,label", "b/b0.tiff,early")).label["b/b0.tiff"] == "early"
+        scene.tiles(size=64, table=scene.csv("slide,label", "b/b0.tiff,first-guess")).label["b/b0.tiff"]
+        == "first-guess"
     )
     scene.run(table=scene.csv("slide,label", "b/b0.tiff,late"))
-    assert scene.mentions("early") == []
+    assert scene.mentions("first-guess") == []
     assert scene.tiles().label["b/b0.tiff"] == "late"
 
 
-@pytest.mark.parametrize(("hold_out", "whole_centres"), product([(), "c"], [False, True]))
+@pytest.mark.parametrize(("hold_out", "whole_centres"), [*product([(), "c"], [False, True])])
 @pytest.mark.parametrize("is_old", [False, True])
 def test_no_arguments_put_test_data_into_training(scene, hold_out, whole_centres, is_old):
     index = scene.tiles(size=128, folds=2, hold_out=hold_out, whole_centres=whole_centres, focus_samples=0)

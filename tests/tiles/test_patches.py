@@ -17,7 +17,7 @@ def build(folder, second_size=(48, 48)):
     glass = np.full((48, 48, 3), 242, np.uint8)
     rows = put_patches(folder / "in", "a", [*cut_patches(count=5), glass], patient="p", **cells)
     rows += put_patches(folder / "in", "b", cut_patches("centre-b", 1, second_size, 4), patient="q", **cells)
-    run_here(folder / "in", folder / "out", patches=put_table(folder / "t.csv", rows))
+    run_here(folder / "in", folder / "out", patches=put_table(folder / "t.csv", rows), keep_columns="*")
     return folder / "out"
 
 
@@ -27,7 +27,7 @@ def dest(tmp_path_factory):
 
 
 def index(dest, *options):
-    result = CliRunner().invoke(app, ["tiles", str(dest), *options])
+    result = CliRunner().invoke(app, ["tiles", str(dest), "--reset", *options])
     assert result.exit_code == 0, result.output
     return pd.read_parquet(dest / "tiles.parquet")
 

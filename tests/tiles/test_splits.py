@@ -9,8 +9,9 @@ from stainops.errors import SetupError
 from stainops.notices import collect_notices
 from stainops.store.tables import SlideRow
 from stainops.tiles.indexer import assign_slides
+from stainops.tiles.memory import TileMemory
 from stainops.tiles.options import TileOptions
-from stainops.tiles.splits import SplitHistory, hold_out_centres
+from stainops.tiles.splits import hold_out_centres
 
 slides = st.lists(st.tuples(st.integers(0, 25), st.sampled_from("abc"), st.sampled_from("xy")), max_size=60)
 
@@ -29,14 +30,15 @@ class Indexing:
     """Successive indexes of one dataset, which hand on only what is saved."""
 
     def __init__(self):
-        self.saved = SplitHistory().model_dump_json()
+        self.saved = TileMemory().model_dump_json()
 
     def __call__(self, rows, column="split", **values):
-        history, options = SplitHistory.model_validate_json(self.saved), TileOptions(**values)
-        history.apply_options(options)
+        memory, options = TileMemory.model_validate_json(self.saved), TileOptions(**values)
+        options = memory.apply_options(options)
+        rows = [row.replace(patient=row.slide_id) for row in rows] if memory.patient_from else rows
         with collect_notices() as self.notices:
-            self.cells, _ = assign_slides(rows, [], {}, history, options)
-        self.saved = history.model_dump_json()
+            self.cells, _ = assign_slides(rows, [], {}, memory.splits, options)
+        self.saved = memory.model_dump_json()
         return {cells["slide_id"]: cells[column] for cells in self.cells}
 
 
@@ -119,21 +121,22 @@ def test_a_look_alike_of_a_patient_who_has_left_takes_their_split():
     "change",
     [
         {"slide_id": "renamed", "patient": "other"},
-        {"key": "rescanned", "patient": "other"},
-        {"slide_id": "renamed", "former_ids": ("one", "two"), "key": "rescanned", "patient": "other"},
+        {"key": "fitted again", "patient": "other"},
+        {"slide_id": "renamed", "source_key": "new", "rescanned": ("unseen",), "patient": "other"},
         {"patient": None},
     ],
 )
 def test_a_split_follows_a_slide(change):
     index, seen, unseen = halved()
+    change = change | ({"rescanned": (unseen.source_key,)} if "rescanned" in change else {})
     assert index([seen, changed := unseen.replace(**change)], splits="1,0,0")[changed.slide_id] == "test"
 
 
-def test_a_name_moves_nobody_who_is_placed_and_is_not_inherited_from_the_living():
+def test_a_name_moves_nobody_who_is_placed_and_is_not_inherited():
     index, seen, unseen = halved()
-    assert set(index([unseen, seen.replace(key="new", patient=unseen.patient)]).values()) == {"test"}
+    assert set(index([unseen, seen.replace(source_key="new", patient=unseen.patient)]).values()) == {"test"}
     index, seen, unseen = halved()
-    rows = [unseen.replace(slide_id="moved"), unseen.replace(key="new", patient="9")]
+    rows = [unseen.replace(slide_id="moved"), unseen.replace(source_key="new", patient="9")]
     assert index(rows, splits="1,0,0") == {"moved": "test", unseen.slide_id: "train"}
 
 

@@ -1,21 +1,32 @@
 import pytest
-from stainops.archive.cohort.description import facts_from_tables
 
+from stainops.archive.cohort.joining import join_tables
 from stainops.archive.cohort.table import CohortRow, CohortTable, read_table, read_tables
 from stainops.errors import SetupError
 from stainops.notices import collect_notices
 from stainops.storage import Location
+from stainops.store.memory.facts import with_facts
+from stainops.store.memory.forgotten import Forgotten
+from stainops.store.memory.statements import SlideStatements, Statements
+from tests.support.slide_rows import slide_row
 
 TCGA = "TCGA-A7-A13E-01Z-00-DX1.891954FF-316A-4562-AA14-429631944F22.svs"
 
 
-def joined(tables, known, patients):
+def joined(tables, slides):
+    """The cells that the tables give each slide, once they are stored and joined, and the notices."""
+    statements = Statements(keep_columns=("*",))
+    for row in (row for row in slides if row.patient):
+        statements.slides[row.source_key] = SlideStatements(cells={"patient": row.patient})
+    by_id = {row.slide_id: row for row in slides}
     with collect_notices() as notices:
-        return facts_from_tables(tables, known, patients), notices
+        statements.tell(join_tables(tables, by_id, statements.keeps), by_id, Forgotten())
+    rows = with_facts(slides, statements, Forgotten())
+    return {row.slide_id: row.table_cells() for row in rows if row.table_cells()}, notices
 
 
 def from_table(table, slide_ids):
-    return joined([table], {slide_id: slide_id for slide_id in slide_ids}, {})
+    return joined([table], list(map(slide_row, slide_ids)))
 
 
 def table(*rows):
@@ -31,8 +42,8 @@ def test_the_rows_of_one_slide_are_merged():
     rows = table((TCGA, None, None, "tumour", 0.25), ("b.svs", "York", "001"), ("b", None, "001", "normal"))
     assert from_table(rows, [f"a/{TCGA}", "a/b.svs"]) == (
         {
-            f"a/{TCGA}": {"centre": None, "patient": None, "label": "tumour", "mpp": 0.25},
-            "a/b.svs": {"centre": "York", "patient": "001", "label": "normal", "mpp": None},
+            f"a/{TCGA}": {"label": "tumour", "mpp": 0.25},
+            "a/b.svs": {"centre": "York", "patient": "001", "label": "normal"},
         },
         [],
     )
@@ -114,13 +125,13 @@ def test_notices_stay_few_and_short_when_every_row_fits_every_slide():
 
 
 def test_a_row_follows_a_renamed_slide_and_never_goes_to_a_namesake():
-    known = {"leeds/001.tif": "leeds2/001.tif", "leeds2/001.tif": "leeds2/001.tif"}
+    known = [slide_row("leeds2/001.tif", former_ids=("leeds/001.tif",))]
     for name in ("001.tif", "leeds/001.tif"):
-        assert joined([table((name, "Leeds"))], known, {}) == (
+        assert joined([table((name, "Leeds"))], known) == (
             {"leeds2/001.tif": {"centre": "Leeds"}},
             [],
         )
-    facts, [notice] = joined([table(("001.tif", "Leeds"))], known | {"york/001.tif": "york/001.tif"}, {})
+    facts, [notice] = joined([table(("001.tif", "Leeds"))], [*known, slide_row("york/001.tif")])
     assert facts == {}
     assert "applied to none" in notice
 
@@ -131,7 +142,7 @@ def join(tmp_path):
         for number, content in enumerate(contents):
             (tmp_path / f"{number}.csv").write_text(content)
         tables = read_tables([str(tmp_path / f"{number}.csv") for number in range(len(contents))])
-        facts, notices = joined(tables, {slide_id: slide_id for slide_id in patients}, patients)
+        facts, notices = joined(tables, [slide_row(i, patient=patient) for i, patient in patients.items()])
         return facts, " | ".join(notices)
 
     return join
@@ -141,9 +152,9 @@ def test_a_clinical_row_holds_for_its_patients_slides_however_they_are_known(joi
     clinical, slides = "patient,label,os\nP1,x,12\nP2,y,\nP9,z,1\n", "slide,patient\nb,P1\nc,P2\n"
     facts, notices = join({"a": "P1", "b": None, "c": "P1", "d": None}, clinical, slides)
     assert facts == {
-        "a": {"label": "x", "columns": {"os": "12"}},
-        "b": {"patient": "P1", "label": "x", "columns": {"os": "12"}},
-        "c": {"patient": "P2", "label": "y", "columns": {"os": None}},
+        "a": {"patient": "P1", "label": "x", "table:os": "12"},
+        "b": {"patient": "P1", "label": "x", "table:os": "12"},
+        "c": {"patient": "P2", "label": "y"},
     }
     assert "1 patients of 0.csv have no slide: 'P9'" in notices
     assert "1 slides whose patient is unknown ('d')" in notices
@@ -151,7 +162,7 @@ def test_a_clinical_row_holds_for_its_patients_slides_however_they_are_known(joi
 
 def test_a_corrected_patient_loses_the_wrong_ones_label(join):
     facts, _ = join({"a": "P1"}, "patient,label\nP1,x\n", "slide,patient\na,P2\n")
-    assert facts == {"a": {"patient": "P2", "label": None}}
+    assert facts == {"a": {"patient": "P2"}}
 
 
 @pytest.mark.parametrize(
@@ -170,9 +181,16 @@ def test_lost_zeros_are_forgiven_only_where_no_other_patient_could_be_meant(join
 
 def test_tables_may_disagree_only_on_other_columns(join):
     facts, notices = join({"a": "P1"}, "patient,age,therapy\nP1,60,drug\nP1,60,radiation\n")
-    assert facts == {"a": {"columns": {"age": "60", "therapy": None}}}
+    assert facts == {"a": {"patient": "P1", "table:age": "60"}}
     assert "left empty: 'therapy'" in notices
     with pytest.raises(
         SetupError, match=r"line 2 of 0.csv and line 2 of 1.csv give 'a' the label 'x' and 'y'"
     ):
         join({"a": "P1"}, "slide,label\na,x\n", "patient,label\nP1,y\n")
+
+
+def test_a_name_that_two_slides_once_had_means_neither():
+    slides = [slide_row(name, former_ids=("old.tif",)) for name in ("a.tif", "b.tif")]
+    facts, [notice] = joined([table(("old.tif", "Leeds"))], slides)
+    assert facts == {}
+    assert "matches no slide" in notice
