@@ -125,7 +125,7 @@ class _Sorter:
         self._predecessors: dict[str, SlideRow] = {}
         """The slide whose name each new file has taken."""
         self._slides = self._identify_listed()
-        """Each slide of this SOURCE as it will be after the run, by ID. A table may describe a departed one too."""
+        """Each slide of this SOURCE by ID, with the departed ones, which a table may still describe."""
         self._slides |= {i: row for i, row in self._untraced.items() if i not in self._slides}
 
     def apply_tables(self) -> None:

@@ -108,7 +108,7 @@ def test_a_file_that_is_only_saved_again_keeps_the_scale_that_a_table_corrected(
 
 @pytest.mark.parametrize(("answer", "label"), [("keep", "normal"), ("p9", None)])
 def test_a_slide_that_the_fingerprint_cannot_place_is_held_until_a_person_says(scene, answer, label):
-    write_slide(scene.source / B, field(seed=1)[:48, :48])
+    write_slide(scene.source / B, field(seed=1)[:32, :32])
     scene.run()
     assert "may or may not be a rescan" in scene.column("held")[B]
     assert scene.column("patient")[B] is None
