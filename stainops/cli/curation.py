@@ -194,7 +194,7 @@ def _finish_forget(dest: str) -> None:
 
     try:
         with edit_dataset(dest):
-            complain("An interrupted `stainops forget` is finished first.")
+            complain("An interrupted `stainops forget` has now been finished.")
     except StainopsError as error:
         complain(
             f"An interrupted `stainops forget` could not be finished, though its slides are hidden: {error}"

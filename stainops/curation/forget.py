@@ -80,12 +80,6 @@ def forget(index: Index, plan: DeletionPlan) -> None:
         patients=frozenset(map(patient_digest, [*ids, *plan.patients])) | (former - staying),
         patient_ids=frozenset([*ids, *plan.patients]),
     )
-    if earlier := index.forgotten.unfinished:  # It has been carried out, but the tables still show it.
-        deletion = Deletion(
-            slides=earlier.slides + slides,
-            patients=earlier.patients | deletion.patients,
-            patient_ids=earlier.patient_ids | deletion.patient_ids,
-        )
     index.remember_forgotten(index.forgotten.adding(slides, plan.patients).replace(unfinished=deletion))
     finish_deletion(index)
 
@@ -151,7 +145,6 @@ def _slides_matching(glob: str, rows: Sequence[SlideRow], index: Index) -> list[
             f"{quote_first(ids)} are all named {glob!r}; give a whole path, or '*/{glob}' for all. "
             "Nothing is deleted"
         )
-    just_forgotten = index.forgotten.unfinished.names if index.forgotten.unfinished else set()
-    if not (matched or match_glob(just_forgotten, glob, or_file_name=True)):
+    if not (matched or match_glob(index.just_forgotten, glob, or_file_name=True)):
         raise SetupError(f"no slide of {index.dataset.root} fits {glob!r}; nothing is deleted")
     return matched

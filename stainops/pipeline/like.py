@@ -5,6 +5,7 @@ after a rename, and so finds the statements and splits that are stored under the
 """
 
 from stainops.errors import SetupError
+from stainops.pipeline.updates import upgraded_statements
 from stainops.settings import Settings
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
@@ -20,7 +21,7 @@ def starting_memory(index: Index, settings: Settings) -> tuple[Statements, Forgo
     if not (other := _other_index(index, settings)):
         return index.statements, index.forgotten
     rows = other.sorted_rows()
-    statements = other.statements.pruned([*other.rows.values(), *other.failures.values()])
+    statements = upgraded_statements(other).pruned([*other.rows.values(), *other.failures.values()])
     statements.awaited |= {row.source_key: Result.part_of(other.rows.get(row.slide_id, row)) for row in rows}
     statements.like = other.dataset.root.url
     return statements, other.forgotten

@@ -22,6 +22,7 @@ from stainops.store.images.moves import Move, abandon, finish_moves, move, prune
 from stainops.store.images.outputs import update_metadata
 from stainops.store.index import Index
 from stainops.store.lease import Lease
+from stainops.store.memory.statements import Statements
 from stainops.store.previews import shows_tissue
 from stainops.store.records import Record, SourceFile
 from stainops.store.tables import SlideRow
@@ -44,8 +45,10 @@ def recover_index(dataset: Dataset) -> Index:
         notify(
             f"{dataset.root} has lost its statements.json; the slides' facts are taken from slides.parquet"
         )
-    if index.changed and index.forgotten.unfinished:
+    if index.changed and (deletion := index.forgotten.unfinished):
         finish_deletion(index)
+        write_summaries(index)  # The command itself may yet fail.
+        index.just_forgotten = deletion.names
     for row in index.drop_deleted():
         dataset.ledger.slide(row.key).delete_tree()  # A deleted slide's pictures must be deleted too.
     return index
@@ -121,6 +124,14 @@ def update_records(index: Index, rows: Mapping[str, SlideRow], listed: Mapping[s
         index.put(record.slide_id, SlideRow.of(record))
 
 
+def upgraded_statements(index: Index) -> Statements:
+    """Return a dataset's statements. One that has none stored keeps all the columns that it has."""
+    statements = index.statements.draft()
+    if not index.stored_statements:
+        statements.keep_columns += tuple(sorted(patch_columns(index) - set(statements.keep_columns)))
+    return statements
+
+
 def _save_upgraded(index: Index) -> None:
     """Move an older dataset's facts out of its records and plans, and into statements.json.
 
@@ -128,9 +139,7 @@ def _save_upgraded(index: Index) -> None:
     """
     dataset = index.dataset
     if not index.stored_statements:
-        statements = index.statements.draft()
-        statements.keep_columns += tuple(sorted(patch_columns(index) - set(statements.keep_columns)))
-        index.remember(statements)
+        index.remember(statements := upgraded_statements(index))
         if any(said.by_lost_rule for said in statements.slides.values()):
             notify("earlier releases did not record --centre-from; give it once more, for new slides to use")
 

@@ -47,6 +47,8 @@ class Index:
         """The row of each slide that has a record, by ID. A later failure of the slide does not show here."""
         self.deleted: dict[str, SlideRow] = {}
         """The rows of slides whose record is gone. A slide that is redone keeps its statements."""
+        self.just_forgotten: set[str] = set()
+        """The names of the slides of an interrupted `forget` that this command has finished."""
         self.published = list(table or ())
         """The rows that slides.parquet holds."""
         for row in table or ():

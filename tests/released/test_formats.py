@@ -6,6 +6,7 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import tifffile
 import zarr
@@ -13,11 +14,15 @@ from PIL import Image
 
 import stainops
 from stainops.curation.verify import verify
+from stainops.pipeline.updates import edit_dataset
 from stainops.stains.metrics import psnr
 from stainops.storage import Location
 from stainops.store.dataset import FORMAT_VERSION, Dataset
-from tests.support.archives import contents, put_slide, table
+from stainops.store.index import current_rows
+from stainops.synthetic import write_slide
+from tests.support.archives import contents, put_slide, stamps, table
 from tests.support.datasets import run_here
+from tests.support.scene import Scene, killed_after
 
 DONE = ["a/small.tiff", "b/long.tiff"]
 
@@ -123,3 +128,64 @@ def test_migration_keeps_images_index_and_look(tmp_path, writes_before_a_kill, m
     old, new = (stainops.open_slide(dest, name).normalized[0][:] for name in ("a/small.tiff", "b/copy.tiff"))
     assert np.abs(old.astype(int) - new).mean() < 2
     assert not any(finding.damage for finding in verify(Dataset.open(dest)))
+
+
+def facts_and_tiles(dest):
+    """What a reader gets of a dataset: each slide's facts, and every tile of every index."""
+    rows = current_rows(Dataset.open(dest))
+    facts = [(row.slide_id, row.status, row.usable, row.description) for row in rows]
+    indexes = [stainops.TileDataset(dest, name=file.stem) for file in dest.glob("tiles/*")]
+    indexes += [stainops.TileDataset(dest, "train")]
+    return facts, [(tiles.tile(n), tiles[n][0].tobytes()) for tiles in indexes for n in range(len(tiles))]
+
+
+def test_reading_writes_nothing(frozen):
+    before = stamps(frozen)
+    facts_and_tiles(frozen / "out")
+    assert stainops.open_slide(frozen / "out", "a/small.tiff").record.patient == "007"
+    assert stamps(frozen) == before
+
+
+@pytest.mark.parametrize(("version", "name"), [(1, "out"), (2, "out"), (2, "patches-out")])
+def test_the_upgrade_keeps_facts_splits_and_images_wherever_it_is_killed(tmp_path, version, name):
+    original = unpacked(version, tmp_path) / name
+    expected, splits = facts_and_tiles(original), pd.read_parquet(original / "tiles.parquet").split
+    for changes in count():
+        dest = shutil.copytree(original, tmp_path / str(changes))
+        images = {key: stamp for key, stamp in stamps(dest / "slides").items() if "/c/" in key}
+        with killed_after(changes) as was_killed, edit_dataset(dest):
+            pass
+        assert facts_and_tiles(dest) == expected, changes
+        with edit_dataset(dest):
+            pass
+        assert facts_and_tiles(dest) == expected, changes
+        assert images.items() <= stamps(dest / "slides").items()
+        if not was_killed:
+            break
+    assert changes > 5
+    assert Dataset.open(dest).manifest.format_version == FORMAT_VERSION
+    assert not [file for file in dest.glob("*/**/*.json") if b'"centre"' in file.read_bytes()]
+    stainops.write_tiles(dest, **{"size": 64} if version == 1 else {})  # Format 1 recorded no options.
+    assert pd.read_parquet(dest / "tiles.parquet").split.equals(splits)
+
+
+def test_format_2_keeps_its_columns_until_they_are_withdrawn(tmp_path):
+    scene = Scene(unpacked(2, tmp_path))
+    scene.run(moved_from="s3://format-2/in")
+    assert scene.column("age")["a/small.tiff"] == "61"
+    scene.run(keep_columns="none")
+    assert scene.mentions('"age"') == []
+    assert scene.column("label")["a/small.tiff"] == "normal"
+
+
+@pytest.mark.parametrize("has_source", [True, False])
+def test_a_rescan_of_a_format_1_slide_shares_its_split(tmp_path, has_source):
+    scene = Scene(unpacked(1, tmp_path))
+    scan = tifffile.imread(scene.source / "a/small.tiff")
+    write_slide(scene.source / "b/rescan.tiff", np.ascontiguousarray(scan[::-1]))
+    if not has_source:
+        (scene.source / "a/small.tiff").unlink()
+    scene.run(moved_from="s3://format-1/in")
+    assert scene.column("same_glass_as")["b/rescan.tiff"] == "a/small.tiff"
+    index = scene.tiles(size=64, splits="0.001,0,1")
+    assert index.split["b/rescan.tiff"] == index.split["a/small.tiff"] != "test"
