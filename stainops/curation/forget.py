@@ -90,7 +90,7 @@ def _all_rows(index: Index) -> list[SlideRow]:
     records = index.dataset.unfinished_records()
     unfinished = [SlideRow(**dict(Result.part_of(slide))) for slide in (*records, *index.awaited().values())]
     rows = [*index.rows.values(), *index.failures.values(), *unfinished]
-    memory = TileMemory.load(index.dataset.root, index.sorted_rows())
+    memory = TileMemory.load(index)
     for_runs = with_facts(rows, index.statements, index.forgotten)
     for_tiles = memory.with_facts(rows, index.statements, index.forgotten)
     return for_tiles + [

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from stainops.archive.cohort.naming_rules import AUTOMATIC
 from stainops.archive.identity import Identity
 from stainops.archive.names import match_glob
 from stainops.archive.sources import SlideSource
@@ -67,8 +66,8 @@ class Backlog:
     statements: Statements
     """The dataset's statements, with what this run's tables and options say."""
     forgotten: Forgotten
-    centre_rule: str = AUTOMATIC
-    """The --centre-from that is in force for this SOURCE."""
+    centre_rule: str | None = None
+    """The --centre-from that is in force for this SOURCE, or None if an earlier release did not record it."""
     to_update: dict[str, SlideRow] = field(default_factory=dict)
     """The new rows of the slides whose pixels need no work, by their current ID in the dataset."""
     to_process: list[Job] = field(default_factory=list)

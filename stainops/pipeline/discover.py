@@ -6,7 +6,7 @@ sorts the slides into a `Backlog`. Neither writes anything.
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -80,9 +80,10 @@ def list_archive(source: Location, dest: Location, settings: Settings) -> Archiv
 
 def discover(archive: Archive, index: Index, settings: Settings) -> Backlog:
     """Sort the archive's slides by what they need, without writing anything."""
-    _require_same_kind(archive, index, settings)
     index.derive()
-    sorter = _Sorter(archive, index, settings, *starting_memory(index, settings))
+    statements, forgotten = starting_memory(index, settings)
+    _require_same_kind(archive, index, settings, statements.awaited.values() if statements.like else ())
+    sorter = _Sorter(archive, index, settings, statements, forgotten)
     sorter.apply_tables()
     sorter.leave_out_forgotten()
     sorter.sort_listed()
@@ -132,7 +133,15 @@ class _Sorter:
         """Add the run's rule and tables to the statements, and give each slide the facts that follow."""
         statements, tables = self._statements, self._archive.tables
         statements.set_rule(self._slides.values(), self._settings.centre_from)
-        self.backlog.centre_rule = statements.rule_for(next((row.root for row in self._slides.values()), ""))
+        if not any(statements.about(row).by_lost_rule for row in self._slides.values()):
+            self.backlog.centre_rule = statements.rule_for(
+                next((row.root for i, row in self._slides.items() if i in self.backlog.listed), "")
+            )
+        elif any(i not in self._known or self._known[i].slide_id != i for i in self.backlog.listed):
+            notify(
+                "an earlier release did not record this dataset's --centre-from, so new and renamed slides "
+                "do not get their centre and patient from it; give it once more"
+            )
         if tables:
             self._describe()
             joined = join_tables(tables, self._slides, statements.keeps)
@@ -203,7 +212,7 @@ class _Sorter:
         return row.is_from(self._archive.source, self._moved_from)
 
     def _identify_listed(self) -> dict[str, SlideRow]:
-        """Return a row for each listed file, with the source key that its statements are stored under."""
+        """Return a row for each listed file and awaited slide, with the source key of its statements."""
         index, statements, contents = self._index, self._statements, self._traces.contents
         new = [slide for i, slide in self.backlog.listed.items() if i not in self._known]
         # A file that never gave any tissue, because it failed or was not reached, is known only by its name.
@@ -230,6 +239,8 @@ class _Sorter:
                     slide, earlier.source_key, contents.get(i) or traces.contents.get(i), earlier
                 )
                 slides[i] = earlier.replace(identity, key=earlier.key)
+                if earlier.source != identity.source:
+                    statements.move_rule(earlier.root, identity.root)
                 copy = index.rows[i].source_key if i in self._traces.moved_copies else None
                 for other in filter(None, [copy, unseen.get(i)]):
                     statements.merge_slides(earlier.source_key, other, into=earlier.source_key)
@@ -237,18 +248,16 @@ class _Sorter:
             source_key = unseen.get(i) or unused_key(digest((i, slide.version)), used)
             identity = _identity(slide, source_key, contents.get(i))
             slides[i] = SlideRow(**dict(identity), fitted_version=slide.version, status="failed")
-            if predecessor := self._untraced.get(i) or seen.get(i):
-                self._predecessors[i] = predecessor
+            if candidates := [row for row in (self._untraced.get(i), seen.get(i)) if row]:
+                self._predecessors[i] = max(candidates, key=lambda row: row.status == "done")
 
-        wanted = (
-            {row.source_key for row in (*slides.values(), *self._predecessors.values())} if waiting else set()
-        )
-        statements.awaited = {
-            key: slide
-            for key, slide in statements.awaited.items()
-            if key in wanted or not self._is_in_source(slide)
-        }
-        return slides
+        if not statements.like and waiting:  # The files of another dataset's slides may yet be copied here.
+            wanted = {row.source_key for row in (*slides.values(), *self._predecessors.values())}
+            awaited = statements.awaited.items()
+            statements.awaited = {k: s for k, s in awaited if k in wanted or not self._is_in_source(s)}
+        return {
+            i: row for i, row in seen.items() if row.source_key in statements.awaited and i not in index.rows
+        } | slides
 
     def _has_listed_patches(self, row: SlideRow) -> bool:
         """Return whether any patch of a slide that is no longer listed now belongs to one that is."""
@@ -355,13 +364,14 @@ def _keys_by_name(rows: Mapping[str, SlideRow]) -> dict[str, list[str]]:
     return keys
 
 
-def _require_same_kind(archive: Archive, index: Index, settings: Settings) -> None:
+def _require_same_kind(archive: Archive, index: Index, settings: Settings, like: Iterable[Result]) -> None:
     """Raise if the run would mix whole slides and patches.
 
     This also keeps pre-cut patches from being taken for slides, each of which would get its own profile.
+    `like` are the slides that the dataset awaits from --like.
     """
     dataset, done = index.dataset, [row for row in index.rows.values() if row.has_output]
-    if any(bool(row.patch_facts) != bool(archive.patches) for row in done):
+    if any(bool(row.patch_facts) != bool(archive.patches) for row in (*done, *like) if row.status == "done"):
         kind, remedy = ("whole slides", "leave out") if archive.patches else ("patches", "give")
         raise SetupError(f"{dataset.root} is a dataset of {kind}; {remedy} --patches, or use a new DEST")
     small = [row for row in done if max(row.width or 0, row.height or 0) <= MAX_PATCH_SIDE]

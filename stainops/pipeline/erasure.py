@@ -42,12 +42,13 @@ def erase_withdrawn(index: Index) -> None:
             said = statements.about(after)
             former = tuple(dict.fromkeys([*said.former_patients, patient_digest(before.patient)]))
             statements.slides[after.source_key] = said.replace(former_patients=former)
-        if index.statements.about(after).outdated_copies(after.patient):
+        lost = before.table_cells().keys() - after.table_cells().keys() - {"patient"}
+        if lost and before.patient and after.patient not in (None, before.patient):
             lost_cells.append(after.slide_id)
     if lost_cells:
         notify(
-            f"{counted(lost_cells, 'slides')} have a new patient, and lose the label and columns that an "
-            "earlier release may have copied from the former one; give their tables again"
+            f"{counted(lost_cells, 'slides')} have a new patient, and so lose the label, split or columns of "
+            "the former one; give a table that has them under the new ID"
         )
     index.remember(statements)
     dataset.root.each(lambda row: _drop_patch_columns(index, row), [row for row in rows if row.patch_facts])

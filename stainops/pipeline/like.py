@@ -34,7 +34,7 @@ def copy_memory(index: Index, settings: Settings) -> None:
     dataset = index.dataset
     for entry in other.dataset.ledger.outlines.entries():
         (dataset.ledger.outlines / entry.location.name).write(entry.location.read())
-    if (memory := TileMemory.load(other.dataset.root, other.sorted_rows())) != TileMemory():
+    if (memory := TileMemory.load(other)) != TileMemory(options={}):
         memory.write(dataset.root)
     if other.forgotten.digests:
         index.remember_forgotten(other.forgotten)

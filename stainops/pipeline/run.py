@@ -275,9 +275,12 @@ def _explain_replacements(jobs: Sequence[Job], index: Index) -> None:
     """Tell the user what became of each slide whose file was replaced, where that may surprise them."""
     notices = []
     for job in (job for job in jobs if job.predecessor):
+        is_named = job.identity.source_key in index.statements.slides
         notices += [
             f"{job.slide.id} is not known to be the tissue that had its name, so it inherits nothing; "
             f"the earlier slide is now {slide_id}"
+            + ". A table gives that name a row, which now applies to the new file; check it"
+            * is_named
             for slide_id in job.affected_ids[1:]
             if slide_id in index.rows
         ]

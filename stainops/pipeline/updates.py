@@ -26,6 +26,7 @@ from stainops.store.memory.statements import Statements
 from stainops.store.previews import shows_tissue
 from stainops.store.records import Record, SourceFile
 from stainops.store.tables import SlideRow
+from stainops.tiles.memory import editing_memory
 
 _UPDATED_FIELDS = {"mpp", "table_mpp", "outdated_mpp", "patch_facts", "outputs"}
 
@@ -139,9 +140,11 @@ def _save_upgraded(index: Index) -> None:
     """
     dataset = index.dataset
     if not index.stored_statements:
-        index.remember(statements := upgraded_statements(index))
-        if any(said.by_lost_rule for said in statements.slides.values()):
-            notify("earlier releases did not record --centre-from; give it once more, for new slides to use")
+        index.remember(upgraded_statements(index))
+
+    with editing_memory(dataset.root, index.sorted_rows()) as memory:
+        if memory:  # Its tables name slides as they are now, so they are read before anything changes.
+            memory.take_over_index(index)
 
     def rewrite(slide_id: str) -> None:
         if not (record := dataset.record(slide_id)):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -11,15 +11,14 @@ import pyarrow.compute as pc
 
 from stainops.errors import SetupError
 from stainops.notices import notify
-from stainops.storage import Location, is_partial, local_staging_path, remove_partial_files
+from stainops.storage import Location, local_staging_path
 from stainops.store import upgrades
-from stainops.store.lease import Lease
 from stainops.store.ledger import Ledger
 from stainops.store.memory.forgotten import Deletion
 from stainops.store.memory.statements import patient_digest
 from stainops.store.tables import SlideRow
-from stainops.tiles.index import SCHEMA, IndexReader, Provenance, index_file, index_files, write_index
-from stainops.tiles.memory import TileMemory
+from stainops.tiles.index import SCHEMA, IndexReader, Provenance, index_files, write_index
+from stainops.tiles.memory import TileMemory, editing_memory
 from stainops.tiles.targets import cell_of
 
 Changes = Sequence[tuple[SlideRow, SlideRow]]
@@ -43,9 +42,9 @@ def withdraw_from_indexes(
         keeps: A function that says whether the dataset still keeps the column with a heading.
     """
     has_patches = any(row.patch_facts for row in published)
-    if not (changes or has_patches or (TileMemory.read(root, published) or TileMemory()).drop_columns(keeps)):
-        return
-    with _editing(root, published) as memory:
+    if not (changes or has_patches or _has_dropped_columns(root, keeps)):
+        return  # A run that withdraws nothing need not wait for the lease.
+    with editing_memory(root, published) as memory:
         if memory is None:
             return
         memory.drop_columns(keeps)
@@ -102,7 +101,7 @@ def forget_in_indexes(
     root: Location, published: Sequence[SlideRow], deletion: Deletion, remaining: Sequence[SlideRow]
 ) -> None:
     """Remove slides and patients from the indexes, the focus scores and the splits. Others keep theirs."""
-    with _editing(root, published) as memory:
+    with editing_memory(root, published) as memory:
         if memory is None:
             return
         staying = {key: row for row in remaining for key in (row.source_key, row.key, *row.rescanned)}
@@ -133,28 +132,17 @@ def forget_in_indexes(
         memory.splits.forget(source_keys, patients)
         memory.statements = memory.statements.draft()
         memory.statements.forget(source_keys, patients)
-        memory.tables = tuple(map(redact, memory.tables))
+        memory.tables, memory.lost_tables = (
+            tuple(map(redact, urls)) for urls in (memory.tables, memory.lost_tables)
+        )
         if memory.options and (folder := memory.options.get("annotations")):
             memory.options["annotations"] = redact(folder)
 
 
-@contextmanager
-def _editing(root: Location, rows: Sequence[SlideRow]) -> Iterator[TileMemory | None]:
-    """Hold the indexes' lease, and yield their memory to change, or None if `tiles` has never been run."""
-    ledger = Ledger(root)
-    if not (any(ledger.tiles.entries()) or index_files(root)):
-        yield None
-        return
-    with Lease(ledger.tiles, wait=True):
-        stored = TileMemory.read(root, rows)
-        yield (memory := stored or TileMemory())
-        if stored:
-            memory.write(root)
-        for file in (ledger.splits, index_file(root)):
-            remove_partial_files(file)
-        root.each(
-            Location.delete, [e.location for e in (root / "tiles").entries() if is_partial(e.location.name)]
-        )
+def _has_dropped_columns(root: Location, keeps: Callable[[str], bool]) -> bool:
+    with suppress(SetupError):
+        return (TileMemory.read(root, ()) or TileMemory()).drop_columns(keeps)
+    return False
 
 
 def _readable(files: Iterable[Location]) -> Iterator[tuple[Location, IndexReader]]:

@@ -113,11 +113,12 @@ def write_tiles(
         index = Index(dataset)
         recorded = _load_slides(index)
         earlier = _load_memory(dataset.root, recorded, given)
+        earlier.take_over_index(index)
         memory = earlier.model_copy(update={"splits": earlier.splits.model_copy(deep=True)})
-        options = memory.apply_options(given, dataset.root)
+        options = memory.apply_options(given)
         if memory.splits.slides and memory.splits.proportions != earlier.splits.proportions:
             notify("the new proportions place new patients only; --reshuffle SEED places all")
-        memory.read_tables(options, recorded, index.statements, index.forgotten)
+        memory.read_tables(options, index)
         rows = memory.with_facts(recorded, index.statements, index.forgotten)
         annotations = AnnotationFiles([row.slide_id for row in rows], options)
         if not (usable := [row for row in rows if row.usable]):
@@ -271,7 +272,8 @@ def _check_hold_out(hold_out: Sequence[str], rows: Sequence[SlideRow], placed: M
     for centre in hold_out:
         if centre not in centres or set(centres) <= set(hold_out):
             raise SetupError(
-                f"cannot hold out {centre!r}: the centres are {', '.join(centres)}, and one must stay"
+                f"cannot hold out {centre!r}: the centres are {', '.join(centres)}, and one must stay. "
+                "--hold-out holds until it is changed; --hold-out '' switches it off"
             )
         if not any(row.source_key in placed for row in rows if row.centre == centre):
             raise SetupError(f"cannot hold out {centre!r}: none of its patients is known; see --patient-from")

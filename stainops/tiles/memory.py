@@ -5,7 +5,8 @@ They are stored in DEST/ledger/tiles/splits.json, apart from the dataset's other
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from pydantic import BaseModel
@@ -13,9 +14,12 @@ from pydantic import BaseModel
 from stainops.archive.cohort.joining import join_tables
 from stainops.archive.cohort.naming_rules import patient_in_path
 from stainops.archive.cohort.table import read_tables
-from stainops.errors import SetupError
-from stainops.storage import Location
+from stainops.errors import SetupError, StorageError, quote_first
+from stainops.notices import collect_notices, notify
+from stainops.storage import Location, is_partial, remove_partial_files
 from stainops.store import upgrades
+from stainops.store.index import Index
+from stainops.store.lease import Lease
 from stainops.store.ledger import Ledger
 from stainops.store.memory.facts import with_facts
 from stainops.store.memory.forgotten import Forgotten
@@ -38,11 +42,13 @@ class TileMemory(BaseModel):
 
     splits: Splits = Splits()
     options: dict[str, Any] | None = None
-    """The options that have been given, as JSON. If this is None, the default index's are taken."""
+    """The options that have been given, as JSON. It is None until `take_over_index` or the first index."""
     patient_from: str | None = None
     """The last `--patient-from` that was given."""
     tables: tuple[str, ...] = ()
     """The last `--table`s that were given. Their cells are in `statements`, so they are not read again."""
+    lost_tables: tuple[str, ...] = ()
+    """The tables that the default index was made with, if their cells could not be taken over."""
     statements: Statements = Statements()
     """The cells of those tables, which overrule the dataset's in tile indexes."""
 
@@ -70,14 +76,19 @@ class TileMemory(BaseModel):
         return memory
 
     @classmethod
-    def load(cls, root: Location, rows: Sequence[SlideRow]) -> Self:
-        """Return the dataset's memory, from its file or else from its indexes. It may be empty."""
-        return cls.read(root, rows) or cls.recover(root, rows)
+    def load(cls, index: Index) -> Self:
+        """Return a dataset's memory, from its file and its indexes. It may be empty."""
+        root, rows = index.dataset.root, index.sorted_rows()
+        memory = cls.read(root, rows) or cls.recover(root, rows)
+        memory.take_over_index(index)
+        return memory
 
     @classmethod
     def patient_rule(cls, root: Location) -> str | None:
         """Return the dataset's `--patient-from`, if it has one."""
-        return memory.patient_from if (memory := cls.read(root, ())) else None
+        with suppress(SetupError):  # Damage to the file must not stop a run.
+            return (cls.read(root, ()) or cls()).patient_from
+        return None
 
     @classmethod
     def recover(cls, root: Location, rows: Sequence[SlideRow]) -> Self:
@@ -106,14 +117,26 @@ class TileMemory(BaseModel):
     def write(self, root: Location) -> None:
         Ledger(root).splits.write(self.model_dump_json().encode())
 
-    def apply_options(self, given: TileOptions, root: Location | None = None) -> TileOptions:
-        """Return the options in force: those that are `given`, and for the rest the remembered ones.
+    def take_over_index(self, index: Index) -> None:
+        """Take the options and tables of the default index, if it is older than this memory's options."""
+        if self.options is not None:
+            return
+        self.options = _options_of_index(index.dataset.root)
+        if tables := tuple(self.options.pop("table", ())):
+            try:
+                with collect_notices():  # They were given when the index was made.
+                    self.read_tables(TileOptions(table=tables, target=self.options.get("target")), index)
+            except (SetupError, StorageError):
+                self.lost_tables = tables
 
-        If none are remembered, those of the default index at `root` are taken.
-        """
-        earlier = {} if given.reset else self.options
-        if earlier is None:
-            earlier = _options_of_index(root) if root else {}
+    def apply_options(self, given: TileOptions) -> TileOptions:
+        """Return the options in force: those that are `given`, and for the rest the remembered ones."""
+        if self.lost_tables and not (given.table or given.reset):
+            raise SetupError(
+                f"the index was made with {quote_first(self.lost_tables)}, which cannot be read now; "
+                "give that once more with --table, or give --reset to do without it"
+            )
+        earlier = {} if given.reset else self.options or {}
         changes = given.model_dump(exclude_unset=True)
         earlier = {name: value for name, value in earlier.items() if not _is_outdated(name, changes)}
         options = TileOptions.checked(**earlier | changes)
@@ -127,6 +150,12 @@ class TileMemory(BaseModel):
         if options.reset:
             self.splits.proportions = Splits().proportions
             self.keep_only_grouping()
+        if self.lost_tables and not options.table:  # They may have reserved any of these for the test.
+            in_test = [key for key, stored in self.splits.slides.items() if stored.split == "test"]
+            self.statements.add(
+                Statements(slides=dict.fromkeys(in_test, SlideStatements(cells={"split": "test"})))
+            )
+        self.lost_tables = ()
         self.splits.proportions = options.splits or self.splits.proportions
         if options.patient_from is not None:
             if options.patient_from:
@@ -134,12 +163,11 @@ class TileMemory(BaseModel):
             self.patient_from = options.patient_from or None
         return options
 
-    def read_tables(
-        self, options: TileOptions, rows: Sequence[SlideRow], statements: Statements, forgotten: Forgotten
-    ) -> None:
+    def read_tables(self, options: TileOptions, index: Index) -> None:
         """Store the cells of `--table`: those with a role, the target's, and those that the runs keep."""
         if not options.table:
             return
+        rows, statements, forgotten = index.sorted_rows(), index.statements, index.forgotten
         own = self.statements.draft()
         target = [options.target, *map(str.strip, options.target.split(",", 1))] if options.target else []
         own.keep_columns = tuple(dict.fromkeys([*own.keep_columns, *target]))
@@ -199,6 +227,30 @@ class TileMemory(BaseModel):
             splits.patients |= {patient_digest(patient): assignment} if patient else {}
 
 
+@contextmanager
+def editing_memory(root: Location, rows: Sequence[SlideRow]) -> Iterator[TileMemory | None]:
+    """Hold the indexes' lease, and yield their memory to change, or None if `tiles` has never been run.
+
+    If the file is lost or damaged, an empty memory is yielded, and is not stored.
+    """
+    ledger, stored = Ledger(root), None
+    if not (any(ledger.tiles.entries()) or index_files(root)):
+        yield None
+        return
+    with Lease(ledger.tiles, wait=True):
+        try:
+            stored = TileMemory.read(root, rows)
+        except SetupError as error:
+            notify(f"{error}. Until then, nothing can be erased from it")
+        yield stored or TileMemory(options={})
+        if stored:
+            stored.write(root)
+        for file in (ledger.splits, index_file(root)):
+            remove_partial_files(file)
+        files = (entry.location for entry in (root / "tiles").entries())
+        root.each(Location.delete, [file for file in files if is_partial(file.name)])
+
+
 def _is_outdated(name: str, changes: dict[str, Any]) -> bool:
     """Return whether a remembered option lapses, because the one that it applies to is changed."""
     if name == "target_kind":
@@ -207,7 +259,7 @@ def _is_outdated(name: str, changes: dict[str, Any]) -> bool:
 
 
 def _options_of_index(root: Location) -> dict[str, Any]:
-    """Return the options that the default index records, with its tables, whose cells are not stored."""
+    """Return the options that the default index records, with its tables."""
     if not index_file(root).entry():
         return {}
     try:
@@ -218,5 +270,5 @@ def _options_of_index(root: Location) -> dict[str, Any]:
         return {"hold_out": index.held_out_centres()}
     is_of_patches = index.is_of_patches()
     left_out = (_NOT_IN_OPTIONS - {"table"}) | (WHOLE_SLIDE_OPTIONS if is_of_patches else set())
-    options = index.provenance.options.model_dump(exclude_defaults=True, exclude=left_out)
+    options = index.provenance.options.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
     return options | ({"size": index.provenance.options.size} if is_of_patches else {})

@@ -217,7 +217,9 @@ class Splits(BaseModel):
     def _place(self, group: SplitGroup, split: Split, earlier: Sequence[Assignment]) -> None:
         """Put a group in a split, keeping the home centre and folds of its earlier assignments."""
         centres = Counter(row.centre for row in _usable_rows(group) or group)
-        home = next((past.home for past in earlier if past.home in centres), centres.most_common(1)[0][0])
+        # Tissue stays at home in its centre, even if only a scan from elsewhere is still usable.
+        homes = {*centres, *(row.centre for row in group if row.same_glass_as)}
+        home = next((past.home for past in earlier if past.home in homes), centres.most_common(1)[0][0])
         folds = {name: fold for past in reversed(earlier) for name, fold in past.folds.items()}
         self._remember(group, Assignment(split, home, folds))
 

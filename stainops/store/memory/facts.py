@@ -137,8 +137,8 @@ def _lenders(
 ) -> dict[int, int]:
     """Map the position of each slide that no table names to that of its copy or rescan that has facts.
 
-    An excluded slide lends nothing, because its facts may be the mistake. Nor is anything lent among slides
-    whose patients differ, or to a slide that is only suspected to be a rescan.
+    An excluded slide lends only if no other can, because its facts may be the mistake. Nothing is lent among
+    slides whose patients differ, or to a slide that is only suspected to be a rescan.
     """
     suspected = {row.may_be_rescanned_as for row in rows}
     linked = linked_groups(
@@ -152,16 +152,13 @@ def _lenders(
     lenders: dict[int, int] = {}
     for group in groups.values():
         patients = {number: (by_rule[number] | _overlaid(own[number]))["patient"] for number in group}
-        known = [
-            number
-            for number in group
-            if (patients[number] or any(own[number])) and statements.about(rows[number]).decision != "exclude"
-        ]
-        if known and len({canonical_spelling(patient) for patient in patients.values() if patient}) <= 1:
+        known = [number for number in group if patients[number] or any(own[number])]
+        known = [n for n in known if statements.about(rows[n]).decision != "exclude"] or known
+        if known and len({canonical_spelling(patients[n]) for n in known if patients[n]}) <= 1:
             lender = min(known, key=lambda n: (not any(own[n]), rows[n].arrival, rows[n].slide_id))
             # A slide whose cells were all cleared has been named, and must not get them back.
             unnamed = [n for n in group if not (any(own[n]) or statements.about(rows[n]).cells)]
-            lenders |= {n: lender for n in unnamed if n != lender and (patients[lender] or not patients[n])}
+            lenders |= {n: lender for n in unnamed if n != lender and patients[n] in (None, patients[lender])}
     return lenders
 
 

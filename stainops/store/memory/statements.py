@@ -175,6 +175,11 @@ class Statements(BaseModel):
             if (said := self.about(slide)).by_lost_rule:
                 self.slides[slide.source_key] = said.replace(by_lost_rule={})
 
+    def move_rule(self, old_root: str, new_root: str) -> None:
+        """Give a SOURCE that has no rule yet the rule of the one that its slides have come from."""
+        if old_root in self.rules and new_root not in self.rules:
+            self.rules = {new_root: self.rules[old_root]} | self.rules
+
     def keeps(self, heading: str) -> bool:
         """Return whether the column with this heading, which has no role, is copied into the dataset."""
         name = heading.casefold()
