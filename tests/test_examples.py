@@ -181,9 +181,12 @@ def test_the_slide_model_does_no_better_than_chance_without_a_signal(bags, run_e
     assert 0.3 < np.mean(aucs) < 0.7, aucs
 
 
+@pytest.mark.parametrize("hold_out", [None, "centre-c"])
 def test_the_slide_model_is_tested_on_each_fold_and_trained_on_the_others(
-    dest, bags, run_example, monkeypatch
+    dest, bags, run_example, monkeypatch, hold_out
 ):
+    write_tiles(dest, hold_out=hold_out)
+    allowed = {slide_id for slide_id in SLIDES if slide_id[:8] != hold_out}
     slide_ids, reads, open_file = {path: slide_id for slide_id, path in bags.items()}, [], h5py.File
 
     def spy(path):
@@ -197,7 +200,7 @@ def test_the_slide_model_is_tested_on_each_fold_and_trained_on_the_others(
     folds = read_index(dest).groupby("fold").slide_id.agg(set).tolist()
     assert len(folds) == 3
     assert phases[1::2] == folds
-    assert phases[0::2] == [set(SLIDES) - fold for fold in folds]
+    assert phases[0::2] == [allowed - fold for fold in folds]
 
 
 @each_labelling

@@ -39,12 +39,10 @@ def embed(dest: Dest, settings: EmbedOptions) -> None:
     """Write an encoder's features of every indexed tile, as one h5 file for each slide."""
     from stainops.features.embed import embed
 
-    complain(
-        "Options in force: "
-        f"{as_command_line(settings.model_dump(include={'encoder', 'index', 'pixels', 'layout'}))}"
-    )
     with progress_bar("tiles encoded") as progress:
         result = embed(dest, progress=progress, **dict(settings))
+    shaping = settings.model_dump(include={"encoder", "index", "pixels", "layout"})
+    complain(f"Options in force: {as_command_line(shaping)}")
     for slide_id, reason in result.failures.items():
         say(f"{slide_id} has no features: {reason}")
     say(result.headline)

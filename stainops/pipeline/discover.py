@@ -15,7 +15,7 @@ from functools import cached_property
 from stainops.archive.cohort.joining import join_tables
 from stainops.archive.cohort.naming_rules import patient_in_path
 from stainops.archive.cohort.table import CohortTable, read_tables
-from stainops.archive.identity import Content, Identity
+from stainops.archive.identity import Identity
 from stainops.archive.listing import list_slides
 from stainops.archive.patches import (
     MAX_PATCH_SIDE,
@@ -26,11 +26,10 @@ from stainops.archive.patches import (
     refuse_unlisted_patches,
 )
 from stainops.archive.sources import SlideSource
-from stainops.archive.tracing import match_listing
-from stainops.digests import digest
 from stainops.errors import SetupError
 from stainops.notices import notify
-from stainops.pipeline.backlog import Backlog, Job, is_overruled, match_globs, unused_key
+from stainops.pipeline.backlog import Backlog, Job, is_overruled, match_globs
+from stainops.pipeline.identify import Identification
 from stainops.pipeline.like import starting_memory
 from stainops.settings import Settings
 from stainops.slides.stain_check import is_he
@@ -93,13 +92,12 @@ def discover(archive: Archive, index: Index, settings: Settings) -> Backlog:
 
 
 class _Sorter:
-    """The builder of a backlog. It traces each file to a slide, and applies the run's tables and options."""
+    """The builder of a backlog. It applies the run's tables and options to the slides that it finds."""
 
     def __init__(
         self, archive: Archive, index: Index, settings: Settings, statements: Statements, forgotten: Forgotten
     ) -> None:
         self._archive, self._index, self._settings = archive, index, settings
-        self._moved_from = Location.parse(settings.moved_from).url if settings.moved_from else None
         self._statements = statements = statements.following(index.rows.values()).draft()
         statements.awaited |= index.awaited()
         keep_columns = _columns_to_keep(settings, statements)
@@ -107,27 +105,8 @@ class _Sorter:
         listed = {slide.id: slide.keeping(statements.keeps) for slide in archive.slides}
         self.backlog = Backlog(statements, forgotten, listed=listed)
 
-        rows = index.rows
-        originals = {i: row.duplicate_of for i, row in rows.items() if row.duplicate_of and not row.decision}
-        self._traces = match_listing(archive.slides, rows, archive.source, self._moved_from, originals)
-        self._known = {i: rows[old_id] for i, old_id in self._traces.dataset_ids.items()}
-        """The dataset's row for each listed file whose content it already has, by the listed ID."""
-        traced = {*self._traces.dataset_ids.values(), *self._traces.moved_copies}
-        self._untraced = {i: row for i, row in rows.items() if i not in traced and self._is_in_source(row)}
-        """The rows of this SOURCE whose files are gone or have changed."""
-        for i in self._traces.left_behind:
-            place = {
-                "source": (archive.source / rows[i].path).url,
-                "source_endpoint": archive.source.endpoint,
-            }
-            self._untraced[i] = self.backlog.to_update[i] = rows[i].replace(**place)
-        self._awaited: dict[str, SlideRow] = {}
-        """The awaited slide that each listed file turned out to be."""
-        self._predecessors: dict[str, SlideRow] = {}
-        """The slide whose name each new file has taken."""
-        self._slides = self._identify_listed()
-        """Each slide of this SOURCE by ID, with the departed ones, which a table may still describe."""
-        self._slides |= {i: row for i, row in self._untraced.items() if i not in self._slides}
+        self._found = Identification(listed, index, statements, archive.source, settings.moved_from)
+        self._slides = self._found.slides
 
     def apply_tables(self) -> None:
         """Add the run's rule and tables to the statements, and give each slide the facts that follow."""
@@ -137,7 +116,9 @@ class _Sorter:
             self.backlog.centre_rule = statements.rule_for(
                 next((row.root for i, row in self._slides.items() if i in self.backlog.listed), "")
             )
-        elif any(i not in self._known or self._known[i].slide_id != i for i in self.backlog.listed):
+        elif any(
+            i not in self._found.known or self._found.known[i].slide_id != i for i in self.backlog.listed
+        ):
             notify(
                 "an earlier release did not record this dataset's --centre-from, so new and renamed slides "
                 "do not get their centre and patient from it; give it once more"
@@ -146,17 +127,21 @@ class _Sorter:
             self._describe()
             joined = join_tables(tables, self._slides, statements.keeps)
             statements.tell(joined, self._slides, self.backlog.forgotten)
-            for i in joined.by_slide.keys() & self._predecessors.keys():
+            for i in joined.by_slide.keys() & self._found.predecessors.keys():
                 # The earlier slide of that name gets no new value, but it does lose what is withdrawn.
                 cleared = [name for name, cell in joined.by_slide[i].items() if cell is None]
-                if cleared and (said := statements.slides.get(key := self._predecessors[i].source_key)):
+                if cleared and (said := statements.slides.get(key := self._found.predecessors[i].source_key)):
                     statements.slides[key] = said.without_cells(cleared)
         self._describe()
 
     def leave_out_forgotten(self) -> None:
         """Drop the new slides that `stainops forget` removed, or whose patient it removed."""
         backlog, forgotten = self.backlog, self.backlog.forgotten
-        new = [self._slides[i] for i in backlog.listed if i not in self._known] if forgotten.digests else []
+        new = (
+            [self._slides[i] for i in backlog.listed if i not in self._found.known]
+            if forgotten.digests
+            else []
+        )
         if not new:
             return
         rule = TileMemory.patient_rule(self._index.dataset.root)
@@ -176,12 +161,12 @@ class _Sorter:
             raise SetupError(f"--redo {unmatched[0]!r} fits no slide; give its path under SOURCE, or a glob")
         for job in self._jobs():
             slide = job.slide
-            if row := self._known.get(slide.id):
+            if row := self._found.known.get(slide.id):
                 self._sort_known(job, row, redo=slide.id in to_redo)
                 continue
-            if fault := self._traces.faults.get(slide.id):
+            if fault := self._found.faults.get(slide.id):
                 # If another slide has this ID, the failure is listed under its URL, to keep that slide's row.
-                is_taken = slide.id in self._index.rows and slide.id not in self._untraced
+                is_taken = slide.id in self._index.rows and slide.id not in self._found.untraced
                 self.backlog.refused.append(
                     job.failure(fault).replace(slide_id=slide.url if is_taken else slide.id)
                 )
@@ -193,10 +178,11 @@ class _Sorter:
     def sort_departed(self) -> None:
         """Update the slides that are no longer in SOURCE. They keep their pixels, but may lose their name."""
         listed = self.backlog.listed
-        for i, row in self._untraced.items():
-            if i in self._known and row.has_output:
+        self.backlog.to_update |= {i: self._found.untraced[i] for i in self._found.left_behind}
+        for i, row in self._found.untraced.items():
+            if i in self._found.known and row.has_output:
                 self.backlog.to_update[i] = row.as_superseded()
-        departed = [row for i, row in self._untraced.items() if row.patch_facts and i not in listed]
+        departed = [row for i, row in self._found.untraced.items() if row.patch_facts and i not in listed]
         for row in departed:
             if row.has_output and not row.superseded and self._has_listed_patches(row):
                 self.backlog.to_update[row.slide_id] = row.replace(superseded=True)
@@ -205,59 +191,8 @@ class _Sorter:
         """List the stored failures of this SOURCE that the run will not try again, to be cleared."""
         for slide_id in self._index.failures.keys() - self.backlog.to_try:
             row = self._index.failures[slide_id]
-            if slide_id == row.source or self._is_in_source(row):
+            if slide_id == row.source or self._found.is_in_source(row):
                 self.backlog.ended_failures.append(slide_id)
-
-    def _is_in_source(self, row: Identity) -> bool:
-        return row.is_from(self._archive.source, self._moved_from)
-
-    def _identify_listed(self) -> dict[str, SlideRow]:
-        """Return a row for each listed file and awaited slide, with the source key of its statements."""
-        index, statements, contents = self._index, self._statements, self._traces.contents
-        new = [slide for i, slide in self.backlog.listed.items() if i not in self._known]
-        # A file that never gave any tissue, because it failed or was not reached, is known only by its name.
-        waiting = [*index.failures.values(), *statements.awaited.values()]
-        used = (
-            {key for row in index.rows.values() for key in (row.source_key, *row.rescanned)}
-            if new or waiting
-            else set()
-        )
-        unseen = {
-            slide.slide_id: slide.source_key
-            for slide in waiting
-            if slide.status == "failed" and slide.source_key not in used and self._is_in_source(slide)
-        }
-        seen = {slide.slide_id: SlideRow(**dict(slide)) for slide in waiting if slide.status != "failed"}
-        traces = match_listing(new if seen else [], seen, self._archive.source, self._moved_from, {})
-        self._awaited = {i: seen.pop(old_id) for i, old_id in traces.dataset_ids.items()}
-        used |= {slide.source_key for slide in waiting}
-
-        slides = {}
-        for i, slide in self.backlog.listed.items():
-            if earlier := self._known.get(i) or self._awaited.get(i):
-                identity = _identity(
-                    slide, earlier.source_key, contents.get(i) or traces.contents.get(i), earlier
-                )
-                slides[i] = earlier.replace(identity, key=earlier.key)
-                if earlier.source != identity.source:
-                    statements.move_rule(earlier.root, identity.root)
-                copy = index.rows[i].source_key if i in self._traces.moved_copies else None
-                for other in filter(None, [copy, unseen.get(i)]):
-                    statements.merge_slides(earlier.source_key, other, into=earlier.source_key)
-                continue
-            source_key = unseen.get(i) or unused_key(digest((i, slide.version)), used)
-            identity = _identity(slide, source_key, contents.get(i))
-            slides[i] = SlideRow(**dict(identity), fitted_version=slide.version, status="failed")
-            if candidates := [row for row in (self._untraced.get(i), seen.get(i)) if row]:
-                self._predecessors[i] = max(candidates, key=lambda row: row.status == "done")
-
-        if not statements.like and waiting:  # The files of another dataset's slides may yet be copied here.
-            wanted = {row.source_key for row in (*slides.values(), *self._predecessors.values())}
-            awaited = statements.awaited.items()
-            statements.awaited = {k: s for k, s in awaited if k in wanted or not self._is_in_source(s)}
-        return {
-            i: row for i, row in seen.items() if row.source_key in statements.awaited and i not in index.rows
-        } | slides
 
     def _has_listed_patches(self, row: SlideRow) -> bool:
         """Return whether any patch of a slide that is no longer listed now belongs to one that is."""
@@ -282,11 +217,11 @@ class _Sorter:
         """Yield, for each listed slide, the job that would process it from scratch."""
         rows, settings = self._index.rows, self._settings
         outputs = settings.recipe(self._index.dataset.manifest.settings).outputs
-        arrivals = (slide.arrival for slide in (*rows.values(), *self._awaited.values()))
+        arrivals = (slide.arrival for slide in (*rows.values(), *self._found.awaited.values()))
         arrival, used_keys = 1 + max(arrivals, default=0), _keys_by_name(rows)
         to_accept = match_globs(self.backlog.listed, settings.accept)
         for i, slide in self.backlog.listed.items():
-            row, is_new = self._slides[i], i not in self._known and i not in self._awaited
+            row, is_new = self._slides[i], i not in self._found.known and i not in self._found.awaited
             table_mpp = None if row.stated_mpp == row.outdated_mpp else row.stated_mpp
             yield Job(
                 slide,
@@ -299,7 +234,7 @@ class _Sorter:
                 outdated_mpp=None if table_mpp else row.outdated_mpp,
                 outlines=row.outlines,
                 patch_facts=slide.facts_digest(),
-                predecessor=self._predecessors.get(i),
+                predecessor=self._found.predecessors.get(i),
                 forgotten_tissue=self.backlog.forgotten.fingerprints if is_new else (),
                 used_keys=tuple(used_keys.get(i, ())),
             )
@@ -325,25 +260,6 @@ class _Sorter:
                 backlog.to_process.append(replace(job, outputs=outputs, present=row.outputs))
         if updated != row or not row.covers_whole_file:
             backlog.to_update[row.slide_id] = updated
-
-
-def _identity(
-    slide: SlideSource, source_key: str, content: Content | None, earlier: Identity | None = None
-) -> Identity:
-    """Return a file's identity without a key. `earlier` is the slide that it is known to be, if any."""
-    names = (*earlier.former_ids, earlier.path) if earlier else ()
-    return Identity(
-        slide_id=slide.id,
-        key="",
-        source_key=source_key,
-        rescanned=earlier.rescanned if earlier else (),
-        former_ids=tuple(name for name in dict.fromkeys(names) if name != slide.id),
-        source=slide.url,
-        source_endpoint=slide.endpoint,
-        source_version=slide.version,
-        source_placement=slide.placement,
-        **dict(content or (Content.part_of(earlier) if earlier else Content())),
-    )
 
 
 def _columns_to_keep(settings: Settings, statements: Statements) -> Sequence[str]:

@@ -129,7 +129,7 @@ def test_a_renamed_slide_keeps_its_features_and_no_trace_of_its_old_name(archive
 def test_the_bags_of_held_and_replaced_slides_do_not_linger(archive, tmp_path):
     Path("review.csv").write_text("slide,decision\na.tiff,exclude\n")
     assert CliRunner().invoke(app, ["review", "out", "review.csv"]).exit_code == 0
-    put_slide(tmp_path / "source/site/b.tiff", seed=4)
+    put_slide(tmp_path / "source/site/b.tiff", "centre-b", seed=1)  # a rescan
     run_here("source", "out", method="macenko")
     result = embed("out")
     assert counts(result) == (0, 1, 2, 1)
@@ -157,7 +157,7 @@ def test_a_slide_that_cannot_be_read_fails_alone(archive, tmp_path):
 
 def test_forgetting_a_patient_leaves_no_trace_among_the_features(dest, encoders):
     embed(dest)
-    assert CliRunner().invoke(app, ["forget", str(dest), "--patient=patient0"]).exit_code == 0
+    assert CliRunner().invoke(app, ["forget", str(dest), "--patient=patient0", "--yes"]).exit_code == 0
     files = [path for path in dest.glob("**/features/**/*") if path.is_file()]
     assert len(files) > 8
     assert not any(b"slide0" in path.read_bytes() + bytes(path) for path in files)

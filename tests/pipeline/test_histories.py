@@ -16,6 +16,7 @@ from itertools import count
 from pathlib import Path
 
 import pandas as pd
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -33,6 +34,7 @@ from stainops.store.memory.forgotten import Forgotten
 from tests.support.archives import table
 from tests.support.scene import Scene, killed_after
 
+HISTORIES = int(os.environ.get("STAINOPS_TEST_HISTORIES", 0))
 TISSUES = 14
 CENTRE_RULE = r"/(?P<centre>[a-z]+)_"
 CANNOT_INDEX = "cannot hold out|folds need|only slides that are held|no finished slide"
@@ -205,7 +207,7 @@ class History(RuleBasedStateMachine):
     @rule(pick=picks, kill=kills)
     def review(self, pick, kill):
         tissue = self.tissues[number := choose(rows := self.rows(), pick)]
-        if len(rows[number]) == 1:
+        if len(rows[number]) == 1:  # The model has one decision for each tissue, and a scan has its own.
             tissue.is_excluded = not tissue.is_excluded
             decision = {rows[number][0]["slide_id"]: "exclude" if tissue.is_excluded else "undecided"}
             self.do(lambda: self.scene.review(decision), kill)
@@ -325,6 +327,7 @@ def choose(items, pick):
     return sorted(items)[pick % len(items)]
 
 
+@pytest.mark.timeout(0 if HISTORIES else 400)
 def test_the_dataset_follows_the_model_through_any_history(tmp_path, monkeypatch):
     library = Scene(tmp_path)
     scans = {(n, again): f"{n}-{again}.tiff" for n in range(TISSUES) for again in (False, True)}
@@ -333,11 +336,10 @@ def test_the_dataset_follows_the_model_through_any_history(tmp_path, monkeypatch
     monkeypatch.setattr(History, "scans", {scan: library.source / name for scan, name in scans.items()})
     assert len({path.stat().st_size for path in History.scans.values()}) == len(scans)
 
-    histories = int(os.environ.get("STAINOPS_TEST_HISTORIES", 0))
     limits = settings(
-        max_examples=histories or 3,
-        stateful_step_count=30 if histories else 15,
-        derandomize=not histories,
+        max_examples=HISTORIES or 3,
+        stateful_step_count=30 if HISTORIES else 15,
+        derandomize=not HISTORIES,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )

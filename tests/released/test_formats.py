@@ -1,5 +1,6 @@
 """A dataset of every released format version, exactly as that release wrote it, must open whole."""
 
+import json
 import shutil
 import zipfile
 from itertools import count
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 import tifffile
 import zarr
@@ -14,6 +16,7 @@ from PIL import Image
 
 import stainops
 from stainops.curation.verify import verify
+from stainops.errors import SetupError
 from stainops.pipeline.updates import edit_dataset
 from stainops.stains.metrics import psnr
 from stainops.storage import Location
@@ -189,3 +192,42 @@ def test_a_rescan_of_a_format_1_slide_shares_its_split(tmp_path, has_source):
     assert scene.column("same_glass_as")["b/rescan.tiff"] == "a/small.tiff"
     index = scene.tiles(size=64, splits="0.001,0,1")
     assert index.split["b/rescan.tiff"] == index.split["a/small.tiff"] != "test"
+
+
+def with_a_table_for_tiles(folder):
+    """Return format 2, as if its index had been made with a table that relabels and reserves a slide."""
+    scene = Scene(unpacked(2, folder))
+    told = scene.csv("slide,label,split", "a/small.tiff,other,test")
+    index = pq.read_table(scene.dest / "tiles.parquet")
+    provenance = json.loads(index.schema.metadata[b"stainops"])
+    provenance["options"]["table"] = [told]
+    pq.write_table(
+        index.replace_schema_metadata({"stainops": json.dumps(provenance)}), scene.dest / "tiles.parquet"
+    )
+    return scene
+
+
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_an_old_index_passes_on_its_options_and_its_table(tmp_path, is_copy):
+    scene = with_a_table_for_tiles(tmp_path)
+    like, scene.dest = (scene.dest, tmp_path / "new") if is_copy else (None, scene.dest)
+    scene.run(like=like, moved_from="s3://format-2/in")
+    (scene.folder / "cohort.csv").unlink()
+    cells = scene.tiles().loc["a/small.tiff"]
+    assert (cells["size"], cells.label, cells.reserved) == (64, "other", True)
+    cells = scene.tiles(reset=True, size=64).loc["a/small.tiff"]
+    assert (cells.label, cells.reserved) == ("normal", True)
+
+
+def test_an_old_index_whose_table_is_gone_asks_for_it(tmp_path):
+    scene = with_a_table_for_tiles(tmp_path)
+    (scene.folder / "cohort.csv").unlink()
+    with pytest.raises(SetupError, match=r"was made with .*cohort\.csv.*--reset"):
+        scene.tiles()
+    assert scene.tiles(reset=True, size=64).label["a/small.tiff"] == "normal"
+
+
+def test_like_does_not_take_an_old_datasets_patches_for_slides(tmp_path):
+    folder = unpacked(2, tmp_path)
+    with pytest.raises(SetupError, match="give --patches"):
+        run_here(folder / "patches", tmp_path / "new", like=folder / "patches-out")

@@ -134,6 +134,7 @@ def test_a_corrected_patient_brings_their_own_label_and_time(scene):
     scene.run(table=scene.csv("slide,patient", f"{A},p3", f"{B},p4"))
     assert facts(scene, A)[:3] == ("p3", "other", "33")
     assert facts(scene, B)[:3] == ("p4", None, None)
+    assert any(B in notice and "have a new patient" in notice for notice in scene.notices)
     record = stainops.open_slide(scene.dest, A).record
     assert (record.patient, record.label, record.columns) == ("p3", "other", {"months": "33"})
 
@@ -291,3 +292,33 @@ def test_lost_statements_are_taken_from_the_table(scene):
     scene.run()
     assert facts(scene, A) == OF_A
     assert "lost its statements.json" in " ".join(scene.notices)
+
+
+def test_a_rescan_keeps_the_facts_and_home_of_a_first_scan_that_is_excluded(scene):
+    scene.put("rescans/b.tiff", 1, rescan=True)
+    scene.run()
+    scene.tiles(size=64, focus_samples=0)
+    scene.review({B: "exclude"})
+    assert facts(scene, "rescans/b.tiff")[:4] == ("p2", "normal", "22", "train")
+    assert scene.tiles().home_centre["rescans/b.tiff"] == "york"
+
+
+def test_each_source_keeps_its_own_rule_when_it_moves(empty):
+    empty.put("LDS_1.tiff", 0)
+    empty.run(centre_from=r"(?P<centre>[A-Z]+)_", outputs="none")
+    first, empty.source = empty.source, empty.folder / "second"
+    empty.put(B, 1)
+    empty.run(centre_from="folder")
+    empty.source = first.rename(empty.folder / "moved")
+    empty.run()
+    assert empty.column("centre") == {"LDS_1.tiff": "LDS", B: "york"}
+
+
+def test_like_waits_for_a_file_that_has_not_been_copied_yet(scene, tmp_path):
+    other = Scene(tmp_path)
+    other.dest = tmp_path / "other"
+    (scene.source / A).rename(tmp_path / "aside.tiff")
+    other.run(like=scene.dest, match="p99")
+    (tmp_path / "aside.tiff").rename(scene.source / A)
+    other.run()
+    assert facts(other, A) == OF_A
