@@ -17,7 +17,7 @@ from stainops.errors import SetupError, StainopsError, StorageError
 from stainops.notices import collect_notices, notify
 from stainops.pipeline.apply import SlideWork, encode_block
 from stainops.pipeline.backlog import Job
-from stainops.pipeline.discover import discover
+from stainops.pipeline.discover.sorting import discover
 from stainops.pipeline.estimate import initial_record
 from stainops.pipeline.recipe import options_in_force, preflight, provisional_manifest, with_run_options
 from stainops.settings import Output, Settings

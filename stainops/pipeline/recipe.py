@@ -18,7 +18,7 @@ from stainops.archive.triage import FileKind, triage
 from stainops.errors import SetupError, StainopsError
 from stainops.models import as_command_line
 from stainops.pipeline.backlog import Backlog, Job
-from stainops.pipeline.discover import Archive, list_archive
+from stainops.pipeline.discover.sorting import Archive, list_archive
 from stainops.settings import BUILT_IN, LEDGER_FOLDER, Fitting, Recipe, Settings, settings_ignored_by
 from stainops.slides.fitting import assess
 from stainops.slides.stain_check import stain_doubts

@@ -16,8 +16,8 @@ from stainops.errors import SetupError, StorageError, counted
 from stainops.notices import collect_notices, notify, notify_each
 from stainops.pipeline import recipe
 from stainops.pipeline.backlog import Backlog, Job, Progress, Watcher, explain_unaccepted
-from stainops.pipeline.discover import Archive, discover, list_archive
-from stainops.pipeline.like import copy_memory
+from stainops.pipeline.discover.like import copy_memory
+from stainops.pipeline.discover.sorting import Archive, discover, list_archive
 from stainops.pipeline.summarize import Summary, save_tables, summarize
 from stainops.pipeline.updates import discard_abandoned, recover_index, update_records
 from stainops.settings import Settings

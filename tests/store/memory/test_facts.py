@@ -295,9 +295,9 @@ def test_lost_statements_are_taken_from_the_table(scene):
 
 
 def test_a_rescan_keeps_the_facts_and_home_of_a_first_scan_that_is_excluded(scene):
+    scene.tiles(size=64, focus_samples=0)
     scene.put("rescans/b.tiff", 1, rescan=True)
     scene.run()
-    scene.tiles(size=64, focus_samples=0)
     scene.review({B: "exclude"})
     assert facts(scene, "rescans/b.tiff")[:4] == ("p2", "normal", "22", "train")
     assert scene.tiles().home_centre["rescans/b.tiff"] == "york"

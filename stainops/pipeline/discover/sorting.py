@@ -1,4 +1,4 @@
-"""Stage 1: list the archive, compare it with the dataset, and decide what each slide needs.
+"""List an archive, and sort its slides by what a run has to do for each.
 
 `list_archive` reads SOURCE and the cohort tables. `discover` traces each file to a slide of the dataset, and
 sorts the slides into a `Backlog`. Neither writes anything.
@@ -29,8 +29,8 @@ from stainops.archive.sources import SlideSource
 from stainops.errors import SetupError
 from stainops.notices import notify
 from stainops.pipeline.backlog import Backlog, Job, is_overruled, match_globs
-from stainops.pipeline.identify import Identification
-from stainops.pipeline.like import starting_memory
+from stainops.pipeline.discover.identify import Identification
+from stainops.pipeline.discover.like import starting_memory
 from stainops.settings import Settings
 from stainops.slides.stain_check import is_he
 from stainops.storage import Location
