@@ -86,10 +86,15 @@ def idle(bench: Bench) -> None:
             index.put(slide.id, row.replace(**place, **unique))
         index.save()
         index.end()
-        proxy.requests.clear()
-        cost = processes.stainops("run", f"{bucket}/in", f"{bucket}/out")
-    show("requests, processes", f"{len(proxy.requests)}, {cost.processes}")
-    show("time, driver", f"{cost.wall:.1f} s, {cost.driver_mib:.0f} MiB")
+        lines = (f"{slide_id},patient{n // 2},{n // 2 % 2}\n" for n, slide_id in enumerate(index.rows))
+        table = Location.parse(f"{bucket}/cohort.csv")
+        table.write(f"slide,patient,label\n{''.join(lines)}".encode())
+        processes.stainops("run", f"{bucket}/in", f"{bucket}/out", "--table", table.url)
+        for name, options in {"no table": (), "the same table": ("--table", table.url)}.items():
+            proxy.requests.clear()
+            cost = processes.stainops("run", f"{bucket}/in", f"{bucket}/out", *options)
+            counts = f"{len(proxy.requests)} requests, {cost.processes} processes"
+            show(name, f"{counts}, {cost.wall:.1f} s, driver {cost.driver_mib:.0f} MiB")
 
 
 SECTIONS = (growth, workers, estimate, size, latency, many, idle)
