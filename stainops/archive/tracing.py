@@ -21,6 +21,8 @@ class ListingMatch:
 
     dataset_ids: dict[str, str] = field(default_factory=dict)
     """The ID under which the dataset already has each slide's content."""
+    untouched: set[str] = field(default_factory=set)
+    """The IDs of the slides whose files have the location, version and names that were recorded."""
     contents: dict[str, Content] = field(default_factory=dict)
     """The content digests of the slides whose files had to be read."""
     faults: dict[str, str] = field(default_factory=dict)
@@ -46,6 +48,7 @@ def match_listing(
     matched = ListingMatch(faults={slide.id: slide.fault for slide in slides if slide.fault})
     valid = [slide for slide in slides if not slide.fault]
     matched.dataset_ids = {slide.id: slide.id for slide in valid if _is_untouched(slide, known.get(slide.id))}
+    matched.untouched = set(matched.dataset_ids)
     missing = {slide_id: record for slide_id, record in known.items() if slide_id not in matched.dataset_ids}
     sizes = {record.source_size for record in missing.values()}
 
@@ -87,6 +90,7 @@ def _follow_copies(
         if is_listed and original not in present and _has_left(known[original], source, moved_from):
             matched.dataset_ids[copy] = matched.moved_copies[copy] = original
             matched.contents[copy] = Content.part_of(known[copy])
+            matched.untouched.discard(copy)
             present.add(original)
 
 
@@ -97,7 +101,9 @@ def _find_left_behind(
 
     An archive counts as moved if any of its slides is now under SOURCE with the same ID.
     """
-    same_id = (known[i] for i, dataset_id in matched.dataset_ids.items() if i == dataset_id)
+    same_id = (
+        known[i] for i, old_id in matched.dataset_ids.items() if i == old_id and i not in matched.untouched
+    )
     old_roots = {_source_root(record) for record in same_id if not record.is_from(source, None)}
     seen = {*matched.dataset_ids.values(), *matched.faults}
     others = [

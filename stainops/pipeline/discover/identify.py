@@ -22,6 +22,7 @@ class Identification:
 
     Attributes:
         known: The dataset's row for each listed file whose content it already has, by the listed ID.
+        unchanged: The IDs of those whose identity needs no update.
         awaited: The awaited slide that each listed file has turned out to be, by the listed ID.
         predecessors: The slide whose name each new file has taken.
         untraced: The rows of this SOURCE whose files are gone or have changed, by ID.
@@ -45,6 +46,7 @@ class Identification:
         self._traces = traces = match_listing([*listed.values()], rows, source, self._moved_from, originals)
         self.faults, self.left_behind = traces.faults, traces.left_behind
         self.known = {i: rows[old_id] for i, old_id in traces.dataset_ids.items()}
+        self.unchanged = {i for i in traces.untouched if rows[i].covers_whole_file}
         traced = {*traces.dataset_ids.values(), *traces.moved_copies}
         self.untraced = {i: row for i, row in rows.items() if i not in traced and self.is_in_source(row)}
         for i in traces.left_behind:
@@ -92,6 +94,9 @@ class Identification:
 
         slides = {}
         for i, slide in listed.items():
+            if i in self.unchanged:
+                slides[i] = rows[i]
+                continue
             if not (earlier := self.known.get(i) or self.awaited.get(i)):
                 source_key = by_name.get(i) or unused_key(digest((i, slide.version)), used)
                 identity = _identity(slide, source_key, traces.contents.get(i))

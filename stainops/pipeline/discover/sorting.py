@@ -210,6 +210,14 @@ class _Sorter:
         return {path for slide in slides if isinstance(slide, PatchSource) for path in slide.paths()}
 
     def _describe(self) -> None:
+        """Give the slides the facts that the statements give now. Unless something is new, they have them."""
+        is_same_cohort = self._found.unchanged == self.backlog.listed.keys() and not self._found.left_behind
+        if (
+            is_same_cohort
+            and self._statements == self._index.stored_statements
+            and self._slides is self._found.slides
+        ):
+            return
         rows = with_facts(list(self._slides.values()), self._statements, self.backlog.forgotten)
         self._slides = dict(zip(self._slides, rows, strict=True))
 
@@ -242,7 +250,9 @@ class _Sorter:
     def _sort_known(self, job: Job, row: SlideRow, *, redo: bool) -> None:
         """Decide what a slide needs whose content the dataset already has, under this name or another."""
         backlog, settings = self.backlog, self._settings
-        updated = row.replace(job.identity, key=row.key, patch_facts=job.patch_facts)
+        updated = row
+        if job.slide.id not in self._found.unchanged or job.patch_facts != row.patch_facts:
+            updated = row.replace(job.identity, key=row.key, patch_facts=job.patch_facts)
         is_rescaled = job.table_mpp != row.table_mpp
         # For pixels that were not resampled, a corrected scale is only metadata.
         if is_rescaled and row.has_output and job.table_mpp and not self._index.dataset.manifest.settings.mpp:
@@ -254,11 +264,11 @@ class _Sorter:
         elif row.has_output:
             outputs = tuple(sorted({*job.outputs, *(() if settings.delete_outputs else row.outputs)}))
             if set(outputs) <= set(row.outputs):
-                updated = updated.replace(outputs=outputs)
+                updated = updated if outputs == row.outputs else updated.replace(outputs=outputs)
             else:  # Outputs that are to be deleted stay until the new ones are complete.
                 job = replace(job, identity=job.identity.replace(key=row.key))
                 backlog.to_process.append(replace(job, outputs=outputs, present=row.outputs))
-        if updated != row or not row.covers_whole_file:
+        if (updated is not row and updated != row) or not row.covers_whole_file:
             backlog.to_update[row.slide_id] = updated
 
 

@@ -63,6 +63,8 @@ class SlideStatements(Frozen):
         )
 
     def with_cells(self, cells: Cells) -> Self:
+        if cells.items() <= self.cells.items() and not self.copied:
+            return self
         copied = tuple(name for name in self.copied if name not in cells)
         return self.replace(cells=self.cells | cells, copied=copied)
 
