@@ -83,9 +83,8 @@ def finish_deletion(index: Index) -> None:
     prune(dataset, ids)
     _delete_bags(dataset, deletion)
     dataset.root.each(Location.delete_tree, _unclaimed_ledger_folders(index, remaining))
-    kept_masks = {said.outlines for said in statements.slides.values()} | {
-        r.fitted_outlines for r in remaining
-    }
+    kept_masks = {said.outlines for said in statements.slides.values()}
+    kept_masks |= {slide.fitted_outlines for slide in remaining}
     masks = [entry.location for entry in dataset.ledger.outlines.entries()]
     dataset.root.each(Location.delete, [file for file in masks if file.name not in kept_masks])
     (dataset.root / "before-after.png").delete()
@@ -113,10 +112,9 @@ def _stored_patches(dataset: Dataset, row: SlideRow) -> PatchSource | None:
 
 
 def _drop_patch_columns(index: Index, row: SlideRow) -> None:
-    if (source := _stored_patches(index.dataset, row)) and (
-        kept := source.keeping(index.statements.keeps)
-    ) != source:
-        index.dataset.write_file_list(row.key, kept)
+    source = _stored_patches(index.dataset, row)
+    if source and not all(map(index.statements.keeps, source.other_columns())):
+        index.dataset.write_file_list(row.key, source.keeping(index.statements.keeps))
 
 
 def _remove_partial_files(dataset: Dataset) -> None:

@@ -1,6 +1,7 @@
 """Remove withdrawn values and forgotten slides from all tile indexes, and from the splits."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
@@ -17,7 +18,7 @@ from stainops.store.ledger import Ledger
 from stainops.store.memory.forgotten import Deletion
 from stainops.store.memory.statements import patient_digest
 from stainops.store.tables import SlideRow
-from stainops.tiles.index import SCHEMA, IndexReader, Provenance, index_files, write_index
+from stainops.tiles.index import SCHEMA, IndexReader, Provenance, index_files, stamp, write_index
 from stainops.tiles.memory import TileMemory, editing_memory
 from stainops.tiles.targets import cell_of
 
@@ -67,32 +68,7 @@ def erase_values(files: Iterable[Location], changes: Changes, keeps: Callable[[s
     for file, index in _readable(files):
         extra = [name for name in index.schema.names if name not in SCHEMA.names] if index.provenance else []
         dropped = [name for name in extra if not (keeps(name) or keeps(name.removeprefix("table_")))]
-        edits: dict[str, dict[str, Any]] = {
-            name: {} for name in ("patient", "label", "slide_label", "value", "event", "stamp")
-        }
-        # `slide_label` holds the target if that is a class, and else the label.
-        has_values = any(batch["value"].null_count < len(batch) for batch in index.batches(["value"]))
-        for cells in index.distinct(_SLIDE_COLUMNS):
-            key, target = upgrades.indexed_key(cells), cells["target"] or "label"
-            columns = {target, *target.split(",")}
-            withdrawn = columns.intersection(dropped)
-            if change := by_key.get(cells["source_key"] or key) or (
-                not cells["source_key"] and by_key.get(cells["slide_id"])
-            ):
-                before, after = change
-                if cells["patient"] and before.patient != after.patient != cells["patient"]:
-                    edits["patient"][key] = after.patient
-                withdrawn |= _withdrawn_columns(
-                    before, after, {"label", *columns}, is_frozen=not cells["stamp"]
-                )
-            if withdrawn & ({"label"} if has_values else columns):
-                edits["slide_label"][key] = None
-            if withdrawn & columns:
-                edits["value"][key] = edits["event"][key] = None
-            if columns.intersection(dropped) and not has_values:  # Each patch had its own class.
-                edits["label"][key] = None
-            if withdrawn and cells["stamp"]:
-                edits["stamp"][key] = _WITHDRAWN
+        edits = _edits(index, by_key, dropped)
         if dropped or any(edits.values()):
             _rewrite(file, index, edits, dropped_columns=dropped)
 
@@ -155,6 +131,43 @@ def _readable(files: Iterable[Location]) -> Iterator[tuple[Location, IndexReader
             notify(f"{file} cannot be read as a tile index, so nothing is erased from it; delete it")
         else:
             yield file, index
+
+
+def _edits(
+    index: IndexReader, changes: Mapping[str, tuple[SlideRow, SlideRow]], dropped: Sequence[str]
+) -> _Edits:
+    """Return what must change in one index. `changes` are by source key and by ID."""
+    edits: dict[str, dict[str, Any]] = defaultdict(dict)
+    # `slide_label` holds the target if that is a class, and else the label.
+    is_class = all(batch["value"].null_count == len(batch) for batch in index.batches(["value"]))
+    for cells in index.distinct(_SLIDE_COLUMNS):
+        key, target = upgrades.indexed_key(cells), cells["target"] or "label"
+        columns = {target, *target.split(",")}
+        withdrawn = columns.intersection(dropped)
+        if withdrawn and is_class:  # Each patch had its own class.
+            edits["label"][key] = None
+        # An older index has no source keys, and the slide's key may have changed since.
+        change = (
+            changes.get(cells["source_key"])
+            if cells["source_key"]
+            else changes.get(key) or changes.get(cells["slide_id"])
+        )
+        if change:
+            before, after = change
+            if cells["patient"] not in (None, after.patient) and before.patient != after.patient:
+                edits["patient"][key] = after.patient
+            # An index that was written while the run was under way already has the new values.
+            if not (cells["stamp"] == stamp(after, cells["target"]) != stamp(before, cells["target"])):
+                withdrawn |= _withdrawn_columns(
+                    before, after, {"label", *columns}, is_frozen=not cells["stamp"]
+                )
+        if withdrawn & (columns if is_class else {"label"}):
+            edits["slide_label"][key] = None
+        if withdrawn & columns:
+            edits["value"][key] = edits["event"][key] = None
+        if withdrawn and cells["stamp"]:
+            edits["stamp"][key] = _WITHDRAWN
+    return edits
 
 
 def _withdraw_overruled(memory: TileMemory, before: SlideRow, after: SlideRow) -> None:

@@ -12,6 +12,8 @@ from PIL import Image, ImageDraw
 import stainops
 from stainops.errors import SetupError
 from stainops.features.bags import BagProvenance, Coordinates, write_bag
+from stainops.pipeline.run import Run
+from stainops.settings import Settings
 from stainops.storage import Location
 from stainops.storage.local import atomic_path
 from stainops.store.dataset import Dataset
@@ -224,3 +226,13 @@ def test_a_slide_that_is_later_listed_under_a_forgotten_patient_is_held(scene):
     assert scene.mentions("MRN4711") == []
     scene.run(table=scene.csv("slide,patient", f"{B},MRN2"))
     assert scene.column("usable") == {B: True}
+
+
+def test_an_index_that_is_written_during_a_run_is_not_erased_by_it(scene):
+    settings = Settings(engine="inline", table=(scene.csv("slide,label", f"{A},corrected"),))
+    with Run(str(scene.source), str(scene.dest), settings) as run:
+        run.discover()
+        scene.tiles()
+        run.process()
+        run.summarize()
+    assert stainops.TileDataset(scene.dest).classes == ["corrected", "normal"]
