@@ -34,7 +34,7 @@ class Joined:
     by_patient: dict[str, Cells]
     """The cells of the tables that have no slide column, whether or not the patient has a slide."""
     table_patient_of: dict[str, str]
-    """The key in `by_patient` of each slide whose patient has a row, by slide ID."""
+    """The patient of each slide whose patient has a row, by slide ID."""
     unambiguous_patients: set[str]
     """The keys in `by_patient` that look like no other patient's ID."""
 

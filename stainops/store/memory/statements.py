@@ -220,7 +220,7 @@ class Statements(BaseModel):
         """
         for slide_id, patient in joined.table_patient_of.items():
             # What a patient's row says now replaces what an earlier table said of their slide.
-            said, cells = self.about(slides[slide_id]), joined.by_patient[patient]
+            said, cells = self.about(slides[slide_id]), joined.by_patient.get(patient, {})
             if replaced := [
                 n for n in said.cells if n in cells and (cells[n] is not None or n in said.copied)
             ]:

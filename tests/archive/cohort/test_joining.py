@@ -194,3 +194,12 @@ def test_a_name_that_two_slides_once_had_means_neither():
     facts, [notice] = joined([table(("old.tif", "Leeds"))], slides)
     assert facts == {}
     assert "matches no slide" in notice
+
+
+def test_a_clinical_table_with_no_column_to_keep_says_nothing(tmp_path):
+    (tmp_path / "t.csv").write_text("patient,name\nP1,Ada\n")
+    statements, slides = Statements(), {"a": slide_row("a", patient="P1")}
+    statements.tell(
+        join_tables(read_tables([str(tmp_path / "t.csv")]), slides, statements.keeps), slides, Forgotten()
+    )
+    assert statements == Statements()
