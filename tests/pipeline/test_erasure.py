@@ -112,6 +112,7 @@ def test_a_photograph_of_a_label_gets_no_picture(empty, paper):
     assert empty.mentions("base64,/9j") == []
 
 
+@pytest.mark.slow
 def test_forget_is_finished_after_a_kill_at_any_step(scene, tmp_path):
     put_bag(scene, A)
     whole = shutil.copytree(scene.dest, tmp_path / "whole")

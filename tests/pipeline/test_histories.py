@@ -3,7 +3,7 @@
 In the model, facts belong to a piece of tissue or to a patient, whatever becomes of the files. Every value is
 a word of its own, so a search of DEST shows whether one that was withdrawn has stayed.
 
-Set STAINOPS_TEST_HISTORIES to a number to run so many random histories, in place of a few seeded ones.
+With `pytest -m slow`, STAINOPS_TEST_HISTORIES=N runs N random histories in place of a few seeded ones.
 """
 
 import os
@@ -327,6 +327,7 @@ def choose(items, pick):
     return sorted(items)[pick % len(items)]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(0 if HISTORIES else 400)
 def test_the_dataset_follows_the_model_through_any_history(tmp_path, monkeypatch):
     library = Scene(tmp_path)

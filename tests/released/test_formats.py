@@ -150,6 +150,7 @@ def test_reading_writes_nothing(frozen):
 
 
 @pytest.mark.parametrize(("version", "name"), [(1, "out"), (2, "out"), (2, "patches-out")])
+@pytest.mark.slow
 def test_the_upgrade_keeps_facts_splits_and_images_wherever_it_is_killed(tmp_path, version, name):
     original = unpacked(version, tmp_path) / name
     expected, splits = facts_and_tiles(original), pd.read_parquet(original / "tiles.parquet").split

@@ -266,6 +266,7 @@ def test_redo_writes_a_slide_again_and_keeps_its_facts_and_index(scene):
 
 
 @pytest.mark.parametrize("changes", [0, 1, 2, 3, 4, 6, 8, 12])
+@pytest.mark.slow
 def test_a_kill_while_a_slide_is_superseded_loses_nothing(scene, changes):
     before = pixels(scene, A)
     scene.put(A, 2)
