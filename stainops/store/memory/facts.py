@@ -18,7 +18,7 @@ from stainops.archive.cohort.table import OTHER_COLUMN_PREFIX, Cells
 from stainops.slides.fingerprint import find_rescans
 from stainops.slides.stain_check import stain_doubts
 from stainops.store.memory.forgotten import Forgotten
-from stainops.store.memory.statements import FORGOTTEN_PATIENT, Statements
+from stainops.store.memory.statements import FORGOTTEN_PATIENT, Statements, filled
 from stainops.store.records import OVERRULED
 from stainops.store.tables import SlideRow
 
@@ -62,7 +62,7 @@ def with_facts(
     """
     layers = [layer.following(rows) for layer in (statements, for_tiles) if layer]
     by_rule = _facts_by_rule(rows, layers[0], patient_from)
-    own = [[_filled(layer.about(row).cells) for layer in layers] for row in rows]
+    own = [[filled(layer.about(row).cells) for layer in layers] for row in rows]
     for borrower, lender in _lenders(rows, layers[0], by_rule, own).items():
         own[borrower] = [_without(cells, ("centre", "mpp")) for cells in own[lender]]
         by_rule[borrower] = by_rule[borrower] | {"patient": by_rule[lender]["patient"]}
@@ -289,10 +289,6 @@ def _hold_reason(
 
 def _overlaid(layers: Iterable[Cells]) -> Cells:
     return {name: cell for cells in layers for name, cell in cells.items()}
-
-
-def _filled(cells: Cells) -> Cells:
-    return {name: cell for name, cell in cells.items() if cell is not None}
 
 
 def _without(cells: Cells, names: Sequence[str]) -> Cells:

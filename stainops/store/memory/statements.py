@@ -235,7 +235,7 @@ class Statements(BaseModel):
                 # The table may spell the ID otherwise than an earlier one did.
                 is_same = len(stored) == 1 and patient in joined.unambiguous_patients
                 earlier = next(iter(stored.values())) if is_same else stored.get(digest(patient), {})
-                self.patients[key] = ({} if is_same else stored) | {digest(patient): _filled(earlier | cells)}
+                self.patients[key] = ({} if is_same else stored) | {digest(patient): filled(earlier | cells)}
 
     def add(self, newer: Self) -> None:
         """Add the cells that other statements give to slides and patients."""
@@ -300,5 +300,6 @@ def _is_other_column(name: str) -> bool:
     return name.startswith(OTHER_COLUMN_PREFIX)
 
 
-def _filled(cells: Cells) -> Cells:
+def filled(cells: Cells) -> Cells:
+    """Return the cells that have not been cleared."""
     return {name: cell for name, cell in cells.items() if cell is not None}
