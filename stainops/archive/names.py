@@ -35,6 +35,8 @@ _FAULTS = [
 ]
 
 _EXTENSION = re.compile(r"(\.ome)?\.[a-z][a-z0-9]{0,7}$", re.I)
+# Other tools list a slide by the name of its features, and pandas writes the number 1001 as 1001.0.
+_ADDED_BY_TOOLS = re.compile(r"\.(h5|pt|npy|npz)$|(?<=\d)\.0$")
 _TCGA_DOWNLOAD = re.compile(r"(tcga-[\w-]+)\.")  # The portal appends a UUID to the barcode.
 
 
@@ -45,7 +47,7 @@ class Closeness(IntEnum):
     SHORTENED = 1
     """The name lacks the extension, or some of the folders."""
     RESPELLED = 2
-    """The name differs in case or leading zeros, or is a bare TCGA barcode or a DICOM series' folder."""
+    """The name differs in case or zeros, or is a bare TCGA barcode, a file of features or a DICOM folder."""
     LENGTHENED = 3
     """The name includes folders above SOURCE."""
 
@@ -213,6 +215,7 @@ def _forms_of_name(name: str) -> Iterator[tuple[Closeness, str]]:
     yield Closeness.SHORTENED, path
     folded, *inner = _tails(path.casefold())
     yield Closeness.RESPELLED, folded
+    yield Closeness.RESPELLED, _ADDED_BY_TOOLS.sub("", folded)
     yield from ((Closeness.LENGTHENED, tail) for tail in inner)
 
 

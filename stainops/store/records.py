@@ -111,6 +111,8 @@ class Result(Identity):
     """The (width, height) in pixels of each patch, if the slide consists of patches."""
     stain_evidence: dict[str, float] | None = None
     """The measurements from which `stain_doubts` judges whether the slide is H&E."""
+    nucleus_width: float | None = None
+    """The typical width of a nucleus in stored pixels, against which the scale is checked."""
     glass: str | None = None
     """The fingerprint of the overview, by which a rescan of the same physical slide is recognised."""
     may_be_rescanned_as: str | None = None
@@ -141,6 +143,8 @@ class Record(Result):
     """The width of a stored pixel, in pixels of the source's level 0."""
     origin: tuple[int, int] = (0, 0)
     """The (x, y) at which the scanned area begins, in level-0 source pixels. QuPath counts from there."""
+    patch_sizes: tuple[tuple[int, int], ...] | None = None
+    """The (width, height) of each patch, if they differ. `patch_size` is then the room that each has."""
     profile: StainProfile | None = None
     before: Appearance | None = None
     after: Appearance | None = None

@@ -35,7 +35,15 @@ from stainops.store.records import SOFTWARE, Record
 from stainops.store.tables import SlideRow
 from stainops.tiles.cutting import Cutter, SlideCutter
 from stainops.tiles.erasure import erase_values
-from stainops.tiles.index import Provenance, fill_columns, index_file, index_files, stamp, write_index
+from stainops.tiles.index import (
+    Provenance,
+    fill_columns,
+    index_file,
+    index_files,
+    limits_filter,
+    stamp,
+    write_index,
+)
 from stainops.tiles.labels import AnnotationFiles
 from stainops.tiles.memory import TileMemory
 from stainops.tiles.options import WHOLE_SLIDE_OPTIONS, TileOptions
@@ -120,7 +128,7 @@ def write_tiles(
             notify("the new proportions place new patients only; --reshuffle SEED places all")
         memory.read_tables(options, index)
         rows = memory.with_facts(recorded, index.statements, index.forgotten)
-        annotations = AnnotationFiles([row.slide_id for row in rows], options)
+        annotations = AnnotationFiles(rows, options)
         if not (usable := [row for row in rows if row.usable]):
             raise SetupError(f"all usable slides of {dataset.root} are listed under forgotten patients")
         cutter: Cutter = (PatchCutter if usable[0].patch_facts else SlideCutter)(dataset, usable, options)
@@ -309,13 +317,14 @@ def _index_rows(
     result: IndexSummary,
 ) -> Iterator[pa.Table]:
     """Yield the complete rows of the index in batches, and count the tiles and failures in `result`."""
-    options, empty, unannotated = cutter.options, [], []
+    options, empty = cutter.options, []
     for cells, future in cuts:
-        slide_id, label = cells["slide_id"], annotations.whole_slide_label(cells["slide_label"])
+        slide_id = cells["slide_id"]
         try:
             record, tiles, span = future.result()
+            tiles = tiles.filter(limits_filter(options))
             # Polygons are applied in this thread, one slide at a time, because a parsed file can be large.
-            tiles = annotations.label_tiles(tiles, span, record)
+            tiles = annotations.label_tiles(tiles, span, record, cells["slide_label"])
         except _SLIDE_ERRORS as error:
             result.failures[slide_id] = str(error)
             continue
@@ -323,11 +332,9 @@ def _index_rows(
             empty.append(slide_id)
             continue
         result.slides += 1
-        if annotations.classes and slide_id not in annotations.classes and not label:
-            unannotated.append(slide_id)
         mpp = record.mpp and record.mpp * span / options.size
         geometry = {"span": span, "size": options.size, "mpp": mpp, "downsample": record.downsample}
-        for part in fill_columns(tiles, cells | geometry | {"label": label}, cutter.schema):
+        for part in fill_columns(tiles, cells | geometry, cutter.schema):
             part = hold_out_centres(part, options.hold_out) if options.hold_out else part
             for count in part.group_by(["split", "label"]).aggregate([("x", "count")]).to_pylist():
                 result.tiles[count["split"], count["label"]] += count["x_count"]
@@ -339,8 +346,4 @@ def _index_rows(
         raise SetupError(f"no slide gives a tile; {next(causes, advice)}")
     if empty:
         notify(f"{counted(empty, 'slides')} have no whole tile within the limits")
-    if unannotated:
-        notify(
-            f"{counted(unannotated, 'slides')} have no annotation file, so their tiles have "
-            "no label; if one is all background, give it that label in the cohort table"
-        )
+    annotations.give_notices()

@@ -20,6 +20,7 @@ from stainops.slides.opening import open_slide
 from stainops.stains.density import Floats
 from stainops.storage import Entry, Location
 from stainops.store.records import Record
+from stainops.store.tables import SlideRow
 from stainops.tiles.cutting import score_column
 from stainops.tiles.grid import Integers
 from stainops.tiles.options import TileOptions
@@ -34,13 +35,15 @@ class AnnotationFiles:
     polygons can be large, so they are not kept: a file is parsed again when its slide is labelled.
     """
 
-    def __init__(self, slide_ids: Sequence[str], options: TileOptions) -> None:
+    def __init__(self, rows: Sequence[SlideRow], options: TileOptions) -> None:
         self._options = options
         self._files: dict[str, Entry] = {}
+        self._unannotated: list[str] = []
         self.classes: dict[str, set[str]] = {}
         """The classes drawn on each slide whose tiles are labelled by polygons, by slide ID."""
         if options.annotations is None:
             return
+        slide_ids = [row.slide_id for row in rows]
         self._files, unmatched = find_annotation_files(Location.parse(options.annotations), slide_ids)
         found, ignored = set(), 0
         for slide_id, file in self._files.items():
@@ -64,15 +67,30 @@ class AnnotationFiles:
         if ignored:
             notify(f"{ignored} points, lines and detections among the annotations are ignored")
 
-    def whole_slide_label(self, label: str | None) -> str | None:
-        """Return the label that a slide's tiles inherit from the slide's own `label`, if any.
+    def label_tiles(self, tiles: pa.Table, span: int, record: Record, slide_label: str | None) -> pa.Table:
+        """Return a slide's tiles with their `label`, from its polygons or else from `slide_label`.
 
-        When polygons are in use, only the background label is inherited: "normal" holds for every tile of a
-        slide, whereas "tumour" says only that some tile is tumour.
+        When polygons are in use, only the background label is inherited from the slide: "normal" holds for
+        every tile of a slide, whereas "tumour" says only that some tile is tumour.
         """
-        return label if not self.classes or label == self._options.background else None
+        tiles = self._label_by_polygons(tiles, span, record)
+        if "label" in tiles.column_names:
+            return tiles
+        if self.classes and slide_label != self._options.background:
+            slide_label = None
+        if self.classes and len(tiles) and not slide_label:
+            self._unannotated.append(record.slide_id)
+        return tiles.append_column("label", pa.repeat(pa.scalar(slide_label, pa.string()), len(tiles)))
 
-    def label_tiles(self, tiles: pa.Table, span: int, record: Record) -> pa.Table:
+    def give_notices(self) -> None:
+        """Tell the user what the annotations have left unlabelled. Call this after the last slide."""
+        if self._unannotated:
+            notify(
+                f"{counted(self._unannotated, 'slides')} have no annotation file, so their tiles have "
+                "no label; if one is all background, give it that label in the cohort table"
+            )
+
+    def _label_by_polygons(self, tiles: pa.Table, span: int, record: Record) -> pa.Table:
         """Return a slide's tiles with the `label` and `label_share` that its polygons give them, if any.
 
         Tiles that touch a region of class `Ignore*` are left out.

@@ -31,7 +31,7 @@ from stainops.tiles.splits import SPLITS, Assignment, Splits
 
 # The first three apply to one command only, and `TileMemory` has fields for what the others say.
 _NOT_IN_OPTIONS = {"name", "reshuffle", "reset", "table", "splits", "patient_from"}
-_DEPENDENT_OPTIONS = {"annotations": ("background", "rename"), "folds": ("whole_centres",)}
+_DEPENDENT_OPTIONS = {"annotations": ("background", "rename", "annotated_only"), "folds": ("whole_centres",)}
 _RECOVERY_COLUMNS = (
     "slide_id", "key", "source_key", "patient", "centre", "split", "usual_split", "home_centre", "fold",
 )  # fmt: skip

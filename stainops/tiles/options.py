@@ -19,6 +19,8 @@ WHOLE_SLIDE_OPTIONS = {
     "stride",
     "mpp",
     "annotations",
+    "annotated_only",
+    "max_enlargement",
     "max_pen",
     "max_folds",
     "max_artefacts",
@@ -98,6 +100,9 @@ class TileOptions(Tiling):
     name: Annotated[str, AfterValidator(validate_name)] | None = Field(
         None, description="Write a frozen index, DEST/tiles/NAME.parquet.", title="NAME"
     )
+    max_enlargement: float = Field(
+        2, ge=1, le=4, title="TIMES", description="Leave out a slide whose pixels would be enlarged more."
+    )
     table: Texts = Field((), title="FILE", description="A table that overrules the run's. May be repeated.")
     target: str | None = Field(
         None, title="COLUMN", description="The table's column to predict, or TIME,EVENT. Default: label."
@@ -105,9 +110,15 @@ class TileOptions(Tiling):
     target_kind: Literal["class", "number"] | None = Field(
         None, description="The target's type. Default: a number if it has fractions or over 10 values."
     )
-    annotations: Text | None = Field(
-        None, description="A folder of QuPath GeoJSON or ASAP XML files, named after their slides."
+    event: Texts = Field(
+        (),
+        title="VALUE",
+        description="A value of the EVENT column that is an event. The others are censored.",
     )
+    annotations: Text | None = Field(
+        None, description="A folder of outlines or label masks, which are named after their slides."
+    )
+    annotated_only: bool = Field(False, description="Index only the tiles that lie in annotated regions.")
     background: str | None = Field(None, min_length=1, description="The label of what no polygon covers.")
     rename: Annotated[dict[str, str], BeforeValidator(_parse_renames)] = Field(
         {}, title="OLD=NEW", description="Rename a class of polygons; OLD= ignores it."
@@ -148,8 +159,8 @@ class TileOptions(Tiling):
 
     def require_consistent(self) -> None:
         """Raise if an option lacks the one that it applies to. Add the remembered options first."""
-        if (self.background or self.rename) and not self.annotations:
-            raise SetupError("--background and --rename apply to polygons; give --annotations too")
+        if (self.background or self.rename or self.annotated_only) and not self.annotations:
+            raise SetupError("--background, --rename and --annotated-only need --annotations; give that too")
         if self.whole_centres and not self.folds:
             raise SetupError("--whole-centres applies to folds; give --folds too")
         if self.target_kind and not self.target:

@@ -29,7 +29,7 @@ from stainops.store.records import Record
 from stainops.store.tables import SlideRow
 from stainops.tiles.cutting import Cutter, score_column
 from stainops.tiles.grid import common_scale
-from stainops.tiles.index import SCHEMA, limits_filter, schema_with
+from stainops.tiles.index import SCHEMA, schema_with
 from stainops.tiles.options import MIN_SIZE, WHOLE_SLIDE_OPTIONS, TileOptions
 from stainops.tiles.targets import Target
 
@@ -81,7 +81,7 @@ class PatchCutter(Cutter):
             tiles |= zip(("tissue", "sharpness"), map(score_column, scores), strict=False)
         elif self.options.min_tissue:
             raise SetupError("--min-tissue needs the patches to be measured; raise --focus-samples")
-        return pa.table(tiles).filter(limits_filter(self.options)), span
+        return pa.table(tiles), span
 
 
 def read_patch_bands(slide: SlidePixels) -> Iterator[NDArray[Any]]:
