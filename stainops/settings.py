@@ -6,7 +6,7 @@ description is its command-line help.
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from stainops.models import Options, Texts
 
@@ -21,6 +21,7 @@ Method = Literal[
 Match = Literal["structures", "p99", "reinhard"]
 Region = Literal["largest", "joint"]
 Output = Literal["concentrations", "normalized", "tiff"]
+_ROLES = ("slide", "patient", "centre", "label", "mpp", "stain", "split", "patch", "other")
 
 
 def _parse_outputs(value: Any) -> Any:
@@ -34,6 +35,33 @@ def _parse_outputs(value: Any) -> Any:
 
 
 Outputs = Annotated[tuple[Output, ...], BeforeValidator(_parse_outputs)]
+
+
+def _parse_roles(values: tuple[str, ...]) -> tuple[str, ...]:
+    """Return each ROLE=HEADING with its role in the standard spelling, or raise ValueError."""
+    roles = []
+    for value in values:
+        role, is_pair, heading = (part.strip() for part in value.partition("="))
+        if not is_pair or (role := role.lower().replace("center", "centre")) not in _ROLES:
+            raise ValueError(f"give ROLE=HEADING, where ROLE is one of {', '.join(_ROLES)}; not {value!r}")
+        roles.append(f"{role}={heading}")
+    return tuple(roles)
+
+
+ColumnRoles = Annotated[
+    Texts,
+    BeforeValidator(lambda roles: list(map("=".join, roles.items())) if isinstance(roles, dict) else roles),
+    AfterValidator(_parse_roles),
+    Field(
+        title="ROLE=HEADING",
+        description="Say which column of a table is the slide, patient, centre, label, mpp, stain or split, "
+        "or has no role (other). May be repeated. Default: as before, or by its values and heading.",
+    ),
+]
+Sheets = Annotated[
+    Texts,
+    Field(title="NAME", description="The sheet of a workbook to read. May be repeated. Default: as before."),
+]
 
 
 class Fitting(Options):
@@ -112,6 +140,8 @@ class Settings(Computing, _FittingAndTarget):
         "which is the first folder except in GDC downloads and Camelyon17. Default: as before, or auto.",
     )
     table: Texts = Field((), description="A cohort or clinical table. May be repeated.")
+    column: ColumnRoles = ()
+    sheet: Sheets = ()
     keep_columns: Texts = Field(
         (),
         title="HEADINGS",

@@ -87,8 +87,8 @@ def _run(source: str, dest: str, settings: Settings) -> None:
 
     with run_progress() as watch, Run(source, dest, settings) as current:
         current.discover()
-        if sys.stderr.isatty():  # Elsewhere, the log has this line.
-            complain(f"Options in force: {current.options_in_force}")
+        for line in current.explanation if sys.stderr.isatty() else ():  # Elsewhere, the log has these.
+            complain(line)
         current.process(watch)
         summary = current.summarize()
     if summary.centres:

@@ -15,16 +15,17 @@ from stainops.tiles.options import TileOptions
 def tiles(dest: Dest, settings: TileOptions) -> None:
     """Write DEST/tiles.parquet: the position, scores, label and split of every tile."""
     from stainops.tiles.indexer import write_tiles
-    from stainops.tiles.splits import SPLITS
 
     with progress_bar("slides indexed") as progress:
         result = write_tiles(dest, progress=progress, **settings.model_dump(exclude_unset=True))
 
     complain(f"Options in force: {result.options}")
-    used = [split for split in (*SPLITS, None) if any(split == key[0] for key in result.tiles)]
-    labels = sorted({label for _, label in result.tiles}, key=lambda label: (label is None, label))
-    counts = ([label or "(none)", *(f"{result.tiles[split, label]:,}" for split in used)] for label in labels)
-    show_table("Tiles", ["label", *(split or "no split" for split in used)], counts)
+    for line in result.understood:
+        say(line)
+    headings, *rows = result.table()
+    show_table(
+        "The index, with classes counted in tiles and events in patients", headings, rows, text_columns=2
+    )
     for notice in result.notices:
         complain(notice)
     for slide_id, reason in result.failures.items():

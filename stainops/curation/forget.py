@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from stainops.archive.cohort.naming_rules import canonical_spelling
+from stainops.archive.cohort.cells import canonical_spelling
 from stainops.archive.names import match_glob, match_with_former_ids
 from stainops.errors import SetupError, quote_first
 from stainops.pipeline.erasure import finish_deletion

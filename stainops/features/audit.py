@@ -24,6 +24,7 @@ from stainops.report.page import write_report
 from stainops.stains.density import Floats
 from stainops.store.dataset import Dataset
 from stainops.store.index import current_rows
+from stainops.tiles.confounding import dataset_confounding
 from stainops.tiles.index import CurrentSlides, IndexReader, index_file
 from stainops.training.selection import UNLABELLED, Selection, TileFilter, select_tiles
 from stainops.training.slide_tiles import TilePositions
@@ -74,6 +75,9 @@ def audit(
     file = index_file(dataset.root, options.index)
     with collect_notices() as notices:
         tiles = draw_sample(dataset, IndexReader(file), options.sample, options.seed)
+        confounding = dataset_confounding(dataset.root, current_rows(dataset))
+        if confounding and confounding.is_confounded:
+            notify(confounding.finding)
     pinned = find_encoder(options.encoder).pin(None)
     features = _encode_sample(dataset, tiles, pinned, options, progress or (lambda *_: None))
     result = Audit(

@@ -135,6 +135,8 @@ def _update_index(dest: str, changes: TileOptions | None) -> dict[str, str]:
             raise SetupError(f"{file} does not record its options; run `stainops tiles` once")
         options = earlier.options.model_dump(include={"table"} if index.is_of_patches() else {"table", "mpp"})
     result = write_tiles(dest, **options | (changes.model_dump(exclude_unset=True) if changes else {}))
+    for line in result.understood:
+        log.info("%s", line)
     for notice in result.notices:
         log.warning("%s", notice)
     log.info(

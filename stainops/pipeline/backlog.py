@@ -68,6 +68,8 @@ class Backlog:
     forgotten: Forgotten
     centre_rule: str | None = None
     """The --centre-from that is in force for this SOURCE, or None if an earlier release did not record it."""
+    understood: list[str] = field(default_factory=list)
+    """A line for each of the run's tables, which says how it was read and what it matched."""
     to_update: dict[str, SlideRow] = field(default_factory=dict)
     """The new rows of the slides whose pixels need no work, by their current ID in the dataset."""
     to_process: list[Job] = field(default_factory=list)

@@ -92,7 +92,7 @@ def forecast(source_url: str, dest_url: str, settings: Settings) -> Forecast:
         output_bytes=cost.output_bytes,
         cpu_seconds=cost.apply_seconds + cost.estimate_seconds,
         sampled=min(_SAMPLED_SLIDES, len(jobs)),
-        notices=notices,
+        notices=[*backlog.understood, *notices],
         options=options_in_force(dataset.manifest, backlog),
     )
 

@@ -111,6 +111,8 @@ def options_in_force(manifest: Manifest, backlog: Backlog) -> str:
         "patches": manifest.patches,
         "small_slides": manifest.small_slides,
         "centre_from": backlog.centre_rule,
+        "column": statements.choices.columns,
+        "sheet": statements.choices.sheets,
         "keep_columns": ",".join(glob for glob in statements.keep_columns if "," not in glob) or "none",
     }
     return as_command_line(options)

@@ -93,15 +93,17 @@ class Run(ExitStack):
             raise SetupError(str(error)) from None
         for notice in dict.fromkeys(notices):  # The tables may have been read and joined twice.
             notify(notice)
-        log.info("Options in force: %s", self.options_in_force)
+        for line in self.explanation:
+            log.info("%s", line)
         listed, to_process = len(backlog.listed), len(backlog.to_process)
         log.info("%d slides under %s, %d to process", listed, self._source, to_process)
         return backlog
 
     @property
-    def options_in_force(self) -> str:
-        """The options that shape the dataset's results, whether this run gave them or an earlier one."""
-        return recipe.options_in_force(self._index.dataset.manifest, self._backlog)
+    def explanation(self) -> list[str]:
+        """Lines that give the options in force, also from earlier runs, and say how each table was read."""
+        options = recipe.options_in_force(self._index.dataset.manifest, self._backlog)
+        return [f"Options in force: {options}", *self._backlog.understood]
 
     def process(self, watch: Watcher | None = None) -> None:
         """Update the changed records, and estimate and apply each slide. `watch` is called with the progress.

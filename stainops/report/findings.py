@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from stainops.report.statistics import BeforeAfter, Centre, Group, Grouping
+from stainops.tiles.confounding import Confounding
 
 # These are ratios of a measure after normalisation to the same measure before.
 _MUCH_LESS = 0.6
@@ -98,6 +99,11 @@ def about_labels(labels: Grouping) -> Finding:
     if before.beats_chance:
         return Finding("neutral", "Too few patients to tell if the labels still differ, as they did.")
     return Finding("neutral", "Colour alone does not clearly tell the labels apart, before or after.")
+
+
+def about_confounding(confounding: Confounding | None) -> list[Finding]:
+    """Say that the centre predicts the target, if it does."""
+    return [Finding("doubt", confounding.finding)] if confounding and confounding.is_confounded else []
 
 
 def change_in_words(before: float, after: float) -> str:

@@ -30,6 +30,7 @@ from stainops.store.dataset import Dataset
 from stainops.store.ledger import EXAMPLE, NORMALIZED, OVERLAY, THUMBNAIL
 from stainops.store.previews import MASK_COLOURS, typical_crop
 from stainops.store.tables import SlideRow
+from stainops.tiles.confounding import dataset_confounding
 
 # Pillow raises the last two for some damaged files.
 PICTURE_ERRORS = (StorageError, OSError, SyntaxError, ValueError)
@@ -49,7 +50,8 @@ def write_report(dataset: Dataset, rows: Sequence[SlideRow]) -> Location:
         name=dataset.root.name,
         manifest=dataset.manifest,
         written=datetime.now(UTC),
-        verdicts=findings.verdicts(slides, ranking),
+        verdicts=findings.verdicts(slides, ranking)
+        + findings.about_confounding(dataset_confounding(dataset.root, rows)),
         counts=Counter(map(shown_status, rows)),
         flags=Counter(flag for row in rows for flag in row.flags),
         ranking=ranking,

@@ -33,7 +33,7 @@ from stainops.store.layout import CHUNK, Cell
 from stainops.store.masks import MaskFractions, read_masks
 from stainops.store.tables import SlideRow
 from stainops.tiles.grid import Grid, common_scale, level_for
-from stainops.tiles.index import SCHEMA, limits_filter
+from stainops.tiles.index import SCHEMA
 from stainops.tiles.options import TileOptions, Tiling
 from stainops.tiles.targets import Target
 
@@ -62,7 +62,8 @@ class Cutter(ABC):
     def cut(self, slide: SlidePixels, target: Target) -> tuple[pa.Table, int]:
         """Return a slide's tiles, and their side in level-0 pixels. Several threads may call this at once.
 
-        The table has only those columns of the index that vary from tile to tile.
+        The table has only those columns of the index that vary from tile to tile. The indexer applies
+        the limits on their scores.
         """
 
 
@@ -83,10 +84,11 @@ class SlideCutter(Cutter):
 def cut_slide(
     slide: SourcePixels, masks: MaskFractions, tiling: Tiling, focus_cache: Location | None = None
 ) -> tuple[pa.Table, int]:
-    """Return a slide's tiles that are within the limits of `tiling`, and their side in level-0 pixels.
+    """Return a slide's tiles that have enough tissue for `tiling`, and their side in level-0 pixels.
 
     The table has each tile's x, y and scores, in reading order. Tiles that touch a region excluded in review
-    are left out. `focus_cache` is a file that keeps the measured sharpness for the next call.
+    are left out, and the caller applies the other limits. `focus_cache` is a file that keeps the measured
+    sharpness for the next call.
     """
     grid = Grid.over(slide.layout, slide.record.mpp, tiling)
     tissue, excluded = (grid.means(plane).round(_DECIMALS) for plane in (masks.section, masks.excluded))
@@ -104,7 +106,7 @@ def cut_slide(
     focus = _tile_sharpness(slide, masks.section, grid, samples, focus_cache)
     scores["sharpness"] = score_column(focus[chosen])
     tiles = pa.table({"x": grid.xs[columns], "y": grid.ys[rows], **scores})
-    return tiles.filter(limits_filter(tiling)), grid.span
+    return tiles, grid.span
 
 
 def score_column(values: Floats) -> pa.Array:

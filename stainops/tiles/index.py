@@ -4,9 +4,11 @@ An index can outlive the slides that it describes. Each row therefore carries it
 hash of the slide's facts, and `CurrentSlides` checks both against the dataset as it is now.
 """
 
+import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -230,18 +232,23 @@ def schema_with(extra_columns: Iterable[str]) -> pa.Schema:
     return pa.schema([*SCHEMA, *((name, pa.string()) for name in extra_columns if name not in SCHEMA.names)])
 
 
-def limits_filter(limits: Limits) -> pc.Expression:
-    """Return an Arrow filter for the rows whose scores are within `limits`.
+def limit_conditions(limits: Limits) -> dict[str, pc.Expression]:
+    """Return an Arrow filter for each limit that can exclude a tile, by the limit's name.
 
-    A limit that excludes nothing, such as a maximum of 1, also lets through rows whose score is null.
+    A limit that excludes nothing, such as a maximum of 1, is left out, and so lets a null score through.
     """
-    condition = pc.scalar(True)
+    conditions = {}
     for score in SCORES:
         if least := getattr(limits, f"min_{score}", 0):
-            condition &= pc.field(score) >= np.float32(least)
+            conditions[f"min_{score}"] = pc.field(score) >= np.float32(least)
         if (most := getattr(limits, f"max_{score}", 1)) < 1:
-            condition &= pc.field(score) <= np.float32(most)
-    return condition
+            conditions[f"max_{score}"] = pc.field(score) <= np.float32(most)
+    return conditions
+
+
+def limits_filter(limits: Limits) -> pc.Expression:
+    """Return an Arrow filter for the rows whose scores are within `limits`."""
+    return reduce(operator.and_, limit_conditions(limits).values(), pc.scalar(True))
 
 
 def fill_columns(tiles: pa.Table, constants: Mapping[str, Any], schema: pa.Schema) -> Iterator[pa.Table]:

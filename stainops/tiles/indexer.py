@@ -8,7 +8,6 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -33,6 +32,7 @@ from stainops.store.lease import Lease
 from stainops.store.ledger import Ledger
 from stainops.store.records import SOFTWARE, Record
 from stainops.store.tables import SlideRow
+from stainops.tiles.confounding import measure_confounding
 from stainops.tiles.cutting import Cutter, SlideCutter
 from stainops.tiles.erasure import erase_values
 from stainops.tiles.index import (
@@ -40,7 +40,7 @@ from stainops.tiles.index import (
     fill_columns,
     index_file,
     index_files,
-    limits_filter,
+    limit_conditions,
     stamp,
     write_index,
 )
@@ -49,10 +49,13 @@ from stainops.tiles.memory import TileMemory
 from stainops.tiles.options import WHOLE_SLIDE_OPTIONS, TileOptions
 from stainops.tiles.patches import PatchCutter
 from stainops.tiles.splits import Splits, group_slides, hold_out_centres
+from stainops.tiles.summary import IndexSummary
 from stainops.tiles.targets import Target
 
 _SLIDES_AT_ONCE = 4
 _SLIDE_ERRORS = (DamagedError, MissingError, RejectedError, SetupError, UnreadableError)
+
+_SCALE_SLACK = 1.1  # One scanner's 20x may be a little more than twice as coarse as another's 40x.
 
 SlideColumns = dict[str, Any]
 """The values of those columns of the index that are the same for all of a slide's tiles."""
@@ -60,20 +63,8 @@ _Cut = tuple[Record, pa.Table, int]
 """A slide's record, its tiles, and their side in level-0 pixels."""
 
 
-@dataclass
-class IndexSummary:
-    """The result of `write_tiles`: where the index is, what is in it and what was left out."""
-
-    file: Location
-    tiles: Counter[tuple[str | None, str | None]] = field(default_factory=Counter)
-    """The number of tiles for each (split, label)."""
-    slides: int = 0
-    """The number of slides that have at least one tile."""
-    failures: dict[str, str] = field(default_factory=dict)
-    """The reason why each slide that could not be indexed is left out, by slide ID."""
-    notices: list[str] = field(default_factory=list)
-    options: str = ""
-    """The options that were in force, whether given or remembered, as they would be typed."""
+class _TooCoarseError(Exception):
+    """The signal that a slide is left out because its pixels would be enlarged too much."""
 
 
 def write_tiles(
@@ -92,8 +83,8 @@ def write_tiles(
 
     Returns:
         A summary with the index's `file`, the count of `tiles` by (split, label), the number of `slides`,
-        the `failures` (a reason for each slide that could not be indexed), the `notices`, and the `options`
-        in force.
+        the `failures` (a reason for each slide that could not be indexed), the `notices`, the `options` in
+        force, what was `understood` of the tables, the `confounding`, and a `table()` by split and centre.
 
     Raises:
         SetupError: An option, table or annotation file is invalid, a frozen index of that `name`
@@ -126,22 +117,33 @@ def write_tiles(
         options = memory.apply_options(given)
         if memory.splits.slides and memory.splits.proportions != earlier.splits.proportions:
             notify("the new proportions place new patients only; --reshuffle SEED places all")
-        memory.read_tables(options, index)
+        headings, result.understood = memory.read_tables(options, index)
         rows = memory.with_facts(recorded, index.statements, index.forgotten)
         annotations = AnnotationFiles(rows, options)
         if not (usable := [row for row in rows if row.usable]):
             raise SetupError(f"all usable slides of {dataset.root} are listed under forgotten patients")
         cutter: Cutter = (PatchCutter if usable[0].patch_facts else SlideCutter)(dataset, usable, options)
-        slides, target = assign_slides(
-            rows, cutter.target_variants, annotations.classes, memory.splits, options
-        )
+        labelled = [*usable, *cutter.target_variants]
+        target = Target.of(options, labelled)
+        slides = assign_slides(rows, labelled, target, annotations.classes, memory.splits, options)
+        if options.target or not annotations.classes:
+            headings += [heading for row in usable for heading in row.columns]
+            explanation = target.explain(labelled, list(dict.fromkeys(headings)))
+            result.understood += [explanation] if options.target else []
+        result.confounding = measure_confounding(target, labelled)
+        if result.confounding and result.confounding.is_confounded:
+            notify(result.confounding.finding)
         # A stamp is checked against slides.parquet, so it is made without the cells of `--table`.
         stamps = {} if options.name else {row.key: row for row in recorded if row.usable}
         for cells in slides:
             cells["stamp"] = stamp(stamps[cells["key"]], cells["target"]) if stamps else None
         provenance = Provenance(
             options=cutter.options.replace(
-                splits=memory.splits.proportions, patient_from=memory.patient_from, table=memory.tables
+                splits=memory.splits.proportions,
+                patient_from=memory.patient_from,
+                table=memory.tables,
+                column=memory.statements.choices.columns,
+                sheet=memory.statements.choices.sheets,
             ),
             seed=memory.splits.seed,
             software=SOFTWARE,
@@ -165,30 +167,28 @@ def write_tiles(
 
 def assign_slides(
     rows: Sequence[SlideRow],
-    target_variants: Sequence[SlideRow],
+    labelled: Sequence[SlideRow],
+    target: Target,
     drawn_classes: Mapping[str, set[str]],
     splits: Splits,
     options: TileOptions,
-) -> tuple[list[SlideColumns], Target]:
+) -> list[SlideColumns]:
     """Give each usable slide its target, split and fold, and record new assignments in `splits`.
 
     Args:
         rows: All slides of the dataset, usable or not, with the facts for this index.
-        target_variants: The cutter's `target_variants`.
+        labelled: The usable slides, and the cutter's `target_variants`.
+        target: What the index is to predict.
         drawn_classes: The classes drawn on each slide, by slide ID. Splits are balanced on them too.
         splits: The splits of earlier indexes.
         options: The options of this index.
 
     Returns:
-        The index's columns for each usable slide, and the target.
+        The index's columns for each usable slide.
     """
     slides = [row for row in rows if row.has_output or row.split == "test"]
     usable = [row for row in slides if row.usable]
-    labelled = [*usable, *target_variants]
-    target = Target.parse(options.target, options.target_kind, labelled) if options.target else Target()
     check_cohort([row.replace(label=target.cells(row)["slide_label"]) for row in labelled])
-    if target.kind != "class":
-        notify(f"the target {target} is taken as a {target.kind}")
 
     strata, groups = target.strata(labelled), group_slides(slides)
     labels = {
@@ -230,7 +230,7 @@ def assign_slides(
             "reserved": row.source_key in reserved,
         }
 
-    return [slide_columns(row) for row in usable], target
+    return [slide_columns(row) for row in usable]
 
 
 def _load_slides(index: Index) -> list[SlideRow]:
@@ -243,6 +243,8 @@ def _load_slides(index: Index) -> list[SlideRow]:
         raise SetupError(f"{dataset.root} has {what}; see `stainops status`")
     if held:
         notify(f"{counted(held, 'slides')} are held, and left out; see `stainops status`")
+    if unfinished := [row.slide_id for row in rows if not row.has_output]:
+        notify(f"{counted(unfinished, 'slides')} were rejected or have failed; see `stainops status`")
     if waiting := [row.slide_id for row in rows if row.usable and row.outlines != row.fitted_outlines]:
         notify(f"the edited masks of {counted(waiting, 'slides')} apply after `stainops run`")
     return rows
@@ -298,6 +300,8 @@ def _cut_in_threads(
 
     def cut(cells: SlideColumns) -> _Cut:
         slide = SlidePixels(dataset, cells["slide_id"], cells["key"])
+        if _is_too_coarse(slide.record, cutter.options):
+            raise _TooCoarseError
         if needs_source("normalized", slide.record.outputs):
             slide.record.unchanged_source()  # This raises if the tiles could not be read later.
         return slide.record, *cutter.cut(slide, target)
@@ -310,40 +314,64 @@ def _cut_in_threads(
                 progress(start + len(batch), len(slides))
 
 
+def _is_too_coarse(record: Record, options: TileOptions) -> bool:
+    """Return whether a slide's tiles would be enlarged too much from the scan, counting a run's --mpp too."""
+    if record.mosaic or not (record.mpp and options.mpp):
+        return False
+    return record.mpp / min(record.downsample, 1) > _SCALE_SLACK * options.max_enlargement * options.mpp
+
+
 def _index_rows(
     cuts: Iterator[tuple[SlideColumns, Future[_Cut]]],
     annotations: AnnotationFiles,
     cutter: Cutter,
     result: IndexSummary,
 ) -> Iterator[pa.Table]:
-    """Yield the complete rows of the index in batches, and count the tiles and failures in `result`."""
-    options, empty = cutter.options, []
+    """Yield the complete rows of the index in batches, and count them and what is left out in `result`."""
+    options, empty, too_coarse, beyond_limits = cutter.options, [], [], Counter[str]()
     for cells, future in cuts:
         slide_id = cells["slide_id"]
         try:
             record, tiles, span = future.result()
-            tiles = tiles.filter(limits_filter(options))
-            # Polygons are applied in this thread, one slide at a time, because a parsed file can be large.
+            if not len(tiles := _within_limits(tiles, options, beyond_limits)):
+                empty.append(slide_id)
+                continue
+            # Annotations are applied in this thread, one slide at a time, because a parsed file can be large.
             tiles = annotations.label_tiles(tiles, span, record, cells["slide_label"])
+        except _TooCoarseError:
+            too_coarse.append(slide_id)
+            continue
         except _SLIDE_ERRORS as error:
             result.failures[slide_id] = str(error)
             continue
-        if not len(tiles):
-            empty.append(slide_id)
-            continue
-        result.slides += 1
         mpp = record.mpp and record.mpp * span / options.size
         geometry = {"span": span, "size": options.size, "mpp": mpp, "downsample": record.downsample}
         for part in fill_columns(tiles, cells | geometry, cutter.schema):
             part = hold_out_centres(part, options.hold_out) if options.hold_out else part
-            for count in part.group_by(["split", "label"]).aggregate([("x", "count")]).to_pylist():
-                result.tiles[count["split"], count["label"]] += count["x_count"]
+            result.add(part)
             yield part
 
+    coarseness = (
+        f"{counted(too_coarse, 'slides')} are left out, because their pixels would be enlarged over "
+        f"{options.max_enlargement:g} times; give a coarser --mpp, or raise --max-enlargement"
+    )
     if not result.slides:  # Raising before the file is complete leaves any earlier index in place.
         causes = (f"{slide_id}: {reason}" for slide_id, reason in result.failures.items())
-        advice = "lower --size, --mpp or --min-tissue, or loosen another limit"
+        advice = coarseness if too_coarse else "lower --size, --mpp or --min-tissue, or loosen another limit"
         raise SetupError(f"no slide gives a tile; {next(causes, advice)}")
+    if too_coarse:
+        notify(coarseness)
     if empty:
         notify(f"{counted(empty, 'slides')} have no whole tile within the limits")
+    for limit, count in (+beyond_limits).items():
+        notify(f"{count:,} tiles are left out by {as_command_line({limit: getattr(options, limit)})}")
     annotations.give_notices()
+
+
+def _within_limits(tiles: pa.Table, options: TileOptions, left_out: Counter[str]) -> pa.Table:
+    """Return the tiles whose scores are within the limits, and count the others by limit in `left_out`."""
+    for limit, condition in limit_conditions(options).items():
+        kept = tiles.filter(condition)
+        left_out[limit] += len(tiles) - len(kept)
+        tiles = kept
+    return tiles

@@ -11,9 +11,10 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from stainops.archive.cohort.joining import join_tables
+from stainops.archive.cohort.joining import join_tables, key_finder
 from stainops.archive.cohort.naming_rules import patient_in_path
-from stainops.archive.cohort.table import read_tables
+from stainops.archive.cohort.spreadsheet import Choices
+from stainops.archive.cohort.table import read_tables, require_choices_used
 from stainops.errors import SetupError, StorageError, quote_first
 from stainops.notices import collect_notices, notify
 from stainops.storage import Location, is_partial, remove_partial_files
@@ -30,7 +31,7 @@ from stainops.tiles.options import WHOLE_SLIDE_OPTIONS, TileOptions
 from stainops.tiles.splits import SPLITS, Assignment, Splits
 
 # The first three apply to one command only, and `TileMemory` has fields for what the others say.
-_NOT_IN_OPTIONS = {"name", "reshuffle", "reset", "table", "splits", "patient_from"}
+_NOT_IN_OPTIONS = {"name", "reshuffle", "reset", "table", "column", "sheet", "splits", "patient_from"}
 _DEPENDENT_OPTIONS = {"annotations": ("background", "rename", "annotated_only"), "folds": ("whole_centres",)}
 _RECOVERY_COLUMNS = (
     "slide_id", "key", "source_key", "patient", "centre", "split", "usual_split", "home_centre", "fold",
@@ -138,7 +139,7 @@ class TileMemory(BaseModel):
             )
         earlier = {} if given.reset else self.options or {}
         changes = given.model_dump(exclude_unset=True)
-        earlier = {name: value for name, value in earlier.items() if not _is_outdated(name, changes)}
+        earlier = {name: value for name, value in earlier.items() if not _is_outdated(name, earlier, changes)}
         options = TileOptions.checked(**earlier | changes)
         options.require_consistent()
         if options.annotations:
@@ -163,23 +164,28 @@ class TileMemory(BaseModel):
             self.patient_from = options.patient_from or None
         return options
 
-    def read_tables(self, options: TileOptions, index: Index) -> None:
-        """Store the cells of `--table`: those with a role, the target's, and those that the runs keep."""
-        if not options.table:
-            return
+    def read_tables(self, options: TileOptions, index: Index) -> tuple[list[str], list[str]]:
+        """Store the cells of `--table`: those with a role, the target's, and those that the runs keep.
+
+        Returns all headings of the tables, and the lines that tell the user how they were read.
+        """
         rows, statements, forgotten = index.sorted_rows(), index.statements, index.forgotten
-        own = self.statements.draft()
-        target = [options.target, *map(str.strip, options.target.split(",", 1))] if options.target else []
+        own, given = self.statements.draft(), Choices(options.column, options.sheet)
+        own.choices = own.choices.updated(given)
+        if not options.table:
+            require_choices_used(given, [])
+            self.statements = own
+            return [], []
+        target = [options.target, *map(str.strip, options.target.split(",", 2))] if options.target else []
         own.keep_columns = tuple(dict.fromkeys([*own.keep_columns, *target]))
         slides = {row.slide_id: row for row in self.with_facts(rows, statements, forgotten)}
-        joined = join_tables(
-            read_tables(options.table),
-            slides,
-            lambda heading: own.keeps(heading) or statements.keeps(heading),
-        )
+        tables = read_tables(options.table, statements.choices.updated(own.choices), key_finder(slides))
+        require_choices_used(given, tables)
+        joined = join_tables(tables, slides, lambda heading: own.keeps(heading) or statements.keeps(heading))
         own.tell(joined, slides, forgotten)
         own.withdraw_cells(lambda name: name in ("mpp", "stain"))  # Only a run can act on these.
         self.statements, self.tables = own, tuple(Location.parse(url).url for url in options.table)
+        return [heading for table in tables for heading in table.all_headings()], joined.understood
 
     def with_facts(
         self, rows: Sequence[SlideRow], statements: Statements, forgotten: Forgotten
@@ -193,7 +199,7 @@ class TileMemory(BaseModel):
         """Withdraw the tables' cells, except for the patients and splits, which protect the test data."""
         self.statements, self.tables = self.statements.draft(), ()
         self.statements.withdraw_cells(lambda name: name not in ("patient", "split"))
-        self.statements.keep_columns = ()
+        self.statements.keep_columns, self.statements.choices = (), Choices()
 
     def with_grouping_of(self, frozen: Self) -> Self:
         """Return this memory with the patients and splits that a frozen index has added."""
@@ -251,10 +257,10 @@ def editing_memory(root: Location, rows: Sequence[SlideRow]) -> Iterator[TileMem
         root.each(Location.delete, [file for file in files if is_partial(file.name)])
 
 
-def _is_outdated(name: str, changes: dict[str, Any]) -> bool:
+def _is_outdated(name: str, earlier: dict[str, Any], changes: dict[str, Any]) -> bool:
     """Return whether a remembered option lapses, because the one that it applies to is changed."""
-    if name == "target_kind":
-        return "target" in changes
+    if name in ("target_kind", "event"):
+        return changes.get("target", earlier.get("target")) != earlier.get("target")
     return any(name in names and not changes.get(main, True) for main, names in _DEPENDENT_OPTIONS.items())
 
 

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from stainops.errors import SetupError
 from stainops.models import Options, Text, Texts
-from stainops.settings import COARSEST_MPP, FINEST_MPP
+from stainops.settings import COARSEST_MPP, FINEST_MPP, ColumnRoles, Sheets
 
 MIN_SIZE = 8
 WHOLE_SLIDE_OPTIONS = {
@@ -104,8 +104,12 @@ class TileOptions(Tiling):
         2, ge=1, le=4, title="TIMES", description="Leave out a slide whose pixels would be enlarged more."
     )
     table: Texts = Field((), title="FILE", description="A table that overrules the run's. May be repeated.")
+    column: ColumnRoles = ()
+    sheet: Sheets = ()
     target: str | None = Field(
-        None, title="COLUMN", description="The table's column to predict, or TIME,EVENT. Default: label."
+        None,
+        title="COLUMN",
+        description="The table's column to predict, or TIME,EVENT, or DEATH,FOLLOW_UP,EVENT. Default: label.",
     )
     target_kind: Literal["class", "number"] | None = Field(
         None, description="The target's type. Default: a number if it has fractions or over 10 values."
@@ -146,7 +150,7 @@ class TileOptions(Tiling):
         False, description="Return the remembered options to their defaults. The splits stay."
     )
 
-    @field_validator("hold_out", "annotations", "background", "target", "folds", mode="before")
+    @field_validator("hold_out", "event", "annotations", "background", "target", "folds", mode="before")
     @classmethod
     def _clear_if_empty(cls, value: Any) -> Any:
         """Take an empty text, or 0 folds, as the wish to switch a remembered option off."""
@@ -163,7 +167,7 @@ class TileOptions(Tiling):
             raise SetupError("--background, --rename and --annotated-only need --annotations; give that too")
         if self.whole_centres and not self.folds:
             raise SetupError("--whole-centres applies to folds; give --folds too")
-        if self.target_kind and not self.target:
-            raise SetupError("--target-kind applies to a column; give --target too")
+        if (self.target_kind or self.event) and not self.target:
+            raise SetupError("--target-kind and --event apply to a column; give --target too")
         if self.min_sharpness and not self.focus_samples:
             raise SetupError("--min-sharpness needs sharpness to be measured; raise --focus-samples")

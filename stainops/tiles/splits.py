@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
-from stainops.archive.cohort.naming_rules import canonical_spelling
+from stainops.archive.cohort.cells import NOT_TEST, canonical_spelling
 from stainops.digests import digest
 from stainops.errors import SetupError
 from stainops.store.memory.facts import linked_groups
@@ -115,6 +115,10 @@ class Splits(BaseModel):
         """Give each new group a split, and return the names of the groups whose split had to change."""
         moved, unassigned = [], []
         for group, earlier in zip(groups, list(map(self._earlier_assignments, groups)), strict=True):
+            if _is_barred_from_test(group) and earlier and earlier[0].split == "test":
+                moved.append(_group_name(group))
+                self.forget([row.source_key for row in group], _patient_digests(group))
+                earlier = []
             # A model may have seen any of these slides, so train wins over val, and val over test.
             if split := _table_split(group) or (earlier[0].split if earlier else None):
                 self._place(group, split, earlier)
@@ -128,7 +132,9 @@ class Splits(BaseModel):
         before = [
             stored.split if (stored := self.slides.get(group[0].source_key)) else None for group in ordered
         ]
-        assigned = _assign_in_proportion(strata, before, dict(zip(SPLITS, self.proportions, strict=True)))
+        shares = dict(zip(SPLITS, self.proportions, strict=True))
+        barred: list[Split | None] = ["test" if _is_barred_from_test(group) else None for group in ordered]
+        assigned = _assign_in_proportion(strata, before, shares, barred)
         for group, earlier_split, split in zip(ordered, before, assigned, strict=True):
             if not earlier_split:
                 self._place(group, split, [])
@@ -239,20 +245,23 @@ def _stratify(patients: Iterable[tuple[Iterable[str], Iterable[str]]]) -> list[_
 
 
 def _assign_in_proportion(
-    patients: Sequence[_Strata], placed: Sequence[T | None], shares: Mapping[T, float]
+    patients: Sequence[_Strata],
+    placed: Sequence[T | None],
+    shares: Mapping[T, float],
+    barred: Sequence[T | None],
 ) -> list[T]:
     """Return each patient's part, such as a split, filling in those for whom `placed` has None.
 
     In turn, each patient goes to the part that is furthest below its share of the patient's strata. Two rules
     come before that. A part that should have a patient with these labels and has none is preferred, because
     no model could be scored on them there, unless it is too small to hold every label. A part that is already
-    full is chosen last.
+    full is chosen last. `barred` has the part, if any, that each patient may not go to.
     """
     sizes = Counter(stratum for strata in patients for stratum in strata)
     labels = len({strata.labels for strata in patients})
     tally = Counter((s, part) for strata, part in zip(patients, placed, strict=True) for s in strata)
 
-    def choose_part(strata: _Strata) -> T:
+    def choose_part(strata: _Strata, bar: T | None) -> T:
         total = sum(1 + sum(tally[stratum, part] for part in shares) for stratum in strata)
 
         def priority(part: T) -> tuple[bool, bool, float]:
@@ -263,11 +272,14 @@ def _assign_in_proportion(
             count = sum(tally[stratum, part] for stratum in strata)
             return is_owed, tally[strata.everyone, part] < room, share * total - count
 
-        chosen = max((part for part in shares if shares[part]), key=priority)
+        chosen = max((part for part in shares if shares[part] and part != bar), key=priority)
         tally.update((stratum, chosen) for stratum in strata)
         return chosen
 
-    return [choose_part(s) if part is None else part for s, part in zip(patients, placed, strict=True)]
+    return [
+        choose_part(strata, bar) if part is None else part
+        for strata, part, bar in zip(patients, placed, barred, strict=True)
+    ]
 
 
 def _assign_evenly(units: Sequence[Sequence[_Strata]], placed: Sequence[int | None], folds: int) -> list[int]:
@@ -311,14 +323,21 @@ def _table_split(group: SplitGroup) -> Split | None:
     A slide that is held or rejected still reserves its patient for the test, unless a person excluded it.
     """
     row_by_split = {split: row for row in _usable_rows(group) for split in SPLITS if row.split == split}
-    if len(row_by_split) > 1:
-        (split, first), (other, second), *_ = row_by_split.items()
+    stated = {row.split: row for row in _usable_rows(group) if row.split}
+    if len(stated if "test" in stated else row_by_split) > 1:
+        (split, first), (other, second), *_ = (stated if "test" in stated else row_by_split).items()
         raise SetupError(
-            f"the cohort table puts {first.slide_id} in {split} and {second.slide_id} in {other}, but they "
-            "share a patient or a physical slide; give them one split, or exclude one in `stainops review`"
+            f"{first.slide_id} is in {split} and {second.slide_id} in {other}, by a table or a folder, "
+            "but they share a patient or a physical slide; give them one split, "
+            "or exclude one in `stainops review`"
         )
     is_reserved = any(r.split == "test" and r.decision != "exclude" and not r.superseded for r in group)
     return next(iter(row_by_split), "test" if is_reserved else None)
+
+
+def _is_barred_from_test(group: SplitGroup) -> bool:
+    """Return whether a group belongs to a training set whose validation patients are left to be drawn."""
+    return any(row.split == NOT_TEST for row in _usable_rows(group)) and not _table_split(group)
 
 
 def _commonest_fold(folds: Iterator[int | None]) -> int | None:

@@ -21,7 +21,7 @@ from stainops.store.masks import decode_masks, encode_masks
 from stainops.store.planning import plan_slide
 from stainops.store.records import SOFTWARE, Record, SourceFile
 from stainops.tiles.cutting import cut_slide
-from stainops.tiles.index import IndexReader, index_file
+from stainops.tiles.index import IndexReader, index_file, limits_filter
 from stainops.tiles.options import Tiling
 from stainops.training.augmentation import StainJitter
 from stainops.training.slide_tiles import SlideTiles, TileOutput, TilePositions, image_for_output
@@ -156,6 +156,7 @@ class Preprocessor(Frozen):
             # Round the masks as storing them would, because that can decide whether a tile is kept.
             masks = decode_masks(encode_masks(assessment.survey, plan.record.width))
             tiles, span = cut_slide(slide, masks, tiling)
+            tiles = tiles.filter(limits_filter(tiling))
         except (RejectedError, UnreadableError) as error:
             error.args = (f"{location}: {error}",)
             raise

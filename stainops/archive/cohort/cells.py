@@ -1,20 +1,28 @@
 """Parsing the cells of a table, and undoing or reporting what spreadsheets and scripts did to them.
 
 `text` turns any cell into a clean string. `name`, `mpp` and `split` parse the columns that stainops uses, and
-raise `SetupError` for a corrupted value. `other` parses all other columns, and never raises.
+raise `SetupError` for a corrupted value. `other` parses all other columns, and never raises. `Notation`
+settles the cells that cannot be understood without the rest of their column.
 """
 
 import datetime
 import math
 import re
 import unicodedata
+from collections import UserString, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Literal, get_args
 
 from stainops.errors import SetupError
+from stainops.notices import notify
 from stainops.settings import COARSEST_MPP, FINEST_MPP
 
 _MAGNIFICATIONS = (20, 40, 60)
+NOT_TEST = "train/val"
+"""The split of a slide that may be drawn for train or val, but is not part of the test set."""
 _SPLITS = {
+    NOT_TEST: NOT_TEST,
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "tune", "tuning"), "val"),
     **dict.fromkeys(("test", "testing", "holdout", "hold-out"), "test"),
@@ -25,7 +33,8 @@ Use = Literal["name", "label", "target", "other"]
 # This is every way in which a cell can say that it has no value, with the uses in which it means that.
 # The spellings in brackets are those of GDC, TCGA and cBioPortal. As a label, "unknown" may be a class.
 _BLANKS: dict[str, tuple[Use, ...]] = {
-    r"|[-–—]|n/?a|#n/a|<na>|nan|null|\\n|'--|\[not (available|applicable)\]": get_args(Use),
+    r"[-–—]": ("name", "label", "other"),  # `Notation` keeps a dash that is a minus sign.
+    r"|n/?a|#n/a|<na>|nan|null|\\n|'--|\[not (available|applicable)\]": get_args(Use),
     r"\?": ("name", "target"),
     r"none|unknown|missing": ("name",),
     r"--|\[(not .*|unknown|discrepancy)\]|not reported": ("target",),
@@ -41,6 +50,66 @@ _FORMULA_ERROR = re.compile(r"#(REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
 _ROUNDED = re.compile(r"\d([.,]\d+)?[Ee]\+\d+")
 _EXACT_DIGITS = 15  # A spreadsheet keeps this many digits of a number.
 _MPP = re.compile(r"(\d*[.,]?\d+(?:e[-+]?\d+)?)\s*((?:[uμ]m|microns?)(?:\s*/\s*(?:px|pixel))?|mpp)?", re.I)
+_DASHES = frozenset("-–—\u2212")
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?")  # such as 1.315 or 12.500,5
+_KIND = re.compile(
+    r"(?P<plus>\d?\++|\+/-|pos|positive)|(?P<whole>-?\d{1,3})"
+    rf"|(?P<unclear>{_GROUPED.pattern}|-?[1-9]\d{{0,2}},\d{{3}})|(?P<comma>-?\d+,\d+)|(?P<point>-?\d*\.\d+)",
+    re.I,
+)
+_MINUS = UserString("-")
+"""The cell that stands for a dash which means "negative", and so is not blank."""
+
+
+class Notation:
+    """A reader of the cells whose meaning depends on how the rest of the table is written.
+
+    A dash usually means "no value", but is a class in a column that has "+". And "1.315" is 1,315 where
+    numbers have decimal commas. `lines` yields the text of every line beneath the header. It is called only
+    when such a cell is met.
+    """
+
+    def __init__(
+        self, headings: Sequence[str], lines: Callable[[], Iterator[list[str]]], delimiter: str | None
+    ) -> None:
+        self._headings, self._lines, self._delimiter = headings, lines, delimiter
+        self._reported: set[int] = set()
+
+    def read(self, cell: object, position: int) -> object:
+        """Return a cell of the column at this position, in a form that `name` and `other` understand."""
+        value = cell.strip() if isinstance(cell, str) else ""
+        if value in _DASHES:
+            return _MINUS if "plus" in self._kinds[position] else "-"
+        if "." in value and self._delimiter and _GROUPED.fullmatch(value) and self._has_thousands(position):
+            number = value.replace(".", "").replace(",", ".")
+            if position not in self._reported:
+                self._reported.add(position)
+                notify(f"the points in {self._headings[position]!r} mark thousands: {value} is {number}")
+            return number
+        return cell
+
+    def _has_thousands(self, position: int) -> bool:
+        """Return whether the points in a column's numbers separate thousands.
+
+        They do if the file has decimal commas. A file with semicolons may happen to have no fractions, so
+        there it is enough that the column's other numbers are whole, and that no column has a decimal point.
+        """
+        own, anywhere = self._kinds[position], set().union(*self._kinds.values())
+        if own & {"point", "other"}:
+            return False
+        if "comma" in anywhere:
+            return self._delimiter != "," or "point" not in anywhere
+        return self._delimiter == ";" and "whole" in own and "point" not in anywhere
+
+    @cached_property
+    def _kinds(self) -> defaultdict[int, set[str | None]]:
+        """The kinds of value that each column has, as `_KIND` names them."""
+        kinds = defaultdict(set)
+        for texts in self._lines():
+            for position, value in enumerate(texts):
+                if not is_blank(value, "other"):
+                    kinds[position].add(kind.lastgroup if (kind := _KIND.fullmatch(value)) else "other")
+        return kinds
 
 
 def text(cell: object) -> str:
@@ -73,7 +142,7 @@ def name(cell: object, column: str) -> str | None:
     a date or a rounded number.
     """
     value = text(cell)
-    if is_blank(value, "label" if column == "label" else "name"):
+    if cell is not _MINUS and is_blank(value, "label" if column == "label" else "name"):
         return None
     if _FORMULA_ERROR.fullmatch(value):
         raise SetupError(f"the {column} is {value!r}; fix the formula, or empty the cell")
@@ -93,6 +162,8 @@ def other(cell: object) -> str | None:
     if isinstance(cell, datetime.datetime) and cell.time() == datetime.time() and not cell.tzinfo:
         cell = cell.date()
     value = text(cell)
+    if cell is _MINUS:
+        return value
     return None if is_blank(value, "other") or _FORMULA_ERROR.fullmatch(value) else value
 
 
@@ -116,9 +187,26 @@ def names_a_split(value: str) -> bool:
 
 
 def split(cell: object) -> str | None:
-    """Return "train", "val" or "test" for any known spelling of them, or None for a blank cell."""
+    """Return "train", "val", "test" or `NOT_TEST` for any known spelling, or None for a blank cell."""
     if (value := name(cell, "split")) is None:
         return None
     if not names_a_split(value):
         raise SetupError(f"the split {value!r} is not train, val or test; correct it, or empty the cell")
     return _SPLITS[value.casefold()]
+
+
+def canonical_spelling(value: str) -> str:
+    """Return a form of a value for comparing it despite differences from typing and spreadsheets.
+
+    Case, spaces, apostrophes, leading zeros, a final full stop and a whole number's ".0" are dropped.
+    """
+    plain = re.sub(r"[\s'\u2019]", "", unicodedata.normalize("NFKC", value).casefold())
+    return re.sub(r"^0+(?=\w)|\.$", "", re.sub(r"^(\d+)\.0$", r"\1", plain))
+
+
+def unique_spellings(values: Iterable[str]) -> dict[str, str]:
+    """Map each canonical spelling to its value, leaving out any that several values share."""
+    alike = defaultdict(list)
+    for value in values:
+        alike[canonical_spelling(value)].append(value)
+    return {spelling: values[0] for spelling, values in alike.items() if len(values) == 1}

@@ -1,11 +1,13 @@
 """Joining the rows of cohort tables to slides and to patients."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from stainops.archive.cohort.naming_rules import canonical_spelling
+from stainops.archive.cohort.cells import unique_spellings
+from stainops.archive.cohort.keys import KeyFinder
+from stainops.archive.cohort.naming_rules import is_normal_tissue
 from stainops.archive.cohort.table import FACTS, OTHER_COLUMN_PREFIX, Cells, CohortRow, CohortTable
 from stainops.archive.names import Closeness, match_names
 from stainops.errors import SetupError, counted, quote_first
@@ -37,6 +39,8 @@ class Joined:
     """The patient of each slide whose patient has a row, by slide ID."""
     unambiguous_patients: set[str]
     """The keys in `by_patient` that look like no other patient's ID."""
+    understood: list[str]
+    """A line for each table, which tells the user how it was read and what it matched."""
 
 
 def join_tables(
@@ -49,9 +53,7 @@ def join_tables(
         slides: The slides that a row may name, by ID, whether or not their files still exist.
         keeps: A function that says whether to copy the column with a heading that has no role.
     """
-    former = Counter(name for slide in slides.values() for name in slide.former_ids)
-    known = {name: i for i, slide in slides.items() for name in slide.former_ids if former[name] == 1}
-    known |= {slide_id: slide_id for slide_id in slides}
+    known = _ids_by_name(slides)
     by_slide = [(table, _join_by_slide(table, known)) for table in tables if not table.by_patient]
     given = {i: row.patient for _, rows in by_slide for i in rows for row in rows[i] if row.patient}
     patients = {i: given.get(i) or slide.patient for i, slide in slides.items()}
@@ -66,18 +68,48 @@ def join_tables(
         )
     for slide_id in in_doubt:
         del table_patient_of[slide_id]
-    _require_agreement(
-        by_slide
-        + [(t, {i: rows[p] for i, p in table_patient_of.items() if p in rows}) for t, rows in by_patient]
-    )
+    applied = by_slide + [
+        (table, {i: rows[patient] for i, patient in table_patient_of.items() if patient in rows})
+        for table, rows in by_patient
+    ]
+    normal = set(filter(is_normal_tissue, table_patient_of))
+    _require_agreement(applied, normal)
+    if normal:
+        notify(
+            f"{counted(sorted(normal), 'slides')} are of normal tissue, by their TCGA barcodes, "
+            "so they do not get "
+            "their patient's label or other targets; a table with a slide column can give them their own"
+        )
     _notify_left_out(tables, patients, keeps)
     everyone = with_rows.union(filter(None, patients.values()))
     return Joined(
         _combine_rows(by_slide, keeps),
         _combine_rows(by_patient, keeps),
         table_patient_of,
-        set(_unique_spellings(everyone).values()),
+        set(unique_spellings(everyone).values()),
+        [_describe(table, rows_of, patients) for table, rows_of in applied if table.roles],
     )
+
+
+def key_finder(slides: Mapping[str, _Slide]) -> KeyFinder:
+    """Return the finder of key columns for tables that may name these slides, which are given by ID."""
+    return KeyFinder(_ids_by_name(slides), {slide_id: slide.patient for slide_id, slide in slides.items()})
+
+
+def _ids_by_name(slides: Mapping[str, _Slide]) -> dict[str, str]:
+    """Map each slide's ID, and each former ID that only one slide has had, to the slide's ID."""
+    former = Counter(name for slide in slides.values() for name in slide.former_ids)
+    known = {name: i for i, slide in slides.items() for name in slide.former_ids if former[name] == 1}
+    return known | {slide_id: slide_id for slide_id in slides}
+
+
+def _describe(table: CohortTable, rows_of: _RowsOf, patients: Mapping[str, str | None]) -> str:
+    """Return a line that says which column has which role, and how many slides and patients have a row."""
+    roles = ", ".join(f"{role} = {heading!r}" for role, heading in table.roles.items())
+    matched = f"{len(rows_of):,} of {len(patients):,} slides"
+    if everyone := set(filter(None, patients.values())):
+        matched += f" and {len(everyone & {patients[i] for i in rows_of}):,} of {len(everyone):,} patients"
+    return f"Read {table.name}: {roles}. Its {len(table.rows):,} rows match {matched}."
 
 
 class _Cell(NamedTuple):
@@ -149,8 +181,8 @@ def _join_by_patient(table: CohortTable, patients: Mapping[str, str | None]) -> 
     slide_patients = set(filter(None, patients.values()))
     spellings = {patient: patient for patient in slide_patients if patient in rows_of}
     # A spreadsheet drops leading zeros. Such IDs are matched only if that is unambiguous on both sides.
-    table_patients = _unique_spellings(rows_of)
-    for spelling_key, patient in _unique_spellings(slide_patients).items():
+    table_patients = unique_spellings(rows_of)
+    for spelling_key, patient in unique_spellings(slide_patients).items():
         if spelling_key in table_patients:
             spellings[patient] = table_patients[spelling_key]
     if respelled := sorted(patient for patient, spelling in spellings.items() if patient != spelling):
@@ -168,14 +200,6 @@ def _join_by_patient(table: CohortTable, patients: Mapping[str, str | None]) -> 
     return {patient: rows_of[patient] for patient in without_slide} | {
         patient: rows_of[spelling] for patient, spelling in sorted(spellings.items())
     }
-
-
-def _unique_spellings(values: Iterable[str]) -> dict[str, str]:
-    """Map each canonical spelling to its value, leaving out any that several values share."""
-    alike = defaultdict(list)
-    for value in values:
-        alike[canonical_spelling(value)].append(value)
-    return {spelling: values[0] for spelling, values in alike.items() if len(values) == 1}
 
 
 def _combine_rows(
@@ -206,14 +230,18 @@ def _combine_rows(
     }
 
 
-def _require_agreement(by_slide: Sequence[tuple[CohortTable, _RowsOf]]) -> None:
-    """Raise if two rows give a slide different values for one fact, such as the centre."""
+def _require_agreement(by_slide: Sequence[tuple[CohortTable, _RowsOf]], normal: set[str]) -> None:
+    """Raise if two rows give a slide different values for one fact, such as the centre.
+
+    A patient's label does not apply to the slides in `normal`, which are of normal tissue.
+    """
     firsts: dict[tuple[str, str], _Cell] = {}
     for table, rows_of in by_slide:
         facts = [fact for fact in FACTS if not (table.by_patient and fact == "patient")]
         for slide_id, row in ((slide_id, row) for slide_id, rows in rows_of.items() for row in rows):
             for fact in facts:
-                if (value := getattr(row, fact)) is not None:
+                applies = not (table.by_patient and fact == "label" and slide_id in normal)
+                if applies and (value := getattr(row, fact)) is not None:
                     cell = _Cell(value, row.line, table.name)
                     if (first := firsts.setdefault((slide_id, fact), cell)).value != value:
                         raise _disagreement(slide_id, fact, first, cell)
@@ -251,6 +279,6 @@ def _notify_left_out(
     if missing and others:
         subject = f"{tables[0].name} has" if len(tables) == 1 else "the cohort tables have"
         notify(
-            f"{subject} no {' or '.join(missing)} column; rename one if it is among these: "
-            f"{quote_first(others, 10)}"
+            f"{subject} no {' or '.join(missing)} column; if it is among {quote_first(others, 10)}, "
+            f"give --column {missing[0]}=HEADING"
         )

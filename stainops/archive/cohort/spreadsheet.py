@@ -1,41 +1,54 @@
-"""Reading a CSV, TSV, Excel or Parquet file as a table with a header.
+"""Finding the table in a file: its header, and the role of each column.
 
-The file is first read as one or more grids of raw cells: a workbook's sheets, or text split at each possible
-delimiter. `open_spreadsheet` then picks the grid and line that look most like a header, and finds the known
-columns by any of their headings. The `cells` module parses the values.
+`open_spreadsheet` picks the grid and the line that look most like a header. A column gets its role from
+--column, or else from its heading. The `keys` module can also find a key column by its values, and the
+`cells` module parses the values.
 """
 
-import csv
-import io
 import re
-import zipfile
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain, islice
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice, zip_longest
+from typing import NamedTuple, Self
 
 from stainops.archive.cohort import cells
-from stainops.errors import SetupError, StorageError
+from stainops.archive.cohort.grids import Grid, is_among, open_grids
+from stainops.errors import SetupError, quote_first
 from stainops.storage import Location
 
-_PARQUET = b"PAR1"
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # XLSX, XLS
-_DELIMITERS = ",;\t|"
-_LAST_CELL = re.compile(rb'<(?:\w+:)?dimension ref="\w+:([A-Z]{1,3})(\d{1,7})"')
-
-_MAX_CELLS = 50_000_000  # Every cell up to a worksheet's last is held in memory.
-
-_RawLine = tuple[int, list[object]]
-"""A row's number as the user's editor shows it, and its cells."""
-
-_MAX_BYTES = 512 << 20
-_HEADER_LINES = 100  # The header must be among this many first lines.
 _INDEX_HEADING = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # pandas and R add row numbers under these.
+_FULL_SHARE = 0.75  # A header has at least this share of the cells of the fullest line. A title has fewer.
 
 Headings = Mapping[str, Sequence[str]]
-"""The headings of each known column, best first, in lower case and with only letters and digits."""
+"""The usual headings of each role, best first, in lower case and with only letters and digits."""
+
+
+class Choices(NamedTuple):
+    """What the user has said about the layout of their tables."""
+
+    columns: tuple[str, ...] = ()
+    """The values of --column, as ROLE=HEADING. For each role, the last heading that a table has counts."""
+    sheets: tuple[str, ...] = ()
+
+    def updated(self, given: "Choices") -> "Choices":
+        """Return these choices after a command's own, which replace what was said of the same headings."""
+        pairs = given.pairs()
+        kept = [
+            (role, heading)
+            for role, heading in self.pairs()
+            if (role, "") not in pairs and not is_among(heading, [new for _, new in pairs])
+        ]
+        columns = tuple(f"{role}={heading}" for role, heading in (*kept, *pairs) if heading)
+        return Choices(columns, tuple(filter(None, given.sheets or self.sheets)))
+
+    def pairs(self) -> list[tuple[str, str]]:
+        """Return the (role, heading) of each --column."""
+        return [(role, heading) for role, _, heading in (text.partition("=") for text in self.columns)]
+
+
+NO_CHOICES = Choices()
 
 
 class Line(NamedTuple):
@@ -53,31 +66,105 @@ class Spreadsheet:
     """A table whose header has been found. Its `lines` are read lazily, and only once."""
 
     known: dict[str, str]
-    """The heading of each known column that the table has."""
+    """The heading of the column that has each role."""
     others: tuple[str, ...]
     """The headings of the other columns."""
     lines: Iterator[Line]
     unread_sheets: tuple[str, ...]
     """The names of a workbook's other sheets that seem to hold a table."""
+    sheet: str | None = None
+    """The name of the workbook's sheet that holds this table."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A line of a grid that may be the header of the table."""
+
+    grid: Grid
+    row: int
+    """The line's position in the grid."""
+    named: dict[str, list[int]]
+    """The positions of the columns whose headings are usual for each role, best first."""
+    chosen: dict[str, list[int]]
+    """The positions of the columns that --column gives each role, or the role "other"."""
+    key: tuple[str, int] | None = None
+    """The role and position of the key column, if it was found by its values."""
+    matched: int = 0
+    """The number of slides that the key column's values lead to, if they were counted."""
+
+    @property
+    def texts(self) -> list[str]:
+        return self.grid.top[self.row]
+
+    @property
+    def roles(self) -> dict[str, int]:
+        """The position of the column that has each role."""
+        roles = {role: positions[0] for role, positions in (self.named | self.chosen).items()}
+        roles.pop("other", None)
+        return roles | dict([self.key] if self.key else [])
+
+    @cached_property
+    def columns(self) -> list[tuple[str, ...]]:
+        """The text of each column's cells, beneath the header."""
+        columns = zip_longest(self.texts, *self.body(), fillvalue="")
+        return [column[1:] for column in islice(columns, len(self.texts))]
+
+    def body(self) -> Iterator[list[str]]:
+        """Yield the text of each line beneath the header."""
+        return islice(self.grid.texts(), self.row + 1, None)
+
+    def with_key(self, role: str, position: int, matched: int) -> Self:
+        return replace(self, key=(role, position), matched=matched)
 
 
 @contextmanager
 def open_spreadsheet(
-    location: Location, title: str, headings: Headings, keys: Sequence[str]
+    location: Location, title: str, headings: Headings, keys: Sequence[str], choices: Choices = NO_CHOICES
 ) -> Iterator[Spreadsheet]:
-    """Open a CSV, TSV, XLSX or Parquet file, whose format is recognised by content.
+    """Open a CSV, TSV, XLSX or Parquet file, and yield its table as `find_table` finds it.
 
-    Its header must name one of the columns in `keys`, best first, and at least one other column. Any
-    `SetupError`, also from the `with` block, is prefixed with `title` and the location.
+    Any `SetupError`, also from the `with` block, is prefixed with `title` and the location.
     """
-    try:
-        if (entry := location.entry()) is None:
-            raise SetupError("there is no such file")
-        if entry.size > _MAX_BYTES:
-            raise SetupError(f"it is larger than {_MAX_BYTES >> 20} MiB; keep only the columns that you need")
-        yield _find_table(_read_sheets(location.read()), headings, keys)
-    except (SetupError, StorageError) as error:
-        raise SetupError(f"{title} {location}: {error}") from None
+    with open_grids(location, title, choices.sheets) as grids:
+        yield find_table(grids, headings, keys, choices)
+
+
+def find_table(
+    grids: Sequence[Grid],
+    headings: Headings,
+    keys: Sequence[str],
+    choices: Choices,
+    find_key: Callable[[Candidate], Candidate] = lambda candidate: candidate,
+) -> Spreadsheet:
+    """Return the table under the likeliest header in any of the grids, or raise `SetupError`.
+
+    The table must have a column with one of the roles in `keys`, best first, and at least one other column.
+    `find_key` may find that column by its values.
+    """
+
+    def rank(candidate: Candidate) -> tuple[bool, bool, int]:
+        may_be_title = not candidate.matched and len(candidate.roles) < 2
+        return not candidate.matched, may_be_title, [key in candidate.roles for key in keys].index(True)
+
+    candidates = [found for grid in grids if (found := _find_header(grid, headings, keys, choices))]
+    if named := [found for found in candidates if found.grid.delimiter and found.roles.keys() & keys]:
+        candidates = named  # A usual heading shows which delimiter is the right one.
+    if not (tables := [found for found in map(find_key, candidates) if found.roles.keys() & keys]):
+        raise _no_key_error(candidates, keys)
+    table = min(tables, key=lambda found: (rank(found), found.row))
+    if len(tied := [str(t.grid.sheet) for t in tables if t.grid.sheet and rank(t) == rank(table)]) > 1:
+        raise SetupError(f"the sheets {quote_first(tied, 10)} each hold a table; choose with --sheet NAME")
+    known = table.roles
+    for role, position in known.items():
+        _require_one_column(table, role, position)
+    others = _other_columns(table.texts, set(known.values()))
+    return Spreadsheet(
+        known={role: table.texts[position] for role, position in known.items()},
+        others=tuple(others),
+        lines=_lines(table, known, others),
+        unread_sheets=tuple(t.grid.sheet for t in tables if t.grid.sheet and t is not table),
+        sheet=table.grid.sheet,
+    )
 
 
 @contextmanager
@@ -89,173 +176,42 @@ def on_line(number: int) -> Iterator[None]:
         raise SetupError(f"line {number}: {error}") from None
 
 
-class _QuotingError(SetupError):
-    """An error for text that has a stray quotation mark, or was split at the wrong delimiter."""
+def _find_header(grid: Grid, headings: Headings, keys: Sequence[str], choices: Choices) -> Candidate | None:
+    """Return the likeliest header among a grid's first lines, or None if no line has two cells.
 
-
-@dataclass(frozen=True)
-class _Sheet:
-    """One grid of cells. `lines` is lazy, and raises `SetupError` where the file is malformed."""
-
-    name: str | None
-    """The name of a workbook's sheet, or None for any other format."""
-    lines: Iterator[_RawLine]
-
-
-class _Header(NamedTuple):
-    """A line that may be a table's header, and the lines beneath it."""
-
-    rank: tuple[bool, int]
-    """A sort key that puts the likeliest header first.
-
-    It holds whether the line names only one known column, as a title may, and its key column's rank.
+    It is the line that names the key and another role. Failing that, it is the first line that is full.
     """
-    line: int
-    texts: list[str]
-    body: _Sheet
+    filled = [sum(map(bool, texts)) for texts in grid.top]
+    fullest = max(filled, default=0)
+
+    def rank(found: Candidate) -> tuple[bool, int, bool, bool]:
+        ranks = [rank for rank, key in enumerate(keys) if key in found.roles]
+        is_clear = bool(ranks) and len(found.roles) > 1
+        is_full = len(found.texts) >= fullest and filled[found.row] >= min(_FULL_SHARE * fullest, fullest - 1)
+        return not is_clear, ranks[0] if is_clear else 0, not (is_full or found.chosen), not ranks
+
+    lines = (_with_roles(grid, row, headings, choices) for row, count in enumerate(filled) if count > 1)
+    return min(lines, key=rank, default=None)
 
 
-def _read_sheets(content: bytes) -> list[_Sheet]:
-    """Return the grids that a file may hold: a workbook's visible sheets, or text split at each delimiter.
-
-    A Parquet file has only one.
-    """
-    if content.startswith(_PARQUET):
-        return [_Sheet(None, _parquet_lines(content))]
-    if content.startswith(_WORKBOOKS):
-        return _worksheets(content)
-    try:
-        text = content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise SetupError(
-            f"line {line} is not UTF-8 text (Excel writes plain CSV as Windows-1252, and Unicode Text as "
-            'UTF-16); save the table as "CSV UTF-8" or as XLSX'
-        ) from None
-    return [_Sheet(None, _text_lines(text, delimiter)) for delimiter in _DELIMITERS]
-
-
-def _text_lines(text: str, delimiter: str) -> Iterator[_RawLine]:
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
-    number = 1
-    try:
-        for row in reader:
-            yield number, list(row)
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise _QuotingError(
-            f"line {number} has a stray quotation mark ({error}); close or remove it"
-        ) from None
-
-
-def _parquet_lines(content: bytes) -> Iterator[_RawLine]:
-    import pyarrow as pa
-
-    from stainops.storage.parquet import open_parquet
-
-    def values(column: pa.Array) -> list[object]:
-        # Widening a float32 to a Python float would turn 0.2527 into 0.252700001.
-        return (column.cast(pa.string()) if column.type == pa.float32() else column).to_pylist()
-
-    try:
-        file = open_parquet(content)
-        yield 0, file.schema_arrow.names
-        batches = file.iter_batches(use_threads=False)
-        rows = (row for batch in batches for row in zip(*map(values, batch.columns), strict=True))
-        yield from enumerate(map(list, rows), 1)
-    except (pa.ArrowException, OSError, OverflowError) as error:
-        raise SetupError(f"it is a damaged Parquet file ({error}); write it again") from None
-
-
-def _worksheets(content: bytes) -> list[_Sheet]:
-    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
-
-    def lines(name: str) -> Iterator[_RawLine]:
-        sheet = workbook.get_sheet_by_name(name, load_merged_cells=True)
-        grid: list[list[object]] = [list(row) for row in sheet.to_python(skip_empty_area=False)]
-        # A value merged down several rows, such as the patient of several slides, applies to each of them.
-        for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
-            for row in grid[top + 1 : bottom + 1]:
-                row[left : left + 1] = grid[top][left : left + 1]
-        return enumerate(grid, 1)
-
-    try:
-        _check_extent(content)
-        workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
-        return [
-            _Sheet(sheet.name, lines(sheet.name))
-            for sheet in workbook.sheets_metadata
-            if sheet.visible == SheetVisibleEnum.Visible and sheet.typ == SheetTypeEnum.WorkSheet
-        ]
-    except (CalamineError, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
-        raise SetupError(f"it cannot be opened ({error}); save it as XLSX, with no password") from None
-
-
-def _check_extent(content: bytes) -> None:
-    """Raise if an XLSX sheet is too large to load. One stray cell can cost hundreds of gigabytes."""
-    if not zipfile.is_zipfile(io.BytesIO(content)):
-        return
-    with zipfile.ZipFile(io.BytesIO(content)) as parts:
-        for name in parts.namelist():
-            with parts.open(name) as part:
-                last = _LAST_CELL.search(part.read(4096))
-            if last:
-                columns = sum(
-                    26**position * (letter - ord("@")) for position, letter in enumerate(last[1][::-1])
-                )
-                if columns * int(last[2]) > _MAX_CELLS:
-                    cell = (last[1] + last[2]).decode()
-                    raise SetupError(f"a sheet reaches to cell {cell}; delete the unused rows and columns")
-
-
-def _find_table(candidates: Sequence[_Sheet], headings: Headings, keys: Sequence[str]) -> Spreadsheet:
-    """Return the table under the likeliest header in any of the grids."""
-    headers = [header for sheet in candidates if (header := _find_header(sheet, headings, keys))]
-    if not headers:
-        raise SetupError(
-            f"no line names the columns; add a header with {' or '.join(keys)}, and others such as "
-            + ", ".join(column for column in headings if column not in keys)
-        )
-    header = min(headers, key=lambda header: (header.rank, header.line))
-    if len(tied := [repr(h.body.name) for h in headers if h.body.name and h.rank == header.rank]) > 1:
-        raise SetupError(f"the sheets {' and '.join(tied)} each hold a table; join them, or hide all but one")
-    with on_line(header.line):
-        known = _known_columns(header.texts, headings)
-    others = _other_columns(header.texts, set(known.values()))
-    return Spreadsheet(
-        known={column: header.texts[position] for column, position in known.items()},
-        others=tuple(others),
-        lines=_lines(header, known, others),
-        unread_sheets=tuple(h.body.name for h in headers if h.body.name and h is not header),
-    )
-
-
-def _find_header(sheet: _Sheet, headings: Headings, keys: Sequence[str]) -> _Header | None:
-    """Return the likeliest header among a sheet's first lines, or None. The earliest wins a tie."""
-    top, fault = [], None
-    try:
-        for line in islice(sheet.lines, _HEADER_LINES):
-            top.append(line)
-    except _QuotingError as error:
-        fault = error  # It is raised only if this proves to be the right delimiter.
-
-    def rest() -> Iterator[_RawLine]:
-        if fault:
-            raise fault
-        yield from sheet.lines
-
-    found = []
-    for position, (number, row) in enumerate(top, 1):
-        texts = [cells.text(cell) for cell in row]
-        plain = set(map(_simplify_heading, texts))
-        known = {column for column, spellings in headings.items() if plain.intersection(spellings)}
-        ranks = [rank for rank, key in enumerate(keys) if key in known]
-        if ranks and sum(map(bool, texts)) > 1:
-            body = _Sheet(sheet.name, chain(top[position:], rest()))
-            found.append(_Header((len(known) < 2, ranks[0]), number, texts, body))
-    return min(found, key=lambda header: header.rank, default=None)
+def _with_roles(grid: Grid, row: int, headings: Headings, choices: Choices) -> Candidate:
+    """Return a line as a candidate for the header, with the roles that its cells would give the columns."""
+    texts, chosen = grid.top[row], dict[str, list[int]]()
+    for role, heading in choices.pairs():
+        positions = [position for position, text in enumerate(texts) if is_among(text, [heading])]
+        if positions and role == "other":
+            chosen[role] = chosen.get(role, []) + positions
+        elif positions and role in headings:
+            chosen[role] = [position for position in positions if texts[position] == heading] or positions
+    taken = {position for positions in chosen.values() for position in positions}
+    plain = {
+        position: _simplify_heading(text) for position, text in enumerate(texts) if position not in taken
+    }
+    named = {
+        role: [position for usual in spellings for position, text in plain.items() if text == usual]
+        for role, spellings in headings.items()
+    }
+    return Candidate(grid, row, {role: positions for role, positions in named.items() if positions}, chosen)
 
 
 def _simplify_heading(heading: str) -> str:
@@ -263,19 +219,25 @@ def _simplify_heading(heading: str) -> str:
     return re.sub(r"\(.*\)|\[.*\]|[\W_]", "", heading).lower()
 
 
-def _known_columns(texts: Sequence[str], headings: Headings) -> dict[str, int]:
-    """Return the position in the header of each known column that it has."""
-    plain = [_simplify_heading(text) for text in texts]
-    columns = {}
-    for column, spellings in headings.items():
-        best = next((spelling for spelling in spellings if spelling in plain), None)
-        positions = [position for position, heading in enumerate(plain) if heading == best]
-        if len(positions) > 1:
-            duplicates = " and ".join(repr(texts[position]) for position in positions)
-            raise SetupError(f"{duplicates} could each be the {column}; rename all but one")
-        if positions:
-            columns[column] = positions[0]
-    return columns
+def _require_one_column(table: Candidate, role: str, position: int) -> None:
+    """Raise if another column's heading gives it an equal claim to this role."""
+    heading = _simplify_heading(table.texts[position])
+    rivals = [table.texts[other] for other in (table.named | table.chosen).get(role, ())]
+    if len(equals := [repr(text) for text in rivals if _simplify_heading(text) == heading]) > 1:
+        raise SetupError(
+            f"{' and '.join(equals)} could each be the {role}; rename one, or give --column {role}=HEADING"
+        )
+
+
+def _no_key_error(candidates: Sequence[Candidate], keys: Sequence[str]) -> SetupError:
+    wanted = " or the ".join(keys)
+    if not candidates:
+        return SetupError(f"it has no line with two columns; it needs the {wanted}, and one more")
+    headings = list(filter(None, min(candidates, key=lambda candidate: candidate.row).texts))
+    return SetupError(
+        f"no column is clearly the {wanted}, among {quote_first(headings, 30)}. If those are its headings, "
+        f"give --column {keys[0]}=HEADING, or head the column {keys[0]!r}; if not, add a header"
+    )
 
 
 def _other_columns(texts: Sequence[str], known: set[int]) -> dict[str, int]:
@@ -292,12 +254,13 @@ def _other_columns(texts: Sequence[str], known: set[int]) -> dict[str, int]:
     return columns
 
 
-def _lines(header: _Header, known: dict[str, int], others: dict[str, int]) -> Iterator[Line]:
+def _lines(table: Candidate, known: dict[str, int], others: dict[str, int]) -> Iterator[Line]:
     """Yield the lines beneath a header, skipping empty ones."""
-    width = len(header.texts)
-    for number, row in header.body.lines:
+    width = len(table.texts)
+    notation = cells.Notation(table.texts, table.body, table.grid.delimiter)
+    for number, row in islice(table.grid.lines(), table.row + 1, None):
         texts = [cells.text(cell) for cell in row]
-        if not any(texts) or texts == header.texts:  # Concatenated files repeat their header.
+        if not any(texts) or texts == table.texts:  # Concatenated files repeat their header.
             continue
         if extra := next(filter(None, texts[width:]), None):
             raise SetupError(
@@ -305,8 +268,11 @@ def _lines(header: _Header, known: dict[str, int], others: dict[str, int]) -> It
                 "quote any value that holds the delimiter"
             )
         row = [*row, *[None] * (width - len(row))]
-        yield Line(
+        line = Line(
             number,
-            {column: row[position] for column, position in known.items()},
-            {heading: row[position] for heading, position in others.items()},
+            {role: row[position] for role, position in known.items()},
+            {heading: notation.read(row[position], position) for heading, position in others.items()},
         )
+        if "label" in known:
+            line.known["label"] = notation.read(row[known["label"]], known["label"])
+        yield line

@@ -1,13 +1,18 @@
 """Reading cohort tables, which give the user's metadata for each slide or for each patient."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from stainops.archive.cohort import cells
-from stainops.archive.cohort.spreadsheet import Line, Spreadsheet, on_line, open_spreadsheet
-from stainops.errors import quote_first
-from stainops.notices import notify
+from stainops.archive.cohort.grids import is_among, open_grids
+from stainops.archive.cohort.keys import KeyFinder
+from stainops.archive.cohort.published import as_ordinary_table
+from stainops.archive.cohort.spreadsheet import Choices, Line, Spreadsheet, find_table, on_line
+from stainops.archive.names import match_names
+from stainops.errors import SetupError, quote_first
+from stainops.notices import collect_notices, notify
 from stainops.storage import Location
 
 # "Site" and "case" are left out on purpose: a site may be an organ, and a patient has many cases.
@@ -21,9 +26,10 @@ HEADINGS = {
     "stain": ("stain", "staining"),
     "split": ("split",),
 }  # fmt: skip
-"""The accepted headings of each column that stainops interprets, best first."""
+"""The usual headings of each role, best first."""
 FACTS = ("centre", "patient", "label", "mpp", "stain", "split")
 """The recognised columns that describe a slide, as opposed to naming it."""
+_KEYS = ("slide", "patient")
 OTHER_COLUMN_PREFIX = "table:"
 """The prefix that tells the heading of a column with no role from the name of one of the `FACTS`."""
 
@@ -65,6 +71,15 @@ class CohortTable:
     """The names of its columns as in `Cells`, with those that are empty in every row."""
     varying: frozenset[str] = frozenset()
     """The columns whose values differ between the patches of a slide, and so are empty in its row."""
+    roles: dict[str, str] = field(default_factory=dict)
+    """The heading of the column that has each role."""
+    sheet: str | None = None
+    """The name of the workbook's sheet that holds the table."""
+
+    def all_headings(self) -> list[str]:
+        """Return the headings as the file has them, starting with those of the columns that have a role."""
+        others = [name for name in self.cell_names() if name not in FACTS]
+        return [*self.roles.values(), *(name.removeprefix(OTHER_COLUMN_PREFIX) for name in others)]
 
     def cell_names(self) -> list[str]:
         """Return the names of all the cells that each row fills or clears."""
@@ -77,33 +92,79 @@ def headings_of(sheet: Spreadsheet, *, has_splits: bool) -> tuple[str, ...]:
     return (*facts, *(OTHER_COLUMN_PREFIX + heading for heading in sheet.others))
 
 
-def read_tables(urls: Sequence[str]) -> list[CohortTable]:
-    """Read the tables that `--table` names, each once, or raise `SetupError`."""
+def read_tables(urls: Sequence[str], choices: Choices, finder: KeyFinder) -> list[CohortTable]:
+    """Read the tables that `--table` names, each once, or raise `SetupError`.
+
+    `finder` knows the slides and patients, by which each table's key column is found.
+    """
     locations = list(dict.fromkeys(map(Location.parse, urls)))
-    if len(locations) == 1:
-        return [read_table(locations[0])]
-    return [read_table(location, location.name) for location in locations]
+    names = {file: file.name if len(locations) > 1 else "the cohort table" for file in locations}
+    if len(locations) > 1 or len(choices.sheets) > 1:  # One table may give the patients that another names.
+        tables = []
+        for location in locations:
+            with collect_notices(), suppress(SetupError):
+                tables += _read_file(location, names[location], choices, finder)
+        finder = with_patients_of(tables, finder)
+    tables = [table for file in locations for table in _read_file(file, names[file], choices, finder)]
+    patients = {row.patient for table in tables if table.by_patient for row in table.rows if row.patient}
+    if slides := finder.slides_named_after(patients):
+        rows = tuple(CohortRow(0, slide_id, patient=patient) for patient, slide_id in slides.items())
+        tables.append(CohortTable(rows, name="the patients' IDs", headings=("patient",)))
+    return tables
 
 
-def read_table(location: Location, name: str = "the cohort table") -> CohortTable:
-    """Read one cohort table, which notices will call `name`, or raise `SetupError`."""
-    with open_spreadsheet(location, "cohort table", HEADINGS, keys=("slide", "patient")) as sheet:
-        lines = list(sheet.lines)
-        for title in sheet.unread_sheets:
-            notify(f"the sheet {title!r} of {name} is not read; save it as a table of its own")
-        splits = {value for line in lines if (value := cells.other(line.known.get("split")))}
-        has_splits = not splits or any(map(cells.names_a_split, splits))
-        if not has_splits:
-            notify(
-                f"the split column of {name} holds {quote_first(sorted(splits))}, not train, val or test; "
-                "it is treated like any other column, and does not set the splits"
-            )
-            for line in lines:
-                line.others[sheet.known["split"]] = line.known.pop("split")
-        rows = tuple(row for row in map(cohort_row, lines) if row != CohortRow(row.line, None))
+def require_choices_used(given: Choices, tables: Sequence[CohortTable]) -> None:
+    """Raise if a --column or --sheet of this command names something that none of its tables has."""
+    headings = list(dict.fromkeys(heading for table in tables for heading in table.all_headings()))
+    for role, heading in given.pairs():
+        if heading and not is_among(heading, headings):
+            found = f"the columns are {quote_first(headings, 30)}" if tables else "give --table too"
+            raise SetupError(f"--column {role}={heading}: no table has that heading; {found}")
+    for sheet in filter(None, given.sheets):
+        if not is_among(sheet, [table.sheet for table in tables if table.sheet]):
+            raise SetupError(f"--sheet {sheet}: no workbook that this command reads has that sheet")
+
+
+def _read_file(location: Location, name: str, choices: Choices, finder: KeyFinder) -> list[CohortTable]:
+    """Return the table in a file, which notices will call `name`, or one for each sheet of --sheet."""
+    with open_grids(location, "cohort table", choices.sheets) as grids:
+        grids = list(map(as_ordinary_table, grids))
+        chosen = [[grid] for grid in grids if is_among(grid.sheet, choices.sheets)]
+        sheets = [find_table(among, HEADINGS, _KEYS, choices, finder.find_key) for among in chosen or [grids]]
+        return [_parse(sheet, f"the sheet {sheet.sheet!r}" if chosen else name) for sheet in sheets]
+
+
+def with_patients_of(tables: Sequence[CohortTable], finder: KeyFinder) -> KeyFinder:
+    """Return a finder that also knows the patients that these tables give to slides."""
+    given = {row.slide: row.patient for table in tables for row in table.rows if row.slide and row.patient}
+    matches = match_names(given, finder.ids)
+    patients = {finder.ids[match.slide_ids[0]]: given[name] for name, match in matches.items()}
+    return KeyFinder(finder.ids, {**finder.patients, **patients})
+
+
+def _parse(sheet: Spreadsheet, name: str) -> CohortTable:
+    lines, roles = list(sheet.lines), dict(sheet.known)
+    for title in sheet.unread_sheets:
+        notify(f"the sheet {title!r} of {name} is not read; give --sheet for each sheet that you want")
+    splits = {value for line in lines if (value := cells.other(line.known.get("split")))}
+    has_splits = not splits or any(map(cells.names_a_split, splits))
+    if not has_splits:
+        notify(
+            f"the split column of {name} holds {quote_first(sorted(splits))}, not train, val or test; "
+            "it is treated like any other column, and does not set the splits"
+        )
+        for line in lines:
+            line.others[sheet.known["split"]] = line.known.pop("split")
+        del roles["split"]
+    rows = tuple(row for row in map(cohort_row, lines) if row != CohortRow(row.line, None))
     if not rows:
         notify(f"{name} has no rows beneath its header")
-    return CohortTable(rows, "slide" not in sheet.known, name, headings_of(sheet, has_splits=has_splits))
+    if dashes := sum(
+        line.known.get("label") == "-" and not cells.other(line.known["label"]) for line in lines
+    ):
+        notify(f"{dashes:,} labels of {name} are '-', which counts as empty where no label is '+'")
+    headings = headings_of(sheet, has_splits=has_splits)
+    return CohortTable(rows, "slide" not in roles, name, headings, roles=roles, sheet=sheet.sheet)
 
 
 def cohort_row(line: Line) -> CohortRow:

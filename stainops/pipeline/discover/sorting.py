@@ -1,7 +1,7 @@
 """List an archive, and sort its slides by what a run has to do for each.
 
-`list_archive` reads SOURCE and the cohort tables. `discover` traces each file to a slide of the dataset, and
-sorts the slides into a `Backlog`. Neither writes anything.
+`list_archive` reads SOURCE. `discover` traces each file to a slide of the dataset, applies the cohort tables,
+and sorts the slides into a `Backlog`. Neither writes anything.
 """
 
 import json
@@ -12,9 +12,10 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from stainops.archive.cohort.joining import join_tables
+from stainops.archive.cohort.joining import join_tables, key_finder
 from stainops.archive.cohort.naming_rules import patient_in_path
-from stainops.archive.cohort.table import CohortTable, read_tables
+from stainops.archive.cohort.spreadsheet import Choices
+from stainops.archive.cohort.table import CohortTable, read_tables, require_choices_used, with_patients_of
 from stainops.archive.identity import Identity
 from stainops.archive.listing import list_slides
 from stainops.archive.patches import (
@@ -47,11 +48,12 @@ from stainops.tiles.memory import TileMemory
 
 @dataclass(frozen=True)
 class Archive:
-    """The slides and cohort tables of SOURCE, before they are compared with the dataset."""
+    """The slides of SOURCE, before they are compared with the dataset."""
 
     source: Location
     slides: list[SlideSource]
     tables: list[CohortTable]
+    """What the table of patches, if there is one, says of the slides."""
     format_cache: bytes | None
     """The formats that were recognised from files' contents, as JSON, or None if DEST's copy is current."""
     patches: str | None = None
@@ -61,20 +63,17 @@ class Archive:
 
 
 def list_archive(source: Location, dest: Location, settings: Settings) -> Archive:
-    """List the slides and read the cohort tables, without writing anything."""
-    tables = read_tables(settings.table)
+    """List the slides, and read any table of patches, without writing anything."""
     if settings.patches:
         table = read_patch_table(file := Location.parse(settings.patches), source)
         slides = list_patches(source, table.patches)
-        return Archive(source, slides, [table.slides, *tables], None, file.url, table.public_columns)
+        return Archive(source, slides, [table.slides], None, file.url, table.public_columns)
     saved = {}
     with suppress(ValueError):  # A damaged cache only costs time.
         saved = json.loads(Ledger(dest).recognised.read_if_present() or b"{}")
     header_cache = deepcopy(saved)
     slides = list_slides(source, exclude=dest, header_cache=header_cache)
-    return Archive(
-        source, slides, tables, None if header_cache == saved else json.dumps(header_cache).encode()
-    )
+    return Archive(source, slides, [], None if header_cache == saved else json.dumps(header_cache).encode())
 
 
 def discover(archive: Archive, index: Index, settings: Settings) -> Backlog:
@@ -110,7 +109,7 @@ class _Sorter:
 
     def apply_tables(self) -> None:
         """Add the run's rule and tables to the statements, and give each slide the facts that follow."""
-        statements, tables = self._statements, self._archive.tables
+        statements, settings, tables = self._statements, self._settings, self._archive.tables
         statements.set_rule(self._slides.values(), self._settings.centre_from)
         if not any(statements.about(row).by_lost_rule for row in self._slides.values()):
             self.backlog.centre_rule = statements.rule_for(
@@ -123,9 +122,16 @@ class _Sorter:
                 "an earlier release did not record this dataset's --centre-from, so new and renamed slides "
                 "do not get their centre and patient from it; give it once more"
             )
-        if tables:
+        given = Choices(settings.column, settings.sheet)
+        statements.choices = statements.choices.updated(given)
+        if tables or settings.table:
             self._describe()
+            finder = with_patients_of(tables, key_finder(self._slides))
+            tables = [*tables, *read_tables(settings.table, statements.choices, finder)]
+        require_choices_used(given, tables)
+        if tables:
             joined = join_tables(tables, self._slides, statements.keeps)
+            self.backlog.understood = joined.understood
             statements.tell(joined, self._slides, self.backlog.forgotten)
             for i in joined.by_slide.keys() & self._found.predecessors.keys():
                 # The earlier slide of that name gets no new value, but it does lose what is withdrawn.

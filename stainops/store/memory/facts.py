@@ -8,17 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from stainops.archive.cohort.naming_rules import (
-    canonical_spelling,
-    facts_from_paths,
-    is_public_patient,
-    patient_in_path,
-)
+from stainops.archive.cohort.cells import canonical_spelling, unique_spellings
+from stainops.archive.cohort.naming_rules import facts_from_paths, is_public_patient, patient_in_path
 from stainops.archive.cohort.table import OTHER_COLUMN_PREFIX, Cells
 from stainops.slides.fingerprint import find_rescans
 from stainops.slides.stain_check import stain_doubts
 from stainops.store.memory.forgotten import Forgotten
-from stainops.store.memory.statements import FORGOTTEN_PATIENT, Statements, filled
+from stainops.store.memory.statements import FORGOTTEN_PATIENT, Statements, cells_for_slide, filled
 from stainops.store.records import OVERRULED
 from stainops.store.tables import SlideRow
 
@@ -67,6 +63,9 @@ def with_facts(
         own[borrower] = [_without(cells, ("centre", "mpp")) for cells in own[lender]]
         by_rule[borrower] = by_rule[borrower] | {"patient": by_rule[lender]["patient"]}
     stated = [_overlaid(cells) for cells in own]
+    by_rule = _with_stated_spellings(
+        by_rule, [*stated, *(c for layer in layers for c in layer.patient_rows())]
+    )
     patients = [(facts | cells)["patient"] for facts, cells in zip(by_rule, stated, strict=True)]
     in_doubt = _patients_in_doubt(rows, by_rule, stated)
     of_patients = [layer.about_patients(filter(None, patients)) for layer in layers]
@@ -77,7 +76,7 @@ def with_facts(
         is_in_doubt = bool(patient and not is_stated and canonical_spelling(patient) in in_doubt)
         slide_cells[0] = _without(slide_cells[0], said.outdated_copies(patient))
         cells = _overlaid(
-            ({} if is_in_doubt else of_patient.get(patient, {})) | of_slide
+            cells_for_slide({} if is_in_doubt else of_patient.get(patient, {}), row) | of_slide
             for of_patient, of_slide in zip(of_patients, slide_cells, strict=True)
         )
         is_forgotten = patient == FORGOTTEN_PATIENT or forgotten.has_patient(patient)
@@ -87,9 +86,9 @@ def with_facts(
                 centre=(facts | cells)["centre"],
                 patient=None if is_forgotten else patient,
                 patient_in_doubt=is_in_doubt,
-                label=cells.get("label"),
+                label=(facts | cells).get("label"),
                 stain=cells.get("stain"),
-                split=cells.get("split"),
+                split=(facts | cells).get("split"),
                 stated_mpp=cells.get("mpp"),
                 columns={name.removeprefix(OTHER_COLUMN_PREFIX): cells[name] for name in others},
                 from_table=sorted(cells.keys() - others),
@@ -118,7 +117,7 @@ def linked_groups(links: Iterable[Sequence[T]]) -> dict[T, frozenset[T]]:
 
 
 def _facts_by_rule(rows: Sequence[SlideRow], statements: Statements, patient_from: str | None) -> list[Cells]:
-    """Return the centre and patient that each slide's path gives."""
+    """Return the facts that each slide's path gives: a centre, a patient and perhaps more."""
     rules, paths = [statements.rule_for(row.root) for row in rows], defaultdict(list)
     for row, rule in zip(rows, rules, strict=True):
         paths[rule].append(row.path)
@@ -130,6 +129,15 @@ def _facts_by_rule(rows: Sequence[SlideRow], statements: Statements, patient_fro
             facts["patient"] = patient_in_path(patient_from, row.slide_id)
         found.append(facts)
     return found
+
+
+def _with_stated_spellings(by_rule: list[Cells], stated: Iterable[Cells]) -> list[Cells]:
+    """Return the facts from paths with each centre spelt as the tables spell it, such as "Lyon" for "lyon"."""
+    centres = {cells.get("centre") for cells in stated} - {None}
+    spellings = unique_spellings(centres)
+    names = {facts["centre"] for facts in by_rule} - centres
+    respelled = {name: spellings[key] for name in names if (key := canonical_spelling(name)) in spellings}
+    return [facts | {"centre": respelled.get(facts["centre"], facts["centre"])} for facts in by_rule]
 
 
 def _lenders(

@@ -10,7 +10,7 @@ from typing import Self
 
 from pydantic import ValidationError
 
-from stainops.archive.cohort.naming_rules import canonical_spelling
+from stainops.archive.cohort.cells import canonical_spelling
 from stainops.archive.identity import Content
 from stainops.archive.sources import SlideSource
 from stainops.digests import digest

@@ -6,14 +6,16 @@ under the same name finds nothing. A patient is known by a digest of their ID. `
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
+from stainops.archive.cohort.cells import canonical_spelling
 from stainops.archive.cohort.joining import Joined
-from stainops.archive.cohort.naming_rules import AUTOMATIC, canonical_spelling, facts_from_paths
+from stainops.archive.cohort.naming_rules import AUTOMATIC, facts_from_paths, is_normal_tissue
+from stainops.archive.cohort.spreadsheet import Choices
 from stainops.archive.cohort.table import OTHER_COLUMN_PREFIX, Cells
 from stainops.digests import digest
 from stainops.errors import SetupError
@@ -91,6 +93,8 @@ class Statements(BaseModel):
     """The --centre-from of each SOURCE, by its URL. A SOURCE that is not listed gets the last one."""
     keep_columns: tuple[str, ...] = ()
     """The headings, or globs, of the columns that have no role and are copied into the dataset anyway."""
+    choices: Choices = Choices()
+    """The --column and --sheet that are in force."""
     like: str | None = None
     """The URL of the dataset whose statements this one started from."""
     slides: dict[str, SlideStatements] = {}
@@ -162,6 +166,10 @@ class Statements(BaseModel):
                 found |= {patient: stored.get(digest(patient), {}) for patient in alike}
         return found
 
+    def patient_rows(self) -> Iterator[Cells]:
+        """Yield the cells of every patient, whether or not they have a slide."""
+        return (cells for stored in self.patients.values() for cells in stored.values())
+
     def rule_for(self, root: str) -> str:
         """Return the --centre-from that is in force for the SOURCE at this URL."""
         return self.rules.get(root) or next(reversed(self.rules.values()), AUTOMATIC)
@@ -221,9 +229,8 @@ class Statements(BaseModel):
         for slide_id, patient in joined.table_patient_of.items():
             # What a patient's row says now replaces what an earlier table said of their slide.
             said, cells = self.about(slides[slide_id]), joined.by_patient.get(patient, {})
-            if replaced := [
-                n for n in said.cells if n in cells and (cells[n] is not None or n in said.copied)
-            ]:
+            applying = filled(cells_for_slide(cells, slides[slide_id]))
+            if replaced := [n for n in said.cells if n in applying or (n in cells and n in said.copied)]:
                 self.slides[slides[slide_id].source_key] = said.without_cells(replaced)
         for slide_id, cells in joined.by_slide.items():
             if forgotten.has_patient(cells.get("patient")):
@@ -298,6 +305,13 @@ class Statements(BaseModel):
 
 def _is_other_column(name: str) -> bool:
     return name.startswith(OTHER_COLUMN_PREFIX)
+
+
+def cells_for_slide(of_patient: Cells, slide: Result) -> Cells:
+    """Return those of a patient's cells that apply to a slide. Normal tissue shares no label or target."""
+    if of_patient and is_normal_tissue(slide.path):
+        return {name: cell for name, cell in of_patient.items() if name in ("centre", "split")}
+    return of_patient
 
 
 def filled(cells: Cells) -> Cells:

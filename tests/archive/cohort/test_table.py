@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stainops.archive.cohort.table import read_table
+from stainops.archive.cohort.keys import KeyFinder
+from stainops.archive.cohort.spreadsheet import Choices
+from stainops.archive.cohort.table import read_tables
 from stainops.errors import SetupError
 from stainops.storage import Location
 
@@ -17,6 +19,11 @@ HEADER = ["slide", "centre", "patient", "label", "mpp"]
 ROWS = [("001.svs", "Zürich", "007", "1", 0.2527), ("b 2.svs", "Leeds, UK", "12", None, None)]
 CLEAN = 'slide,centre,patient,label,mpp\n001.svs,Zürich,007,1,0.2527\nb 2.svs,"Leeds, UK",12,,\n'
 SEMICOLONS = "slide;centre;patient;label;mpp\n001.svs;Zürich;007;1;0,2527\nb 2.svs;Leeds, UK;12;;\n"
+
+
+def read_table(location):
+    [table] = read_tables([location.url], Choices(), KeyFinder({}, {}))
+    return table
 
 
 def workbook(*rows, edit=lambda book: None):
@@ -99,7 +106,7 @@ def test_every_form_gives_the_clean_result(read, form):
 
 
 FAULTS = {
-    "no line names the columns": "001.svs,Zürich\n",
+    "no column is clearly the slide or the patient, among '001.svs'": "001.svs,Zürich\n",
     "line 2 is not UTF-8.*Windows-1252.*CSV UTF-8": CLEAN.encode("cp1252"),
     "line 1 is not UTF-8.*UTF-16": CLEAN.encode("utf-16"),
     "line 2: '2527' is beyond the last column": CLEAN.replace("0.2527", "0,2527"),
@@ -114,7 +121,9 @@ FAULTS = {
     "line 2: the slide .* has become a rounded number": workbook(HEADER, [12345678901234567890]),
     "line 3: the patient .* has become a date": workbook([], HEADER, ["a", "b", datetime.date(2024, 3, 1)]),
     "'Label' and 'label .old.' could each be the label": "slide,Label,label (old)\n",
-    "the sheets 'old' and 'Sheet' each hold a table": workbook(HEADER, *ROWS, edit=second_table),
+    "the sheets 'old', 'Sheet' each hold a table; choose with --sheet": workbook(
+        HEADER, *ROWS, edit=second_table
+    ),
     "reaches to cell XFD1048576": workbook(HEADER, edit=lambda book: book.active.cell(1048576, 16384, "x")),
     "cannot be opened": workbook(HEADER, *ROWS)[:900],
     "damaged Parquet": parquet(slide=["a"], centre=["b"])[:-20],
