@@ -12,6 +12,7 @@ import numpy as np
 
 from stainops.errors import StorageError
 from stainops.pipeline.erasure import erase_withdrawn
+from stainops.slides.verdict import SCALE, describe_amount
 from stainops.stains.density import Floats
 from stainops.store.index import Index
 from stainops.store.tables import CentreRow, SlideRow, by_centre
@@ -118,6 +119,7 @@ def summarize(index: Index, ended: Sequence[str], unchanged: int) -> Summary:
             log.warning("%s is held out of training: %s", row.slide_id, row.held)
         elif row.same_glass_as not in (None, row.slide_id):
             log.warning("%s is a rescan of %s; they share a split", row.slide_id, row.same_glass_as)
+    _warn_of_scales(usable, set(ended))
     for cells in summary.nmi_table():
         log.info("NMI of %s, %s slides: mean %s, SD %s, CV %s before; mean %s, SD %s, CV %s after", *cells)
     for drift in summary.drifts:
@@ -168,6 +170,21 @@ def find_drift(rows: Iterable[SlideRow], new_ids: Collection[str]) -> list[Drift
             if shift > limit:
                 drifts.append(Drift(centre, measure, shift, limit, len(new), len(earlier)))
     return drifts
+
+
+def _warn_of_scales(rows: Iterable[SlideRow], new_ids: Collection[str]) -> None:
+    """Warn of each new slide whose scale is in doubt, and in one line of the earlier ones nobody has kept."""
+    advice = "give the true mpp in --table"
+    earlier = []
+    for row in (row for row in rows if SCALE in row.flags):
+        if row.slide_id in new_ids:
+            amount = describe_amount(SCALE, row.amounts[SCALE])
+            log.warning("The scale of %s may be wrong: %s; %s", row.slide_id, amount, advice)
+        elif not row.decision:
+            earlier.append(row.slide_id)
+    if earlier:
+        others = f" and {len(earlier) - 1} more" if earlier[1:] else ""
+        log.warning("The scale of %s%s may be wrong; %s, or keep in review", earlier[0], others, advice)
 
 
 def _prediction_limit(history: Floats, count: int) -> float:

@@ -39,6 +39,9 @@ _MIN_SHARPNESS = 0.3
 _LOW_RESOLUTION_MPP = 4.0  # Above this, no pixel is all nucleus, and the stains cannot be told apart well.
 FOCUS_MPP = 0.25  # Below this, even a sharp scan is smooth from pixel to pixel.
 
+SCALE = "scale"
+"""The flag that `store.memory.scale_flags` derives, and that no record holds."""
+
 # The report shows these to pathologists.
 FLAG_MEANINGS = {
     "artefacts": "There is much blood, pigment or dirt. It was kept out of the fit.",
@@ -53,6 +56,7 @@ FLAG_MEANINGS = {
     "overruled": "The slide would have been rejected, and was accepted on request.",
     "pen": "There is pen. It was kept out of the fit and the tiles, and is still in the images.",
     "poor fit": "Two stains do not explain the slide's colours well.",
+    SCALE: "The nuclei are too large or too small for the stated scale. Give the true mpp in the table.",
     "unusual colour": "The colour is unusual for H&E.",
 }
 _AMOUNT_TEMPLATES = {
@@ -65,6 +69,7 @@ _AMOUNT_TEMPLATES = {
     "one stain": "the hues span {:.2f}, where two stains span about 0.4",
     "pen": "ink covers {:.1%} as much as the section",
     "poor fit": "the two stains leave {:.0%} of the density unexplained",
+    SCALE: "a nucleus would be {:.1f} µm wide, where 4 to 7 is usual",
     "unusual colour": "{:.0%} of the tissue has a colour that H&E seldom has",
 }
 _BLANK = "blank: no stained tissue was found"

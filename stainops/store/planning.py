@@ -8,6 +8,7 @@ from stainops.formats.slide import Slide
 from stainops.slides.annotations import Outlines
 from stainops.slides.fingerprint import fingerprint
 from stainops.slides.fitting import Assessment, assess, before_and_after
+from stainops.slides.scale import nucleus_width
 from stainops.slides.survey import Survey
 from stainops.stains.density import Mask
 from stainops.store.dataset import Manifest
@@ -36,11 +37,13 @@ def plan_slide(
     assessment = assess(slide, recipe, manifest.prior, accept=accept, known_he=known_he, outlines=outlines)
     colour_map, survey = manifest.colour_map(assessment.profile), assessment.survey
     before, after = before_and_after(assessment.crops.native, colour_map)
+    nucleus = nucleus_width(assessment.crops.native, slide.mpp)
     record = record.replace(
         status="done",
         flags=[*assessment.flags, *colour_map.flags],
         amounts=assessment.amounts,
         stain_evidence=assessment.stain_evidence,
+        nucleus_width=nucleus and nucleus / downsample,
         glass=None if slide.patch_size else fingerprint(survey),  # Patches have no overview to match.
         outputs=recipe.outputs,
         format=slide.format,

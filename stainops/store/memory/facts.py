@@ -18,6 +18,7 @@ from stainops.archive.cohort.table import OTHER_COLUMN_PREFIX, Cells
 from stainops.slides.fingerprint import find_rescans
 from stainops.slides.stain_check import stain_doubts
 from stainops.store.memory.forgotten import Forgotten
+from stainops.store.memory.scale_flags import with_scale_flags
 from stainops.store.memory.statements import FORGOTTEN_PATIENT, Statements, filled
 from stainops.store.records import OVERRULED
 from stainops.store.tables import SlideRow
@@ -31,13 +32,13 @@ _CONTRADICTED = "its file was replaced by one that failed, and that a table desc
 
 
 def derive(rows: Sequence[SlideRow], statements: Statements, forgotten: Forgotten) -> list[SlideRow]:
-    """Return the rows in the same order, with their links, facts and holds computed afresh.
+    """Return the rows in the same order, with their links, facts, holds and scale flags computed afresh.
 
     `rows` may hold a slide ID twice: for an output, and for a failure to replace that output.
     """
     unlinked = [row.replace(duplicate_of=None, same_glass_as=None, held=None) for row in rows]
     linked = _with_links(with_facts(unlinked, statements, forgotten))
-    return _with_holds(with_facts(linked, statements, forgotten))
+    return with_scale_flags(_with_holds(with_facts(linked, statements, forgotten)))
 
 
 def with_facts(
