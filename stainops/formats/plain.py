@@ -15,7 +15,7 @@ from stainops.formats.codecs import ColourSpace, Samples, bits_in_use
 from stainops.formats.header_file import HeaderFile
 from stainops.formats.limits import mpp_from_density
 from stainops.formats.recognition import JPEG, PNG
-from stainops.formats.slide import Box, Level
+from stainops.formats.slide import Level
 from stainops.formats.tiles import TiledSlide, TileGrid
 
 _PNG_COLOUR, _PNG_ALPHA = 2, 4  # These are bit flags in the colour type.
@@ -93,10 +93,7 @@ def _single_tile_slide(
 
     offsets, sizes = np.zeros((1, 1, 1), np.int64), np.full((1, 1, 1), file.size)
     grid = TileGrid(file.entry, width, height, width, height, offsets, sizes, decode_upright, ColourSpace())
-    slide = TiledSlide(format, [(Level(width, height, 1.0), [grid])], header.mpp, header.has_icc)
-    # Only decoding shows that the file is complete. The pixels stay cached for the next read.
-    slide.read(0, Box(0, 0, 1, 1))
-    return slide
+    return TiledSlide(format, [(Level(width, height, 1.0), [grid])], header.mpp, header.has_icc)
 
 
 def _png_chunks(file: HeaderFile) -> dict[bytes, bytes]:

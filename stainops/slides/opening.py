@@ -7,7 +7,7 @@ from stainops.formats import faults
 from stainops.formats.header_file import HeaderFile
 from stainops.formats.library import LibrarySlide
 from stainops.formats.recognition import CZI, DICOM, JPEG, MIRAX, PNG, TIFF, VMS, VMU, FormatInfo, format_of
-from stainops.formats.slide import Slide
+from stainops.formats.slide import Box, Slide
 from stainops.formats.staging import StagedFiles, mirax_files, vms_files
 from stainops.storage import Entry
 
@@ -26,12 +26,13 @@ def recognise(entry: Entry) -> FormatInfo | None:
     return FormatInfo(format) if format else None
 
 
-def open_slide(files: Sequence[Entry], mpp: float | None = None) -> Slide:
+def open_slide(files: Sequence[Entry], mpp: float | None = None, *, header_only: bool = False) -> Slide:
     """Open a slide in any supported format.
 
     Args:
         files: The slide's source: a single file, a DICOM series, or a main file followed by its parts.
         mpp: The micrometres per pixel, usually from the cohort table, to use instead of the file's own.
+        header_only: Whether to leave a PNG or JPEG undecoded, so that damage shows only when it is read.
 
     Raises:
         UnreadableError: If the source is empty, damaged or in an unsupported format.
@@ -46,6 +47,9 @@ def open_slide(files: Sequence[Entry], mpp: float | None = None) -> Slide:
         raise UnreadableError("the file is in no image format that stainops knows; it may be damaged")
     with file.translate_errors():
         slide = _open_as(format, file, files)
+        if format in (PNG, JPEG) and not header_only:
+            # Only decoding shows that the file is complete. The pixels stay cached for the next read.
+            slide.read(0, Box(0, 0, 1, 1))
     slide.mpp = mpp or slide.mpp
     return slide
 
