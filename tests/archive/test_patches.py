@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stainops.archive.patches import list_patches, read_patch_table
+from stainops.archive.patches.source import list_patches
+from stainops.archive.patches.table import read_patch_table
 from stainops.errors import SetupError
 from stainops.formats.slide import Box, Mosaic, MosaicSlide
 from stainops.storage import Location

@@ -17,14 +17,9 @@ from stainops.archive.cohort.naming_rules import patient_in_path
 from stainops.archive.cohort.table import CohortTable, read_tables
 from stainops.archive.identity import Identity
 from stainops.archive.listing import list_slides
-from stainops.archive.patches import (
-    MAX_PATCH_SIDE,
-    MIN_SUSPECTED_PATCHES,
-    PatchSource,
-    list_patches,
-    read_patch_table,
-    refuse_unlisted_patches,
-)
+from stainops.archive.patches.folders import MAX_PATCH_SIDE, MIN_SUSPECTED_PATCHES, refuse_unlisted_patches
+from stainops.archive.patches.source import PatchSource, list_patches
+from stainops.archive.patches.table import read_patch_table
 from stainops.archive.sources import SlideSource
 from stainops.errors import SetupError
 from stainops.notices import notify
