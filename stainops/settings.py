@@ -123,6 +123,12 @@ class Settings(Computing, _FittingAndTarget):
         title="TABLE",
         description="Treat SOURCE as pre-cut patches, listed in this table with the columns patch and slide.",
     )
+    group_patches: str | None = Field(
+        None,
+        title="HOW",
+        description="Treat SOURCE as pre-cut patches with no table. HOW finds their slides: a regex with a "
+        "group named slide, folder if each folder is a slide, or random if nothing tells the slide.",
+    )
     small_slides: bool = Field(
         False, description="Treat images of 512 px or less as slides, not patches. Later runs do so too."
     )
@@ -137,17 +143,24 @@ class Settings(Computing, _FittingAndTarget):
     )
     moved_from: str | None = Field(None, description="The previous path or URL of SOURCE, if it moved.")
 
+    @property
+    def has_patches(self) -> bool:
+        """Whether SOURCE is to be read as pre-cut patches."""
+        return bool(self.patches or self.group_patches)
+
     @model_validator(mode="after")
     def _reject_conflicts_with_patches(self) -> Self:
+        patches = "--patches" if self.patches else "--group-patches"
         conflicts = {
+            "--group-patches": (self.patches and self.group_patches, "give one of the two"),
             "--mpp": (self.mpp, "`stainops tiles --size` resizes them"),
             "--outputs tiff": ("tiff" in (self.outputs or ()), "`stainops export` writes them as files"),
             "--region largest": (self.region == "largest", "they are always fitted jointly"),
             "--small-slides": (self.small_slides, "give one of the two"),
         }
         for option, (is_given, advice) in conflicts.items():
-            if self.patches and is_given:
-                raise ValueError(f"{option} does not go with --patches; {advice}")
+            if self.has_patches and is_given:
+                raise ValueError(f"{option} does not go with {patches}; {advice}")
         return self
 
     def recipe(self, earlier: Recipe | None = None) -> Recipe:

@@ -52,13 +52,14 @@ class Preflight(NamedTuple):
 
 
 def _with_remembered_options(dest: Location, settings: Settings) -> tuple[Settings, Manifest | None]:
-    """Return the settings with DEST's --patches if they give none, and the manifest that binds the run.
+    """Return the settings with DEST's way to find patches if they give none, and the binding manifest.
 
     The recipe and the statements hold the other options that are remembered.
     """
     manifest = binding_manifest(dest, settings)
-    if (model := manifest or _manifest_of_like(settings)) and model.patches and not settings.patches:
-        settings = Settings.checked(**settings.model_dump(exclude_unset=True) | {"patches": model.patches})
+    if (model := manifest or _manifest_of_like(settings)) and not settings.has_patches:
+        remembered = model.model_dump(include={"patches", "group_patches"}, exclude_none=True)
+        settings = Settings.checked(**settings.model_dump(exclude_unset=True) | remembered)
     return settings, manifest
 
 
@@ -93,12 +94,13 @@ def binding_manifest(dest: Location, settings: Settings, checked: Manifest | Non
 
 
 def with_run_options(manifest: Manifest, settings: Settings) -> Manifest:
-    """Return the manifest with the options that a run may change: its outputs, --small-slides, --patches."""
+    """Return the manifest with the options that a run may change: its outputs, and how SOURCE is read."""
     outputs = settings.recipe(manifest.settings).outputs
     return manifest.replace(
         settings=manifest.settings.replace(outputs=outputs),
         small_slides=manifest.small_slides or settings.small_slides,
         patches=settings.patches and Location.parse(settings.patches).url,
+        group_patches=settings.group_patches,
     )
 
 
@@ -109,6 +111,7 @@ def options_in_force(manifest: Manifest, backlog: Backlog) -> str:
         "reference": recipe.reference or BUILT_IN,
         "outputs": ",".join(recipe.outputs) or "none",
         "patches": manifest.patches,
+        "group_patches": manifest.group_patches,
         "small_slides": manifest.small_slides,
         "centre_from": backlog.centre_rule,
         "keep_columns": ",".join(glob for glob in statements.keep_columns if "," not in glob) or "none",

@@ -48,6 +48,8 @@ class Manifest(Frozen):
     """Whether a run was given --small-slides, so that small images count as slides and not patches."""
     patches: str | None = None
     """The URL of the table that was last given as --patches."""
+    group_patches: str | None = None
+    """The rule that was last given as --group-patches. Either of the two options replaces the other."""
 
     @classmethod
     def read(cls, root: Location) -> Self | None:

@@ -4,10 +4,10 @@
 `folders` has made, into the values of each patch and those of each slide.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -37,15 +37,22 @@ _SLIDE_FACTS = tuple(fact for fact in FACTS if fact != "label")
 _WILDS_COLUMNS = {"node", "x_coord", "y_coord", "tumor"}
 _WILDS_MPP = 1.0  # Camelyon17-WILDS is cut at 10x.
 _BATCH_LINES = 1 << 13
-_SPLIT_ADVICE = (
-    "a patient must be in only one split, or the test set would not hold new patients. "
-    "Correct the column, or rename it to keep it as an ordinary column"
-)
+_SPLIT_RULE = "a patient must be in only one split, or the test set would not hold new patients"
+
+
+class Origin(NamedTuple):
+    """The words with which messages refer to a table of patches. The defaults are those for a file."""
+
+    name: str = "the table of patches"
+    cite: Callable[[int], str] = "line {}".format
+    """A function that names the line with a given number."""
+    conflict_advice: str = "correct one or, if they are two slides, name them differently"
+    split_advice: str = "Correct the column, or rename it to keep it as an ordinary column"
 
 
 @dataclass(frozen=True)
 class PatchTable:
-    """The table that `--patches` names, split into values for each patch and for each slide."""
+    """A table of patches, split into values for each patch and for each slide."""
 
     patches: pa.Table
     """A row for each patch, with its `line`, `slide`, `patch`, `label` and other columns."""
@@ -56,10 +63,7 @@ class PatchTable:
 
 
 def read_patch_table(location: Location, source: Location) -> PatchTable:
-    """Read a table of patches whose paths start from `source`, or raise `SetupError`.
-
-    Lines are read in batches and kept as Arrow columns, because there may be millions.
-    """
+    """Read a table of patches whose paths start from `source`, or raise `SetupError`."""
     with open_spreadsheet(location, "table of patches", _HEADINGS, keys=("patch", "slide")) as sheet:
         if is_wilds := "patch" not in sheet.known and _WILDS_COLUMNS.issubset(sheet.others):
             sheet = _from_wilds(sheet)
@@ -68,34 +72,52 @@ def read_patch_table(location: Location, source: Location) -> PatchTable:
                 f"it has no {lacking[0]} column; it needs patch, each file's path under SOURCE, "
                 "and slide, the name of the slide that the patch was cut from"
             )
-        slides, batches = _SlideRows(), []
-        rows = ((_parse_path(line, source), slides.add(_parse_row(line, sheet))) for line in sheet.lines)
-        headings = [*sheet.others, *filter(None, [sheet.known.get("split")])]
-        while batch := list(islice(rows, _BATCH_LINES)):
-            batches.append(_to_arrow(batch, headings))
-        if not batches:
-            raise SetupError("it has no rows beneath its header")
-        patches = pa.concat_tables(batches)
-        empty = [
-            OTHER_COLUMN_PREFIX + name
-            for name in headings
-            if patches[OTHER_COLUMN_PREFIX + name].null_count == len(patches)
-        ]
         public = ("node", "x_coord", "y_coord", "wilds_slide", "wilds_split") if is_wilds else ()
-        return PatchTable(patches.drop_columns(empty), slides.table(sheet), public)
+        return replace(parse_patches(sheet, source, Origin()), public_columns=public)
+
+
+def parse_patches(sheet: Spreadsheet, source: Location, origin: Origin) -> PatchTable:
+    """Parse a sheet that has the columns patch and slide, or raise `SetupError`.
+
+    Lines are read in batches and kept as Arrow columns, because there may be millions.
+    """
+    slides, batches = _SlideRows(origin), []
+    rows = ((_parse_path(line, source), slides.add(_parse_row(line, sheet))) for line in sheet.lines)
+    headings = [*sheet.others, *filter(None, [sheet.known.get("split")])]
+    while batch := list(islice(rows, _BATCH_LINES)):
+        batches.append(_to_arrow(batch, headings))
+    if not batches:
+        raise SetupError("it has no rows beneath its header")
+    patches = pa.concat_tables(batches)
+    empty = [
+        OTHER_COLUMN_PREFIX + name
+        for name in headings
+        if patches[OTHER_COLUMN_PREFIX + name].null_count == len(patches)
+    ]
+    return PatchTable(patches.drop_columns(empty), slides.table(sheet))
+
+
+def sheet_of(known: Iterable[str], others: Iterable[str], lines: Iterator[Line]) -> Spreadsheet:
+    """Return a sheet of lines that stainops has made, in which each known column has its standard name."""
+    return Spreadsheet({column: column for column in known}, tuple(others), lines, ())
 
 
 class _SlideRows:
     """A collector that merges the rows of each slide's patches into one cohort row."""
 
-    def __init__(self) -> None:
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
         self._rows: dict[str | None, CohortRow] = {}
         self._varying: set[str] = set()
 
     def add(self, row: CohortRow) -> CohortRow:
         """Merge a patch's row into its slide's, and return the patch's row unchanged."""
         first = self._rows.setdefault(row.slide, row)
-        facts = {fact: _consistent_value(fact, first, row) for fact in _SLIDE_FACTS if getattr(row, fact)}
+        facts = {
+            fact: _consistent_value(fact, first, row, self._origin)
+            for fact in _SLIDE_FACTS
+            if getattr(row, fact)
+        }
         label = first.label if first.label == row.label else None
         columns = dict(item for item in first.columns.items() if item in row.columns.items())
         self._varying |= (first.columns.keys() | row.columns.keys()) - columns.keys()
@@ -106,8 +128,8 @@ class _SlideRows:
 
     def table(self, sheet: Spreadsheet) -> CohortTable:
         """Return the merged rows as a cohort table, after checking their splits."""
-        rows, name = tuple(self._rows.values()), "the table of patches"
-        _require_one_split_per_patient(rows)
+        rows, name = tuple(self._rows.values()), self._origin.name
+        _require_one_split_per_patient(rows, self._origin)
         for title in sheet.unread_sheets:
             notify(f"the sheet {title!r} of {name} is not read")
         has_splits = sheet.known.get("split") not in self._varying.union(*(row.columns for row in rows))
@@ -126,24 +148,24 @@ class _SlideRows:
         )
 
 
-def _require_one_split_per_patient(slides: Iterable[CohortRow]) -> None:
+def _require_one_split_per_patient(slides: Iterable[CohortRow], origin: Origin) -> None:
     firsts: dict[str, CohortRow] = {}
     for row in slides:
         if row.patient and row.split and (first := firsts.setdefault(row.patient, row)).split != row.split:
             raise SetupError(
-                f"lines {first.line} and {row.line} put the patient {row.patient!r} in {first.split} "
-                f"and in {row.split}; {_SPLIT_ADVICE}"
+                f"{origin.cite(first.line)} and {origin.cite(row.line)} put the patient {row.patient!r} in "
+                f"{first.split} and in {row.split}; {_SPLIT_RULE}. {origin.split_advice}"
             )
 
 
-def _consistent_value(fact: str, first: CohortRow, row: CohortRow) -> Any:
+def _consistent_value(fact: str, first: CohortRow, row: CohortRow, origin: Origin) -> Any:
     """Return a row's value of a slide-level column, or raise if an earlier row gave another."""
     earlier, value = getattr(first, fact), getattr(row, fact)
     if earlier not in (None, value):
-        advice = "correct one or, if they are two slides, name them differently"
+        advice = f"{_SPLIT_RULE}. {origin.split_advice}" if fact == "split" else origin.conflict_advice
         raise SetupError(
-            f"line {row.line} gives the slide {row.slide!r} the {fact} {value!r}, and an earlier line "
-            f"{earlier!r}; {_SPLIT_ADVICE if fact == 'split' else advice}"
+            f"{origin.cite(row.line)} gives the slide {row.slide!r} the {fact} {value!r}, and an earlier "
+            f"patch gives it {earlier!r}; {advice}"
         )
     return value
 
@@ -198,4 +220,4 @@ def _from_wilds(sheet: Spreadsheet) -> Spreadsheet:
             yield Line(number, {"mpp": _WILDS_MPP} | known | derived, others)
 
     others = (*(name for name in sheet.others if name != "tumor"), "wilds_slide", "wilds_split")
-    return Spreadsheet({"patch": "patch", "slide": "slide"}, others, translate_lines(), sheet.unread_sheets)
+    return sheet_of(("patch", "slide"), others, translate_lines())

@@ -17,7 +17,12 @@ from stainops.archive.cohort.naming_rules import patient_in_path
 from stainops.archive.cohort.table import CohortTable, read_tables
 from stainops.archive.identity import Identity
 from stainops.archive.listing import list_slides
-from stainops.archive.patches.folders import MAX_PATCH_SIDE, MIN_SUSPECTED_PATCHES, refuse_unlisted_patches
+from stainops.archive.patches.folders import (
+    MAX_PATCH_SIDE,
+    MIN_SUSPECTED_PATCHES,
+    group_patches,
+    refuse_unlisted_patches,
+)
 from stainops.archive.patches.source import PatchSource, list_patches
 from stainops.archive.patches.table import read_patch_table
 from stainops.archive.sources import SlideSource
@@ -49,19 +54,21 @@ class Archive:
     tables: list[CohortTable]
     format_cache: bytes | None
     """The formats that were recognised from files' contents, as JSON, or None if DEST's copy is current."""
-    patches: str | None = None
-    """The URL of the table of patches, if SOURCE holds patches."""
     public_columns: tuple[str, ...] = ()
-    """The columns of that table that are copied whatever --keep-columns says."""
+    """The columns of the table of patches that are copied whatever --keep-columns says."""
 
 
 def list_archive(source: Location, dest: Location, settings: Settings) -> Archive:
     """List the slides and read the cohort tables, without writing anything."""
     tables = read_tables(settings.table)
-    if settings.patches:
-        table = read_patch_table(file := Location.parse(settings.patches), source)
+    if settings.has_patches:
+        table = (
+            group_patches(settings.group_patches, source)
+            if settings.group_patches
+            else read_patch_table(Location.parse(settings.patches or ""), source)
+        )
         slides = list_patches(source, table.patches)
-        return Archive(source, slides, [table.slides, *tables], None, file.url, table.public_columns)
+        return Archive(source, slides, [table.slides, *tables], None, table.public_columns)
     saved = {}
     with suppress(ValueError):  # A damaged cache only costs time.
         saved = json.loads(Ledger(dest).recognised.read_if_present() or b"{}")
@@ -292,10 +299,13 @@ def _require_same_kind(archive: Archive, index: Index, settings: Settings, like:
     `like` are the slides that the dataset awaits from --like.
     """
     dataset, done = index.dataset, [row for row in index.rows.values() if row.has_output]
-    if any(bool(row.patch_facts) != bool(archive.patches) for row in (*done, *like) if row.status == "done"):
-        kind, remedy = ("whole slides", "leave out") if archive.patches else ("patches", "give")
-        raise SetupError(f"{dataset.root} is a dataset of {kind}; {remedy} --patches, or use a new DEST")
+    if any(bool(row.patch_facts) != settings.has_patches for row in (*done, *like) if row.status == "done"):
+        kind, remedy = ("whole slides", "leave out") if settings.has_patches else ("patches", "give")
+        option = "--group-patches" if settings.group_patches else "--patches"
+        raise SetupError(f"{dataset.root} is a dataset of {kind}; {remedy} {option}, or use a new DEST")
     small = [row for row in done if max(row.width or 0, row.height or 0) <= MAX_PATCH_SIDE]
     has_small_slides = len(small) >= MIN_SUSPECTED_PATCHES or upgrades.implies_small_slides(small, len(done))
-    if not (archive.patches or settings.small_slides or dataset.manifest.small_slides or has_small_slides):
+    if not (
+        settings.has_patches or settings.small_slides or dataset.manifest.small_slides or has_small_slides
+    ):
         refuse_unlisted_patches([slide for slide in archive.slides if slide.id not in index.rows])
