@@ -80,7 +80,9 @@ class Preprocessor(Frozen):
         if dataset.manifest.prior:
             recipe = recipe.replace(prior="given.json")
         return cls(
-            dataset=dataset.manifest.replace(settings=recipe, reference_origin="the dataset", patches=None),
+            dataset=dataset.manifest.replace(
+                settings=recipe, reference_origin="the dataset", patches=None, group_patches=None
+            ),
             tiling=Tiling.part_of(index.provenance.options),
         )
 
