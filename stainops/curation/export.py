@@ -27,7 +27,7 @@ from stainops.store.images.tiff import TiffWriter
 from stainops.store.images.writer import encode_chunks, write_files
 from stainops.store.index import Index
 from stainops.store.layout import CHUNK, Block, Cell, PixelFormat, Planes
-from stainops.tiles.patches import read_patch_bands, read_patch_facts
+from stainops.tiles.patches import read_bands, read_patch_bands, read_patch_facts
 
 _RGB = PixelFormat.of("normalized", 3)
 _CHUNK_ROWS_PER_READ = 4
@@ -168,20 +168,36 @@ def _read_chunks(slide: SlidePixels, cells: Sequence[Cell]) -> Iterator[tuple[Ce
 def _export_patches(slide: SlidePixels, dataset: Dataset, folder: Location, quality: int) -> None:
     """Write a file for each patch. An identical file counts as done, and any other is an error."""
 
-    def write(path: str, planes: Planes) -> None:
-        if not (file := folder / path).create(
-            _encode_patch(planes, PurePosixPath(path).suffix.lower(), quality)
-        ):
+    def write(path: str, image: Image.Image) -> None:
+        content = _encode_patch(image, PurePosixPath(path).suffix.lower(), quality)
+        if not (file := folder / path).create(content):
             raise SetupError(f"{file} exists, and an export replaces nothing; give another folder")
 
-    paths = iter(read_patch_facts(dataset, slide.record)["patch"].to_pylist())
+    paths, mosaic = iter(read_patch_facts(dataset, slide.record)["patch"].to_pylist()), slide.record.mosaic
+    if mosaic and mosaic.sizes:
+        for number, path in enumerate(paths):
+            write(path, _read_region(slide, mosaic.box(number)))
+        return
     for band in read_patch_bands(slide):
-        concurrently(lambda pair: write(*pair), zip(itertools.islice(paths, len(band)), band, strict=True))
+        patches = zip(itertools.islice(paths, len(band)), map(_as_image, band), strict=True)
+        concurrently(lambda pair: write(*pair), patches)
 
 
-def _encode_patch(planes: Planes, suffix: str, quality: int) -> bytes:
-    """Encode (3, height, width) uint8 pixels as JPEG or TIFF if the suffix says so, and else as PNG."""
-    image = Image.fromarray(np.moveaxis(planes, 0, -1))
+def _read_region(slide: SlidePixels, box: Box) -> Image.Image:
+    """Return a normalised region. It is read in bands, so that only one copy of it is in memory."""
+    image, top = Image.new("RGB", (box.width, box.height)), 0
+    for band in map(_as_image, read_bands(slide, box)):
+        image.paste(band, (0, top))
+        top += band.height
+    return image
+
+
+def _as_image(planes: Planes) -> Image.Image:
+    return Image.fromarray(np.moveaxis(planes, 0, -1))
+
+
+def _encode_patch(image: Image.Image, suffix: str, quality: int) -> bytes:
+    """Encode an image as JPEG or TIFF if the suffix says so, and else as PNG."""
     if suffix in (".jpg", ".jpeg"):
         return encode_image(image, "JPEG", quality=quality, subsampling=0)
     if suffix in (".tif", ".tiff"):

@@ -8,12 +8,12 @@ import io
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from stainops.stains.density import RGB
+from stainops.stains.density import RGB, Mask
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -22,6 +22,7 @@ ICC_TREATMENT = "embedded, not applied"
 """What a slide's `icc` attribute says if its file has an ICC colour profile."""
 
 _MAX_MOSAIC_WIDTH = 4096  # This is the width of a block, so that a task reads whole rows of patches.
+_REGION_STEP = 256  # Regions start on the grid of stored chunks, so that no chunk holds parts of two.
 
 
 class Box(NamedTuple):
@@ -57,6 +58,8 @@ class Slide(ABC):
     patch_size: tuple[int, int] | None = None
     """The width and height in pixels of one patch, if the slide is a mosaic of patches."""
     patch_count: int | None = None
+    patch_sizes: tuple[tuple[int, int], ...] | None = None
+    """The width and height of each patch, if they are regions. `patch_size` is then the room for each."""
     icc: str | None = None
     """A note for the slide's record on how its ICC profile was treated, or None if it has no profile."""
 
@@ -106,19 +109,32 @@ class ArraySlide(Slide):
 
 @dataclass(frozen=True)
 class Mosaic:
-    """A layout of equally sized patches in rows, with no gaps. The rest of the last row is white."""
+    """A layout of patches in a regular grid, each at the top left corner of its cell. The rest is white.
+
+    Patches of one size fill their cells. Regions have `sizes` of their own, and the cells fit the largest.
+    """
 
     count: int
     width: int
-    """The width in pixels of one patch."""
+    """The width in pixels of one cell."""
     height: int
-    """The height in pixels of one patch."""
+    """The height in pixels of one cell."""
     columns: int
+    sizes: tuple[tuple[int, int], ...] | None = None
+    """The (width, height) in pixels of each patch, if they are regions."""
 
     @classmethod
     def of(cls, count: int, width: int, height: int) -> Self:
         """Return a roughly square layout for `count` patches of the given size."""
         return cls(count, width, height, max(min(math.ceil(math.sqrt(count)), _MAX_MOSAIC_WIDTH // width), 1))
+
+    @classmethod
+    def of_regions(cls, sizes: Sequence[tuple[int, int]]) -> Self:
+        """Return a layout for regions, given the (width, height) of each."""
+        width, height = (
+            math.ceil(max(sides) / _REGION_STEP) * _REGION_STEP for sides in zip(*sizes, strict=True)
+        )
+        return replace(cls.of(len(sizes), width, height), sizes=tuple(sizes))
 
     @property
     def rows(self) -> int:
@@ -126,13 +142,28 @@ class Mosaic:
 
     def box(self, number: int) -> Box:
         row, column = divmod(number, self.columns)
-        return Box(column * self.width, row * self.height, self.width, self.height)
+        size = self.sizes[number] if self.sizes else (self.width, self.height)
+        return Box(column * self.width, row * self.height, *size)
 
     def patches_under(self, box: Box) -> list[int]:
         """Return the numbers of the patches that a box touches."""
         rows = cells_under(box.y, box.height, self.height, self.rows * self.height)
         columns = cells_under(box.x, box.width, self.width, self.columns * self.width)
-        return [n for row in rows for column in columns if (n := row * self.columns + column) < self.count]
+        cells = [n for row in rows for column in columns if (n := row * self.columns + column) < self.count]
+        return [n for n in cells if min(_overlap(self.box(n), box)[2:]) > 0] if self.sizes else cells
+
+    def stored_chunks(self, side: int) -> Mask:
+        """Return a (rows, columns) mask of the squares of `side` pixels to store: all but the gaps between regions."""
+        width, height = self.columns * self.width, self.rows * self.height
+        stored = np.full((math.ceil(height / side), math.ceil(width / side)), not self.sizes)
+        for box in map(self.box, range(self.count)) if self.sizes else ():
+            rows = cells_under(box.y, box.height, side, height)
+            stored[np.ix_(rows, cells_under(box.x, box.width, side, width))] = True
+        return stored
+
+
+PatchPart = tuple[int, Box]
+"""The number of a patch, and a box of the mosaic that lies within that patch."""
 
 
 class MosaicSlide(Slide):
@@ -142,27 +173,44 @@ class MosaicSlide(Slide):
     patch_size: tuple[int, int]
     patch_count: int
 
-    def __init__(self, mosaic: Mosaic, read: Callable[[list[int]], Sequence[RGB]], mpp: float | None) -> None:
-        """Create the slide. `read` takes a list of patch numbers and returns the pixels of those patches."""
+    def __init__(
+        self, mosaic: Mosaic, read: Callable[[list[PatchPart]], Sequence[RGB]], mpp: float | None
+    ) -> None:
+        """Create the slide. `read` takes a list of parts of patches, and returns the pixels of each."""
         self.levels = (Level(mosaic.columns * mosaic.width, mosaic.rows * mosaic.height, 1.0),)
         self.mpp = mpp
         self.patch_size, self.patch_count = (mosaic.width, mosaic.height), mosaic.count
-        self.read_patches = read
-        self._mosaic = mosaic
+        self.patch_sizes = mosaic.sizes
+        self.mosaic, self.read_parts = mosaic, read
 
     def read_boxes(self, level: int, boxes: Sequence[Box]) -> Iterator[RGB]:
-        numbers_by_box = [self._mosaic.patches_under(box) for box in boxes]
+        numbers_by_box = [self.mosaic.patches_under(box) for box in boxes]
         last_box = {number: step for step, numbers in enumerate(numbers_by_box) for number in numbers}
+        # A region may be far larger than the boxes, so only the part of it within their bounds is kept.
+        bounds = _bounds(boxes)
+        places = {number: _overlap(self.mosaic.box(number), bounds) for number in last_box}
         cache: dict[int, RGB] = {}
         for step, (box, numbers) in enumerate(zip(boxes, numbers_by_box, strict=True)):
             missing = [number for number in numbers if number not in cache]
-            cache |= zip(missing, self.read_patches(missing), strict=True)
+            cache |= zip(missing, self.read_parts([(n, places[n]) for n in missing]), strict=True)
             pixels = white_canvas(box)
             for number in numbers:
-                place = self._mosaic.box(number)
-                paste(cache[number], place.x - box.x, place.y - box.y, pixels)
+                paste(cache[number], places[number].x - box.x, places[number].y - box.y, pixels)
             cache = {number: patch for number, patch in cache.items() if last_box[number] > step}
             yield pixels
+
+
+def _bounds(boxes: Sequence[Box]) -> Box:
+    """Return the smallest box that holds all of these."""
+    x, y = min((box.x for box in boxes), default=0), min((box.y for box in boxes), default=0)
+    right = max((box.x + box.width for box in boxes), default=0)
+    return Box(x, y, right - x, max((box.y + box.height for box in boxes), default=0) - y)
+
+
+def _overlap(a: Box, b: Box) -> Box:
+    """Return the box that two boxes share. If there is none, its width or height is not positive."""
+    x, y = max(a.x, b.x), max(a.y, b.y)
+    return Box(x, y, min(a.x + a.width, b.x + b.width) - x, min(a.y + a.height, b.y + b.height) - y)
 
 
 def white_canvas(box: Box) -> RGB:

@@ -6,6 +6,7 @@ the slide is. A slide that was cut into patches beforehand is first joined into 
 
 import math
 import zlib
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_low
@@ -15,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from stainops.formats.slide import ArraySlide, Box, MosaicSlide, Slide
+from stainops.formats.slide import ArraySlide, Box, Mosaic, MosaicSlide, PatchPart, Slide
 from stainops.slides.masks.artefacts import find_artefacts
 from stainops.slides.masks.morphology import block_mean, dilate
 from stainops.slides.masks.tissue import tissue_mask
@@ -103,12 +104,17 @@ def join_patches(patches: Sequence[RGB], mpp: float | None, seed: int) -> Slide:
 def slide_to_fit(slide: Slide, seed: int) -> Slide:
     """Return the slide itself or, if it is made of patches, a random subset of them joined into one image.
 
-    Only a subset is used because each patch is a separate file to read.
+    Only a subset is used because each patch is a separate file to read. Regions give pieces instead.
     """
     if not isinstance(slide, MosaicSlide):
         return slide
-    drawn = np.random.default_rng(seed).permutation(slide.patch_count)[: _patch_budget(*slide.patch_size)]
-    return join_patches(slide.read_patches(drawn.tolist()), slide.mpp, seed)
+    mosaic, rng = slide.mosaic, np.random.default_rng(seed)
+    if mosaic.sizes:
+        parts = _pieces_of_regions(mosaic, rng)
+    else:
+        drawn = rng.permutation(mosaic.count)[: _patch_budget(mosaic.width, mosaic.height)]
+        parts = [(number, mosaic.box(number)) for number in drawn.tolist()]
+    return join_patches(slide.read_parts(parts), slide.mpp, seed)
 
 
 def reduction_factor(slide: Slide) -> int:
@@ -124,6 +130,21 @@ def largest_region(survey: Survey) -> Mask:
     regions, _ = ndimage.label(survey.tissue | survey.artefacts, np.ones((3, 3)))
     sizes = np.bincount(regions[survey.tissue], minlength=1)
     return survey.tissue & (regions == sizes.argmax())
+
+
+def _pieces_of_regions(mosaic: Mosaic, rng: np.random.Generator) -> list[PatchPart]:
+    """Draw pieces of a crop's size evenly from the area of all regions, and list them region by region."""
+    regions = [mosaic.box(number) for number in range(mosaic.count)]
+    grids = [(max(box.height // _CROP_SIDE, 1), max(box.width // _CROP_SIDE, 1)) for box in regions]
+    starts = np.cumsum([0, *map(math.prod, grids)]).tolist()
+    pieces = []
+    for drawn in sorted(rng.choice(starts[-1], min(starts[-1], MAX_CROPS), replace=False).tolist()):
+        number = bisect_right(starts, drawn) - 1
+        x, y, width, height = regions[number]
+        row, column = divmod(drawn - starts[number], grids[number][1])
+        size = min(width, _CROP_SIDE), min(height, _CROP_SIDE)
+        pieces.append((number, Box(x + column * _CROP_SIDE, y + row * _CROP_SIDE, *size)))
+    return pieces
 
 
 def _choose_boxes(slide: Slide, downsample: float, region: Mask, seed: int) -> list[Box]:

@@ -1,7 +1,5 @@
 """Fit a slide and make the plan for writing it. Nothing is stored here, so inference can use it too."""
 
-import numpy as np
-
 from stainops.errors import UnreadableError
 from stainops.formats.resampling import scaled_size, snap_to_level
 from stainops.formats.slide import Slide
@@ -11,7 +9,7 @@ from stainops.slides.fitting import Assessment, assess, before_and_after
 from stainops.slides.survey import Survey
 from stainops.stains.density import Mask
 from stainops.store.dataset import Manifest
-from stainops.store.layout import chunk_grid, chunks_touching
+from stainops.store.layout import CHUNK, chunks_touching
 from stainops.store.records import Plan, Record
 
 _MAX_UPSCALE = 8
@@ -46,6 +44,7 @@ def plan_slide(
         format=slide.format,
         patch_count=slide.patch_count,
         patch_size=slide.patch_size,
+        patch_sizes=slide.patch_sizes,
         icc=slide.icc,
         width=width,
         height=height,
@@ -62,10 +61,10 @@ def plan_slide(
 def chunks_to_write(record: Record, survey: Survey) -> Mask:
     """Return a (rows, columns) mask of the level-0 chunks that may hold anything but glass.
 
-    A slide of patches has all its chunks written, because its survey saw only a sample of the patches.
+    Patches are written whole, glass included, because their slide's survey saw only a sample of them.
     """
     if record.mosaic:
-        return np.ones(chunk_grid(record.width, record.height), bool)
+        return record.mosaic.stored_chunks(CHUNK)
     return chunks_touching(survey.content, survey.downsample / record.downsample, record.width, record.height)
 
 

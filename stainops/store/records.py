@@ -144,7 +144,7 @@ class Record(Result):
     origin: tuple[int, int] = (0, 0)
     """The (x, y) at which the scanned area begins, in level-0 source pixels. QuPath counts from there."""
     patch_sizes: tuple[tuple[int, int], ...] | None = None
-    """The (width, height) of each patch, if they differ. `patch_size` is then the room that each has."""
+    """The (width, height) of each patch, if they are regions. `patch_size` is then the room for each."""
     profile: StainProfile | None = None
     before: Appearance | None = None
     after: Appearance | None = None
@@ -160,7 +160,7 @@ class Record(Result):
         """The grid in which a finished slide's patches are stored, or None for a whole slide."""
         if not (self.patch_count and self.patch_size):
             return None
-        return Mosaic(self.patch_count, *self.patch_size, columns=self.width // self.patch_size[0])
+        return Mosaic(self.patch_count, *self.patch_size, self.width // self.patch_size[0], self.patch_sizes)
 
     @property
     def levels(self) -> int:

@@ -5,9 +5,11 @@ which opens the slide's patches as one image. Patches that are large, or of many
 """
 
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self, TypeVar
 
 import numpy as np
@@ -29,7 +31,7 @@ from stainops.errors import (
     UnreadableError,
     quote_first,
 )
-from stainops.formats.slide import Box, Mosaic, MosaicSlide, Slide
+from stainops.formats.slide import Mosaic, MosaicSlide, PatchPart, Slide
 from stainops.slides.opening import open_slide
 from stainops.stains.density import RGB
 from stainops.storage import Entry, Location
@@ -38,7 +40,9 @@ from stainops.storage.parquet import open_parquet, parquet_bytes
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MAX_FILE_BYTES = 64 << 20
+_MAX_PATCH_BYTES = 64 << 20  # A larger file is a region, so that no two such are in memory together.
+_MAX_FILE_BYTES = 320 << 20  # This allows for 10,000 x 10,000 pixels that are not compressed.
+_MAX_REGIONS = 2000
 
 _LISTING = pa.schema({"nfc": pa.string(), "patch": pa.string(), "bytes": pa.int64(), "version": pa.string()})
 
@@ -113,23 +117,49 @@ class PatchSource(SlideSource):
         )
 
     def open(self, mpp: float | None = None) -> Slide:
-        """Open the patches as one image. Unless `mosaic` is known, the first gives their size and scale."""
+        """Open the patches as one image. Unless `mosaic` is known, their headers give its layout and scale."""
         patches, mosaic = self._files(), self.mosaic
         if mosaic is None:
-            first, file_mpp = _read_patch(self._entry(patches, 0))
-            mosaic, mpp = Mosaic.of(len(patches), first.shape[1], first.shape[0]), mpp or file_mpp
+            first = _open_header(self._entry(patches, 0))
+            mosaic, mpp = self._lay_out(patches, (first.width, first.height)), mpp or first.mpp
 
-        def read(number: int) -> RGB:
-            rgb, _ = _read_patch(file := self._entry(patches, number))
-            if rgb.shape[:2] != (mosaic.height, mosaic.width):
+        def read(part: PatchPart) -> RGB:
+            number, box = part
+            file, place = self._entry(patches, number), mosaic.box(number)
+            image = _open_region(file) if mosaic.sizes else _open_patch(file)
+            if (image.width, image.height) != (place.width, place.height):
                 raise UnreadableError(
-                    f"its patches must be of one size, but {file.location} has {rgb.shape[1]} x "
-                    f"{rgb.shape[0]} pixels and {patches['patch'][0]} has {mosaic.width} x {mosaic.height}; "
-                    "remove the patches of other sizes from the table"
+                    f"{file.location} has {image.width} x {image.height} pixels, unlike its slide's patches of "
+                    f"{place.width} x {place.height}; remove the patches of other sizes"
                 )
-            return rgb
+            with _naming_errors(file):
+                return image.read(0, box._replace(x=box.x - place.x, y=box.y - place.y))
 
-        return MosaicSlide(mosaic, lambda numbers: self.root.each(read, numbers), mpp)
+        if mosaic.sizes:  # Regions are read in turn, because each may take hundreds of megabytes.
+            return MosaicSlide(mosaic, lambda parts: list(map(read, parts)), mpp)
+        return MosaicSlide(mosaic, lambda parts: self.root.each(read, parts), mpp)
+
+    def _lay_out(self, patches: pa.Table, first_size: tuple[int, int]) -> Mosaic:
+        """Return a layout of regions if the files are large or no size has a majority, and else of patches.
+
+        The smallest and the largest file are the likeliest to differ, so the others' headers are read only if
+        those do. Among patches, a file of another size fails the slide when it is read.
+        """
+        sizes, lengths = {0: first_size}, patches["bytes"].to_numpy()
+
+        def read_sizes(numbers: Iterable[int]) -> None:
+            unknown = sorted(set(numbers) - sizes.keys())
+            headers = self.root.each(_open_header, [self._entry(patches, number) for number in unknown])
+            sizes.update((n, (image.width, image.height)) for n, image in zip(unknown, headers, strict=True))
+
+        read_sizes([int(lengths.argmin()), int(lengths.argmax())])
+        is_large = lengths.max() > _MAX_PATCH_BYTES
+        if is_large or (len(set(sizes.values())) > 1 and len(patches) <= _MAX_REGIONS):
+            read_sizes(range(len(patches)))
+        commonest, count = Counter(sizes.values()).most_common(1)[0]
+        if is_large or (len(sizes) == len(patches) and 2 * count <= len(patches)):
+            return Mosaic.of_regions([sizes[number] for number in range(len(patches))])
+        return Mosaic.of(len(patches), *commonest)
 
     def _table(self) -> pa.Table:
         return open_parquet(self.file_list or b"").read(use_threads=False)
@@ -179,25 +209,42 @@ class _InMemoryFile(Location):
         return list(map(function, items))
 
 
-def _read_patch(file: Entry) -> tuple[RGB, float | None]:
-    """Return a patch's pixels, (height, width, 3) uint8, and its mpp, using a single request."""
-    location = file.location
-    if file.size > _MAX_FILE_BYTES:
-        raise UnreadableError(f"{location} is too large for a patch, at over {_MAX_FILE_BYTES >> 20} MiB")
+@contextmanager
+def _naming_errors(file: Entry) -> Iterator[None]:
+    """Turn any fault of a patch's file into an `UnreadableError` that names it."""
     try:
-        content = location.read()
+        yield
     except MissingError:
-        raise UnreadableError(f"the patch {location} is gone; run again") from None
+        raise UnreadableError(f"the patch {file.location} is gone; run again") from None
+    except (UnreadableError, RejectedError) as error:
+        raise UnreadableError(f"the patch {file.location}: {error}") from None
+
+
+def _open_header(file: Entry) -> Slide:
+    """Open a patch for its size and scale, without fetching its pixels."""
+    if file.size > _MAX_FILE_BYTES:
+        raise UnreadableError(
+            f"{file.location} is too large for a patch, at over {_MAX_FILE_BYTES >> 20} MiB; cut it into parts"
+        )
+    with _naming_errors(file):
+        return open_slide([file], header_only=True)
+
+
+def _open_patch(file: Entry) -> Slide:
+    """Fetch a patch's file in a single request, and open it in memory."""
+    location = file.location
+    with _naming_errors(file):
+        content = location.read()
     current = location.entry() if location.is_local else file
     if len(content) != file.size or not current or current.version != file.version:
         raise UnreadableError(f"the patch {location} has changed since it was listed; run again")
-    try:
-        image = open_slide(
-            [Entry(_InMemoryFile(location.protocol, location.path, content=content), file.size, "")]
-        )
-        return image.read(0, Box(0, 0, image.width, image.height)), image.mpp
-    except (UnreadableError, RejectedError) as error:
-        raise UnreadableError(f"the patch {location}: {error}") from None
+    in_memory = _InMemoryFile(location.protocol, location.path, content=content)
+    with _naming_errors(file):
+        return open_slide([Entry(in_memory, file.size, "")], header_only=True)
+
+
+_open_region = lru_cache(maxsize=1)(_open_patch)
+"""`_open_patch` for regions, which are read in many parts. Each process keeps the last one open."""
 
 
 def _require_unique_patches(patches: pa.Table) -> None:
