@@ -138,7 +138,8 @@ class OneShardWriter(PartsWriter, ZarrWriter):
         self.update_metadata()
 
     def written_chunks(self) -> dict[int, Mask]:
-        return {0: np.ones_like(self.layout.kept)}
+        assert self.record.mosaic
+        return {0: self.record.mosaic.stored_chunks(CHUNK)}
 
     def _damaged_shards(self, *, quick: bool) -> list[Damage]:
         shard, blocks = self._shard, self.layout.all_blocks()
