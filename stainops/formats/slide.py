@@ -153,7 +153,7 @@ class Mosaic:
         return [n for n in cells if min(_overlap(self.box(n), box)[2:]) > 0] if self.sizes else cells
 
     def stored_chunks(self, side: int) -> Mask:
-        """Return a (rows, columns) mask of the squares of `side` pixels to store: all but the gaps between regions."""
+        """Return a (rows, columns) mask of the chunks of `side` pixels, but for those between regions."""
         width, height = self.columns * self.width, self.rows * self.height
         stored = np.full((math.ceil(height / side), math.ceil(width / side)), not self.sizes)
         for box in map(self.box, range(self.count)) if self.sizes else ():

@@ -51,7 +51,7 @@ class PatchCutter(Cutter):
         if refused := sorted(WHOLE_SLIDE_OPTIONS & options.model_dump(exclude_defaults=True).keys()):
             raise SetupError(
                 f"--{refused[0].replace('_', '-')} needs whole slides, and this is a dataset of patches; "
-                "leave it out. --size gives the tiles' size, and --min-tissue and --min-sharpness choose among them"
+                "leave it out. --size, --min-tissue and --min-sharpness do apply"
             )
         self._dataset, self._rows = dataset, {row.slide_id: row for row in usable}
         headings: dict[str, None] = {}
@@ -210,8 +210,8 @@ def _notify_too_small(mosaics: Sequence[Mosaic], size: int) -> None:
     total = sum(mosaic.count for mosaic in mosaics)
     if too_small := total - sum(1 for mosaic in mosaics for _ in _tiled_boxes(mosaic, size)):
         notify(
-            f"{too_small:,} of the {total:,} regions are too small for a tile of {size} px, and are left out; "
-            "a smaller --size keeps more"
+            f"{too_small:,} of the {total:,} regions are too small for a tile of {size} px, and are left "
+            "out; a smaller --size keeps more"
         )
 
 

@@ -77,7 +77,13 @@ def test_a_missing_file_fails_its_slide_alone(tmp_path):
 def test_a_mosaic_read_in_bands_shows_each_patch_and_reads_it_once(count, width, height, step):
     patches = np.random.default_rng(0).integers(0, 255, (count, height, width, 3), np.uint8)
     mosaic, asked = Mosaic.of(count, width, height), []
-    slide = MosaicSlide(mosaic, lambda numbers: asked.extend(numbers) or patches[numbers], None)
+
+    def read(parts):
+        assert all(box == mosaic.box(number) for number, box in parts)
+        asked.extend(numbers := [number for number, _ in parts])
+        return patches[numbers]
+
+    slide = MosaicSlide(mosaic, read, None)
     bands = [Box(0, top, slide.width, step) for top in range(0, slide.height, step)]
     image = np.vstack(list(slide.read_boxes(0, bands)))
     assert sorted(asked) == list(range(count))

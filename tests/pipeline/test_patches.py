@@ -228,7 +228,7 @@ def test_a_bucket_is_asked_for_each_patch_about_once(patches, s3, bucket, proxy)
     patches.rows = put_patches(patches.source, "a", cut_patches(size=(16, 16), count=300))
     put_table(patches.source / "t.csv", patches.rows)
     s3.upload(patches.source, f"{bucket}/in")
-    for most in (300 + 256 + 5, 0):  # with the fit's sample
+    for most in (300 + 256 + 9, 0):  # with the fit's sample, and a few headers
         proxy.requests.clear()
         assert run_here(f"{bucket}/in", f"{bucket}/out", patches=f"{bucket}/in/t.csv").succeeded
         assert most // 2 <= sum(".png" in r.path and "/in/" in r.path for r in proxy.requests) <= most
@@ -267,12 +267,41 @@ def test_a_dataset_of_patches_remembers_its_table(built):
     assert (summary.ended, summary.unchanged) == ([], len(table(built.dest)))
 
 
+def test_a_grouping_is_remembered_taken_over_and_replaced_by_a_table(patches, tmp_path):
+    def options(dest, **settings):
+        return forecast(str(patches.source), str(dest), Settings(**settings)).options
+
+    run_here(patches.source, patches.dest, group_patches="folder")
+    assert run_here(patches.source, patches.dest).unchanged == 2
+    assert "--group-patches folder" in options(tmp_path / "new", like=str(patches.dest))
+    assert not patches.run().ended
+    assert "--group-patches" not in options(patches.dest)
+    assert "--patches" not in options(patches.dest, group_patches="folder")
+    with pytest.raises(SetupError, match="--group-patches does not go with --patches"):
+        patches.run(group_patches="folder")
+
+
+def test_folders_of_classes_give_labels_splits_and_the_official_test_set(tmp_path, monkeypatch):
+    monkeypatch.setattr("stainops.archive.patches.folders._RANDOM_GROUPS", 2)
+    for seed, folder in enumerate(["NCT/ADI", "NCT/TUM", "VAL/ADI", "VAL/TUM"]):
+        put_patches(tmp_path, folder, cut_patches(seed=seed, count=8), ".tif")
+    run_here(tmp_path, tmp_path / "out", group_patches="random", outputs="none")
+    stainops.write_tiles(tmp_path / "out", hold_out="VAL")
+    index = pd.read_parquet(tmp_path / "out/tiles.parquet")
+    assert (len(index), index.split.isna().sum()) == (32, 0)
+    assert index.label.tolist() == [path.split("/")[1] for path in index.patch]
+    assert (index.split == "test").tolist() == [path.startswith("VAL") for path in index.patch]
+    assert run_here(tmp_path, tmp_path / "out").unchanged == 4
+
+
 def test_hundreds_of_small_images_stop_a_run_until_they_are_declared_slides(tmp_path):
     source, dest = tmp_path / "source", tmp_path / "dest"
     put_patches(source, "few", cut_patches(count=1))
     run_here(source, tmp_path / "declared", small_slides=True)
     put_patches(source, "many", cut_patches(size=(16, 16), count=200))
-    with pytest.raises(SetupError, match=r"201 images of 512 px or less.*--patches TABLE.*--small-slides"):
+    with pytest.raises(
+        SetupError, match=r"201 images of 512 px or less.*--patches TABLE.*--group-patches.*--small-slides"
+    ):
         run_here(source, dest)
     assert not dest.exists()
     assert forecast(str(source), str(tmp_path / "declared"), Settings()).slides == 200

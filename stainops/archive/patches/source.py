@@ -42,6 +42,7 @@ R = TypeVar("R")
 
 _MAX_PATCH_BYTES = 64 << 20  # A larger file is a region, so that no two such are in memory together.
 _MAX_FILE_BYTES = 320 << 20  # This allows for 10,000 x 10,000 pixels that are not compressed.
+_MAX_PIXELS = 120 * 10**6  # An export holds a whole region in memory.
 _MAX_REGIONS = 2000
 
 _LISTING = pa.schema({"nfc": pa.string(), "patch": pa.string(), "bytes": pa.int64(), "version": pa.string()})
@@ -117,7 +118,7 @@ class PatchSource(SlideSource):
         )
 
     def open(self, mpp: float | None = None) -> Slide:
-        """Open the patches as one image. Unless `mosaic` is known, their headers give its layout and scale."""
+        """Open the patches as one image. Unless `mosaic` is known, their headers give layout and scale."""
         patches, mosaic = self._files(), self.mosaic
         if mosaic is None:
             first = _open_header(self._entry(patches, 0))
@@ -129,8 +130,8 @@ class PatchSource(SlideSource):
             image = _open_region(file) if mosaic.sizes else _open_patch(file)
             if (image.width, image.height) != (place.width, place.height):
                 raise UnreadableError(
-                    f"{file.location} has {image.width} x {image.height} pixels, unlike its slide's patches of "
-                    f"{place.width} x {place.height}; remove the patches of other sizes"
+                    f"{file.location} has {image.width} x {image.height} pixels, unlike its slide's patches "
+                    f"of {place.width} x {place.height}; remove the patches of other sizes"
                 )
             with _naming_errors(file):
                 return image.read(0, box._replace(x=box.x - place.x, y=box.y - place.y))
@@ -154,6 +155,11 @@ class PatchSource(SlideSource):
 
         read_sizes([int(lengths.argmin()), int(lengths.argmax())])
         is_large = lengths.max() > _MAX_PATCH_BYTES
+        if is_large and len(patches) > _MAX_REGIONS:
+            raise UnreadableError(
+                f"{patches['patch'][int(lengths.argmax())]} has over {_MAX_PATCH_BYTES >> 20} MiB, which is "
+                f"too much for a slide of over {_MAX_REGIONS:,} patches; remove it, or cut it into parts"
+            )
         if is_large or (len(set(sizes.values())) > 1 and len(patches) <= _MAX_REGIONS):
             read_sizes(range(len(patches)))
         commonest, count = Counter(sizes.values()).most_common(1)[0]
@@ -222,12 +228,14 @@ def _naming_errors(file: Entry) -> Iterator[None]:
 
 def _open_header(file: Entry) -> Slide:
     """Open a patch for its size and scale, without fetching its pixels."""
-    if file.size > _MAX_FILE_BYTES:
-        raise UnreadableError(
-            f"{file.location} is too large for a patch, at over {_MAX_FILE_BYTES >> 20} MiB; cut it into parts"
-        )
     with _naming_errors(file):
-        return open_slide([file], header_only=True)
+        image = open_slide([file], header_only=True)
+    if file.size > _MAX_FILE_BYTES or image.width * image.height > _MAX_PIXELS:
+        raise UnreadableError(
+            f"{file.location} is too large for a region, at over {_MAX_FILE_BYTES >> 20} MiB or "
+            f"{_MAX_PIXELS // 10**6} megapixels; cut it into parts"
+        )
+    return image
 
 
 def _open_patch(file: Entry) -> Slide:
