@@ -30,7 +30,7 @@ def _camelyon16_reference(lines: Iterator[RawLine]) -> Iterator[RawLine]:
 
 def _camelyon17_stages(lines: Iterator[RawLine]) -> Iterator[RawLine]:
     """Give each slide a row with its own stage, and with that of its patient, whose row names a ZIP file."""
-    rows = [(number, *map(cells.text, row[:2])) for number, row in islice(lines, 1, None) if len(row) > 1]
+    rows = [(n, cells.text(row[0]), cells.text(row[1])) for n, row in islice(lines, 1, None) if len(row) > 1]
     stages = {name: stage for _, name, stage in rows}
     yield 1, ["slide", "label", "stage", "patient_stage"]
     for number, name, stage in rows:

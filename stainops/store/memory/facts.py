@@ -133,8 +133,8 @@ def _facts_by_rule(rows: Sequence[SlideRow], statements: Statements, patient_fro
 
 
 def _with_stated_spellings(by_rule: list[Cells], stated: Iterable[Cells]) -> list[Cells]:
-    """Return the facts from paths with each centre spelt as the tables spell it, such as "Lyon" for "lyon"."""
-    centres = {cells.get("centre") for cells in stated} - {None}
+    """Return the facts from paths with each centre spelt as in the tables, such as "Lyon" for "lyon"."""
+    centres = {cells["centre"] for cells in stated if cells.get("centre")}
     spellings = unique_spellings(centres)
     names = {facts["centre"] for facts in by_rule} - centres
     respelled = {name: spellings[key] for name in names if (key := canonical_spelling(name)) in spellings}
