@@ -19,7 +19,10 @@ from typing import NamedTuple, Protocol, TypeVar
 from stainops.errors import SetupError
 from stainops.storage import Entry, Location
 
-_ANNOTATION_SUFFIXES = (".geojson", ".json", ".xml")
+MASK_ENDING = "_mask"
+MASK_SUFFIXES = (".tif", ".tiff", ".png")
+_DRAWING_SUFFIXES = (".geojson", ".json", ".xml", ".ndpa")
+_MASK_TAIL = re.compile(rf"({MASK_ENDING})?(\.ome)?\.\w+$", re.I)
 _MAX_NAME_BYTES = 255  # Common file systems allow this much for the name of one file or folder.
 _MAX_ID_BYTES = 768  # S3 allows 1,024, which must also hold DEST's prefix and a shard's path.
 
@@ -159,23 +162,32 @@ def resolve_names(
     return slide_ids | {name: matches[text].slide_ids for name, text in cleaned.items() if text in matches}
 
 
-def find_annotation_files(folder: Location, slide_ids: Sequence[str]) -> tuple[dict[str, Entry], list[str]]:
+def find_annotation_files(
+    folder: Location, slide_ids: Sequence[str], is_mask: Callable[[Entry], bool] | None = None
+) -> tuple[dict[str, Entry], list[str]]:
     """Return the annotation file of each slide that has one, and the paths of files that match no slide.
 
-    `folder` may also be a single file. Raises `SetupError` if a file matches several slides, if a slide has
-    several files, or if no file matches any slide.
+    `folder` may also be a single file. An image counts only if `is_mask` accepts it, and a file of polygons
+    wins over it. Raises `SetupError` if a file matches several slides, if a slide has several files of one
+    kind, or if no file matches any slide.
     """
     single = folder.entry()
     files = {
         unicodedata.normalize("NFC", entry.location.path_under(folder) or entry.location.name): entry
         for entry in ([single] if single else folder.entries())
-        if entry.location.name.lower().endswith(_ANNOTATION_SUFFIXES)
-        and not entry.location.name.startswith(".")
+        if not entry.location.name.startswith(".")
     }
-    matches = match_names({path.rpartition(".")[0] for path in files}, slide_ids)
+    drawings = {path: path.rpartition(".")[0] for path in files if path.lower().endswith(_DRAWING_SUFFIXES)}
+    masks = {
+        path: _MASK_TAIL.sub("", path)
+        for path, entry in files.items()
+        if is_mask and path.lower().endswith(MASK_SUFFIXES) and is_mask(entry)
+    }
+    names = drawings | masks
+    matches = match_names(set(names.values()), slide_ids)
     paths_of_slide, unmatched = defaultdict(list), []
-    for path in sorted(files):
-        if not (match := matches.get(path.rpartition(".")[0])):
+    for path in sorted(names):
+        if not (match := matches.get(names[path])):
             unmatched.append(path)
         elif len(match.slide_ids) > 1:
             first, second = match.slide_ids[:2]
@@ -183,11 +195,15 @@ def find_annotation_files(folder: Location, slide_ids: Sequence[str]) -> tuple[d
         else:
             paths_of_slide[match.slide_ids[0]].append(path)
     if not paths_of_slide:
-        raise SetupError(f"{folder} has no .geojson, .json or .xml file that is named after a slide")
+        *suffixes, last = _DRAWING_SUFFIXES + (MASK_SUFFIXES if is_mask else ())
+        raise SetupError(f"{folder} has no {', '.join(suffixes)} or {last} file that is named after a slide")
+    chosen = {}
     for slide_id, paths in paths_of_slide.items():
-        if len(paths) > 1:
-            raise SetupError(f"{paths[0]} and {paths[1]} both annotate {slide_id}; keep one in {folder}")
-    return {slide_id: files[path] for slide_id, (path,) in paths_of_slide.items()}, unmatched
+        first, *others = [path for path in paths if path in drawings] or paths
+        if others:
+            raise SetupError(f"{first} and {others[0]} both annotate {slide_id}; keep one in {folder}")
+        chosen[slide_id] = files[first]
+    return chosen, unmatched
 
 
 def _rows_by_name(rows: Sequence[_RowT]) -> dict[str, list[_RowT]]:

@@ -12,6 +12,7 @@ from dataclasses import astuple, replace
 from enum import Enum
 from typing import Any
 
+from stainops.archive.names import MASK_ENDING
 from stainops.digests import digest
 from stainops.errors import StorageError
 from stainops.formats.recognition import SLIDE_SUFFIXES, FormatInfo
@@ -40,6 +41,7 @@ _HIDDEN = re.compile(rf"(^|/)(\.[^./\\]|({_SYSTEM_FOLDERS})/)")
 _ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
 _MIRAX_INDEX = "slidedat.ini"
 _SIDE_IMAGE = re.compile(r"(.+)[-_. ](label|macro|overview|preview|thumb|thumbnail|map\d*)")
+_MASK_FOLDERS = ("mask/", "masks/")
 _VMS_TILE = re.compile(r"\(\d+,\d+\)$")
 
 _BATCH = 1024  # This many reads are queued at a time.
@@ -63,6 +65,12 @@ def triage(paths: Collection[str]) -> Iterator[tuple[str, FileKind]]:
     if names := index.side_images:
         log.warning(
             "%d pictures, such as %r, are left out as the labels or overviews of slides", len(names), names[0]
+        )
+    if names := index.label_masks:
+        log.warning(
+            "%d images, such as %r, are left out as label masks; `stainops tiles --annotations` reads those",
+            len(names),
+            names[0],
         )
 
 
@@ -135,8 +143,12 @@ class _PathIndex:
 
     def __init__(self, paths: list[str]) -> None:
         self.side_images: list[str] = []
+        self.label_masks: list[str] = []
         self._slides = {path for path in paths if split_suffix(path)[1] in SLIDE_SUFFIXES}
         self._stems = {split_suffix(path)[0].removesuffix(".ome") for path in self._slides}
+        named = [stem.rpartition("/") for stem in self._stems]
+        self._names = {name for folder, slash, name in named if not (folder + slash).endswith(_MASK_FOLDERS)}
+        self._mask_names = {name + MASK_ENDING for *_, name in named}
         self._mirax = _folders_holding(paths, _MIRAX_INDEX) | {f"{stem}/" for stem in self._stems_of(".mrxs")}
         self._zarr = _folders_holding(paths, *_ZARR_METADATA)
         self._vms = self._stems_of(".vms", ".vmu")
@@ -156,6 +168,9 @@ class _PathIndex:
         folder = path[: path.rfind("/") + 1]
         if is_hidden(path) or _is_under(self._skipped, folder) or self._is_companion(stem, suffix, folder):
             return None
+        if self._is_label_mask(stem, suffix, folder):
+            self.label_masks.append(path)
+            return None
         if suffix in SLIDE_SUFFIXES:
             return FileKind.UNSURE if suffix in DICOM_SUFFIXES else FileKind.SLIDE
         if path == folder + _MIRAX_INDEX and f"{folder[:-1]}.mrxs" not in self._slides:
@@ -167,6 +182,12 @@ class _PathIndex:
 
     def _stems_of(self, *suffixes: str) -> set[str]:
         return {split_suffix(path)[0] for path in self._slides if path.endswith(suffixes)}
+
+    def _is_label_mask(self, stem: str, suffix: str, folder: str) -> bool:
+        """Return whether an image is named after a slide, with "_mask" or in a folder of masks."""
+        name = stem.removeprefix(folder).removesuffix(".ome")
+        is_named = name in self._mask_names or (folder.endswith(_MASK_FOLDERS) and name in self._names)
+        return is_named and suffix in (*_PICTURE_SUFFIXES, ".tif", ".tiff")
 
     def _is_companion(self, stem: str, suffix: str, folder: str) -> bool:
         """Return whether a file is a part, label or overview of a slide beside it."""

@@ -7,10 +7,11 @@ or, if any of its input is wrong, not at all.
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import NamedTuple, Self
 
 import shapely
@@ -20,8 +21,12 @@ from stainops.archive.cohort.spreadsheet import Line, on_line, open_spreadsheet
 from stainops.archive.cohort.table import HEADINGS
 from stainops.archive.names import find_annotation_files, match_finished, resolve_names
 from stainops.errors import DamagedError, RejectedError, SetupError, StainopsError, quote_first
+from stainops.formats.recognition import CZI
+from stainops.formats.slide import Slide
 from stainops.pipeline.updates import edit_dataset
-from stainops.slides.annotations import IGNORE, Outlines, read_annotations
+from stainops.slides.annotations import Outlines
+from stainops.slides.annotations.drawing import IGNORE, qupath_origin
+from stainops.slides.annotations.formats import read_drawing
 from stainops.storage import Entry, Location
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
@@ -244,6 +249,7 @@ class _Masks:
 
     origin: tuple[int, int]
     """The (x, y) offset between our coordinates and those in an annotation file."""
+    open_source: Callable[[], Slide]
     extent: shapely.Polygon
     """The rectangle that the slide covers."""
     drawn: Outlines
@@ -253,24 +259,26 @@ class _Masks:
 
     @classmethod
     def of(cls, dataset: Dataset, row: SlideRow) -> Self:
-        """Load a slide's masks, or raise `SetupError` if it has no record or consists of patches."""
+        """Load a slide's masks, or raise `SetupError` if it has no record, or QuPath cannot show them."""
         if (record := dataset.record(row.slide_id)) is None:
             raise SetupError("it has not been read yet; see `stainops status`")
         if record.patch_facts:
             raise SetupError("it is a slide of patches, which has no masks; edit the table of patches")
-        if record.status == "done" and record.conventions.has_origin:
+        if record.status == "done" and record.conventions.has_origin and record.format != CZI:
             origin = record.origin
             size = (record.width * record.downsample, record.height * record.downsample)
-        else:  # The record does not hold the origin, so it is read from the source.
+        else:  # The record lacks the origin, or does not tell whether a CZI has several scenes.
             slide = dataset.open_source(record)
-            origin, size = slide.origin, (slide.levels[0].width, slide.levels[0].height)
+            origin, size = qupath_origin(slide), (slide.levels[0].width, slide.levels[0].height)
         found = drawn = Outlines()
         if record.status == "done":
             found = replace(read_masks(dataset.ledger.slide(record.key)).outlines(*size), excluded=None)
         with suppress(DamagedError):  # Damaged outlines must not keep a person from replacing them.
             drawn = read_outlines(dataset, row.outlines)
         shown = {kind: getattr(drawn, kind) or _snap_to_pixels(getattr(found, kind)) for kind in _PRECEDENCE}
-        return cls(origin, shapely.box(0, 0, *size), drawn, Outlines(**shown))
+        return cls(
+            origin, partial(dataset.open_source, record), shapely.box(0, 0, *size), drawn, Outlines(**shown)
+        )
 
     def geojson(self) -> bytes:
         features = self.shown.features(self.origin)
@@ -281,8 +289,8 @@ class _Masks:
 
         A mask that comes back unedited keeps its state, so a detected mask does not become a drawn one.
         """
-        annotations, _ = read_annotations(file, self.origin)
-        given = Outlines.of((label or IGNORE, shape) for label, shape in annotations)
+        drawing = read_drawing(file).in_pixels(lambda: self.origin, self.open_source)
+        given = Outlines.of((area.label or IGNORE, area.shape) for area in drawing.areas)
         areas, covered = {}, shapely.Polygon()
         for kind in _PRECEDENCE:
             area, shown = _snap_to_pixels(getattr(given, kind)), getattr(self.shown, kind)

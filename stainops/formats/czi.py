@@ -39,6 +39,10 @@ class CziReader:
             )
         self._plane = {"Z": extents["Z"][1] // 2}
         self._x, self._y, width, height = file.total_bounding_rectangle_no_pyramid
+        try:
+            self.has_scenes = len(file.scenes_bounding_rectangle) > 1
+        except ValueError:  # The scenes are numbered with gaps, as when some of several were exported.
+            self.has_scenes = True
         by_factor = self._blocks_by_factor()
         self.levels = tuple(
             Level(max(width // factor, 1), max(height // factor, 1), float(factor))

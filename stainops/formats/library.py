@@ -33,6 +33,7 @@ class _Reader(Protocol):
     levels: tuple[Level, ...]
     mpp: float | None
     origin: tuple[int, int]
+    has_scenes: bool
     icc: str | None
 
     def read(self, level: int, box: Box) -> RGB:
@@ -52,7 +53,7 @@ class LibrarySlide(Slide):
         self.format, self._files, self._open = format, files, open
         with self._reader() as reader:
             self.levels, self.mpp = reader.levels, reader.mpp
-            self.origin, self.icc = reader.origin, reader.icc
+            self.origin, self.has_scenes, self.icc = reader.origin, reader.has_scenes, reader.icc
         limits.check_dimensions(self.width, self.height)
 
     def read_boxes(self, level: int, boxes: Sequence[Box]) -> Iterator[RGB]:
@@ -107,6 +108,8 @@ class LibrarySlide(Slide):
 
 class OpenSlideReader:
     """A reader for `LibrarySlide` that uses OpenSlide, and composites transparent pixels on white."""
+
+    has_scenes = False
 
     def __init__(self, path: Path) -> None:
         from openslide import OpenSlide  # Most slides do not need it, and it is slow to load.

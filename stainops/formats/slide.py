@@ -33,6 +33,14 @@ class Box(NamedTuple):
     height: int
 
 
+class GlassFrame(NamedTuple):
+    """Where a scan lies on its glass slide."""
+
+    centre: tuple[float, float]
+    """The (x, y) of the centre of the glass, in level-0 pixels."""
+    pixels_per_nanometre: tuple[float, float]
+
+
 @dataclass(frozen=True)
 class Level:
     """One image of a pyramid. Its pixel (x, y) starts at (x, y) * downsample of level 0."""
@@ -54,6 +62,10 @@ class Slide(ABC):
     """The width and height of level 0's tiles, if it has any."""
     origin: tuple[int, int] = (0, 0)
     """The (x, y) in level 0 that QuPath's coordinates start from: OpenSlide's `bounds-x` and `bounds-y`."""
+    has_scenes: bool = False
+    """Whether QuPath shows this slide as several images, each with coordinates of its own."""
+    glass_frame: GlassFrame | None = None
+    """The position of the scan on the glass, from which Hamamatsu's annotations are measured."""
     patch_size: tuple[int, int] | None = None
     """The width and height in pixels of one patch, if the slide is a mosaic of patches."""
     patch_count: int | None = None

@@ -38,6 +38,12 @@ def test_clutter_is_passed_over_unread(archive, reads):
     assert not reads
 
 
+def test_label_masks_are_not_slides(archive):
+    slides = ["b_mask.tif", "images/a.tiff", "masks/c.png", "with_masks/a.svs"]
+    archive.put([*slides, "train_label_masks/a_mask.tiff", "Masks/a.png", "images/a_mask.ome.tif"])
+    assert archive.ids() == slides
+
+
 def test_companions_are_not_slides(archive):
     mirax = ["m.mrxs", "m/Slidedat.ini", "m/Index.dat", "m/Data0000.dat"]
     vsi = ["v.vsi", "_v_/stack1/frame_t.ets", "_v_/stack10000/blob_21_f_Frame#0.tif"]

@@ -11,47 +11,25 @@ from skimage.draw import polygon2mask
 
 from stainops.archive.names import find_annotation_files
 from stainops.errors import SetupError
-from stainops.slides.annotations import Annotation, read_annotations
+from stainops.slides.annotations.coverage import Coverage, Squares
+from stainops.slides.annotations.drawing import Annotation, Drawing, areas_by_class
+from stainops.slides.annotations.formats import read_drawing
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
 from stainops.synthetic import write_slide
 from stainops.tiles.indexer import write_tiles
-from stainops.tiles.labels import areas_by_class, tile_labels
 from tests.support.archives import field
 from tests.support.cohort import LARGE, read_index
 from tests.support.datasets import build_dataset
+from tests.support.drawings import asap, feature, geojson, square
 
 OUTLINE = [(70, 50), (900, 130), (820, 700), (400, 520), (110, 690)]
 HOLE = [(330, 170), (640, 190), (600, 430), (350, 400)]
 
 
-def square(x, y, side):
-    return [(x, y), (x + side, y), (x + side, y + side), (x, y + side)]
-
-
-def feature(*rings, **properties):
-    properties = properties or {"objectType": "annotation", "classification": {"name": "Tumor"}}
-    geometry = {"type": "Polygon", "coordinates": [[*ring, ring[0]] for ring in rings]}
-    return {"type": "Feature", "geometry": geometry, "properties": properties}
-
-
-def geojson(*features):
-    return json.dumps({"type": "FeatureCollection", "features": features})
-
-
-def asap(*polygons):
-    def annotation(group, ring):
-        points = "".join(f'<Coordinate Order="{i}" X="{x}" Y="{y}" />' for i, (x, y) in enumerate(ring))
-        opening = f'<Annotation Type="Polygon" PartOfGroup="{group}">'
-        return f"{opening}<Coordinates>{points}</Coordinates></Annotation>"
-
-    inner = "".join(annotation(*polygon) for polygon in polygons)
-    return f"<ASAP_Annotations><Annotations>{inner}</Annotations></ASAP_Annotations>"
-
-
 def areas(path, content):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    regions, _ = read_annotations(Location.parse(path).entry())
+    regions = read_drawing(Location.parse(path).entry()).areas
     return {label: shape.area for label, shape in areas_by_class(regions).items()}
 
 
@@ -80,9 +58,11 @@ def test_labels_match_a_raster_of_the_source_at_other_resolutions(coarse, tmp_pa
     truth = np.array(
         [tumour[round(x) : round(x + side), round(y) : round(y + side)].mean() for x, y in starts]
     )
-    shares = tiles.label_share.where(tiles.label == "Tumor", 1 - tiles.label_share)
-    assert set(tiles.label) == {"Tumor", "normal"}
-    assert np.abs(shares - truth).max() < 0.04
+    is_tumour, is_normal = tiles.label == "Tumor", tiles.label == "normal"
+    assert np.abs(tiles.label_share - truth)[is_tumour].max() < 0.04
+    assert is_tumour[truth > 0.54].all()
+    assert truth[is_normal].max() == 0
+    assert is_normal[truth == 0].mean() > 0.98  # The raster misses corners that are smaller than a pixel.
     assert tiles.label_share.min() >= 0.5
 
 
@@ -94,9 +74,11 @@ def test_nested_and_overlapping_squares_label_as_if_painted_largest_first(square
         canvas[y : y + side, x : x + side] = label
         regions.append(Annotation(label, shapely.box(x, y, x + side, y + side)))
     ys, xs = (axis.ravel() for axis in np.mgrid[:64:8, :64:8])
-    names, codes, _ = tile_labels(areas_by_class(regions[::-1]), xs, ys, 8, background="-", min_share=0.7)
+    coverage = Coverage.of_drawing(Drawing(regions[::-1], 0, "pixels"), Squares(xs, ys, 8), "-")
+    names, codes, *_ = coverage.labels("-", 0.7)
     for x, y, code in zip(xs, ys, codes, strict=True):
-        expected = [label for label in "ab-" if (canvas[y : y + 8, x : x + 8] == label).mean() >= 0.7]
+        least = {"a": 0.7, "b": 0.7, "-": 1}
+        expected = [name for name in least if (canvas[y : y + 8, x : x + 8] == name).mean() >= least[name]]
         assert [names[code]] == (expected or [None])
 
 
@@ -131,8 +113,8 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.geojson", geojson(feature([(0, 0), (float("nan"), 5), (9, 9)])), "coordinate"),
         ("a.json", '{"tumor": []}', "'type' is missing"),
         ("a.json", "[" * 100_000, "nesting"),
-        ("a.xml", "<Annotations><Annotation/></Annotations>", "not <ASAP_Annotations>"),
-        ("a.xml", "", "ASAP XML"),
+        ("a.xml", "<session><Annotation/></session>", "not <ASAP_Annotations>"),
+        ("a.xml", "", "ASAP, Aperio or NDPA XML"),
         ("a.json", geojson(feature(OUTLINE, name="Tumor\0")), "not text"),
     ],
     ids=range(7),
@@ -183,7 +165,9 @@ def test_an_ignored_region_costs_its_tiles_and_nothing_else(dest, tmp_path):
     (folder := tmp_path / "drawn").mkdir()
     regions = feature(square(64, 64, 100), name="Ignore*"), feature(square(0, 0, 300), name="Region*")
     (folder / "a1.geojson").write_text(geojson(*regions))
-    write_tiles(dest, size=64, annotations=folder)
+    assert (
+        "4 tiles touch an area of class Ignore*" in write_tiles(dest, size=64, annotations=folder).notices[0]
+    )
     under = (before.slide_id == "centre-a/a1.tiff") & before.x.isin([64, 128]) & before.y.isin([64, 128])
     assert under.sum() == 4
     assert read_index(dest).equals(before[~under].reset_index(drop=True))
@@ -204,10 +188,10 @@ def test_detections_take_no_memory(tmp_path):
     content = geojson(feature(square(0, 0, 10)), *[cell] * 2000)
     (tmp_path / "a.geojson").write_text(content)
     tracemalloc.start()
-    drawn, others = read_annotations(Location.parse(tmp_path / "a.geojson").entry())
+    drawing = read_drawing(Location.parse(tmp_path / "a.geojson").entry())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (len(drawn), others) == (1, 2000)
+    assert (len(drawing.areas), drawing.skipped) == (1, 2000)
     assert peak < 3 * len(content)
 
 

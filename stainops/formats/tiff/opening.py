@@ -5,7 +5,8 @@ turns each into a tile grid (`pages`), and arranges the grids as levels (`pyrami
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 
@@ -22,7 +23,14 @@ from stainops.formats.staging import StagedFiles
 from stainops.formats.tiff.directories import check_and_fetch
 from stainops.formats.tiff.pages import grid_of
 from stainops.formats.tiff.pyramid import build_pyramid
-from stainops.formats.tiff.vendors import Pages, Region, SlideLayout, layout_of, overlapping_format
+from stainops.formats.tiff.vendors import (
+    Pages,
+    Region,
+    SlideLayout,
+    layout_of,
+    ndpi_glass_frame,
+    overlapping_format,
+)
 from stainops.formats.tiles import Pyramid, TiledSlide, TileGrid
 from stainops.storage import Entry
 
@@ -40,6 +48,15 @@ logging.getLogger("tifffile").addFilter(lambda _: not _is_opening.get())
 
 def open_tiff(file: HeaderFile) -> Slide:
     """Return the slide in a TIFF file. OpenSlide reads it if its tiles overlap."""
+    with tiff_layout(file) as layout:
+        if isinstance(layout, str):
+            return LibrarySlide(layout, StagedFiles({"slide.tif": file.entry}), OpenSlideReader)
+        return _slide_of(file.entry, layout)
+
+
+@contextmanager
+def tiff_layout(file: HeaderFile) -> Iterator[SlideLayout | str]:
+    """Open a TIFF file and yield its layout or, if its tiles overlap, only the name of its format."""
     is_ndpi = check_and_fetch(file)
     options = {"name": "slide", "is_ndpi": is_ndpi, **_PAGES_AS_STORED}
     token = _is_opening.set(True)
@@ -52,9 +69,7 @@ def open_tiff(file: HeaderFile) -> Slide:
             slide.ts_tifffile.pages.cache = True
             pages = [page.aspage() for page in slide.ts_tifffile.pages]
             _check_not_truncated(file.entry, pages)
-            if format := overlapping_format(pages):
-                return LibrarySlide(format, StagedFiles({"slide.tif": file.entry}), OpenSlideReader)
-            return _slide_of(file.entry, layout_of(vendor, slide.ts_tifffile, pages))
+            yield overlapping_format(pages) or layout_of(vendor, slide.ts_tifffile, pages)
     finally:
         _is_opening.reset(token)
 
@@ -79,6 +94,7 @@ def _slide_of(file: Entry, layout: SlideLayout) -> TiledSlide:
     slide = TiledSlide(layout.format, levels, layout.mpp, has_icc=_ICC_PROFILE_TAG in channels[0].tags)
     if layout.format in _FORMATS_WITH_BOUNDS and channels[0].is_tiled:
         slide.origin = _scanned_origin(levels[0][1])
+    slide.glass_frame = ndpi_glass_frame(channels[0])
     return slide
 
 

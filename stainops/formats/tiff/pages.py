@@ -56,8 +56,11 @@ _MICRONS_PER_UNIT: dict[int, int] = {
 _IMAGEJ_MICRONS = re.compile(r"^unit=(micron|um|µm|\\u00B5m)", re.MULTILINE)
 
 
-def grid_of(file: Entry, channels: Sequence[TiffPage]) -> TileGrid:
-    """Return the tile grid of one image. `channels` is one page, or a page each for red, green and blue."""
+def grid_of(file: Entry, channels: Sequence[TiffPage], colours: ColourSpace | None = None) -> TileGrid:
+    """Return the tile grid of one image. `channels` is one page, or a page each for red, green and blue.
+
+    `colours` replaces the colour space that the page states.
+    """
     page = channels[0]
     if any(other.hash != page.hash or other.jpegtables != page.jpegtables for other in channels):
         raise faults.unsupported_format("TIFF whose channels are stored in different ways")
@@ -65,7 +68,7 @@ def grid_of(file: Entry, channels: Sequence[TiffPage]) -> TileGrid:
         _shrink_to_jpeg(page)
     width, height = page.imagewidth, page.imagelength
     limits.check_dimensions(width, height)
-    colours = _colour_space(page)
+    colours = colours or _colour_space(page)
     tile_height, tile_width = _tile_shape(page)
     offsets, sizes = np.concatenate([_tile_table(channel) for channel in channels], axis=3)
     if page.compression == COMPRESSION.NONE and not page.is_tiled and tile_height > _RAW_STRIP_ROWS:
@@ -264,7 +267,7 @@ class _ByteDecoder:
             decompress = TIFF.DECOMPRESSORS[self.compression]
             stream = memoryview(decompress(stream, out=bytearray(height * row_bytes)))
         stream = stream[: min(len(stream) // row_bytes, height) * row_bytes]
-        if self.bits in (8, 16):
+        if self.bits == 8 * self.dtype.itemsize:
             flat = np.frombuffer(stream, self.dtype)
         else:
             flat = imagecodecs.packints_decode(bytes(stream), self.dtype, self.bits, runlen=width * samples)

@@ -12,11 +12,12 @@ from operator import itemgetter
 from xml.etree.ElementTree import Element, fromstring
 
 import numpy as np
-from tifffile import PHOTOMETRIC, TiffFile, TiffPage, TiffPageSeries
+from tifffile import PHOTOMETRIC, RESUNIT, TiffFile, TiffPage, TiffPageSeries
 
 from stainops.formats import faults
 from stainops.formats.codecs import in_rgb_order
 from stainops.formats.limits import plausible_mpp
+from stainops.formats.slide import GlassFrame
 from stainops.formats.tiff.pages import area_of, size_of, sub_pages, tagged_mpp
 from stainops.formats.tiff.pyramid import is_scaled_down
 
@@ -26,6 +27,8 @@ _ASSOCIATED = r"label|macro|overview|thumbnail"
 """Vendors' names for the images that accompany a scan. The first three can show a patient's name."""
 _NAMED_AS_ASSOCIATED = re.compile(rf'(^|"name": ")({_ASSOCIATED})(?![a-z])', re.IGNORECASE | re.MULTILINE)
 _XMP, _ARGOS_XML, _NDPI_MAGNIFICATION, _NDPI_FOCUS = 700, 65000, 65421, 65424
+_NDPI_OFFSETS = 65422, 65423  # These are XOffsetFromSlideCentre and YOffsetFromSlideCentre.
+_NANOMETRES_PER_CENTIMETRE = 1e7
 _TILED_PREFERENCE = 4  # A tiled page is chosen as the scan over one in strips up to this many times larger.
 _OVERVIEW_SCALE = 8  # A Leica image this many times coarser than the finest one is an overview.
 
@@ -99,6 +102,21 @@ def layout_of(vendor: str | None, tiff: TiffFile, pages: Pages) -> SlideLayout:
     if "Argos.Scan.Metadata" in _tag_text([first], _ARGOS_XML):
         return _series_layout("ARGOS AVS", tiff, pages, lambda planes: planes[(len(planes) - 1) // 2])
     return _series_layout("Akoya QPTIFF", tiff, pages) if first.is_qpi else _generic_layout(pages, "TIFF")
+
+
+def ndpi_glass_frame(page: TiffPage) -> GlassFrame | None:
+    """Return where an NDPI page lies on the glass slide, or None if it has no such tags.
+
+    The tags give the nanometres from the centre of the glass to the centre of the page.
+    """
+    offsets = [page.tags.valueof(tag) for tag in _NDPI_OFFSETS]
+    if not (page.is_ndpi and all(isinstance(offset, int) for offset in offsets) and tagged_mpp(page)):
+        return None
+    across, down = (
+        density / _NANOMETRES_PER_CENTIMETRE for density in page.get_resolution(RESUNIT.CENTIMETER)
+    )
+    centre = page.imagewidth / 2 - offsets[0] * across, page.imagelength / 2 - offsets[1] * down
+    return GlassFrame(centre, (across, down))
 
 
 def _series_layout(

@@ -11,24 +11,25 @@ from tests.support.slide_files import SECRET, label, shrink
 _KINDS = {"s": 2, "H": 3, "I": 4, "rational": 5, "i": 9, "f": 11}
 
 
-def write_ndpi(path, planes, start=16, blocks=16, overstated=0):
+def write_ndpi(path, planes, start=16, blocks=16, overstated=0, offset=None, stretch=1):
     """`planes` is {focus offset: rgb}. `start` is where the data begin: past 4 GiB it makes a sparse file.
 
-    The tags say that each level is `overstated` pixels wider and higher than its JPEG.
+    The tags say that each level is `overstated` pixels wider and higher than its JPEG. `offset` is the
+    nanometres from the centre of the glass, and `stretch` the ratio of the vertical resolution to the other.
     """
     with path.open("wb") as file:
         file.write(b"II*\0")
         link = 4
         file.seek(start)
         for focus, rgb in planes.items():
-            link = _write_image(file, link, rgb, 40.0, focus, blocks, overstated)
+            link = _write_image(file, link, rgb, 40.0, focus, blocks, overstated, offset, stretch)
             link = _write_image(file, link, shrink(rgb, 2), 20.0, focus, blocks // 2, overstated)
             link = _write_image(file, link, shrink(rgb, 8), 5.0, focus, 0, overstated)
         _write_image(file, link, label(), -1.0, 0, 0)
     return path
 
 
-def _write_image(file, link, rgb, magnification, focus, blocks, overstated=0):
+def _write_image(file, link, rgb, magnification, focus, blocks, overstated=0, from_centre=None, stretch=1):
     """Append an image and its directory, point `link` at that, and return the place of the next link."""
     buffer = io.BytesIO()
     Image.fromarray(rgb).save(buffer, "JPEG", quality=95, subsampling=0, restart_marker_blocks=blocks)
@@ -47,7 +48,7 @@ def _write_image(file, link, rgb, magnification, focus, blocks, overstated=0):
         278: ("I", [rgb.shape[0] + overstated]),
         279: ("I", [len(stream)]),
         282: ("rational", [per_cm, 1]),
-        283: ("rational", [per_cm, 1]),
+        283: ("rational", [round(per_cm * stretch), 1]),
         296: ("H", [3]),
         305: ("s", b"NDP.scan\0"),
         65420: ("I", [1]),
@@ -55,6 +56,8 @@ def _write_image(file, link, rgb, magnification, focus, blocks, overstated=0):
         65424: ("i", [focus]),
         65427: ("s", SECRET.encode() + b"\0"),
     }
+    if from_centre:
+        tags |= {65422: ("i", from_centre[:1]), 65423: ("i", from_centre[1:])}
     if blocks:
         scan = stream.index(b"\xff\xda") + 14
         restarts = [scan + found.end() for found in re.finditer(rb"\xff[\xd0-\xd7]", stream[scan:])]
