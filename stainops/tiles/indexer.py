@@ -323,13 +323,14 @@ def _index_rows(
         try:
             record, tiles, span = future.result()
             tiles = tiles.filter(limits_filter(options))
+            if not len(tiles):
+                empty.append(slide_id)
             # Polygons are applied in this thread, one slide at a time, because a parsed file can be large.
             tiles = annotations.label_tiles(tiles, span, record, cells["slide_label"])
         except _SLIDE_ERRORS as error:
             result.failures[slide_id] = str(error)
             continue
         if not len(tiles):
-            empty.append(slide_id)
             continue
         result.slides += 1
         mpp = record.mpp and record.mpp * span / options.size
