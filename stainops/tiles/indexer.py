@@ -1,7 +1,7 @@
 """Build a dataset's tile index, as `stainops tiles` does.
 
 `write_tiles` works in two steps. First `assign_slides` gives each usable slide its target, split and fold.
-Then a `Cutter` lists each slide's tiles, polygons label them, and the rows are streamed to the file.
+Then a `Cutter` lists each slide's tiles, annotations label them, and the rows are streamed to the file.
 """
 
 import os
@@ -343,6 +343,8 @@ def _index_rows(
             continue
         except _SLIDE_ERRORS as error:
             result.failures[slide_id] = str(error)
+            continue
+        if not len(tiles):
             continue
         mpp = record.mpp and record.mpp * span / options.size
         geometry = {"span": span, "size": options.size, "mpp": mpp, "downsample": record.downsample}

@@ -123,9 +123,11 @@ class TileOptions(Tiling):
         None, description="A folder of outlines or label masks, which are named after their slides."
     )
     annotated_only: bool = Field(False, description="Index only the tiles that lie in annotated regions.")
-    background: str | None = Field(None, min_length=1, description="The label of what no polygon covers.")
+    background: str | None = Field(
+        None, min_length=1, description="The label of tiles that touch no annotation."
+    )
     rename: Annotated[dict[str, str], BeforeValidator(_parse_renames)] = Field(
-        {}, title="OLD=NEW", description="Rename a class of polygons; OLD= ignores it."
+        {}, title="OLD=NEW", description="Rename an annotated class; OLD= ignores it."
     )
     min_label: float = Field(0.5, gt=0, le=1, description="The least share of a tile that its label covers.")
 
@@ -150,11 +152,16 @@ class TileOptions(Tiling):
         False, description="Return the remembered options to their defaults. The splits stay."
     )
 
-    @field_validator("hold_out", "event", "annotations", "background", "target", "folds", mode="before")
+    @field_validator("hold_out", "event", "annotations", "background", "target", mode="before")
     @classmethod
     def _clear_if_empty(cls, value: Any) -> Any:
-        """Take an empty text, or 0 folds, as the wish to switch a remembered option off."""
-        return None if value in ("", [""], 0) else value
+        """Take an empty text as the wish to switch a remembered option off."""
+        return None if value in ("", [""]) else value
+
+    @field_validator("folds", mode="before")
+    @classmethod
+    def _clear_if_zero(cls, value: Any) -> Any:
+        return value or None
 
     @property
     def fold_scheme(self) -> str | None:

@@ -12,7 +12,14 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from stainops.archive.cohort import cells
-from stainops.archive.cohort.spreadsheet import NO_CHOICES, Choices, Line, Spreadsheet, on_line, open_spreadsheet
+from stainops.archive.cohort.spreadsheet import (
+    NO_CHOICES,
+    Choices,
+    Line,
+    Spreadsheet,
+    on_line,
+    open_spreadsheet,
+)
 from stainops.archive.cohort.table import (
     FACTS,
     HEADINGS,

@@ -14,8 +14,8 @@ from stainops.archive.cohort.table import OTHER_COLUMN_PREFIX, Cells
 from stainops.slides.fingerprint import find_rescans
 from stainops.slides.stain_check import stain_doubts
 from stainops.store.memory.forgotten import Forgotten
-from stainops.store.memory.statements import FORGOTTEN_PATIENT, Statements, cells_for_slide, filled
 from stainops.store.memory.scale_flags import with_scale_flags
+from stainops.store.memory.statements import FORGOTTEN_PATIENT, Statements, cells_for_slide, filled
 from stainops.store.records import OVERRULED
 from stainops.store.tables import SlideRow
 
