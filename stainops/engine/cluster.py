@@ -24,7 +24,6 @@ from stainops.errors import SetupError, StainopsError
 
 _DRIVER_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Otherwise `uv run` uploads the working directory and its slides.
     "RAY_task_oom_retries": "2",  # Otherwise a task that runs out of memory is retried for ever.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
@@ -99,11 +98,11 @@ def _start_embedded(cpus: int | None, gpus: int | None, cleanup: ExitStack) -> N
     """Start a cluster on this machine, and register its shutdown with `cleanup`."""
     import ray
 
-    from stainops.engine.ray_internals import loopback_only
+    from stainops.engine.ray_internals import loopback_only, without_uv_upload
 
     folder = cleanup.enter_context(_node_folder())
     cleanup.callback(ray.shutdown)
-    with loopback_only():
+    with loopback_only(), without_uv_upload():
         try:
             ray.init(
                 address="local",
@@ -134,7 +133,7 @@ def _join(address: str, cleanup: ExitStack) -> None:
     """Connect to an existing cluster, and check that its head node has the same version of stainops."""
     import ray
 
-    from stainops.engine.ray_internals import ON_HEAD, has_local_node, local_node
+    from stainops.engine.ray_internals import ON_HEAD, has_local_node, local_node, without_uv_upload
 
     folder = None
     try:
@@ -147,7 +146,8 @@ def _join(address: str, cleanup: ExitStack) -> None:
                 folder = cleanup.enter_context(_node_folder())
                 cleanup.enter_context(local_node(address, folder, _OBJECT_STORE_BYTES))
         cleanup.callback(ray.shutdown)
-        ray.init(address=address, _temp_dir=folder, log_to_driver=False, logging_level=logging.ERROR)
+        with without_uv_upload():
+            ray.init(address=address, _temp_dir=folder, log_to_driver=False, logging_level=logging.ERROR)
         installed = ray.get(ray.remote(num_cpus=0, resources=ON_HEAD)(version).remote("stainops"))
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise SetupError(f"cannot use the Ray cluster at {address}: {_first_line(error)}") from None

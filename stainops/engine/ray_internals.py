@@ -1,7 +1,7 @@
 """Every use of Ray's private interfaces. pyproject.toml limits Ray to the releases tested with them."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from ray._private import node, parameter, ray_constants, services
@@ -14,14 +14,29 @@ ON_HEAD = {"node:__internal_head__": 0.001}
 _DRIVER_NODE = "stainops-driver"
 
 
-@contextmanager
-def loopback_only() -> Iterator[None]:
+def loopback_only() -> AbstractContextManager[None]:
     """Patch Ray so that a cluster started in this block neither listens nor connects beyond this machine."""
     # Ray has no options for these three processes. Even with the dashboard and usage statistics off, the
     # first probes cloud metadata addresses. The autoscaler and the log forwarder only slow the start.
     unwanted = ("start_api_server", "start_monitor", "start_log_monitor")
-    changes: list[tuple[Any, str, Any]] = [(node.Node, name, lambda *_, **__: None) for name in unwanted]
-    changes.append((ray_constants, "ENABLE_RAY_CLUSTER", False))  # The caller may have imported Ray first.
+    changes = [(node.Node, name, lambda *_, **__: None) for name in unwanted]
+    return _patched(
+        *changes, (ray_constants, "ENABLE_RAY_CLUSTER", False)
+    )  # The caller may have imported Ray.
+
+
+def without_uv_upload() -> AbstractContextManager[None]:
+    """Patch Ray so that a connection made in this block ignores `uv run`.
+
+    Ray would otherwise upload the working directory, slides included, and build an environment from it for
+    each worker. Its variable for this is read only on import, which the caller may already have done.
+    """
+    return _patched((ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+
+
+@contextmanager
+def _patched(*changes: tuple[Any, str, Any]) -> Iterator[None]:
+    """Set each (owner, attribute, value) for the duration of the block."""
     with ExitStack() as restore:
         for owner, name, value in changes:
             restore.callback(setattr, owner, name, getattr(owner, name))

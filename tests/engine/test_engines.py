@@ -1,6 +1,9 @@
 """One contract for both engines, and what only Ray can do."""
 
 import itertools
+import shutil
+import subprocess
+import sys
 import threading
 from collections import defaultdict
 from functools import partial
@@ -154,3 +157,18 @@ class TestOnRay:
                     break
         assert sorted(gpu for _, gpu in homes) == ["0", "1"]
         wait_until(lambda: ray.available_resources().get("GPU") == 2, 30)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
+def test_a_program_that_imported_ray_under_uv_run_uploads_nothing(tmp_path):
+    program = """
+import ray
+from stainops.engine.cluster import connect
+with connect(None, cpus=1, gpus=0):
+    print(ray.get_runtime_context().runtime_env.get("working_dir"))
+    print(ray.get(ray.remote(lambda: 1).remote(), timeout=90))
+"""
+    command = ["uv", "run", "--offline", "--no-project", "--python", sys.executable, "python", "-c", program]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.stdout.split() == ["None", "1"], done.stderr
