@@ -23,9 +23,7 @@ def tiles(dest: Dest, settings: TileOptions) -> None:
     for line in result.understood:
         say(line)
     headings, *rows = result.table()
-    show_table(
-        "The index, with classes counted in tiles and events in patients", headings, rows, text_columns=2
-    )
+    show_table("The tile index", headings, rows, text_columns=2)
     for notice in result.notices:
         complain(notice)
     for slide_id, reason in result.failures.items():

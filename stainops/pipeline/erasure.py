@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stainops.archive.names import path_fault
-from stainops.archive.patches import PatchSource
+from stainops.archive.patches.source import PatchSource
 from stainops.errors import DamagedError, counted
 from stainops.notices import notify
 from stainops.storage import Location, remove_partial_files

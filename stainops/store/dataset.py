@@ -14,7 +14,7 @@ from typing import Any, Self
 import pyarrow as pa
 from pydantic import ValidationError
 
-from stainops.archive.patches import PatchSource
+from stainops.archive.patches.source import PatchSource
 from stainops.archive.sources import SlideSource
 from stainops.errors import DamagedError, SetupError, StorageError
 from stainops.formats.slide import Slide

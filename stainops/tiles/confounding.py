@@ -49,10 +49,8 @@ class Confounding:
             return f"The cohort is not clearly confounded: {figure}."
         return (
             f"The cohort is confounded: {figure}. A model can score well by recognising the hospital. "
-            "Test it on "
-            "centres that it has not seen, with stainops tiles --folds K --whole-centres or --hold-out "
-            "CENTRE, "
-            "and add patients so that each centre has every outcome."
+            "Test it on centres that it has not seen, with stainops tiles --folds K --whole-centres or "
+            "--hold-out CENTRE, and add patients so that each centre has every outcome."
         )
 
 
@@ -81,9 +79,8 @@ def measure_confounding(target: Target, rows: Sequence[SlideRow]) -> Confounding
 
 def dataset_confounding(root: Location, rows: Sequence[SlideRow]) -> Confounding | None:
     """Return the confounding of the target that `stainops tiles` last used, or else of the slides' labels."""
-    with suppress(
-        SetupError
-    ):  # `stainops tiles` reports a damaged file or a target that has lost its column.
+    # It is for `stainops tiles` to report a damaged file, or a target that has lost its column.
+    with suppress(SetupError):
         if (memory := TileMemory.read(root, rows)) and (statements := Statements.read(root)):
             usable = [row for row in memory.with_facts(rows, statements, Forgotten()) if row.usable]
             return measure_confounding(Target.of(TileOptions.checked(**memory.options or {}), usable), usable)
@@ -119,9 +116,8 @@ def _log_rank_scores(times: NDArray[np.float64], events: NDArray[np.bool_]) -> N
 def _auc(centres: NDArray[np.intp], classes: NDArray[np.intp]) -> float:
     """Return the AUC of telling each class from the rest by its share in each centre, as a weighted mean."""
     shape = centres.max() + 1, classes.max() + 1
-    inside = np.bincount(np.ravel_multi_index((centres, classes), shape), minlength=np.prod(shape)).reshape(
-        shape
-    )
+    cells = np.ravel_multi_index((centres, classes), shape)
+    inside = np.bincount(cells, minlength=np.prod(shape)).reshape(shape)
     sizes = inside.sum(axis=1, keepdims=True)
     order = np.argsort(inside / sizes, axis=0)
     positives, negatives = (np.take_along_axis(counts, order, 0) for counts in (inside, sizes - inside))

@@ -154,9 +154,8 @@ def write_tiles(
         parts = _index_rows(cuts, annotations, cutter, result)
         write_index(path, parts, provenance, cutter.schema)
         lease.check()
-        if (
-            options.name and index_file(dataset.root).entry()
-        ):  # It must not change the default index's options.
+        # A frozen index must not change the default index's options.
+        if options.name and index_file(dataset.root).entry():
             memory = earlier.with_grouping_of(memory)
         if options.table and not options.reset:
             _erase_withdrawn(index, earlier.model_copy(update={"patient_from": memory.patient_from}), memory)
@@ -348,7 +347,7 @@ def _index_rows(
             continue
         mpp = record.mpp and record.mpp * span / options.size
         geometry = {"span": span, "size": options.size, "mpp": mpp, "downsample": record.downsample}
-        for part in fill_columns(tiles, cells | geometry, cutter.schema):
+        for part in fill_columns(tiles, cells | geometry | {"label": cells["slide_label"]}, cutter.schema):
             part = hold_out_centres(part, options.hold_out) if options.hold_out else part
             result.add(part)
             yield part

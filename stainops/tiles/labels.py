@@ -83,13 +83,13 @@ class AnnotationFiles:
             notify(f"{skipped:,} detections, rulers, arrows and empty shapes in the annotations are ignored")
 
     def label_tiles(self, tiles: pa.Table, span: int, record: Record, slide_label: str | None) -> pa.Table:
-        """Return a slide's tiles with their `label`, from its annotations or else from `slide_label`.
+        """Return a slide's tiles with their `label`, or unchanged if the index has no annotations.
 
         Tiles that touch an `Ignore*` area are left out, and so are those that `--annotated-only` excludes.
         """
         options, slide_id, scale = self._options, record.slide_id, record.downsample
         if options.annotations is None:
-            return tiles.append_column("label", pa.repeat(pa.scalar(slide_label, pa.string()), len(tiles)))
+            return tiles
         squares = Squares(tiles["x"].to_numpy() * scale, tiles["y"].to_numpy() * scale, span * scale)
         coverage, drawing = self._measure(squares, record)
         kept = ~coverage.ignored

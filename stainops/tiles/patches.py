@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from stainops.archive.cohort.table import OTHER_COLUMN_PREFIX
-from stainops.archive.patches import PatchSource
+from stainops.archive.patches.source import PatchSource
 from stainops.digests import digest
 from stainops.errors import DamagedError, MissingError, SetupError, counted
 from stainops.formats.slide import Box, Mosaic, PatchPart
@@ -133,7 +133,7 @@ class _PatchLabels:
     def __init__(self, row: SlideRow, facts: pa.Table, target: str | None) -> None:
         """Find the columns of `facts` that `target`, the text of `--target`, refers to."""
         text = (target or "").casefold()
-        named = {OTHER_COLUMN_PREFIX + name.strip() for name in (text, *text.split(",", 1))}
+        named = {OTHER_COLUMN_PREFIX + name.strip() for name in (text, *text.split(",", 2))}
         headings = [heading for heading in facts.column_names if heading.casefold() in named]
         self._row = row
         self._cells = {

@@ -328,8 +328,7 @@ def _table_split(group: SplitGroup) -> Split | None:
         (split, first), (other, second), *_ = (stated if "test" in stated else row_by_split).items()
         raise SetupError(
             f"{first.slide_id} is in {split} and {second.slide_id} in {other}, by a table or a folder, "
-            "but they share a patient or a physical slide; give them one split, "
-            "or exclude one in `stainops review`"
+            "but they share a patient or a physical slide; give them one split, or exclude one in review"
         )
     is_reserved = any(r.split == "test" and r.decision != "exclude" and not r.superseded for r in group)
     return next(iter(row_by_split), "test" if is_reserved else None)

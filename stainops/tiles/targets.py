@@ -180,24 +180,22 @@ class Target:
         timeless = {e: [row for row in rows if self._time(row, e) is None] for e, rows in by_outcome.items()}
         for event, rows in timeless.items():
             heading, words = self.columns[0 if event else -2], _OUTCOMES[event]
-            is_most_lost = 2 * _count_patients(rows) > _count_patients(by_outcome[event])
+            lost, total = _count_patients(rows), _count_patients(by_outcome[event])
+            is_most_lost = 2 * lost > total
             if is_most_lost and len(self.columns) == 2:
                 usual = (name for p in _USUAL_TIMES[event] for name in headings if re.search(p, name, re.I))
                 other = next((name for name in usual if name not in self.columns), "OTHER_TIME")
                 times = f"{heading},{other}" if not event else f"{other},{heading}"
                 raise SetupError(
-                    f"--target {self}: {_count_patients(rows):,} of the "
-                    f"{_count_patients(by_outcome[event]):,} "
-                    f"patients who {words} have no {heading!r}, and would be lost. "
-                    "Name the time of the event and "
-                    f"that of the last follow-up: --target {shlex.quote(f'{times},{self.columns[-1]}')}. "
+                    f"--target {self}: {lost:,} of the {total:,} patients who {words} have no {heading!r}, "
+                    "and would be lost. Name the time of the event and that of the last follow-up: "
+                    f"--target {shlex.quote(f'{times},{self.columns[-1]}')}. "
                     "If there is no second time, name the first twice"
                 )
             if is_most_lost and not event and all(self._time(row, True) is not None for row in rows):
                 raise SetupError(
-                    f"--target {self}: most patients who {words} have no {heading!r}, "
-                    "but have the other time; "
-                    "give the time of the event first, and then that of the last follow-up"
+                    f"--target {self}: most patients who {words} have no {heading!r}, but have the other "
+                    "time; give the time of the event first, and then that of the last follow-up"
                 )
             if rows:
                 notify(

@@ -160,7 +160,7 @@ def test_a_damaged_slide_fails_alone(dest):
     [
         ({"size": 0}, "size"),
         ({"size": 8000, "reshuffle": 5, "splits": "1,1,1"}, "no slide gives a tile"),
-        ({"mpp": 0.06}, "coarser than --mpp"),
+        ({"mpp": 0.06}, "would be enlarged"),
         ({"splits": "80,20"}, "70,15,15"),
         ({"hold_out": "centre-x"}, "centre-a, centre-b, centre-c"),
         ({"hold_out": ["centre-a", "centre-b", "centre-c"]}, "one must stay"),

@@ -12,6 +12,7 @@ from stainops.tiles.indexer import assign_slides
 from stainops.tiles.memory import TileMemory
 from stainops.tiles.options import TileOptions
 from stainops.tiles.splits import hold_out_centres
+from stainops.tiles.targets import Target
 
 slides = st.lists(st.tuples(st.integers(0, 25), st.sampled_from("abc"), st.sampled_from("xy")), max_size=60)
 
@@ -37,7 +38,8 @@ class Indexing:
         options = memory.apply_options(options)
         rows = [row.replace(patient=row.slide_id) for row in rows] if memory.patient_from else rows
         with collect_notices() as self.notices:
-            self.cells, _ = assign_slides(rows, [], {}, memory.splits, options)
+            usable = [row for row in rows if row.usable]
+            self.cells = assign_slides(rows, usable, Target.of(options, usable), {}, memory.splits, options)
         self.saved = memory.model_dump_json()
         return {cells["slide_id"]: cells[column] for cells in self.cells}
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from stainops.archive.cohort.cells import unique_spellings
 from stainops.archive.cohort.keys import KeyFinder
-from stainops.archive.cohort.naming_rules import is_normal_tissue
+from stainops.archive.cohort.naming_rules import UNKNOWN_CENTRE, is_normal_tissue
 from stainops.archive.cohort.table import FACTS, OTHER_COLUMN_PREFIX, Cells, CohortRow, CohortTable
 from stainops.archive.names import Closeness, match_names
 from stainops.errors import SetupError, counted, quote_first
@@ -22,6 +22,8 @@ class _Slide(Protocol):
 
     @property
     def former_ids(self) -> Sequence[str]: ...
+    @property
+    def centre(self) -> str: ...
     @property
     def patient(self) -> str | None: ...
     @property
@@ -76,11 +78,15 @@ def join_tables(
     _require_agreement(applied, normal)
     if normal:
         notify(
-            f"{counted(sorted(normal), 'slides')} are of normal tissue, by their TCGA barcodes, "
-            "so they do not get "
-            "their patient's label or other targets; a table with a slide column can give them their own"
+            f"{counted(sorted(normal), 'slides')} are of normal tissue, by their TCGA barcodes, so they do not "
+            "get their patient's label or other targets; a table with a slide column can give them their own"
         )
-    _notify_left_out(tables, patients, keeps)
+    lacking = {
+        "centre": any(slide.centre == UNKNOWN_CENTRE for slide in slides.values()),
+        "patient": not all(patients.values()),
+        "label": True,
+    }
+    _notify_left_out(tables, [fact for fact in lacking if lacking[fact]], keeps)
     everyone = with_rows.union(filter(None, patients.values()))
     return Joined(
         _combine_rows(by_slide, keeps),
@@ -109,7 +115,7 @@ def _describe(table: CohortTable, rows_of: _RowsOf, patients: Mapping[str, str |
     matched = f"{len(rows_of):,} of {len(patients):,} slides"
     if everyone := set(filter(None, patients.values())):
         matched += f" and {len(everyone & {patients[i] for i in rows_of}):,} of {len(everyone):,} patients"
-    return f"Read {table.name}: {roles}. Its {len(table.rows):,} rows match {matched}."
+    return f"Read {table.name}: {roles}. It matches {matched}."
 
 
 class _Cell(NamedTuple):
@@ -258,11 +264,11 @@ def _disagreement(slide_id: str, fact: str, first: _Cell, second: _Cell) -> Setu
 
 
 def _notify_left_out(
-    tables: Sequence[CohortTable], patients: Mapping[str, str | None], keeps: Callable[[str], bool]
+    tables: Sequence[CohortTable], lacking: Sequence[str], keeps: Callable[[str], bool]
 ) -> None:
-    """Give a notice of the columns that are not copied, and one if a centre, patient or label is missing.
+    """Give a notice of the columns that are not copied, and one if no column has a `lacking` fact.
 
-    A column such as `case_id` or `site` may have been meant as the missing one.
+    A column such as `case_id` or `site` may have been meant as that one.
     """
     filled = {name: None for table in tables for row in table.rows for name in row.cells()}
     for name in sorted(name for table in tables for name in table.varying):
@@ -273,9 +279,9 @@ def _notify_left_out(
             f"these columns are not copied into the dataset: {quote_first(left_out, 100)}; "
             "name any that you need with --keep-columns"
         )
-    missing = [fact for fact in ("centre", "patient", "label") if fact not in filled]
-    if patients and all(patients.values()):
-        missing = [fact for fact in missing if fact != "patient"]
+    missing = [fact for fact in lacking if fact not in filled]
+    if missing == ["label"] and left_out != others:  # A column that the user keeps is likely their target.
+        return
     if missing and others:
         subject = f"{tables[0].name} has" if len(tables) == 1 else "the cohort tables have"
         notify(

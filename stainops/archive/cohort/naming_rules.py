@@ -129,7 +129,7 @@ def _facts_by_rule(slide_id: str, rule: re.Pattern[str]) -> Cells:
     }
 
 
-def _facts_by_layout(slide_id: str, centre_word: str, splits: Mapping[str, str]) -> Cells:
+def _facts_by_layout(slide_id: str, centre_word: str, splits: Mapping[str, str | None]) -> Cells:
     """Return a slide's centre and patient when the user gave no rule.
 
     The centre is the first folder, except in TCGA and Camelyon17, whose folders are not centres.
@@ -138,8 +138,10 @@ def _facts_by_layout(slide_id: str, centre_word: str, splits: Mapping[str, str])
     if _TCGA.search(slide_id) and (_UUID.search(slide_id) or "/" not in slide_id):
         return _facts_by_rule(slide_id, _TCGA)
     facts = _facts_by_rule(slide_id, _FOLDER)
-    if split := splits.get(facts["centre"]):
-        facts = _facts_by_rule(slide_id, _TCGA) | {"split": split}
+    if (first_folder := facts["centre"]) in splits:
+        facts = _facts_by_rule(slide_id, _TCGA) | (
+            {"split": splits[first_folder]} if splits[first_folder] else {}
+        )
     if (name := _CAMELYON17.search(slide_id)) and int(name["number"]) < 200:
         # Both its training and its test set number 20 patients from each centre in turn.
         folder = _CAMELYON17_FOLDER.search(slide_id)
@@ -149,16 +151,17 @@ def _facts_by_layout(slide_id: str, centre_word: str, splits: Mapping[str, str])
     return facts
 
 
-def _splits_of_folders(slide_ids: Iterable[str]) -> dict[str, str]:
+def _splits_of_folders(slide_ids: Iterable[str]) -> dict[str, str | None]:
     """Return the split that each first folder is named after, if one of them is the training set.
 
-    If no folder is for validation, the validation set is to be drawn from the training set.
+    If no folder is for validation, the validation set is to be drawn from the training set. A training set
+    that stands alone has no split, so that a test set can be drawn from it too.
     """
     folders = {slide_id.partition("/")[0] for slide_id in slide_ids if "/" in slide_id}
     splits = {folder: str(cells.split(folder)) for folder in folders if cells.names_a_split(folder)}
     if "train" not in splits.values():
         return {}
-    train = "train" if "val" in splits.values() else cells.NOT_TEST
+    train = "train" if "val" in splits.values() else cells.NOT_TEST if "test" in splits.values() else None
     return {folder: train if split == "train" else split for folder, split in splits.items()}
 
 

@@ -3,7 +3,3 @@
 `table` reads the table that `--patches` names, and `folders` makes one from the files' paths for
 `--group-patches`. `source` finds a table's files under SOURCE, and opens each slide's patches as one image.
 """
-
-from stainops.archive.patches.source import PatchSource
-
-__all__ = ["PatchSource"]

@@ -6,6 +6,7 @@ that show the same tissue, gives each its facts (`with_facts`), and then decides
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import TypeVar
 
 from stainops.archive.cohort.cells import canonical_spelling, unique_spellings
@@ -58,15 +59,13 @@ def with_facts(
         patient_from: The --patient-from of `stainops tiles`.
     """
     layers = [layer.following(rows) for layer in (statements, for_tiles) if layer]
-    by_rule = _facts_by_rule(rows, layers[0], patient_from)
     own = [[filled(layer.about(row).cells) for layer in layers] for row in rows]
+    told = [*chain.from_iterable(own), *(cells for layer in layers for cells in layer.patient_rows())]
+    by_rule = _facts_by_rule(rows, layers[0], patient_from, {cells.get("centre") or "" for cells in told})
     for borrower, lender in _lenders(rows, layers[0], by_rule, own).items():
         own[borrower] = [_without(cells, ("centre", "mpp")) for cells in own[lender]]
         by_rule[borrower] = by_rule[borrower] | {"patient": by_rule[lender]["patient"]}
     stated = [_overlaid(cells) for cells in own]
-    by_rule = _with_stated_spellings(
-        by_rule, [*stated, *(c for layer in layers for c in layer.patient_rows())]
-    )
     patients = [(facts | cells)["patient"] for facts, cells in zip(by_rule, stated, strict=True)]
     in_doubt = _patients_in_doubt(rows, by_rule, stated)
     of_patients = [layer.about_patients(filter(None, patients)) for layer in layers]
@@ -117,28 +116,26 @@ def linked_groups(links: Iterable[Sequence[T]]) -> dict[T, frozenset[T]]:
     return {item: group for group in map(frozenset, linked.subsets()) for item in group}
 
 
-def _facts_by_rule(rows: Sequence[SlideRow], statements: Statements, patient_from: str | None) -> list[Cells]:
-    """Return the facts that each slide's path gives: a centre, a patient and perhaps more."""
+def _facts_by_rule(
+    rows: Sequence[SlideRow], statements: Statements, patient_from: str | None, centres: set[str]
+) -> list[Cells]:
+    """Return the facts that each slide's path gives: a centre, a patient and perhaps more.
+
+    A centre is spelt as among `centres`, which are those of the tables: the folder "lyon" is their "Lyon".
+    """
     rules, paths = [statements.rule_for(row.root) for row in rows], defaultdict(list)
     for row, rule in zip(rows, rules, strict=True):
         paths[rule].append(row.path)
     by_path = {rule: facts_from_paths(paths[rule], rule) for rule in paths}
-    found = []
+    found, spellings = [], unique_spellings(filter(None, centres))
     for row, rule in zip(rows, rules, strict=True):
-        facts = by_path[rule][row.path] | statements.about(row).by_lost_rule
+        facts = by_path[rule][row.path]
+        centre = spellings.get(canonical_spelling(facts["centre"]), facts["centre"])
+        facts = facts | {"centre": centre} | statements.about(row).by_lost_rule
         if patient_from and not facts["patient"]:
             facts["patient"] = patient_in_path(patient_from, row.slide_id)
         found.append(facts)
     return found
-
-
-def _with_stated_spellings(by_rule: list[Cells], stated: Iterable[Cells]) -> list[Cells]:
-    """Return the facts from paths with each centre spelt as in the tables, such as "Lyon" for "lyon"."""
-    centres = {cells["centre"] for cells in stated if cells.get("centre")}
-    spellings = unique_spellings(centres)
-    names = {facts["centre"] for facts in by_rule} - centres
-    respelled = {name: spellings[key] for name in names if (key := canonical_spelling(name)) in spellings}
-    return [facts | {"centre": respelled.get(facts["centre"], facts["centre"])} for facts in by_rule]
 
 
 def _lenders(

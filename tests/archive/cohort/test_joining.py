@@ -1,16 +1,21 @@
 import pytest
 
 from stainops.archive.cohort.joining import join_tables
-from stainops.archive.cohort.table import CohortRow, CohortTable, read_table, read_tables
+from stainops.archive.cohort.keys import KeyFinder
+from stainops.archive.cohort.spreadsheet import Choices
+from stainops.archive.cohort.table import CohortRow, CohortTable, read_tables
 from stainops.errors import SetupError
 from stainops.notices import collect_notices
-from stainops.storage import Location
 from stainops.store.memory.facts import with_facts
 from stainops.store.memory.forgotten import Forgotten
 from stainops.store.memory.statements import SlideStatements, Statements
 from tests.support.slide_rows import slide_row
 
 TCGA = "TCGA-A7-A13E-01Z-00-DX1.891954FF-316A-4562-AA14-429631944F22.svs"
+
+
+def read(*files):
+    return read_tables(list(map(str, files)), Choices(), KeyFinder({}, {}))
 
 
 def joined(tables, slides):
@@ -111,7 +116,7 @@ def test_rows_that_disagree_are_refused():
 
 def test_a_column_that_may_be_misnamed_is_reported(tmp_path):
     (tmp_path / "t.csv").write_text("slide,centre,case_id,label\n,York,c1,x\n")
-    _, (nameless, columns) = from_table(read_table(Location.parse(tmp_path / "t.csv")), [])
+    _, (nameless, columns) = from_table(*read(tmp_path / "t.csv"), [])
     assert nameless == "line 2 of the cohort table names no slide"
     assert "no patient column" in columns
     assert "'case_id'" in columns
@@ -141,7 +146,7 @@ def join(tmp_path):
     def join(patients, *contents):
         for number, content in enumerate(contents):
             (tmp_path / f"{number}.csv").write_text(content)
-        tables = read_tables([str(tmp_path / f"{number}.csv") for number in range(len(contents))])
+        tables = read(*(tmp_path / f"{number}.csv" for number in range(len(contents))))
         facts, notices = joined(tables, [slide_row(i, patient=patient) for i, patient in patients.items()])
         return facts, " | ".join(notices)
 
@@ -199,7 +204,5 @@ def test_a_name_that_two_slides_once_had_means_neither():
 def test_a_clinical_table_with_no_column_to_keep_says_nothing(tmp_path):
     (tmp_path / "t.csv").write_text("patient,name\nP1,Ada\n")
     statements, slides = Statements(), {"a": slide_row("a", patient="P1")}
-    statements.tell(
-        join_tables(read_tables([str(tmp_path / "t.csv")]), slides, statements.keeps), slides, Forgotten()
-    )
+    statements.tell(join_tables(read(tmp_path / "t.csv"), slides, statements.keeps), slides, Forgotten())
     assert statements == Statements()
