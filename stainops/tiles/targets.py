@@ -95,15 +95,12 @@ class Target:
         """Return a slide's `slide_label` for the index and, where they are known, its `value` and `event`."""
         if self.kind == "class":
             return {"slide_label": cell_of(row, self.columns[0])}
-        try:
-            if self.kind == "number":
-                known = {"value": _parse_number(cell_of(row, self.columns[0]))}
-            elif (event := self._event(row)) is None or (time := self._time(row, event)) is None:
-                known = {}
-            else:
-                known = {"value": time, "event": event}
-        except ValueError as error:
-            raise SetupError(f"--target {self}: for {row.slide_id}, {error}") from None
+        if self.kind == "number":
+            known = {"value": self._number(row, self.columns[0])}
+        elif (event := self._event(row)) is None or (time := self._time(row, event)) is None:
+            known = {}
+        else:
+            known = {"value": time, "event": event}
         return {"slide_label": row.label} | known
 
     def strata(self, rows: Sequence[SlideRow]) -> dict[str, set[str]]:
@@ -163,17 +160,33 @@ class Target:
         advice = "say which values are events with --event VALUE, and the others count as censored"
         answer = next((answer for answer, spellings in _ANSWERS.items() if spellings.fullmatch(cell)), None)
         if answer is None:
-            raise ValueError(f"the event {cell!r} is neither 1 (it happened) nor 0 (censored); {advice}")
+            raise self._error(
+                row, f"the event {cell!r} is neither 1 (it happened) nor 0 (censored); {advice}"
+            )
         if _ASKS_IF_CENSORED.search(heading):
             return not answer
         if _ASKS_EITHER_WAY.search(heading):
-            raise ValueError(f"{cell!r} under {heading!r} may mean an event or none; {advice}")
+            raise self._error(row, f"{cell!r} under {heading!r} may mean an event or none; {advice}")
         return answer
 
     def _time(self, row: SlideRow, event: bool) -> float | None:
         """Return the time of a patient with this outcome, or None if it is unknown or negative."""
-        time = _parse_number(cell_of(row, self.columns[0 if event else -2]))
+        time = self._number(row, self.columns[0 if event else -2])
         return None if time is None or time < 0 else time
+
+    def _number(self, row: SlideRow, column: str) -> float | None:
+        if (cell := cell_of(row, column)) is None:
+            return None
+        if _THOUSANDS.fullmatch(cell):
+            advice = "write it with a decimal point or none"
+            raise self._error(row, f"{cell!r} may be thousands or a fraction; {advice}")
+        if not _NUMBER.fullmatch(cell) or not math.isfinite(number := float(cell.replace(",", "."))):
+            advice = "correct it, empty the cell, or give --target-kind class"
+            raise self._error(row, f"{cell!r} is not a number; {advice}")
+        return number
+
+    def _error(self, row: SlideRow, fault: str) -> SetupError:
+        return SetupError(f"--target {self}: for {row.slide_id}, {fault}")
 
     def _check_times(self, by_outcome: dict[bool, list[SlideRow]], headings: Sequence[str]) -> None:
         """Give notices of the slides with an outcome and no time, or raise if a column is missing."""
@@ -229,13 +242,3 @@ def _infer_kind(values: set[str]) -> Literal["class", "number"]:
     numbers = [float(value.replace(",", ".")) for value in values if _NUMBER.fullmatch(value)]
     is_measured = len(numbers) > _MAX_CLASSES or not all(number.is_integer() for number in numbers)
     return "number" if is_measured and 2 * len(numbers) > len(values) else "class"
-
-
-def _parse_number(cell: str | None) -> float | None:
-    if cell is None:
-        return None
-    if _THOUSANDS.fullmatch(cell):
-        raise ValueError(f"{cell!r} may be thousands or a fraction; write it with a decimal point or none")
-    if not _NUMBER.fullmatch(cell) or not math.isfinite(number := float(cell.replace(",", "."))):
-        raise ValueError(f"{cell!r} is not a number; correct it, empty the cell, or give --target-kind class")
-    return number

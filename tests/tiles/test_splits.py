@@ -153,7 +153,7 @@ def test_the_tables_split_is_obeyed_and_reaches_a_patients_other_slides():
     expected = {seen.slide_id: "val", "more": "val", "alone": "test", unseen.slide_id: "test"}
     assert index(rows) == expected
     assert index(rows[:3], reshuffle=1).items() < expected.items()
-    with pytest.raises(SetupError, match=r"(?=.*more in test)(?=.* in val)"):
+    with pytest.raises(SetupError, match=r"(?=.*more is in test)(?=.* in val)"):
         index([rows[0], rows[1].replace(split="test")])
 
 

@@ -3,6 +3,7 @@ import pytest
 
 from stainops import TileDataset, write_tiles
 from stainops.errors import SetupError
+from stainops.notices import collect_notices
 from stainops.tiles.options import TileOptions
 from stainops.tiles.targets import Target
 from tests.support.cohort import read_index
@@ -72,3 +73,62 @@ def test_survival_as_registries_write_it():
 def test_a_doubtful_cell_is_refused_with_its_slide(cell, cause):
     with pytest.raises(SetupError, match=f"s0.*{cause}"):
         target("t,e", slides := rows(cell)).strata(slides)
+
+
+def survival(headings, *cells, **options):
+    """The (time, event) of each row, and what the user is told."""
+    names = headings.split(",")
+    slides = [
+        slide_row(f"s{n}", columns=dict(zip(names, c.split("|"), strict=True))) for n, c in enumerate(cells)
+    ]
+    found = target(options.pop("text", headings), slides, **options)
+    with collect_notices() as notices:
+        line = found.explain(slides, names)
+    return [(own.get("value"), own.get("event")) for own in map(found.cells, slides)], " ".join(
+        [line, *notices]
+    )
+
+
+@pytest.mark.parametrize(
+    ("heading", "one_is_event"),
+    [("censorship", False), ("is_censored", False), ("CNSR", False), ("status", True)],
+)
+def test_a_censoring_column_is_the_opposite_of_an_event(heading, one_is_event):
+    found, told = survival(f"t,{heading}", "5|1", "6|1", "7|0")
+    assert [event for _, event in found] == [one_is_event, one_is_event, not one_is_event]
+    assert f"{1 + one_is_event} patients had the event" in told
+
+
+@pytest.mark.parametrize("heading", ["cens", "censor", "uncensored", "alive", "relapse_free"])
+def test_a_heading_that_may_mean_either_is_asked_about(heading):
+    with pytest.raises(SetupError, match="--event"):
+        survival(f"t,{heading}", "5|1", "7|0")
+    assert survival(f"t,{heading}", "5|1.0", "7|0.0", event="0")[0] == [(5, False), (7, True)]
+
+
+def test_words_of_ones_own_for_the_event():
+    cells = "5|Died of disease", "6|Lost to follow-up", "7|Alive", "8|unknown"
+    with pytest.raises(SetupError, match="--event"):
+        survival("t,e", *cells)
+    with pytest.raises(SetupError, match="fits no value"):
+        survival("t,e", *cells, event="Dead")
+    assert survival("t,e", *cells, event="died of disease")[0] == [
+        (5, True),
+        (6, False),
+        (7, False),
+        (None, None),
+    ]
+
+
+def test_one_outcomes_patients_are_not_lost_for_want_of_their_time():
+    headings, cells = (
+        "days_to_death,days_to_last_follow_up,status",
+        ("300|90|Dead", "|900|Alive", "|70|Alive"),
+    )
+    with pytest.raises(SetupError, match=f"2 of the 2 patients.*--target {headings}"):
+        survival(headings, *cells, text="days_to_death,status")
+    with pytest.raises(SetupError, match="time of the event first"):
+        survival(headings, *cells, text="days_to_last_follow_up,days_to_death,status")
+    found, told = survival(headings, *cells, "|-1|Alive")
+    assert found == [(300, True), (900, False), (70, False), (None, None)]
+    assert "1 slides ('s3') are of patients who are censored" in told

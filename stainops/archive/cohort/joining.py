@@ -78,8 +78,8 @@ def join_tables(
     _require_agreement(applied, normal)
     if normal:
         notify(
-            f"{counted(sorted(normal), 'slides')} are of normal tissue, by their TCGA barcodes, so they do not "
-            "get their patient's label or other targets; a table with a slide column can give them their own"
+            f"{counted(sorted(normal), 'slides')} are of normal tissue, by their TCGA barcodes, so they get "
+            "none of their patient's targets; a table with a slide column can give them their own"
         )
     lacking = {
         "centre": any(slide.centre == UNKNOWN_CENTRE for slide in slides.values()),

@@ -116,7 +116,7 @@ def test_rows_that_disagree_are_refused():
 
 def test_a_column_that_may_be_misnamed_is_reported(tmp_path):
     (tmp_path / "t.csv").write_text("slide,centre,case_id,label\n,York,c1,x\n")
-    _, (nameless, columns) = from_table(*read(tmp_path / "t.csv"), [])
+    _, (nameless, columns) = from_table(*read(tmp_path / "t.csv"), ["x.svs"])
     assert nameless == "line 2 of the cohort table names no slide"
     assert "no patient column" in columns
     assert "'case_id'" in columns

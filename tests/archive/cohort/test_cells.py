@@ -1,0 +1,39 @@
+"""Cells whose meaning depends on the rest of their table."""
+
+import pytest
+
+from tests.support.tables import tell
+
+SLIDES = ["a/s1.svs", "a/s2.svs"]
+
+
+@pytest.mark.parametrize("dash", ["-", "–", "\u2212"])
+def test_a_dash_is_a_class_beside_a_plus(csv, dash):
+    told = tell(SLIDES, csv("slide,label,ER", f"s1,+,{dash}", f"s2,{dash},2+"))
+    assert (told.column("label"), told.column("ER")) == (["+", "-"], ["-", "2+"])
+
+
+def test_elsewhere_a_dash_is_empty_and_is_counted(csv):
+    told = tell(SLIDES, csv("slide,label", "s1,tumour", "s2,-"))
+    assert told.column("label") == ["tumour", None]
+    assert any("1 labels" in notice for notice in told.notices)
+
+
+@pytest.mark.parametrize(
+    ("lines", "days"),
+    [
+        (["slide;days;size", "s1;1.315;2,5", "s2;212;3"], ["1315", "212"]),
+        (["slide;days", "s1;1.315", "s2;212"], ["1315", "212"]),
+        (["slide;days", "s1;1.315", "s2;2.5"], ["1.315", "2.5"]),
+        (["slide,days", "s1,1.315", "s2,212"], ["1.315", "212"]),
+    ],
+)
+def test_a_point_marks_thousands_where_commas_are_decimal(csv, lines, days):
+    assert tell(SLIDES, csv(*lines)).column("days") == days
+
+
+def test_a_folder_is_spelt_as_the_table_spells_its_centre(csv):
+    assert (
+        tell(["lyon/s1.svs", "lyon/stray.svs"], csv("slide,centre", "s1,Lyon")).column("centre")
+        == ["Lyon"] * 2
+    )
