@@ -9,7 +9,7 @@ import datetime
 import math
 import re
 import unicodedata
-from collections import UserString, defaultdict
+from collections import Counter, UserString, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Literal, get_args
@@ -27,8 +27,11 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "tune", "tuning"), "val"),
     **dict.fromkeys(("test", "testing", "holdout", "hold-out"), "test"),
 }
-Use = Literal["name", "label", "target", "other"]
-"""The way in which a cell is used. "name" covers every recognised column, except the label."""
+Use = Literal["name", "label", "target", "event", "other"]
+"""The way in which a cell is used. "name" covers every recognised column, except the label.
+
+An "event" is a "target" too, so only its further spellings are listed for it.
+"""
 
 # This is every way in which a cell can say that it has no value, with the uses in which it means that.
 # The spellings in brackets are those of GDC, TCGA and cBioPortal. As a label, "unknown" may be a class.
@@ -36,7 +39,8 @@ _BLANKS: dict[str, tuple[Use, ...]] = {
     r"[-–—]": ("name", "label", "other"),  # `Notation` keeps a dash that is a minus sign.
     r"|n/?a|#n/a|<na>|nan|null|\\n|'--|\[not (available|applicable)\]": get_args(Use),
     r"\?": ("name", "target"),
-    r"none|unknown|missing": ("name",),
+    r"none": ("name",),  # As an event, such as a recurrence, it says that there was none.
+    r"unknown|missing": ("name", "event"),
     r"--|\[(not .*|unknown|discrepancy)\]|not reported": ("target",),
 }
 _BLANK_FOR = {
@@ -53,7 +57,7 @@ _MPP = re.compile(r"(\d*[.,]?\d+(?:e[-+]?\d+)?)\s*((?:[uμ]m|microns?)(?:\s*/\s*
 _DASHES = frozenset("-–—\u2212")
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?")  # such as 1.315 or 12.500,5
 _KIND = re.compile(
-    r"(?P<plus>\d?\++|\+/-|pos|positive)|(?P<whole>-?\d{1,3})"
+    r"(?P<plus>\d?\++|\+/-|pos|positive)|(?P<whole>-?\d{1,3})|(?P<long>-?\d{4,})"
     rf"|(?P<unclear>{_GROUPED.pattern}|-?[1-9]\d{{0,2}},\d{{3}})|(?P<comma>-?\d+,\d+)|(?P<point>-?\d*\.\d+)",
     re.I,
 )
@@ -80,7 +84,7 @@ class Notation:
         value = cell.strip() if isinstance(cell, str) else ""
         if value in _DASHES:
             return _MINUS if "plus" in self._kinds[position] else "-"
-        if "." in value and self._delimiter and _GROUPED.fullmatch(value) and self._has_thousands(position):
+        if "." in value and _GROUPED.fullmatch(value) and self._has_thousands(position):
             number = value.replace(".", "").replace(",", ".")
             if position not in self._reported:
                 self._reported.add(position)
@@ -95,20 +99,20 @@ class Notation:
         there it is enough that the column's other numbers are whole, and that no column has a decimal point.
         """
         own, anywhere = self._kinds[position], set().union(*self._kinds.values())
-        if own & {"point", "other"}:
+        if own["point"] or 2 * own["other"] >= own.total():  # Codes among other text are not numbers.
             return False
         if "comma" in anywhere:
             return self._delimiter != "," or "point" not in anywhere
         return self._delimiter == ";" and "whole" in own and "point" not in anywhere
 
     @cached_property
-    def _kinds(self) -> defaultdict[int, set[str | None]]:
-        """The kinds of value that each column has, as `_KIND` names them."""
-        kinds = defaultdict(set)
+    def _kinds(self) -> defaultdict[int, Counter[str | None]]:
+        """How many values of each kind each column has, as `_KIND` names the kinds."""
+        kinds = defaultdict[int, Counter[str | None]](Counter)
         for texts in self._lines():
             for position, value in enumerate(texts):
-                if not is_blank(value, "other"):
-                    kinds[position].add(kind.lastgroup if (kind := _KIND.fullmatch(value)) else "other")
+                if not (is_blank(value, "name") or is_blank(value, "target")):
+                    kinds[position][kind.lastgroup if (kind := _KIND.fullmatch(value)) else "other"] += 1
         return kinds
 
 
