@@ -130,6 +130,11 @@ def write_tiles(
             headings += [heading for row in usable for heading in row.columns]
             explanation = target.explain(labelled, list(dict.fromkeys(headings)))
             result.understood += [explanation] if options.target else []
+        if options.target and target.kind == "class" and annotations.classes:
+            notify(
+                f"the tiles' labels come from --annotations, and not from --target {target}; "
+                "give --annotations '' to predict the target"
+            )
         result.confounding = measure_confounding(target, labelled)
         if result.confounding and result.confounding.is_confounded:
             notify(result.confounding.finding)
@@ -196,8 +201,9 @@ def assign_slides(
     }
     if moved := splits.assign(groups, labels):
         notify(
-            f"{counted(moved, 'patients')} have changed their split, either to follow the table or "
-            "because they share an ID or a physical slide with others (the first of train, val, test wins)"
+            f"{counted(moved, 'patients')} have changed their split, either to follow the table or the "
+            "archive's own split, or because they share an ID or a physical slide with others (the first of "
+            "train, val, test wins); a model trained earlier may have seen any that are now in test"
         )
     _check_hold_out(options.hold_out, usable, splits.slides)
     folds, placed = splits.assign_folds(groups, labels, options), splits.slides

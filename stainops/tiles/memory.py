@@ -176,7 +176,7 @@ class TileMemory(BaseModel):
             require_choices_used(given, [])
             self.statements = own
             return [], []
-        target = [options.target, *map(str.strip, options.target.split(",", 2))] if options.target else []
+        target = [options.target, *options.target_headings] if options.target else []
         own.keep_columns = tuple(dict.fromkeys([*own.keep_columns, *target]))
         slides = {row.slide_id: row for row in self.with_facts(rows, statements, forgotten)}
         tables = read_tables(options.table, statements.choices.updated(own.choices), key_finder(slides))

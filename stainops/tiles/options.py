@@ -29,6 +29,8 @@ WHOLE_SLIDE_OPTIONS = {
 }
 """The options that mean nothing for a dataset of patches."""
 
+_LIST_COMMA = re.compile(r",(?![^(\[]*[)\]])")
+
 Proportions = tuple[float, float, float]
 
 
@@ -167,6 +169,11 @@ class TileOptions(Tiling):
     def fold_scheme(self) -> str | None:
         """The name under which the folds are stored, such as "5 by patient"; None without folds."""
         return f"{self.folds} by {'centre' if self.whole_centres else 'patient'}" if self.folds else None
+
+    @property
+    def target_headings(self) -> list[str]:
+        """The headings that `target` lists. A comma in brackets, as in "Died (1, 0)", is part of one."""
+        return [name.strip() for name in _LIST_COMMA.split(self.target, 2)] if self.target else []
 
     def require_consistent(self) -> None:
         """Raise if an option lacks the one that it applies to. Add the remembered options first."""

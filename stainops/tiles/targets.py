@@ -27,17 +27,24 @@ _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.I)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 # A word says by itself whether the event happened. A yes or a no answers the question in the heading.
-_EVENT_WORDS = {
-    True: re.compile(r"1:.+|dead|deceased|died|event", re.I),
-    False: re.compile(r"0:.+|alive|living|censored", re.I),
-}
+# The first that fits counts, so that the word in "1:Alive" wins over its number.
+_EVENT_WORDS = (
+    (True, re.compile(r"(\d: *)?(dead|deceased|died|event)", re.I)),
+    (False, re.compile(r"(\d: *)?(alive|living|censored)", re.I)),
+    (True, re.compile(r"1:.+")),
+    (False, re.compile(r"0:.+")),
+)
 _ANSWERS = {
     True: re.compile(r"1([.,]0+)?|true|yes|y", re.I),
     False: re.compile(r"0([.,]0+)?|false|no|n", re.I),
 }
 _ASKS_IF_CENSORED = re.compile(r"(?<!un)(?<!not.)(?<!non.)(?<!not)(?<!non)censor(ed|ship)|cnsr", re.I)
 # Under these headings, some people write 1 for the event, and others for its absence.
-_ASKS_EITHER_WAY = re.compile(r"cens|alive|living|surviv(ed|or)|free$", re.I)
+_ASKS_EITHER_WAY = re.compile(r"[cz]ens|alive|living|surviv(ed|or)|free$|\bno.?event", re.I)
+# A heading such as "Status (0=censored)" has a code of its own, unless that only says that 1 is yes.
+_HAS_OWN_CODE = re.compile(
+    r"\b(1 *[=:](?! *yes\b)|0 *[=:](?! *no\b))|(?<!yes)(?<!yes )= *1|(?<!no)(?<!no )= *0", re.I
+)
 # These find the heading of each outcome's time, best first. They only help to word an error.
 _USUAL_TIMES = {
     True: (r"(day|month|year|time)s?.to.death|death.(day|month|time)",),
@@ -71,7 +78,7 @@ class Target:
             name for row in rows for name in (*_ROW_FIELDS, _SAMPLE_TYPE, *row.columns) if cell_of(row, name)
         }
         spelling = {heading.casefold(): heading for heading in sorted(known)} | {h: h for h in known}
-        names = [text] if text.casefold() in spelling else [name.strip() for name in text.split(",", 2)]
+        names = [text] if text.casefold() in spelling else options.target_headings
         columns = tuple(spelling.get(name) or spelling.get(name.casefold(), "") for name in names)
         if not all(columns):
             raise SetupError(
@@ -79,10 +86,14 @@ class Target:
                 f"{', '.join(sorted(known))}. A run copies no others unless --keep-columns names them, "
                 "so give it that option and the table, or give the table here with --table"
             )
+        for column in dict.fromkeys(columns):
+            if twins := sorted(h for h in known if h != column and h.casefold() == column.casefold()):
+                notify(
+                    f"--target uses {column!r}, and not {quote_first(twins)}, which a table also gave; "
+                    "if they are one column, head them alike and give the table again"
+                )
         if len(columns) > 1:
-            # A value may itself hold a comma, so each whole value counts too.
-            events = (part for value in options.event for part in (value, *value.split(",")))
-            return cls(columns, "time and event", frozenset(map(canonical_spelling, events)))
+            return cls(columns, "time and event", _event_values(options.event, rows, columns[-1]))
         if options.event:
             raise SetupError("--event applies to survival; give --target TIME,EVENT")
         values = {cell for row in rows if (cell := cell_of(row, columns[0]))}
@@ -139,6 +150,16 @@ class Target:
             raise SetupError(
                 f"--event fits no value of {self.columns[-1]!r}: {quote_first(values[False], 10)}"
             )
+        if unused := sorted(self.events - set(map(_event_spelling, values[True]))):
+            notify(
+                f"--event {quote_first(unused)} fits no value of {self.columns[-1]!r}; check its spelling, "
+                f"since these count as censored: {quote_first(values[False], 10)}"
+            )
+        if by_outcome[True] and not by_outcome[False] and len(known) < len(_ids(rows)):
+            notify(
+                f"no patient is censored; if an empty {self.columns[-1]!r} or a dash means that there was no "
+                "event, fill those cells, or all such patients are lost"
+            )
         self._check_times(by_outcome, headings)
         counts = (
             f"{_count_patients([row for row in by_outcome[event] if self._time(row, event) is not None]):,} "
@@ -150,11 +171,11 @@ class Target:
     def _event(self, row: SlideRow) -> bool | None:
         """Return whether a slide's patient had the event, or None if that is unknown."""
         heading = self.columns[-1]
-        if not (cell := cell_of(row, heading)) or is_blank(cell, "name"):
+        if not (cell := cell_of(row, heading)) or is_blank(cell, "event"):
             return None
         if self.events:
-            return canonical_spelling(re.sub(r",0+$", "", cell)) in self.events
-        for happened, spellings in _EVENT_WORDS.items():
+            return _event_spelling(cell) in self.events
+        for happened, spellings in _EVENT_WORDS:
             if spellings.fullmatch(cell):
                 return happened
         advice = "say which values are events with --event VALUE, and the others count as censored"
@@ -163,11 +184,10 @@ class Target:
             raise self._error(
                 row, f"the event {cell!r} is neither 1 (it happened) nor 0 (censored); {advice}"
             )
-        if _ASKS_IF_CENSORED.search(heading):
-            return not answer
-        if _ASKS_EITHER_WAY.search(heading):
+        is_reversed = bool(_ASKS_IF_CENSORED.search(heading))
+        if _HAS_OWN_CODE.search(heading) or (_ASKS_EITHER_WAY.search(heading) and not is_reversed):
             raise self._error(row, f"{cell!r} under {heading!r} may mean an event or none; {advice}")
-        return answer
+        return answer != is_reversed
 
     def _time(self, row: SlideRow, event: bool) -> float | None:
         """Return the time of a patient with this outcome, or None if it is unknown or negative."""
@@ -181,7 +201,8 @@ class Target:
             advice = "write it with a decimal point or none"
             raise self._error(row, f"{cell!r} may be thousands or a fraction; {advice}")
         if not _NUMBER.fullmatch(cell) or not math.isfinite(number := float(cell.replace(",", "."))):
-            advice = "correct it, empty the cell, or give --target-kind class"
+            advice = "correct it, or empty the cell"
+            advice += ", or give --target-kind class" if self.kind == "number" else ""
             raise self._error(row, f"{cell!r} is not a number; {advice}")
         return number
 
@@ -223,6 +244,17 @@ def cell_of(row: SlideRow, column: str) -> str | None:
         return getattr(row, column)
     cell = row.columns.get(column) or (sample_type(row.path) if column == _SAMPLE_TYPE else None)
     return None if not cell or is_blank(cell, "target") else cell
+
+
+def _event_spelling(value: str) -> str:
+    return canonical_spelling(re.sub(r",0+$", "", value))
+
+
+def _event_values(given: Sequence[str], rows: Sequence[SlideRow], column: str) -> frozenset[str]:
+    """Return the spellings of the values of --event. One with commas is a list, unless a cell has it."""
+    present = {_event_spelling(cell) for row in rows if (cell := cell_of(row, column))}
+    lists = ([value] if _event_spelling(value) in present else value.split(",") for value in given)
+    return frozenset(_event_spelling(value) for values in lists for value in values)
 
 
 def _ids(rows: Sequence[SlideRow]) -> list[str]:

@@ -119,3 +119,11 @@ def test_geojson_is_refused_for_a_czi_of_several_scenes(tmp_path, drawn):
     with pytest.raises(SetupError, match=r"two\.czi: it has several scenes"):
         review(str(dest), masks=str(drawn))
     assert review(str(dest), masks=str(drawn / "one.geojson")).changes[0].change == "masks edited"
+
+
+def test_the_user_is_told_that_remembered_annotations_overrule_a_target(dest, drawn):
+    (drawn / "a2.xml").write_text(asap(("Tumor", square(0, 0, 64))))
+    assert "--target" not in index(dest, drawn)[0]
+    assert any("not from --target Grade" in notice for notice in write_tiles(dest, target="grade").notices)
+    write_tiles(dest, annotations="")
+    assert set(read_index(dest).label) == {"1", "2"}

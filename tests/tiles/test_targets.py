@@ -132,3 +132,49 @@ def test_one_outcomes_patients_are_not_lost_for_want_of_their_time():
     found, told = survival(headings, *cells, "|-1|Alive")
     assert found == [(300, True), (900, False), (70, False), (None, None)]
     assert "1 slides ('s3') are of patients who are censored" in told
+
+
+@pytest.mark.parametrize(("event", "none"), [("+", "-"), ("local", "None"), ("Dead, of disease", "Dead")])
+def test_every_other_value_is_censored(event, none):
+    assert survival("t,e", f"5|{event}", f"7|{none}", event=event)[0] == [(5, True), (7, False)]
+
+
+def test_a_list_of_events_and_one_that_is_misspelt():
+    found, told = survival("t,e", "5|DOD", "6|DOC", "7|Died", event=["DOD,DOC", "dide"])
+    assert [event for _, event in found] == [True, True, False]
+    assert "--event 'dide' fits no value" in told
+
+
+def test_a_word_wins_over_its_number():
+    found, _ = survival("t,e", "5|0:Dead", "6|1: censored", "7|1:Recurred", "8|0:DiseaseFree")
+    assert [event for _, event in found] == [True, False, True, False]
+
+
+@pytest.mark.parametrize(
+    "heading", ["status (0=censored)", "Status [dead=0]", "Died (0=yes, 1=no)", "no_event"]
+)
+def test_a_heading_with_a_code_of_its_own_is_asked_about(heading):
+    slides = [slide_row("s0", columns={"t": "5", heading: "1"})]
+    with pytest.raises(SetupError, match="may mean an event or none"):
+        target(f"t,{heading}", slides).cells(slides[0])
+    assert target(f"t,{heading}", slides, event="1").cells(slides[0])["event"] is True
+
+
+def test_a_heading_with_the_usual_code_and_a_comma(dest, tmp_path):
+    heading = "Died (1=yes, 0=no)"
+    (file := tmp_path / "t.csv").write_text(f"patient;t;{heading}\np0;5;1\np1;7;0\n")
+    write_tiles(dest, table=str(file), target=f"t,{heading}")
+    assert {p: label.tolist() for p, label in by_patient(TileDataset(dest)).items()} == {
+        "p0": [5, 1],
+        "p1": [7, 0],
+    }
+
+
+def test_the_user_is_told_if_only_events_are_marked():
+    assert "no patient is censored" in survival("t,e", "5|yes", "7|")[1]
+
+
+def test_the_user_is_told_of_a_heading_in_another_case():
+    with collect_notices() as notices:
+        target("t,e", [slide_row("s0", columns={"t": "5", "e": "1", "E": "0"})])
+    assert "uses 'e', and not 'E'" in notices[0]
