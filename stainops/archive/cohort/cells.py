@@ -84,13 +84,22 @@ class Notation:
         value = cell.strip() if isinstance(cell, str) else ""
         if value in _DASHES:
             return _MINUS if "plus" in self._kinds[position] else "-"
-        if "." in value and _GROUPED.fullmatch(value) and self._has_thousands(position):
-            number = value.replace(".", "").replace(",", ".")
-            if position not in self._reported:
-                self._reported.add(position)
-                notify(f"the points in {self._headings[position]!r} mark thousands: {value} is {number}")
+        if not ("." in value and _GROUPED.fullmatch(value)):
+            return cell
+        heading, number = self._headings[position], value.replace(".", "").replace(",", ".")
+        if self._has_thousands(position):
+            self._report(position, f"the points in {heading!r} mark thousands: {value} is {number}")
             return number
+        if self._delimiter == ";" and not any(kinds["point"] for kinds in self._kinds.values()):
+            doubt = f"{value} in {heading!r} is taken as a fraction; if it is {number}, remove the points"
+            self._report(position, doubt)
         return cell
+
+    def _report(self, position: int, notice: str) -> None:
+        """Give a notice, unless this column has had one."""
+        if position not in self._reported:
+            self._reported.add(position)
+            notify(notice)
 
     def _has_thousands(self, position: int) -> bool:
         """Return whether the points in a column's numbers separate thousands.

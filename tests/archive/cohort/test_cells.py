@@ -51,3 +51,8 @@ def test_a_workbooks_text_may_have_thousands_but_its_numbers_do_not(tmp_path):
     workbook.save(tmp_path / "t.xlsx")
     told = tell(SLIDES, tmp_path / "t.xlsx")
     assert (told.column("days"), told.column("ratio")) == (["1315", "212"], ["1.315", "2"])
+
+
+def test_points_that_nothing_explains_are_reported(csv):
+    told = tell(SLIDES, csv("slide;days", "s1;1.315", "s2;2.100"))
+    assert any("1.315 in 'days' is taken as a fraction" in notice for notice in told.notices)
