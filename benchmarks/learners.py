@@ -13,8 +13,8 @@ from skimage.morphology import disk, reconstruction
 from sklearn.ensemble import RandomForestClassifier
 from torch import nn
 
-from stainops.features.encoders import find_encoder
-from stainops.features.networks import Network
+from stainops.features.encoders.finding import find_encoder
+from stainops.features.encoders.networks import Network
 from stainops.report import probes
 
 RADII = (1, 2, 4, 8)

@@ -65,7 +65,7 @@ def serve(
     ] = 4200,
 ) -> None:
     """Process SOURCE into DEST on a schedule and on request, with Prefect, until stopped."""
-    from stainops.features.encoders import find_encoder
+    from stainops.features.encoders.finding import find_encoder
     from stainops.flows import service
 
     if settings.redo:

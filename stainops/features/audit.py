@@ -15,7 +15,7 @@ import pandas as pd
 from stainops.engine import Failure
 from stainops.errors import SetupError, UnreadableError, counted
 from stainops.features.batches import Batch, SlidePass, start_encoders
-from stainops.features.encoders import Encoder, find_encoder, require_extra
+from stainops.features.encoders.finding import Encoder, find_encoder, require_extra
 from stainops.features.options import AuditOptions, EncoderInput
 from stainops.notices import Counting, collect_notices, notify
 from stainops.report import probes

@@ -19,7 +19,7 @@ from pydantic import ValidationError
 
 from stainops.digests import digest
 from stainops.errors import SetupError, UnreadableError
-from stainops.features.encoders import Encoder, Hub, find_encoder
+from stainops.features.encoders.finding import Encoder, Hub, find_encoder
 from stainops.features.options import BagLayout, EncoderInput, FeatureOptions
 from stainops.formats.header_file import HeaderFile
 from stainops.models import Frozen

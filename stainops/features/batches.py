@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from stainops.engine import Engine, Failure, open_engine
 from stainops.errors import outdated_index_error
-from stainops.features.encoders import Encoder, EncoderOutput
+from stainops.features.encoders.finding import Encoder, EncoderOutput
 from stainops.features.options import AuditOptions, EmbedOptions, EncoderInput
 from stainops.notices import notify
 from stainops.store.dataset import Dataset
@@ -97,7 +97,7 @@ class _EncoderActor:
     """An actor that holds the encoder. Importing torch here, and not in the driver, saves seconds."""
 
     def __init__(self, encoder: Encoder, trust_remote_code: bool) -> None:
-        from stainops.features.networks import Network
+        from stainops.features.encoders.networks import Network
 
         self._network = Network(encoder, trust_remote_code)
 

@@ -18,7 +18,7 @@ from stainops.engine import Failure
 from stainops.errors import SetupError, StorageError, UnreadableError, quote_first
 from stainops.features.bags import BagProvenance, Coordinates, FeatureSet, feature_set_name, write_bag
 from stainops.features.batches import Batch, EncoderPool, SlidePass, start_encoders
-from stainops.features.encoders import find_encoder, require_extra
+from stainops.features.encoders.finding import find_encoder, require_extra
 from stainops.features.options import EmbedOptions
 from stainops.notices import Counting
 from stainops.storage import Location
@@ -126,7 +126,7 @@ def load_encoder(
     """
     pinned = find_encoder(os.fspath(encoder)).pin(None)
     # This imports torch, so it comes after `find_encoder`, which explains a missing extra.
-    from stainops.features.networks import Network
+    from stainops.features.encoders.networks import Network
 
     network = Network(pinned, trust_remote_code)
     return lambda tiles: network(tiles).features

@@ -13,7 +13,7 @@ import pytest
 import stainops
 from stainops import TileDataset, write_tiles
 from stainops.errors import SetupError
-from stainops.features.encoders import Factory, Folder, Hub, find_encoder
+from stainops.features.encoders.finding import Factory, Folder, Hub, find_encoder
 from tests.support.commands import stainops as command
 
 MEAN, SD = [0.7, 0.5, 0.6], [0.2, 0.3, 0.1]

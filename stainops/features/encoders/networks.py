@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from stainops.errors import SetupError, quote_first
-from stainops.features.encoders import (
+from stainops.features.encoders.finding import (
     Encoder,
     EncoderOutput,
     Factory,
