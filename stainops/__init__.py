@@ -19,6 +19,7 @@ _HOMES = {
     "write_tiles": "tiles.indexer",
     "embed": "features.embed",
     "audit": "features.audit",
+    "share": "features.share.sharing",
     "load_encoder": "features.embed",
     "StainJitter": "training.augmentation",
     "Preprocessor": "training.preprocessor",

@@ -15,6 +15,7 @@ import typer
 from stainops.cli import stains, training
 from stainops.cli.curation import after_interrupted_forget, forget, masks, report, review, status, verify
 from stainops.cli.run import demo, run, serve
+from stainops.cli.share import share
 from stainops.cli.terminal import complain
 from stainops.errors import SetupError, StainopsError
 
@@ -40,6 +41,7 @@ for command in (
     training.tiles,
     training.embed,
     training.audit,
+    share,
     training.export,
     stains.fit,
     stains.compare,
