@@ -222,7 +222,8 @@ def test_pseudonyms_give_nothing_away(cohort, dest, out, key, tool):
     assert list(slides.name) == sorted(slides.name)
     bags = sorted(out.rglob("*.h5"))
     assert [bag.stat().st_mtime_ns for bag in bags] == sorted(bag.stat().st_mtime_ns for bag in bags)
-    for file, slide, features in zip(bags, slides.itertuples(), map(served(dest).get, real[slides.name])):
+    expected = map(served(dest).get, real[slides.name])
+    for file, slide, features in zip(bags, slides.itertuples(), expected, strict=True):
         assert real[slide.patient].lstrip("'") == table(dest)[real[slide.name]]["patient"]
         with h5py.File(file) as bag:
             np.testing.assert_array_equal(bag["feats" if tool == "stamp" else "features"], features)

@@ -61,7 +61,7 @@ class OutFolder:
             )
 
     def clear(self) -> None:
-        """Delete what was shared earlier, and list the new paths, so that a stopped command can be repeated."""
+        """Delete what was shared earlier, and list the new paths, so that a command can be repeated."""
         self.root.each(Location.delete, [entry.location for entry in self._earlier.values()])
         if self.root.is_local:
             folders = {folder for path in self._earlier for folder in Path(path).parents[:-1]}

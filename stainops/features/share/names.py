@@ -44,7 +44,7 @@ def flat_names(paths: Mapping[str, str], *, has_extension: bool) -> dict[str, st
 
 
 def as_cell(text: str) -> str:
-    """Return a user's text, after an apostrophe if it would otherwise be run as a formula or read as empty."""
+    """Return a user's text, after an apostrophe if it would be run as a formula or read as empty."""
     is_misread = (_FORMULA.match(text) and not _NUMBER.fullmatch(text)) or _MISSING.fullmatch(text)
     return f"'{text}" if is_misread else text
 

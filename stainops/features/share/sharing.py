@@ -1,9 +1,10 @@
 """`stainops share`: choose the bags, name their slides, and write them for another tool.
 
-All is planned and checked first, so a command that is refused changes nothing. The key of the pseudonyms is
-written next, then the bags, and the tables last, so no tool can train on a share that is incomplete.
+All is planned and checked, and the key of any pseudonyms is saved, before OUT changes. The tables are written
+after the bags, so no tool can train on a share that is incomplete.
 """
 
+import math
 import os
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
@@ -196,9 +197,9 @@ def _served(dataset: Dataset, bags: BagDataset, on_tiffs: bool) -> list[_Entry]:
     indexed = [slide for slide in indexed_slides(index, CurrentSlides(dataset)) if not slide.fault]
     cells = {slide.row.key: slide.cells for slide in indexed if slide.row and slide.row.usable}
     slides = [bags.slide(number) for number in range(len(bags))]
-    if any(slide.value is not None for slide in slides):
-        if unknown := [row["slide_id"] for row in cells.values() if row["value"] is None]:
-            notify(f"{counted(unknown, 'slides')} are left out: their target is unknown")
+    unknown = [row["slide_id"] for row in cells.values() if row["value"] is None]
+    if 0 < len(unknown) < len(cells):
+        notify(f"{counted(unknown, 'slides')} are left out: their target is unknown")
     if not any(slide.split for slide in slides):
         notify("no slide has a split; run `stainops tiles` with --table or --patient-from to draw them")
 
@@ -236,7 +237,7 @@ def _tiling_name(entries: Sequence[_Entry]) -> str:
     """Return a name such as 20x_256px_0px_overlap, with the nominal magnification of the typical tile."""
     tiles = [entry.coordinates for entry in entries]
     scales = [c.record.mpp * c.positions.span / c.positions.size for c in tiles if c.record.mpp]
-    magnification = nominal_magnification(statistics.median(scales) if scales else None)
+    magnification = 10 / 2 ** round(math.log2(statistics.median(scales))) if scales else 1
     return f"{magnification:g}x_{tiles[0].positions.size}px_{tiles[0].overlap}px_overlap"
 
 
@@ -257,7 +258,7 @@ def _acceptable(entries: Iterable[_Entry], layout: Tool, failures: dict[str, str
 
 
 def _with_pseudonyms(entries: Iterable[_Entry], key_file: Location) -> list[_Entry]:
-    """Return the entries under pseudonyms, once those are saved. A centre's name may be a patient's folder."""
+    """Return the entries under pseudonyms, once those are saved. A centre may be a patient's folder."""
     renamed = []
     with edit_key(key_file) as key:
         for entry in entries:
@@ -304,6 +305,6 @@ def _with_file_names(
     if unpaired:
         notify(
             f"{counted(unpaired, 'slides')} are not listed for {layout.title} to open, since no local file "
-            "has their bag's name; to pair them, copy each `file` of slides.csv to a file with its `name`"
+            "has their bag's name; copy each `file` of slides.csv to one with its `name`, or change --slides"
         )
     return named, links
