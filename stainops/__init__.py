@@ -23,6 +23,7 @@ _HOMES = {
     "StainJitter": "training.augmentation",
     "Preprocessor": "training.preprocessor",
     "TileDataset": "training.tile_dataset",
+    "BagDataset": "training.bag_dataset",
     "open_slide": "training.arrays",
 }
 

@@ -22,6 +22,7 @@ def status(dest: Dest, as_json: Annotated[bool, typer.Option("--json", help="Pri
     """Count a dataset's slides, and give the reason for each that failed, was rejected or is held."""
     from stainops.store.dataset import Dataset
     from stainops.store.index import Index
+    from stainops.tiles.bags.folders import survey_folders
 
     index = Index(Dataset.open(dest))
     index.drop_deleted()
@@ -35,14 +36,20 @@ def status(dest: Dest, as_json: Annotated[bool, typer.Option("--json", help="Pri
     reasons["held"] = [{"slide_id": row.slide_id, "reason": row.held} for row in rows if row.held]
     flagged = [{"slide_id": row.slide_id, "flags": row.flags} for row in rows if row.flags]
     usable, damaged = sum(row.usable for row in rows), index.slides_without_plan()
+    surveys = survey_folders(index.dataset)
     if as_json:
         report = {"counts": counts, "usable": usable, **reasons, "flagged": flagged, "damaged": damaged}
-        print(json.dumps(report, indent=2))
+        print(json.dumps(report | {"features": {s.name: s.summary() for s in surveys}}, indent=2))
     else:
         for name, slides in reasons.items():
             if slides:
                 lines = ([str(value) for value in slide.values()] for slide in slides)
                 show_table(name.capitalize(), ["slide", "reason"], lines, text_columns=2)
+        for survey in surveys:
+            if survey.out_of_date and not survey.problem:
+                lines = ([row.file, row.reason or ""] for row in survey.out_of_date)
+                show_table(f"Out of date in features/{survey.name}", ["bag", "reason"], lines, text_columns=2)
+            say(survey.headline)
         tallies = ", ".join(f"{count} {name}" for name, count in counts.items())
         say(f"{tallies}; {len(flagged)} flagged; {usable} usable, {len(reasons['held'])} held")
         if damaged:

@@ -10,9 +10,9 @@ from rich.filesize import decimal
 from stainops.cli.options import Dest, Source, with_settings
 from stainops.cli.terminal import complain, run_progress, say, show_table
 from stainops.errors import SetupError
-from stainops.features.options import BagLayout, FeatureOptions
+from stainops.features.options import FeatureOptions
 from stainops.settings import Settings
-from stainops.tiles.options import TileOptions
+from stainops.tiles.options import BagLayout, TileOptions
 
 _PROBLEMS_SHOWN = 20
 

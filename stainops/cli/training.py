@@ -7,7 +7,6 @@ import typer
 from stainops.cli.options import Dest, with_settings
 from stainops.cli.terminal import complain, progress_bar, say, show_table
 from stainops.features.options import AuditOptions, EmbedOptions
-from stainops.models import as_command_line
 from stainops.tiles.options import TileOptions
 
 
@@ -39,9 +38,8 @@ def embed(dest: Dest, settings: EmbedOptions) -> None:
     from stainops.features.embed import embed
 
     with progress_bar("tiles encoded") as progress:
-        result = embed(dest, progress=progress, **dict(settings))
-    shaping = settings.model_dump(include={"encoder", "index", "pixels", "layout"})
-    complain(f"Options in force: {as_command_line(shaping)}")
+        result = embed(dest, progress=progress, **settings.model_dump(exclude_unset=True))
+    complain(f"Options in force: {result.options}")
     for slide_id, reason in result.failures.items():
         say(f"{slide_id} has no features: {reason}")
     say(result.headline)

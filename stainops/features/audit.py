@@ -25,9 +25,9 @@ from stainops.stains.density import Floats
 from stainops.store.dataset import Dataset
 from stainops.store.index import current_rows
 from stainops.tiles.confounding import dataset_confounding
+from stainops.tiles.grid import TilePositions
 from stainops.tiles.index import CurrentSlides, IndexReader, index_file
 from stainops.training.selection import UNLABELLED, Selection, TileFilter, select_tiles
-from stainops.training.slide_tiles import TilePositions
 
 _MIN_CENTRE_PATIENTS = 2  # A probe needs one patient to learn a centre from, and one to be tested on.
 

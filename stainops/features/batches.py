@@ -22,7 +22,8 @@ from stainops.notices import notify
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels
 from stainops.store.records import Record
-from stainops.training.slide_tiles import SlideTiles, TilePositions
+from stainops.tiles.grid import TilePositions
+from stainops.training.slide_tiles import SlideTiles
 
 log = logging.getLogger(__name__)
 

@@ -1,13 +1,14 @@
 """`stainops embed`: bring a feature set up to date with its tile index.
 
-Only the slides whose bags are missing or out of date are encoded. `load_encoder` gives the same encoder as a
-plain function, for slides that are in no dataset.
+Only the slides that have no bag that is up to date are encoded. No bag is overwritten, and none is deleted
+unless the user asks for that.
 """
 
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,17 +16,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.engine import Failure
-from stainops.errors import SetupError, StorageError, UnreadableError, quote_first
-from stainops.features.bags import BagProvenance, Coordinates, FeatureSet, feature_set_name, write_bag
+from stainops.errors import SetupError, StainopsError, UnreadableError, quote_first
 from stainops.features.batches import Batch, EncoderPool, SlidePass, start_encoders
-from stainops.features.encoders.finding import find_encoder, require_extra
+from stainops.features.encoders.finding import require_extra
+from stainops.features.feature_set import FeatureSet, feature_set_name
 from stainops.features.options import EmbedOptions
 from stainops.notices import Counting
-from stainops.storage import Location
+from stainops.storage import Location, is_partial
 from stainops.store.dataset import Dataset
 from stainops.store.lease import Lease
+from stainops.store.tables import SlideRow
+from stainops.tiles.bags.files import BagProvenance, Coordinates, write_bag
+from stainops.tiles.bags.folders import Survey, Surveyor, bags_lease, delete_bags, set_aside
+from stainops.tiles.bags.states import IndexedSlide, bag_path
+from stainops.tiles.grid import TilePositions
 from stainops.tiles.index import CurrentSlides
-from stainops.training.slide_tiles import TilePositions, indexed_slides
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +40,16 @@ class EmbedResult:
     """The folder of a feature set, and what `embed` did to its bags."""
 
     folder: Location
+    options: str
+    """The options in force, as they would be typed."""
     written: int = 0
     """The number of bags that this call made."""
     kept: int = 0
     """The number of bags that were up to date, or needed only their slide's new name."""
     removed: int = 0
-    """The number of bags that were deleted because their slides are no longer indexed and usable."""
+    """The number of bags that `prune` deleted."""
+    out_of_date: int = 0
+    """The number of bags that stay in the folder, and are not served."""
     failures: dict[str, str] = field(default_factory=dict)
     """The reason for each slide that could not be embedded, by slide ID."""
 
@@ -49,13 +58,13 @@ class EmbedResult:
         """The counts and the folder in one line, as the command prints them."""
         return (
             f"{self.written} embedded, {len(self.failures)} failed, {self.kept} already finished, "
-            f"{self.removed} removed: {self.folder}"
+            f"{self.removed} removed, {self.out_of_date} out of date: {self.folder}"
         )
 
 
 def embed(
     dest: str | os.PathLike[str],
-    encoder: str | os.PathLike[str],
+    encoder: str | os.PathLike[str] | None = None,
     *,
     progress: Counting | None = None,
     **values: Any,
@@ -63,22 +72,26 @@ def embed(
     """Write an encoder's features of every indexed tile to DEST/features, as `stainops embed` does.
 
     Each slide gets one h5 file, a bag, which holds (tiles, d) float32 features in the order of the index, and
-    the tiles' (tiles, 2) coordinates. Bags that are up to date are kept. See docs/features.md.
+    the tiles' (tiles, 2) coordinates. Earlier bags are kept, and a folder remembers its options. See
+    docs/features.md.
 
     Args:
         dest: The path or URL of a dataset that has a tile index.
-        encoder: A Hugging Face or timm name, a local folder, or "module:function".
+        encoder: A Hugging Face or timm name, a local folder, or "module:function". It may be left out if
+            `name` is that of an existing folder.
         progress: A function that is called with the number of tiles encoded so far, and their total.
-        **values: The command's options: `name`, `index`, `pixels`, `layout`, `batch_size`,
+        **values: The command's options: `name`, `index`, `pixels`, `layout`, `prune`, `batch_size`,
             `trust_remote_code`, `engine`, `address`, `workers` and `task_timeout`.
 
     Returns:
-        The `folder` of the bags, and how many were `written`, `kept` and `removed`. A slide that cannot be
-        embedded raises no error: `failures` gives the reason for each, by slide ID.
+        The `folder` of the bags, the `options` in force, and how many bags were `written`, `kept` and
+        `removed`, and are `out_of_date`. A slide that cannot be embedded raises no error: `failures` gives
+        the reason for each, by slide ID.
 
     Raises:
         SetupError: An option is invalid, the extra `embed` or the index is missing, the encoder does not
             work, or the folder holds other features or is being written by another process.
+        StorageError: A bag cannot be written, as on a full disk. The finished ones stay.
 
     Example:
         >>> _ = stainops.write_tiles("demo", size=56, stride=512)  # A few small tiles keep this quick.
@@ -86,113 +99,103 @@ def embed(
         >>> result.folder.name, result.written, result.failures
         ('dinov2-small', 12, {})
     """
-    options, dataset = EmbedOptions.checked(encoder=encoder, **values), Dataset.open(dest)
+    given = EmbedOptions.checked(**values | ({"encoder": encoder} if encoder else {}))
+    dataset = Dataset.open(dest)
     require_extra("torch", "h5py")
-    name = feature_set_name(options)
+    name = feature_set_name(given)
     with Lease(dataset.ledger.features(name)) as lease:
-        update = _Update(dataset, FeatureSet.open(dataset.root, name, options), lease)
-        if not update.pending:
-            update.remove_stale()
-            return update.result
-        with start_encoders(dataset, update.features.encoder, update.size, options) as encoders:
-            # Stale bags are deleted only once the encoder has proved to work.
-            update.remove_stale()
-            update.make_bags(encoders, options.tiles_per_batch(update.size), progress or (lambda *_: None))
+        surveyor = Surveyor(dataset)
+        features = FeatureSet.open(dataset.root, name, given, surveyor)
+        update, options = _Update(dataset, features, surveyor, lease), features.options
+        try:
+            if update.pending:
+                size = next(iter(update.pending.values())).cells["size"]
+                # Nothing is changed until the encoder has proved to work.
+                with start_encoders(dataset, features.encoder, size, options) as encoders:
+                    update.arrange()
+                    update.make_bags(encoders, options.tiles_per_batch(size), progress or (lambda *_: None))
+            else:
+                update.arrange()
+        except BaseException:
+            with suppress(StainopsError):  # On a full disk this fails too, and the first error says it all.
+                update.finish()
+            raise
+        update.finish()
     return update.result
 
 
-def load_encoder(
-    encoder: str | os.PathLike[str], *, trust_remote_code: bool = False
-) -> Callable[[NDArray[np.uint8]], NDArray[np.float32]]:
-    """Load an encoder in this process, and return the function that `embed` applies to tiles.
-
-    Use it with `Preprocessor.tiles(...).batches(...)` to get the features of a new slide.
-
-    Args:
-        encoder: A Hugging Face or timm name, a local folder, or "module:function". For exactly the weights
-            of a feature set, follow a Hugging Face name with "@" and the revision in its features.json.
-        trust_remote_code: Run the Python code that comes with a model.
-
-    Returns:
-        A function from (n, 3, y, x) uint8 tiles to (n, d) float32 features. It uses a GPU if there is one.
-
-    Raises:
-        SetupError: The extra `embed` is missing, or the encoder cannot be found or loaded.
-
-    Example:
-        >>> encode = stainops.load_encoder("facebook/dinov2-small")
-        >>> encode(np.zeros((2, 3, 224, 224), np.uint8)).shape
-        (2, 384)
-    """
-    pinned = find_encoder(os.fspath(encoder)).pin(None)
-    # This imports torch, so it comes after `find_encoder`, which explains a missing extra.
-    from stainops.features.encoders.networks import Network
-
-    network = Network(pinned, trust_remote_code)
-    return lambda tiles: network(tiles).features
-
-
 class _Update:
-    """One update of a feature set. Creating it finds the pending slides, and moves renamed slides' bags.
+    """One update of a feature set. Creating it finds the pending slides, and writes nothing."""
 
-    The index is read twice, to find the pending slides and then to encode them, so that the positions of all
-    tiles are never in memory at once.
-    """
+    def __init__(self, dataset: Dataset, features: FeatureSet, surveyor: Surveyor, lease: Lease) -> None:
+        self.result = EmbedResult(features.folder, features.options_in_force)
+        self._dataset, self._features, self._surveyor, self._lease = dataset, features, surveyor, lease
+        self._has_begun = False
+        survey = self._survey()
+        if survey.problem:
+            raise SetupError(f"{survey.problem}. For features of the new tiles, give another --name")
+        own = [row for row in survey.rows if row.bag.layout == features.recipe.layout]
+        if features.is_new and len(own) < len(survey.files):
+            raise SetupError(f"{features.folder} holds h5 files of another kind; give another --name")
 
-    def __init__(self, dataset: Dataset, features: FeatureSet, lease: Lease) -> None:
-        self.features, self.result = features, EmbedResult(features.folder)
-        self._dataset, self._lease, self._current = dataset, lease, CurrentSlides(dataset)
-        self.pending: dict[str, int] = {}
-        """The number of tiles of each slide that needs a new bag, by slide ID."""
-        self.size = 0
-        """The side of the pending tiles, in pixels."""
-
-        # Every bag counts as stale until a slide of the index turns out to need it.
-        self._stale = features.bags()
-        by_digest = {bag.provenance.tiles: bag for bag in self._stale.values()}
-        unindexed = self._current.usable_ids()
-        for row, positions in indexed_slides(self._current, features.index, self.result.failures):
-            unindexed.discard(row.slide_id)
-            file, bag = features.file(row.slide_id), by_digest.get(features.recipe.digest(row, positions))
-            if not (bag and bag.file in self._stale):
-                self.pending[row.slide_id], self.size = len(positions.xy), positions.size
-                continue
-            if bag.file != file:
-                # The slide was renamed. Its bag is copied, not moved, because it holds the slide's name.
-                slide_pass = SlidePass(dataset, row.slide_id, row.key)
-                self._write(slide_pass, positions, bag.provenance, bag.width, bag.rows())
-                bag.file.delete()
-            for kept in (file, bag.file):
-                self._stale.pop(kept, None)
-            self.result.kept += 1
-        if not features.has_frozen_index and (names := sorted(unindexed - self.result.failures.keys())):
+        self.result.kept = len(survey.served)
+        self.result.failures = {s.cells["slide_id"]: s.fault for s in survey.bagless if s.fault}
+        self.pending = {s.row.slide_id: s for s in survey.bagless if s.row and not s.fault}
+        """The slides that need a new bag, by their current IDs."""
+        indexed = {slide.row.slide_id for slide in survey.indexed if slide.row}
+        if not features.frozen_index and (names := sorted(surveyor.current.usable_ids() - indexed)):
             log.warning(
                 "%d usable slides (%s) have no tile in the index; if they are new, run `stainops tiles`",
                 len(names),
                 quote_first(names),
             )
 
-    def remove_stale(self) -> None:
-        """Delete outdated bags and leftover temporary files, and save the recipe."""
+    def arrange(self) -> None:
+        """Save the recipe, prune if asked, free the names that are needed, and follow renamed slides."""
+        folder, recipe = self._features.folder, self._features.recipe
         self._lease.check()
-        self.features.folder.each(Location.delete, [*self._stale, *self.features.partial_files()])
-        self.result.removed = len(self._stale.keys() - map(self.features.file, self.pending))
-        self.features.save_recipe()
+        with bags_lease(self._dataset):
+            self._has_begun = True
+            recipe.write(folder)
+            folder.each(
+                Location.delete, [e.location for e in folder.entries() if is_partial(e.location.name)]
+            )
+            survey = self._survey()
+            pruned = [row.file for row in survey.out_of_date] if self._features.options.prune else []
+            delete_bags(folder, pruned)
+            self.result.removed = len(pruned)
+            needed = set(map(bag_path, [*self.pending, *self._misnamed(survey)]))
+            in_the_way = (needed & survey.files.keys()).difference(pruned)
+            folder.each(lambda file: set_aside(folder, file, survey.files[file]), in_the_way)
+            if pruned or in_the_way:
+                # The table is written before any name is used again, so not even a kill makes it name the
+                # wrong slide for a file.
+                Surveyor(self._dataset).survey(folder).write_table()
+                survey = self._survey()
+
+        served, misnamed = survey.served, self._misnamed(survey)
+        for row, _, positions in self._with_positions(misnamed):
+            # The bag is copied, not moved, because it holds its slide's name.
+            old = served[row.key]
+            provenance = recipe.provenance(old.bag.digest, old.bag.input_size)
+            if self._write(self._pass(row), positions, provenance, old.bag.width, old.bag.parts()):
+                delete_bags(folder, [old.file])
+            else:
+                self.result.kept -= 1
 
     def make_bags(self, encoders: EncoderPool, batch_size: int, progress: Counting) -> None:
         """Encode the pending slides and write their bags. A slide that fails does not stop the others."""
-        recipe, failures = self.features.recipe, self.result.failures
+        recipe, failures = self._features.recipe, self.result.failures
         in_flight: dict[SlidePass, tuple[TilePositions, BagProvenance]] = {}
-        done, total = 0, sum(self.pending.values())
+        done, total = 0, sum(slide.tiles for slide in self.pending.values())
 
         def batches() -> Iterator[Batch]:
-            for row, positions in indexed_slides(self._current, self.features.index, failures):
-                if row.slide_id in self.pending:
-                    slide_pass = SlidePass(self._dataset, row.slide_id, row.key)
-                    in_flight[slide_pass] = positions, recipe.provenance(row, positions, encoders.side)
-                    for batch in slide_pass.batches(positions, recipe.pixels, batch_size):
-                        if row.slide_id not in failures:
-                            yield batch
+            for row, slide, positions in self._with_positions(self.pending):
+                provenance = recipe.provenance(recipe.digest(row, slide.positions), encoders.side)
+                in_flight[slide_pass := self._pass(row)] = positions, provenance
+                for batch in slide_pass.batches(positions, self._features.options.pixels, batch_size):
+                    if row.slide_id not in failures:
+                        yield batch
 
         def rows(results: Iterable[tuple[Batch, Any]], count: int) -> Iterator[NDArray[np.float32]]:
             for _, features in results:
@@ -203,15 +206,47 @@ class _Update:
 
         by_slide = itertools.groupby(encoders.encode(batches()), lambda result: result[0].slide_pass)
         for slide_pass, results in by_slide:
-            try:
-                self._write(slide_pass, *in_flight.pop(slide_pass), encoders.width, rows(results, done))
-            except (SetupError, StorageError, UnreadableError) as error:
-                failures[slide_pass.slide_id] = str(error)
-                log.error("%s failed: %s", slide_pass.slide_id, error)
-            else:
+            tiles = self.pending[slide_pass.slide_id].tiles
+            if self._write(slide_pass, *in_flight.pop(slide_pass), encoders.width, rows(results, done)):
                 self.result.written += 1
-                log.info("%s embedded: %d tiles", slide_pass.slide_id, self.pending[slide_pass.slide_id])
-            done += self.pending[slide_pass.slide_id]
+                log.info("%s embedded: %d tiles", slide_pass.slide_id, tiles)
+            done += tiles
+
+    def finish(self) -> None:
+        """Write the folder's table, from the slides and the index as they are by now."""
+        if self._has_begun:
+            with bags_lease(self._dataset):
+                survey = Surveyor(self._dataset).survey(self._features.folder)
+                survey.write_table()
+            self.result.out_of_date = len(survey.out_of_date)
+
+    def _survey(self) -> Survey:
+        """Judge the bags that are there now, against the slides and the index as they were at the start."""
+        return self._surveyor.survey(self._features.folder, self._features.recipe)
+
+    def _pass(self, row: SlideRow) -> SlidePass:
+        return SlidePass(self._dataset, row.slide_id, row.key)
+
+    @staticmethod
+    def _misnamed(survey: Survey) -> dict[str, IndexedSlide]:
+        """Return the slides whose bags are up to date but lie under other names, by their current IDs."""
+        files = {key: row.file for key, row in survey.served.items()}
+        return {
+            row.slide_id: slide
+            for slide in survey.indexed
+            if (row := slide.row)
+            and not slide.fault
+            and files.get(row.key) not in (None, bag_path(row.slide_id))
+        }
+
+    def _with_positions(
+        self, slides: dict[str, IndexedSlide]
+    ) -> Iterator[tuple[SlideRow, IndexedSlide, TilePositions]]:
+        """Yield these slides with their tiles, so that the positions of all are never in memory at once."""
+        by_indexed_id = {slide.cells["slide_id"]: slide for slide in slides.values()}
+        for slide_id, positions in self._features.index.positions() if slides else ():
+            if (slide := by_indexed_id.get(slide_id)) and slide.row:
+                yield slide.row, slide, positions
 
     def _write(
         self,
@@ -220,14 +255,26 @@ class _Update:
         provenance: BagProvenance,
         width: int,
         rows: Iterable[NDArray[np.float32]],
-    ) -> None:
+    ) -> bool:
+        """Write a slide's bag, and return whether that worked.
+
+        A `StorageError` ends the command, because the next slides would be encoded in vain.
+        """
         self._lease.check()
-        recipe, file = self.features.recipe, self.features.file(slide_pass.slide_id)
-        coordinates = Coordinates(slide_pass.record(), positions, recipe.overlap)
-        write_bag(file, recipe.layout, provenance, coordinates, width, rows)
-        # The slide may have been forgotten or replaced meanwhile, as neither waits for this set's lease.
+        recipe, folder, file = self._features.recipe, self._features.folder, bag_path(slide_pass.slide_id)
         try:
-            slide_pass.record()
-        except SetupError:
-            file.delete()
-            raise
+            record = slide_pass.record()
+            coordinates = Coordinates(record, positions, recipe.overlap)
+            write_bag(folder / file, recipe.layout, provenance, coordinates, width, rows)
+            try:
+                slide_pass.record()
+            except SetupError:
+                # `forget` does not wait for this command. A slide that was only renamed keeps its bag.
+                if not CurrentSlides(self._dataset).with_source(record.source_key):
+                    delete_bags(folder, [file])
+                raise
+        except (SetupError, UnreadableError) as error:
+            self.result.failures[slide_pass.slide_id] = str(error)
+            log.error("%s failed: %s", slide_pass.slide_id, error)
+            return False
+        return True

@@ -1,19 +1,27 @@
 """The options of `stainops embed` and `stainops audit`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from stainops.features.encoders.options import EncoderOptions, Name
+from stainops.models import Text
 from stainops.settings import Computing
+from stainops.tiles.options import BagLayout, validate_name
 
-BagLayout = Literal["trident", "stamp"]
 EncoderInput = Literal["normalized", "raw"]
 
 
 class FeatureOptions(EncoderOptions):
-    """The options that define a feature set, which the Prefect flows accept too."""
+    """The options that define a feature set, which the Prefect flows accept too.
 
+    Those that are left out keep the values that the folder was last made with.
+    """
+
+    encoder: Text = Field("", title="NAME", description=EncoderOptions.model_fields["encoder"].description)
+    index: Annotated[str, AfterValidator(lambda name: name and validate_name(name))] | None = Field(
+        None, title="NAME", description="A frozen index, or '' for DEST/tiles.parquet, which is the default."
+    )
     name: Name | None = Field(
         None, title="NAME", description="Write to DEST/features/NAME. Default: after the encoder."
     )
@@ -25,6 +33,8 @@ class FeatureOptions(EncoderOptions):
 
 class EmbedOptions(Computing, FeatureOptions):
     """The options of `stainops embed`."""
+
+    prune: bool = Field(False, description="Delete the folder's bags that are out of date.")
 
 
 class AuditOptions(Computing, EncoderOptions):

@@ -147,6 +147,8 @@ def _update_index(dest: str, changes: TileOptions | None) -> dict[str, str]:
 
 def _update_features(dest: str, features: FeatureOptions, settings: Settings) -> dict[str, str]:
     """Embed the indexed tiles, and return the reason for each slide that failed, by slide ID."""
-    result = embed(dest, **dict(features), **settings.model_dump(include=set(Computing.model_fields)))
+    computing = settings.model_dump(include=set(Computing.model_fields))
+    result = embed(dest, **features.model_dump(exclude_unset=True), **computing)
+    log.info("Options in force: %s", result.options)
     log.info("%s", result.headline)
     return result.failures

@@ -7,7 +7,6 @@ A value is stored once, among the statements, but the tile indexes and the lists
 
 import re
 from contextlib import suppress
-from pathlib import Path
 
 from stainops.archive.names import path_fault
 from stainops.archive.patches.source import PatchSource
@@ -17,10 +16,11 @@ from stainops.storage import Location, remove_partial_files
 from stainops.store.dataset import FORGOTTEN, Dataset
 from stainops.store.images.moves import erase, prune
 from stainops.store.index import Index
-from stainops.store.memory.forgotten import FORGOTTEN_FILE, Deletion
+from stainops.store.memory.forgotten import FORGOTTEN_FILE
 from stainops.store.memory.statements import STATEMENTS_FILE, patient_digest
 from stainops.store.records import Result
 from stainops.store.tables import SlideRow
+from stainops.tiles.bags.folders import forget_bags
 from stainops.tiles.erasure import forget_in_indexes, withdraw_from_indexes
 
 
@@ -81,7 +81,7 @@ def finish_deletion(index: Index) -> None:
     ids = [i for i in {slide.slide_id for slide in deletion.slides} - index.rows.keys() if not path_fault(i)]
     dataset.root.each(lambda slide_id: erase(dataset, slide_id), ids)
     prune(dataset, ids)
-    _delete_bags(dataset, deletion)
+    forget_bags(dataset, deletion)
     dataset.root.each(Location.delete_tree, _unclaimed_ledger_folders(index, remaining))
     kept_masks = {said.outlines for said in statements.slides.values()}
     kept_masks |= {slide.fitted_outlines for slide in remaining}
@@ -123,26 +123,6 @@ def _remove_partial_files(dataset: Dataset) -> None:
         remove_partial_files(dataset.root / name)
     remove_partial_files(dataset.ledger.pending)
     remove_partial_files(dataset.ledger.failures)
-
-
-def _delete_bags(dataset: Dataset, deletion: Deletion) -> None:
-    """Delete the forgotten slides' features. A bag under one of their names may be another slide's."""
-    from stainops.features.bags import bag_owner  # A run need not wait for the imports of `features`.
-
-    folder, keys = dataset.root / "features", deletion.source_keys
-    feature_sets = {(entry.location.path_under(folder) or "").partition("/")[0] for entry in folder.entries()}
-
-    def delete(file: Location) -> None:
-        remove_partial_files(file)
-        if (entry := file.entry()) and bag_owner(entry) in (None, *keys):
-            file.delete()
-
-    names = [name for name in deletion.names if not path_fault(name)]
-    folder.each(delete, [folder / f"{features}/{name}.h5" for features in feature_sets for name in names])
-    for features, name in ((f, n) for f in feature_sets for n in names) if folder.is_local else ():
-        with suppress(OSError):  # An empty folder may name a patient too.
-            for parent in Path((folder / f"{features}/{name}").path).parents[: name.count("/")]:
-                parent.rmdir()
 
 
 def _unclaimed_ledger_folders(index: Index, remaining: list[Result]) -> set[Location]:

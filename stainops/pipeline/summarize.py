@@ -16,6 +16,7 @@ from stainops.slides.verdict import SCALE, describe_amount
 from stainops.stains.density import Floats
 from stainops.store.index import Index
 from stainops.store.tables import CentreRow, SlideRow, by_centre
+from stainops.tiles.bags.folders import update_bag_tables
 
 log = logging.getLogger(__name__)
 NMI_HEADINGS = (
@@ -135,6 +136,7 @@ def write_summaries(index: Index) -> None:
         from stainops.report.page import write_report
 
         save_tables(index)
+        update_bag_tables(index.dataset)
         write_report(index.dataset, index.sorted_rows())
         if index.forgotten.unfinished:
             index.remember_forgotten(index.forgotten.replace(unfinished=None))

@@ -110,6 +110,11 @@ class Ledger:
         """
         return self.tiles / f"focus/{_file_name(key)}"
 
+    @property
+    def bag_tables(self) -> Location:
+        """The folder on which a command takes a short lease to move or delete bags, or write their tables."""
+        return self._at("bag-tables")
+
     def features(self, name: str) -> Location:
         """Return the folder on which `stainops embed` takes its lease for one set of features."""
         return self._at(f"features/{name}")

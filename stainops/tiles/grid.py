@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from stainops.digests import digest
 from stainops.errors import UnreadableError
 from stainops.formats.resampling import SCALE_TOLERANCE
 from stainops.stains.density import Floats
@@ -67,6 +69,26 @@ class Grid:
         return _vertical_means(down.T, self.xs, self.span, cell or self.width / plane.shape[1]).T
 
 
+@dataclass(frozen=True, eq=False)
+class TilePositions:
+    """The positions and size of some tiles of one slide."""
+
+    xy: NDArray[np.int32]
+    """The (n, 2) top left corners, in pixels of the stored level 0."""
+    span: int
+    """The side of a tile, in pixels of the stored level 0."""
+    size: int
+    """The side in pixels to which a tile is resized."""
+
+    @classmethod
+    def from_table(cls, tiles: pa.Table, span: int, size: int) -> Self:
+        return cls(np.column_stack([tiles["x"], tiles["y"]]).astype(np.int32), span, size)
+
+    def digest(self, key: str) -> str:
+        """Return a hash of these tiles and the slide's key. Its name, label and split do not affect it."""
+        return digest(f"{key}/{self.span}/{self.size}/".encode() + self.xy.tobytes(), "sha256")[:32]
+
+
 def common_scale(scales: Sequence[float]) -> float:
     """Return one scale for the tiles of all slides, in µm per pixel, given each slide's scale.
 
@@ -76,6 +98,18 @@ def common_scale(scales: Sequence[float]) -> float:
     limit = _OUTLIER_RATIO * statistics.median_high(scales)
     coarsest = max(scale for scale in scales if scale <= limit)
     return statistics.median_high(s for s in scales if coarsest / _SAME_MAGNIFICATION_RATIO <= s <= coarsest)
+
+
+def cuts_alike(slide_mpp: float, size: int, first: float | None, second: float | None) -> bool:
+    """Return whether two scales of tiles, in µm per pixel, give a slide tiles of the same span."""
+
+    def span(tile_mpp: float | None) -> int | None:
+        try:
+            return round(size * _downsample(slide_mpp, tile_mpp))
+        except UnreadableError:
+            return None
+
+    return span(first) == span(second)
 
 
 def level_for(scale: float, layout: Layout) -> int:

@@ -6,10 +6,10 @@ hash of the slide's facts, and `CurrentSlides` checks both against the dataset a
 
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
-from itertools import islice
+from itertools import groupby, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from stainops.store import upgrades
 from stainops.store.dataset import Dataset
 from stainops.store.index import current_rows
 from stainops.store.tables import SlideRow
+from stainops.tiles.grid import TilePositions
 from stainops.tiles.options import Limits, TileOptions, validate_name
 
 SCORES = ("tissue", "pen", "folds", "artefacts", "fat", "faint", "sharpness")
@@ -61,6 +62,7 @@ SCHEMA = pa.schema(
 )
 IDENTITY_COLUMNS = ("slide_id", "key", "centre", "target", "stamp")
 """The columns that are needed to find a row's slide and to check that it has not changed."""
+SPLIT_COLUMNS = ("split", "usual_split", "home_centre", "fold", "reserved")
 
 _METADATA_KEY = b"stainops"
 _BATCH_ROWS = 1 << 17
@@ -157,6 +159,21 @@ class IndexReader:
             found |= {tuple(row.values()): row for row in rows}
         return list(found.values())
 
+    def positions(self) -> Iterator[tuple[str, TilePositions]]:
+        """Yield the ID that each slide has in this index, and the positions of its tiles."""
+
+        def runs() -> Iterator[pa.Table]:  # The rows of one slide may lie in several batches.
+            for batch in self.batches(["slide_id", "x", "y", "span", "size"]):
+                ends = pc.run_end_encode(batch["slide_id"].combine_chunks()).run_ends.to_pylist()
+                yield from (batch[start:end] for start, end in pairwise([0, *ends]))
+
+        for slide_id, parts in groupby(runs(), lambda run: run["slide_id"][0].as_py()):
+            tiles = pa.concat_tables(parts)
+            yield (
+                slide_id,
+                TilePositions.from_table(tiles, tiles["span"][0].as_py(), tiles["size"][0].as_py()),
+            )
+
     def is_of_patches(self) -> bool:
         return any(batch["patch"].null_count < len(batch) for batch in islice(self.batches(["patch"]), 1))
 
@@ -186,6 +203,20 @@ class CurrentSlides:
         rows = [row for row in current_rows(dataset) if row.has_output]
         self._by_key = {row.key: row for row in rows}
         self._by_name = {row.slide_id: row for row in rows}
+        self._by_source = {key: row for row in rows for key in row.rescanned}
+        self._by_source |= {row.source_key: row for row in rows}
+
+    def scales(self) -> set[float]:
+        """Return the known scales of the usable slides, in µm per pixel."""
+        return {row.mpp for row in self._by_key.values() if row.usable and row.mpp}
+
+    def with_source(self, source_key: str | None) -> SlideRow | None:
+        """Return the slide that was made from this file, or from a rescan that has replaced it."""
+        return self._by_source.get(source_key or "")
+
+    def find(self, indexed: Mapping[str, Any]) -> SlideRow | None:
+        """Return the slide with the key of an index's row, or else with its name, without any check."""
+        return self._by_key.get(upgrades.indexed_key(indexed)) or self._by_name.get(indexed["slide_id"])
 
     def usable_ids(self) -> set[str]:
         return {slide_id for slide_id, row in self._by_name.items() if row.usable}
@@ -204,7 +235,7 @@ class CurrentSlides:
                 index has no stamps, so for it only new pixels count as a change.
         """
         name, key = indexed["slide_id"], upgrades.indexed_key(indexed)
-        row = self._by_key.get(key) or self._by_name.get(name)
+        row = self.find(indexed)
         if row and not row.usable:
             return None
         if row is None:
@@ -214,6 +245,29 @@ class CurrentSlides:
         if indexed["stamp"] not in (None, stamp(_undo_harmless_changes(row, indexed), indexed["target"])):
             raise outdated_index_error(name, "has been replaced or relabelled")
         return row
+
+
+def reserved_marker(index: IndexReader, current: CurrentSlides) -> Callable[[pa.Table], pa.Table]:
+    """Return a function that fills in the column `reserved` where an index lacks it, as older ones do."""
+    centres, test_keys = (
+        pa.array(v, pa.string()) for v in (index.held_out_centres(), current.keys_for_test())
+    )
+
+    def mark(tiles: pa.Table) -> pa.Table:
+        if not tiles["reserved"].null_count:
+            return tiles
+        is_held_out = pc.or_(pc.is_in(tiles["centre"], centres), pc.is_in(tiles["home_centre"], centres))
+        was_test = pc.equal(tiles["usual_split"], "test").fill_null(False)
+        implied = pc.or_(is_held_out, pc.and_(was_test, pc.is_in(tiles["key"], test_keys)))
+        reserved = pc.coalesce(tiles["reserved"], implied)
+        split = pc.if_else(pc.and_(reserved, pc.not_equal(tiles["split"], "test")), None, tiles["split"])
+        return (
+            tiles.drop_columns(["reserved", "split"])
+            .append_column("reserved", reserved)
+            .append_column("split", split)
+        )
+
+    return mark
 
 
 def stamp(slide: SlideRow, target: str | None = None) -> str:

@@ -32,6 +32,7 @@ from stainops.store.lease import Lease
 from stainops.store.ledger import Ledger
 from stainops.store.records import SOFTWARE, Record
 from stainops.store.tables import SlideRow
+from stainops.tiles.bags.folders import update_bag_tables
 from stainops.tiles.confounding import measure_confounding
 from stainops.tiles.cutting import Cutter, SlideCutter
 from stainops.tiles.erasure import erase_values
@@ -166,6 +167,9 @@ def write_tiles(
             _erase_withdrawn(index, earlier.model_copy(update={"patient_from": memory.patient_from}), memory)
         # The splits are saved after all that can fail, and before the index appears for anyone to train on.
         memory.write(dataset.root)
+    with collect_notices() as notices:
+        surveys = update_bag_tables(dataset)
+    result.notices += [*notices, *(survey.problem for survey in surveys if survey.problem)]
     return result
 
 

@@ -32,6 +32,7 @@ WHOLE_SLIDE_OPTIONS = {
 _LIST_COMMA = re.compile(r",(?![^(\[]*[)\]])")
 
 Proportions = tuple[float, float, float]
+BagLayout = Literal["trident", "stamp"]
 
 
 def validate_name(name: str) -> str:

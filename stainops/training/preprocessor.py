@@ -21,10 +21,11 @@ from stainops.store.masks import decode_masks, encode_masks
 from stainops.store.planning import plan_slide
 from stainops.store.records import SOFTWARE, Record, SourceFile
 from stainops.tiles.cutting import cut_slide
+from stainops.tiles.grid import TilePositions
 from stainops.tiles.index import IndexReader, index_file, limits_filter
 from stainops.tiles.options import Tiling
 from stainops.training.augmentation import StainJitter
-from stainops.training.slide_tiles import SlideTiles, TileOutput, TilePositions, image_for_output
+from stainops.training.slide_tiles import SlideTiles, TileOutput, image_for_output
 
 if TYPE_CHECKING:
     from stainops.training.torch_normalizer import TorchNormalizer

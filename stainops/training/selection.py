@@ -1,11 +1,12 @@
-"""Select the rows of a tile index that a `TileDataset` serves.
+"""Select the rows of a tile index that a `TileDataset` or a `BagDataset` serves.
 
-`TileFilter` holds the user's conditions, and `select_tiles` applies them. The `Selection` is held in NumPy
-and Arrow columns rather than Python objects, so that forked DataLoader workers share it without copying.
+`TileFilter` holds the user's conditions, and `select_tiles` or `select_slides` applies them. The `Selection`
+is held in NumPy and Arrow columns rather than Python objects, so that forked DataLoader workers share it
+without copying.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,9 +16,20 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import Field, field_validator, model_validator
 
-from stainops.errors import SetupError, quote_first
+from stainops.errors import SetupError, counted, quote_first
 from stainops.models import Texts
-from stainops.tiles.index import IDENTITY_COLUMNS, SCORES, CurrentSlides, IndexReader, limits_filter
+from stainops.storage import Location
+from stainops.store.memory.statements import Statements
+from stainops.tiles.index import (
+    IDENTITY_COLUMNS,
+    SCHEMA,
+    SCORES,
+    SPLIT_COLUMNS,
+    CurrentSlides,
+    IndexReader,
+    limits_filter,
+    reserved_marker,
+)
 from stainops.tiles.options import Limits
 from stainops.tiles.splits import hold_out_centres, with_test_set
 
@@ -26,7 +38,8 @@ log = logging.getLogger(__name__)
 UNLABELLED = -100  # This is the label that torch's cross entropy ignores.
 
 _TILE_DTYPE = np.dtype([("slide", "i4"), ("x", "i4"), ("y", "i4"), ("span", "i4"), ("label", "i4")])
-_SLIDE_COLUMNS = (*IDENTITY_COLUMNS, "patient", "size", "value", "event")
+_SLIDE_COLUMNS = (*IDENTITY_COLUMNS, "patient", "size", "value", "event", "split", "fold")
+_COLUMNS = tuple(dict.fromkeys([*_SLIDE_COLUMNS, *SCORES, *SPLIT_COLUMNS, "x", "y", "span", "label"]))
 
 
 class TileFilter(Limits):
@@ -100,25 +113,33 @@ def select_tiles(index: IndexReader, wanted: TileFilter, current: CurrentSlides)
     Slides that are now held are left out, as are those whose numeric target is unknown. Unless `wanted` lists
     the classes, they are those of the whole index, so that all splits number them alike.
     """
+    return _select(map(reserved_marker(index, current), index.batches(_COLUMNS)), wanted, current)
+
+
+def select_slides(
+    slides: Iterable[Mapping[str, Any]], wanted: TileFilter, current: CurrentSlides, bagless: Collection[str]
+) -> Selection:
+    """Select whole slides as `select_tiles` selects tiles. Each counts as one tile, with the slide's label.
+
+    `slides` has the index's values for each slide. Those whose ID in the index is in `bagless` are left out.
+    """
+    rows = [{**cells, "x": 0, "y": 0, "span": 0, "label": cells["slide_label"]} for cells in slides]
+    return _select([pa.Table.from_pylist(rows, SCHEMA)], wanted, current, bagless)
+
+
+def excluded_source_keys(root: Location) -> set[str]:
+    """Return the source keys of the slides that review excludes now, which may be long after a selection."""
+    statements = Statements.read(root) or Statements()
+    return {key for key, said in statements.slides.items() if said.decision == "exclude"}
+
+
+def _select(
+    batches: Iterable[pa.Table], wanted: TileFilter, current: CurrentSlides, bagless: Collection[str] = ()
+) -> Selection:
     slide_numbers: dict[tuple[Any, ...], int] = {}
     seen: dict[str, dict[Any, None]] = {"label": {}, "split": {}, "centre": {}, "fold": {}}
-    parts, has_values, mark_reserved = [], False, _reserved_marker(index, current)
-    for batch in index.batches(
-        [
-            *_SLIDE_COLUMNS,
-            *SCORES,
-            "x",
-            "y",
-            "span",
-            "label",
-            "split",
-            "usual_split",
-            "home_centre",
-            "fold",
-            "reserved",
-        ]
-    ):
-        batch = wanted.resplit(mark_reserved(batch))
+    parts, has_values = [], False
+    for batch in map(wanted.resplit, batches):
         for name, distinct in seen.items():
             distinct |= dict.fromkeys(batch[name].unique().drop_null().to_pylist())
         has_values |= batch["value"].null_count < len(batch)
@@ -129,8 +150,14 @@ def select_tiles(index: IndexReader, wanted: TileFilter, current: CurrentSlides)
     _require_values("label", wanted.classes or [], seen)
 
     slides = [dict(zip(_SLIDE_COLUMNS, cells, strict=True)) for cells in slide_numbers]
-    rows = [current.slide(cells) for cells in slides]
-    if held := [cells["slide_id"] for cells, row in zip(slides, rows, strict=True) if not row]:
+    ids = [cells["slide_id"] for cells in slides]
+    if lacking := [slide_id for slide_id in ids if slide_id in bagless]:
+        cause = "no bag, or one that is out of date; see `stainops status`, and run `stainops embed`"
+        if len(lacking) == len(ids):
+            raise SetupError(f"all {counted(lacking, 'slides')} that meet these conditions have {cause}")
+        log.warning("%s are left out: they have %s", counted(lacking, "slides"), cause)
+    rows = [None if cells["slide_id"] in bagless else current.slide(cells) for cells in slides]
+    if held := [i for i, row in zip(ids, rows, strict=True) if not row and i not in bagless]:
         log.warning(
             "%d slides (%s) are left out: they were held after being indexed", len(held), quote_first(held)
         )
@@ -153,29 +180,6 @@ def select_tiles(index: IndexReader, wanted: TileFilter, current: CurrentSlides)
     values = [s["value"] if s["event"] is None else (s["value"], s["event"]) for s in served.values()]
     table = pa.Table.from_pylist(list(served.values()))
     return Selection(tiles, table, names, np.array(values, np.float32) if has_values else None)
-
-
-def _reserved_marker(index: IndexReader, current: CurrentSlides) -> Callable[[pa.Table], pa.Table]:
-    """Return a function that fills in the column `reserved` where an index lacks it, as older ones do."""
-    centres, test_keys = (
-        pa.array(v, pa.string()) for v in (index.held_out_centres(), current.keys_for_test())
-    )
-
-    def mark(tiles: pa.Table) -> pa.Table:
-        if not tiles["reserved"].null_count:
-            return tiles
-        is_held_out = pc.or_(pc.is_in(tiles["centre"], centres), pc.is_in(tiles["home_centre"], centres))
-        was_test = pc.equal(tiles["usual_split"], "test").fill_null(False)
-        implied = pc.or_(is_held_out, pc.and_(was_test, pc.is_in(tiles["key"], test_keys)))
-        reserved = pc.coalesce(tiles["reserved"], implied)
-        split = pc.if_else(pc.and_(reserved, pc.not_equal(tiles["split"], "test")), None, tiles["split"])
-        return (
-            tiles.drop_columns(["reserved", "split"])
-            .append_column("reserved", reserved)
-            .append_column("split", split)
-        )
-
-    return mark
 
 
 def _encode_tiles(batch: pa.Table, slides: dict[tuple[Any, ...], int], labels: list[str]) -> NDArray[np.void]:

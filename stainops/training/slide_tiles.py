@@ -1,30 +1,22 @@
 """Read the tiles of one slide as images.
 
 `TileDataset`, `Preprocessor` and the encoders all read through `SlideTiles`, so they get identical pixels.
-`TilePositions` says where a slide's tiles are, and `indexed_slides` takes them from a tile index.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 from PIL import Image
 
 from stainops.archive.cohort.naming_rules import UNKNOWN_CENTRE
-from stainops.digests import digest
 from stainops.errors import SetupError
 from stainops.formats.slide import Box
 from stainops.stains.colour_map import Jitter
 from stainops.store.images.reading import ReadableImage, SourcePixels
 from stainops.store.layout import Planes
-from stainops.store.tables import SlideRow
-from stainops.tiles.grid import level_for
-from stainops.tiles.index import IDENTITY_COLUMNS, CurrentSlides, IndexReader
+from stainops.tiles.grid import TilePositions, level_for
 from stainops.training.selection import UNLABELLED
 
 TileOutput = Literal["normalized", "concentrations", "scaled", "raw"]
@@ -42,26 +34,6 @@ class Tile(NamedTuple):
     y: int
     span: int
     label: str | None
-
-
-@dataclass(frozen=True, eq=False)
-class TilePositions:
-    """The positions and size of some tiles of one slide."""
-
-    xy: NDArray[np.int32]
-    """The (n, 2) top left corners, in pixels of the stored level 0."""
-    span: int
-    """The side of a tile, in pixels of the stored level 0."""
-    size: int
-    """The side in pixels to which a tile is resized."""
-
-    @classmethod
-    def from_table(cls, tiles: pa.Table, span: int, size: int) -> Self:
-        return cls(np.column_stack([tiles["x"], tiles["y"]]).astype(np.int32), span, size)
-
-    def digest(self, key: str) -> str:
-        """Return a hash of these tiles and the slide's key. Its name, label and split do not affect it."""
-        return digest(f"{key}/{self.span}/{self.size}/".encode() + self.xy.tobytes(), "sha256")[:32]
 
 
 class SlideTiles:
@@ -129,35 +101,8 @@ class SlideTiles:
         return np.array([Image.fromarray(plane).resize((size, size), resampling) for plane in planes])
 
 
-def indexed_slides(
-    current: CurrentSlides, index: IndexReader, outdated: dict[str, str]
-) -> Iterator[tuple[SlideRow, TilePositions]]:
-    """Yield the row and tile positions of each indexed slide that is still usable, without opening it.
-
-    Changed labels are ignored. A slide that has been replaced or deleted since indexing is skipped, and the
-    reason is put in `outdated` under its slide ID.
-    """
-    rows = {}
-    for cells in index.distinct(IDENTITY_COLUMNS):
-        try:
-            rows[cells["slide_id"]] = current.slide(cells | {"stamp": None} if cells["key"] else cells)
-        except SetupError as error:
-            outdated[cells["slide_id"]] = str(error)
-    for slide_id, runs in itertools.groupby(_slide_runs(index), lambda run: run["slide_id"][0].as_py()):
-        if row := rows.get(slide_id):
-            tiles = pa.concat_tables(runs)
-            yield row, TilePositions.from_table(tiles, tiles["span"][0].as_py(), tiles["size"][0].as_py())
-
-
 def image_for_output(output: TileOutput) -> ReadableImage:
     """Return the name of the slide's image that tiles of this `output` are read from, or raise if unknown."""
     if output not in get_args(TileOutput):
         raise SetupError(f"the output must be one of {', '.join(get_args(TileOutput))}, not {output!r}")
     return "concentrations" if output == "scaled" else output
-
-
-def _slide_runs(index: IndexReader) -> Iterator[pa.Table]:
-    """Yield an index's positions in runs of consecutive rows of one slide. A slide may take several runs."""
-    for batch in index.batches(["slide_id", "x", "y", "span", "size"]):
-        ends = pc.run_end_encode(batch["slide_id"].combine_chunks()).run_ends.to_pylist()
-        yield from (batch[start:end] for start, end in itertools.pairwise([0, *ends]))

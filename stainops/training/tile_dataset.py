@@ -12,11 +12,11 @@ from stainops.errors import SetupError, outdated_index_error
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels, needs_source
 from stainops.store.layout import Planes
-from stainops.store.memory.statements import Statements
+from stainops.tiles.grid import TilePositions
 from stainops.tiles.index import CurrentSlides, IndexReader, index_file
 from stainops.training.augmentation import EpochCounter, StainJitter, as_jitter
-from stainops.training.selection import UNLABELLED, Selection, TileFilter, select_tiles
-from stainops.training.slide_tiles import SlideTiles, Tile, TileOutput, TilePositions, image_for_output
+from stainops.training.selection import UNLABELLED, Selection, TileFilter, excluded_source_keys, select_tiles
+from stainops.training.slide_tiles import SlideTiles, Tile, TileOutput, image_for_output
 
 # Each process keeps this many slides open. An open source takes more memory, for its table of file offsets.
 _MAX_OPEN_STORED = 512
@@ -170,8 +170,7 @@ class TileDataset:
         from_sources = needs_source(self._image, self._dataset.manifest.settings.outputs)
         limit = _MAX_OPEN_SOURCES if from_sources else _MAX_OPEN_STORED
         # A slide may have been excluded since the TileDataset was made, which is long ago if it was pickled.
-        statements = Statements.read(self._dataset.root) or Statements()
-        excluded = {key for key, said in statements.slides.items() if said.decision == "exclude"}
+        excluded = excluded_source_keys(self._dataset.root)
         return lru_cache(limit)(partial(_open_slide, self._dataset, self._selection, excluded))
 
     def _draw_jitter(self, index: int) -> NDArray[np.float64] | None:

@@ -11,7 +11,6 @@ from PIL import Image, ImageDraw
 
 import stainops
 from stainops.errors import SetupError
-from stainops.features.bags import BagProvenance, Coordinates, write_bag
 from stainops.pipeline.run import Run
 from stainops.settings import Settings
 from stainops.storage import Location
@@ -19,7 +18,8 @@ from stainops.storage.local import atomic_path
 from stainops.store.dataset import Dataset
 from stainops.store.index import current_rows
 from stainops.synthetic import write_slide
-from stainops.training.slide_tiles import TilePositions
+from stainops.tiles.bags.files import BagProvenance, Coordinates, write_bag
+from stainops.tiles.grid import TilePositions
 from tests.support.archives import field, table
 from tests.support.commands import stainops as command
 from tests.support.patches import cut_patches, put_patches, put_table

@@ -11,10 +11,10 @@ from stainops.errors import DamagedError, SetupError, UnreadableError
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels
 from stainops.synthetic import write_slide
-from stainops.tiles.index import CurrentSlides, IndexReader
+from stainops.tiles.index import IndexReader
 from stainops.tiles.indexer import write_tiles
 from stainops.training.augmentation import StainJitter
-from stainops.training.slide_tiles import SlideTiles, indexed_slides
+from stainops.training.slide_tiles import SlideTiles
 from tests.support.archives import field, put_slide
 from tests.support.cohort import LARGE, max_difference, read_index, read_level, tile_at
 from tests.support.datasets import build_dataset
@@ -153,7 +153,7 @@ def test_raw_tiles_are_augmented_in_their_own_stains(built):
 def test_a_slides_batches_are_the_datasets_tiles(dest):
     write_tiles(dest, size=48, stride=40, mpp=0.7)
     dataset, opened = TileDataset(dest), Dataset.open(dest)
-    slides = list(indexed_slides(CurrentSlides(opened), IndexReader(dest / "tiles.parquet"), {}))
+    slides = [(opened.record(i), tiles) for i, tiles in IndexReader(dest / "tiles.parquet").positions()]
     batches = [
         batch
         for row, positions in slides
