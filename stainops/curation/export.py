@@ -1,7 +1,7 @@
 """`stainops export`: write finished slides as files outside their dataset, whichever outputs it stores.
 
 A whole slide becomes one pyramidal OME-TIFF. A slide of patches becomes a file for each patch, under the path
-that the patch has in SOURCE.
+that the patch has in SOURCE. A slide of which only the dataset's TIFF is left is copied from that.
 """
 
 import itertools
@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -22,8 +22,10 @@ from stainops.errors import SetupError, StainopsError, StorageError
 from stainops.formats.slide import Box, encode_image
 from stainops.storage import Location, concurrently
 from stainops.store.dataset import Dataset
+from stainops.store.images.outputs import OUTPUTS
 from stainops.store.images.reading import Chunks, SlidePixels
 from stainops.store.images.tiff import TiffWriter
+from stainops.store.images.tiff_file import QUALITY
 from stainops.store.images.writer import encode_chunks, write_files
 from stainops.store.index import Index
 from stainops.store.layout import CHUNK, Block, Cell, PixelFormat, Planes
@@ -44,12 +46,16 @@ class Export:
     """The reason why the slide was not exported, if it was not."""
     patches: int = 0
     """The number of patch files under `file`, which is then a folder, or 0 for a whole slide."""
+    is_copy: bool = False
+    """Whether the file has the tiles of the dataset's TIFF, because the slide's source is out of reach."""
 
     def __str__(self) -> str:
         if self.failure:
             return f"{self.slide_id} is not exported: {self.failure}"
         if self.patches:
             return f"{self.patches:,} patches of {self.slide_id} under {self.file}"
+        if self.is_copy:
+            return f"{self.file} (without its source: a copy of the stored TIFF, at quality {QUALITY})"
         return str(self.file)
 
 
@@ -71,8 +77,7 @@ def export(
         if (slide := SlidePixels(dataset, slide_ids[0])).record.mosaic:
             raise SetupError(f"patches cannot go into the one file {target}; give a folder")
         _require_absent(target)
-        _export_slide(slide, target, quality)
-        yield Export(slide_ids[0], target)
+        yield _export_slide(slide, dataset, target, quality)
     else:
         for slide_id in slide_ids:
             yield _export_into(target, dataset, slide_id, quality)
@@ -86,10 +91,9 @@ def _export_into(folder: Location, dataset: Dataset, slide_id: str, quality: int
         if slide.record.mosaic:
             _export_patches(slide, dataset, folder, quality)
             return Export(slide_id, folder, patches=slide.record.patch_count or 0)
-        _export_slide(slide, file, quality)
+        return _export_slide(slide, dataset, file, quality)
     except StainopsError as error:
         return Export(slide_id, file, str(error))
-    return Export(slide_id, file)
 
 
 def _select_slides(dataset: Dataset, patterns: Sequence[str]) -> list[str]:
@@ -113,16 +117,23 @@ def _require_absent(file: Location) -> None:
         raise SetupError(f"{file} exists, and an export replaces nothing; remove it or give another name")
 
 
-def _export_slide(slide: SlidePixels, file: Location, quality: int) -> None:
+def _export_slide(slide: SlidePixels, dataset: Dataset, file: Location, quality: int) -> Export:
     """Write a whole slide as a TIFF, unless the file already holds this export."""
+    done = Export(slide.record.slide_id, file)
     with _scratch_folder(file) as scratch, ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
         writer = TiffWriter(slide.record, slide.layout, _RGB, file, scratch, quality)
         if writer.is_current():
-            return
+            return done
+        if slide.has_only_tiff:  # Compressing its tiles again, at any quality, could only lose more.
+            if not (writer := replace(writer, quality=QUALITY)).is_current():
+                _require_absent(file)
+                writer.copy_from(OUTPUTS["tiff"].place(dataset, done.slide_id))
+            return replace(done, is_copy=True)
         _require_absent(file)
         _write_block(slide, writer, slide.layout.top, pool)
         _require_absent(file)
         writer.finish()
+    return done
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from stainops.errors import DamagedError, StainopsError
 from stainops.pipeline.apply import SlideWork, encode_block, read_coarse_chunks
 from stainops.pipeline.restore import restore_ledger
 from stainops.store.dataset import Dataset
-from stainops.store.images.moves import finish_moves
+from stainops.store.images.moves import finish_moves, place_tiffs
 from stainops.store.images.outputs import writers_of
 from stainops.store.images.writer import Damage, Writer, write_files
 from stainops.store.index import Index
@@ -37,18 +37,24 @@ def verify(
 ) -> Iterator[Inspection]:
     """Check each slide that has output and whose ID matches the glob `only`, and yield the results.
 
-    `quick` checks only that the files exist. `repair` takes the lease, and rewrites the damaged files.
+    `quick` checks only that the files exist. `repair` takes the lease, rewrites the damaged files, and
+    moves any TIFF that is in the wrong folder.
     """
     with Lease(dataset.root) if repair else nullcontext() as lease:
         if lease:
             finish_moves(dataset := replace(dataset, lease=lease.number))
         index = Index(dataset)
+        if lease:
+            place_tiffs(index)
         for slide_id in match_finished(index.sorted_rows(), only):
             inspection = Inspection(slide_id, _find_damage(dataset, slide_id, quick=quick))
             if lease and inspection.damage:
                 lease.check()
                 inspection = _repair_slide(index, inspection, quick)
             yield inspection
+        if lease:
+            lease.check()
+            place_tiffs(index)  # A lost TIFF has been written again as if its slide were usable.
 
 
 def _find_damage(dataset: Dataset, slide_id: str, *, quick: bool) -> list[Damage]:

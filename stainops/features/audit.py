@@ -7,7 +7,7 @@ probes of `report.probes` to both sets of features. The result is a `report.audi
 import os
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -206,7 +206,7 @@ def _encode_sample(
 ) -> dict[EncoderInput, Floats]:
     """Return the (tiles, d) features of the sample's raw pixels, and of its normalised pixels."""
     size, done = int(tiles["size"].iloc[0]), 0
-    parts: dict[EncoderInput, list[Floats]] = {pixels: [] for pixels in get_args(EncoderInput)}
+    parts: dict[EncoderInput, list[Floats]] = {pixels: [] for pixels in ("normalized", "raw")}
 
     def batches() -> Iterator[Batch]:
         by_slide = tiles.groupby(["slide_id", "key", "span", "size"], sort=False)

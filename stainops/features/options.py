@@ -8,7 +8,7 @@ from stainops.features.encoders.options import EncoderOptions, Name
 from stainops.settings import Computing
 
 BagLayout = Literal["trident", "stamp"]
-EncoderInput = Literal["normalized", "raw"]
+EncoderInput = Literal["normalized", "raw", "tiff"]
 
 
 class FeatureOptions(EncoderOptions):
@@ -18,7 +18,8 @@ class FeatureOptions(EncoderOptions):
         None, title="NAME", description="Write to DEST/features/NAME. Default: after the encoder."
     )
     pixels: EncoderInput = Field(
-        "normalized", description="What the encoder sees. raw is read from the sources."
+        "normalized",
+        description="What the encoder sees. raw is read from the sources, and tiff from DEST/tiff.",
     )
     layout: BagLayout = Field("trident", description="Whose h5 files to write. CLAM reads TRIDENT's.")
 

@@ -27,7 +27,7 @@ from stainops.stains.profile import StainProfile, built_in_reference, most_typic
 from stainops.storage import Location
 from stainops.storage.location import CREDENTIALS_IN_URL
 from stainops.store import upgrades
-from stainops.store.dataset import FORGOTTEN, FORMAT_VERSION, Dataset, Manifest
+from stainops.store.dataset import FORGOTTEN, FORMAT_VERSION, TIFF_FOLDERS, Dataset, Manifest
 from stainops.store.ledger import Ledger
 from stainops.store.memory.facts import STAIN_CHECK_FIELDS, with_facts
 from stainops.store.records import Record
@@ -182,7 +182,7 @@ def _check_no_overlap(source: Location, dest: Location) -> None:
         raise SetupError(f"DEST {dest} is a file; give a folder")
     if dest == source and dest.shares_store_with(source):
         raise SetupError(f"SOURCE and DEST are both {dest}; give DEST a folder of its own")
-    if key and key.partition("/")[0] in ("slides", "tiff", "features", LEDGER_FOLDER):
+    if key and key.partition("/")[0] in ("slides", *TIFF_FOLDERS, "features", LEDGER_FOLDER):
         raise SetupError(f"DEST {dest} would write into SOURCE {source}; give DEST a folder of its own")
 
 

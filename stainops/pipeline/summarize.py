@@ -14,6 +14,7 @@ from stainops.errors import StorageError
 from stainops.pipeline.erasure import erase_withdrawn
 from stainops.slides.verdict import SCALE, describe_amount
 from stainops.stains.density import Floats
+from stainops.store.images.moves import place_tiffs
 from stainops.store.index import Index
 from stainops.store.tables import CentreRow, SlideRow, by_centre
 
@@ -129,7 +130,7 @@ def summarize(index: Index, ended: Sequence[str], unchanged: int) -> Summary:
 
 
 def write_summaries(index: Index) -> None:
-    """Write the tables and the report, unless they are up to date."""
+    """Write the tables and the report, unless they are up to date, and put each TIFF where it belongs."""
     root = index.dataset.root
     if index.changed or not all((root / name).entry() for name in ("report.html", "centres.parquet")):
         from stainops.report.page import write_report
@@ -139,6 +140,7 @@ def write_summaries(index: Index) -> None:
         if index.forgotten.unfinished:
             index.remember_forgotten(index.forgotten.replace(unfinished=None))
         index.end()
+    place_tiffs(index)
 
 
 def save_tables(index: Index, unfinished: Iterable[str] = ()) -> None:

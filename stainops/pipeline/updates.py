@@ -18,7 +18,7 @@ from stainops.pipeline.backlog import Backlog
 from stainops.pipeline.erasure import finish_deletion, patch_columns
 from stainops.pipeline.summarize import save_tables, write_summaries
 from stainops.store.dataset import FORMAT_VERSION, Dataset
-from stainops.store.images.moves import Move, abandon, finish_moves, move, prune
+from stainops.store.images.moves import Move, abandon, finish_moves, move, place_tiffs, prune
 from stainops.store.images.outputs import update_metadata
 from stainops.store.index import Index
 from stainops.store.lease import Lease
@@ -52,6 +52,8 @@ def recover_index(dataset: Dataset) -> Index:
         index.just_forgotten = deletion.names
     for row in index.drop_deleted():
         dataset.ledger.slide(row.key).delete_tree()  # A deleted slide's pictures must be deleted too.
+    with suppress(StorageError):  # The command tries again at its end, and reports an error then.
+        place_tiffs(index)
     return index
 
 

@@ -30,6 +30,8 @@ from stainops.store.ledger import PLAN, Ledger
 from stainops.store.records import Plan, Record, slide_group
 
 FORMAT_VERSION = 3
+TIFF_FOLDERS = ("tiff", "held")
+"""The folders of the usable slides' TIFFs, and of the others'."""
 FORGOTTEN = "forgotten"
 """The `reference_origin` once `stainops forget` has removed the reference slide. Its profile stays."""
 
@@ -109,9 +111,12 @@ class Dataset:
         """Return a slide's .zarr folder, which holds its record and its OME-Zarr images."""
         return self.temporary / "slide.zarr" if self.temporary else self.root / f"slides/{slide_id}.zarr"
 
-    def tiff(self, slide_id: str) -> Location:
-        """Return the path of a slide's TIFF output."""
-        return self.temporary / "slide.tif" if self.temporary else self.root / f"tiff/{slide_id}.tif"
+    def tiffs(self, slide_id: str) -> tuple[Location, Location]:
+        """Return the two places of a slide's TIFF: where it belongs if the slide is usable, and if not."""
+        if self.temporary:
+            return self.temporary / "slide.tif", self.temporary / "held.tif"
+        usable, held = (self.root / f"{folder}/{slide_id}.tif" for folder in TIFF_FOLDERS)
+        return usable, held
 
     def for_replacement(self, slide_id: str) -> Self:
         """Return a handle that puts a slide's images in a temporary folder, so that its older ones stay."""

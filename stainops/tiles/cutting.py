@@ -28,7 +28,7 @@ from stainops.slides.verdict import FOCUS_MPP, sharpness
 from stainops.stains.density import Floats
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
-from stainops.store.images.reading import SlidePixels, SourcePixels
+from stainops.store.images.reading import ReadableImage, SlidePixels, SourcePixels
 from stainops.store.layout import CHUNK, Cell
 from stainops.store.masks import MaskFractions, read_masks
 from stainops.store.tables import SlideRow
@@ -177,17 +177,21 @@ def _focus_map(slide: SourcePixels, level: int, cells: list[Cell], cache_file: L
     focus = np.full(slide.layout.kept_at(level).shape, np.nan, np.float32)
     if not cells:
         return focus
-    cache_key = bytes.fromhex(digest((slide.record.fitted_version, level, cells), "sha256"))
+    image: ReadableImage = "tiff" if slide.has_only_tiff else "normalized"
+    # JPEG changes the sharpness a little, so the TIFF's values serve only while there is no source.
+    inputs = slide.record.fitted_version, level, cells
+    exact_key = bytes.fromhex(digest(inputs, "sha256"))
+    cache_key = bytes.fromhex(digest((*inputs, image), "sha256")) if slide.has_only_tiff else exact_key
     with suppress(MissingError, ValueError):
-        if cache_file and (content := cache_file.read()).startswith(cache_key):
+        if cache_file and (content := cache_file.read()).startswith((exact_key, cache_key)):
             focus[tuple(np.transpose(cells))] = np.frombuffer(content[-4 * len(cells) :], "<f4")
             return focus
 
     def measure(cell: Cell) -> float:
-        rgb = slide.read("normalized", level, slide.layout.box(level, cell)).transpose(1, 2, 0)
+        rgb = slide.read(image, level, slide.layout.box(level, cell)).transpose(1, 2, 0)
         return sharpness(rgb, tissue_mask(rgb, 255)) if min(rgb.shape[:2]) >= _MIN_CHUNK_SIDE else math.nan
 
-    measured = np.array(slide.each("normalized", measure, cells), np.float32)
+    measured = np.array(slide.each(image, measure, cells), np.float32)
     focus[tuple(np.transpose(cells))] = measured
     if cache_file:
         # The cache holds raw bytes, because np.load is not thread-safe on Python 3.11.

@@ -22,11 +22,12 @@ from stainops.errors import (
     UnreadableError,
     counted,
 )
+from stainops.formats.slide import Box
 from stainops.models import as_command_line
 from stainops.notices import Counting, collect_notices, notify
 from stainops.storage import Location, local_staging_path
 from stainops.store.dataset import Dataset
-from stainops.store.images.reading import SlidePixels, needs_source
+from stainops.store.images.reading import TIFF_ADVICE, SlidePixels, needs_source
 from stainops.store.index import Index
 from stainops.store.lease import Lease
 from stainops.store.ledger import Ledger
@@ -302,12 +303,16 @@ def _cut_in_threads(
     progress: Counting | None,
 ) -> Iterator[tuple[SlideColumns, Future[_Cut]]]:
     """Yield each slide in order, with a future of its tiles. Only a few are cut ahead, to bound memory."""
+    without_source: list[str] = []
 
     def cut(cells: SlideColumns) -> _Cut:
         slide = SlidePixels(dataset, cells["slide_id"], cells["key"])
         if _is_too_coarse(slide.record, cutter.options):
             raise _TooCoarseError
-        if needs_source("normalized", slide.record.outputs):
+        if slide.has_only_tiff:
+            slide.read("tiff", 0, Box(0, 0, 1, 1))  # This raises if the TIFF is lost too.
+            without_source.append(cells["slide_id"])
+        elif needs_source("normalized", slide.record.outputs):
             slide.record.unchanged_source()  # This raises if the tiles could not be read later.
         return slide.record, *cutter.cut(slide, target)
 
@@ -317,6 +322,11 @@ def _cut_in_threads(
             yield from [(cells, pool.submit(cut, cells)) for cells in batch]
             if progress:
                 progress(start + len(batch), len(slides))
+    if without_source:
+        notify(
+            f"the sources of {counted(sorted(without_source), 'slides')} are gone, changed or out of reach; "
+            f"read their tiles from the stored TIFFs: {TIFF_ADVICE}"
+        )
 
 
 def _is_too_coarse(record: Record, options: TileOptions) -> bool:

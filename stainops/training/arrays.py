@@ -4,7 +4,7 @@ import operator
 import os
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -21,6 +21,8 @@ from stainops.store.records import DescribedRecord, Description, Record
 if TYPE_CHECKING:
     import dask.array
 
+_Pyramid = Literal[ImageName, "tiff"]
+
 
 class LazyArray:
     """One pyramid level of a slide's image, as a lazy (c, y, x) array.
@@ -30,9 +32,9 @@ class LazyArray:
 
     ndim = 3
 
-    def __init__(self, slide: SlidePixels, output: ImageName, level: int) -> None:
+    def __init__(self, slide: SlidePixels, output: _Pyramid, level: int) -> None:
         self._slide, self._output, self._level = slide, output, level
-        pixels = PixelFormat.of(output, slide.colour_map.channels)
+        pixels = PixelFormat.of("normalized" if output == "tiff" else output, slide.colour_map.channels)
         width, height = slide.layout.size(level)
         self.shape = pixels.channels, height, width
         self.chunks = pixels.channels, CHUNK, CHUNK
@@ -77,6 +79,7 @@ class SlideArrays:
 
     normalized: tuple[LazyArray, ...]
     concentrations: tuple[LazyArray, ...]
+    tiff: tuple[LazyArray, ...]
     _dataset: Dataset = field(repr=False)
     _record: Record = field(repr=False)
 
@@ -93,16 +96,17 @@ class SlideArrays:
 def open_slide(dest: str | os.PathLike[str], slide_id: str) -> SlideArrays:
     """Open a finished slide of a dataset as lazy arrays, without reading a pixel.
 
-    An image that the dataset does not store is computed as it is read.
+    An exact image that the dataset does not store is computed as it is read.
 
     Args:
         dest: The dataset's path or URL.
         slide_id: The slide's path under SOURCE.
 
     Returns:
-        The slide's `record` and two pyramids, each a tuple of lazy arrays with level 0 first:
+        The slide's `record` and three pyramids, each a tuple of lazy arrays with level 0 first:
         `normalized` is (3, y, x) uint8, and `concentrations` is (2, y, x) float16, or (3, y, x) with a
-        residual. Slicing a level gives a NumPy array, and its `to_dask()` gives a Dask array.
+        residual. `tiff` is `normalized` as the slide's TIFF holds it, and can be read only if it has one.
+        Slicing a level gives a NumPy array, and its `to_dask()` gives a Dask array.
 
     Raises:
         SetupError: `dest` is not a dataset, or has no finished slide of that name.
@@ -118,10 +122,12 @@ def open_slide(dest: str | os.PathLike[str], slide_id: str) -> SlideArrays:
     dataset = Dataset.open(dest)
     slide = SlidePixels(dataset, slide_id)
 
-    def pyramid(output: ImageName) -> tuple[LazyArray, ...]:
+    def pyramid(output: _Pyramid) -> tuple[LazyArray, ...]:
         return tuple(LazyArray(slide, output, level) for level in range(slide.layout.levels))
 
-    return SlideArrays(pyramid("normalized"), pyramid("concentrations"), dataset, slide.record)
+    return SlideArrays(
+        pyramid("normalized"), pyramid("concentrations"), pyramid("tiff"), dataset, slide.record
+    )
 
 
 @lru_cache(maxsize=1)

@@ -27,7 +27,7 @@ from stainops.tiles.grid import level_for
 from stainops.tiles.index import IDENTITY_COLUMNS, CurrentSlides, IndexReader
 from stainops.training.selection import UNLABELLED
 
-TileOutput = Literal["normalized", "concentrations", "scaled", "raw"]
+TileOutput = Literal["normalized", "concentrations", "scaled", "raw", "tiff"]
 # Pillow widens a filter when it shrinks an image, so even the bilinear one does not alias.
 _FILTERS = {"area": Image.Resampling.BILINEAR, "lanczos": Image.Resampling.LANCZOS}
 
@@ -118,8 +118,8 @@ class SlideTiles:
         """Jitter, scale and resize a tile's pixels into the image that is served."""
         colours, size = self._slide.colour_map, self.positions.size
         if jitter is not None:
-            jitter_functions = {"raw": colours.jitter_raw, "normalized": colours.jitter_normalized}
-            planes = jitter_functions.get(self._image, colours.jitter_concentrations)(planes, jitter)
+            jitter_functions = {"raw": colours.jitter_raw, "concentrations": colours.jitter_concentrations}
+            planes = jitter_functions.get(self._image, colours.jitter_normalized)(planes, jitter)
         if self._output == "scaled":
             planes = colours.scale(planes)
         planes = np.ascontiguousarray(planes, np.float32 if self._image == "concentrations" else np.uint8)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stainops.errors import SetupError, outdated_index_error
 from stainops.store.dataset import Dataset
-from stainops.store.images.reading import SlidePixels, needs_source
+from stainops.store.images.reading import SlidePixels, needs_source, require_tiff
 from stainops.store.layout import Planes
 from stainops.store.memory.statements import Statements
 from stainops.tiles.index import CurrentSlides, IndexReader, index_file
@@ -18,7 +18,7 @@ from stainops.training.augmentation import EpochCounter, StainJitter, as_jitter
 from stainops.training.selection import UNLABELLED, Selection, TileFilter, select_tiles
 from stainops.training.slide_tiles import SlideTiles, Tile, TileOutput, TilePositions, image_for_output
 
-# Each process keeps this many slides open. An open source takes more memory, for its table of file offsets.
+# Each process keeps this many slides open. A source or a TIFF takes more memory, for its table of offsets.
 _MAX_OPEN_STORED = 512
 _MAX_OPEN_SOURCES = 64
 
@@ -36,7 +36,8 @@ class TileDataset:
         output: What an image holds. "normalized" is uint8 RGB in the reference's colours.
             "concentrations" is the float32 optical densities of haematoxylin, eosin and any residual.
             "scaled" is the same, with both stains scaled to the reference's strengths. "raw" is uint8
-            RGB as scanned, read from the source.
+            RGB as scanned, read from the source. "tiff" is "normalized" as the dataset's TIFFs hold it,
+            after JPEG compression, and needs no source.
         augment: Whether to jitter the stains anew in each epoch, or the `StainJitter` to do it with.
         seed: The seed of the jitter.
         classes: The labels to serve, in the order in which to number them. Other tiles are left out.
@@ -92,6 +93,8 @@ class TileDataset:
         )
         self._jitter = as_jitter(augment)
         self._dataset = Dataset.open(dest)
+        if output == "tiff":
+            require_tiff(self._dataset.manifest.settings.outputs, self._dataset.root)
         index = IndexReader(index_file(self._dataset.root, name) if tiles is None else tiles)
         self._selection = select_tiles(index, wanted, CurrentSlides(self._dataset))
         self._epochs = EpochCounter(len(self) if self._jitter else 0)
@@ -168,7 +171,7 @@ class TileDataset:
     def _open(self) -> Callable[[int], tuple[SlidePixels, int]]:
         """The function that opens a slide by its number, with a cache that is never pickled."""
         from_sources = needs_source(self._image, self._dataset.manifest.settings.outputs)
-        limit = _MAX_OPEN_SOURCES if from_sources else _MAX_OPEN_STORED
+        limit = _MAX_OPEN_SOURCES if from_sources or self._image == "tiff" else _MAX_OPEN_STORED
         # A slide may have been excluded since the TileDataset was made, which is long ago if it was pickled.
         statements = Statements.read(self._dataset.root) or Statements()
         excluded = {key for key, said in statements.slides.items() if said.decision == "exclude"}

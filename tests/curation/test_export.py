@@ -9,7 +9,7 @@ from stainops.cli import app
 from stainops.curation.export import export
 from stainops.errors import DamagedError, SetupError
 from stainops.storage import Location
-from stainops.store.images.tiff import QUALITY
+from stainops.store.images.tiff_file import QUALITY
 from tests.support.archives import put_long_slide, put_slide, stamps
 from tests.support.datasets import run_here
 from tests.support.jpeg import assert_within_jpegs_error
@@ -36,7 +36,8 @@ def test_the_command_writes_one_slide_to_a_file(built, tmp_path):
     assert CliRunner().invoke(app, ["export", str(built), SLIDES[0], str(file)]).exit_code == 0
     exact = zarr.open_group(built / f"slides/{SLIDES[0]}.zarr/normalized", mode="r")
     for level in range(5):
-        assert_within_jpegs_error(tifffile.imread(file, level=level), exact[str(level)][:])
+        height, width = (side >> level for side in exact["0"].shape[1:])
+        assert_within_jpegs_error(tifffile.imread(file, level=level), exact[str(level)][:, :height, :width])
     assert list(tmp_path.iterdir()) == [file]
 
 

@@ -2,19 +2,24 @@
 
 Moves are written to a journal first, and then done in two phases: the destinations are cleared, and the
 outputs are moved in. Each phase is safe to repeat, and the next writer finishes any journal that it finds.
+`place_tiffs` needs no journal, because it works out afresh where each TIFF belongs.
 """
 
 import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 
 from stainops.archive.identity import Identity
+from stainops.archive.names import path_fault
 from stainops.digests import digest
 from stainops.models import Frozen
 from stainops.storage import Location, move_file, move_tree
-from stainops.store.dataset import Dataset
+from stainops.store.dataset import TIFF_FOLDERS, Dataset
 from stainops.store.images.outputs import OUTPUTS
+from stainops.store.images.tiff_file import SealedTiff
+from stainops.store.index import Index
 from stainops.store.records import Plan, Record
 
 
@@ -72,6 +77,33 @@ def finish_moves(dataset: Dataset) -> set[str]:
     return affected
 
 
+def place_tiffs(index: Index) -> None:
+    """Move the TIFFs of the usable slides to DEST/tiff, and those of all other slides to DEST/held.
+
+    The caller must hold the lease, and no worker may be writing. Files of no known slide are left alone.
+    """
+    dataset, rows = index.dataset, [*index.deleted.values(), *index.sorted_rows()]
+    if not any("tiff" in owner.outputs for owner in (dataset.manifest.settings, *rows)):
+        return
+    slides = {row.slide_id: row for row in rows if row.has_output or not path_fault(row.slide_id)}
+    # A disk may list a name in another case than it was written in, so there each file is looked up.
+    folders = () if dataset.root.is_local else TIFF_FOLDERS
+    listed = {entry.location for folder in folders for entry in (dataset.root / folder).entries()}
+
+    def settle(slide_id: str) -> bool:
+        right, wrong = dataset.tiffs(slide_id)[:: 1 if slides[slide_id].usable else -1]
+        if not (wrong in listed if folders else wrong.entry()):
+            return False
+        # A move in a bucket may have been killed between its copy and its delete.
+        if not SealedTiff.of(right, slides[slide_id].key).find_fault(quick=True):
+            wrong.delete()
+        else:
+            move_file(wrong, right)
+        return True
+
+    prune(dataset, compress(slides, dataset.root.each(settle, slides)))
+
+
 def erase(dataset: Dataset, slide_id: str) -> None:
     """Delete a slide's record and then its outputs, so that a crash never leaves it looking complete."""
     dataset.record_file(slide_id).delete()
@@ -87,7 +119,7 @@ def prune(dataset: Dataset, slide_ids: Iterable[str]) -> None:
     Do not call this while workers are writing, because they may have just made such a folder.
     """
     for slide_id in slide_ids if dataset.root.is_local else ():
-        for place in (dataset.folder(slide_id), dataset.tiff(slide_id)):
+        for place in (dataset.folder(slide_id), *dataset.tiffs(slide_id)):
             with suppress(OSError):
                 for folder in Path(place.path).parents[: slide_id.count("/")]:
                     folder.rmdir()
@@ -166,11 +198,12 @@ def _move_outputs(old_dataset: Dataset, slide_id: str, new_dataset: Dataset, nam
 def _delete_unlisted(dataset: Dataset, record: Record) -> None:
     """Delete the outputs of a slide that its record does not list."""
     for output in OUTPUTS.keys() - set(record.outputs):
-        _delete(OUTPUTS[output].place(dataset, record.slide_id))
+        for place in OUTPUTS[output].places(dataset, record.slide_id):
+            _delete(place)
 
 
 def _output_paths(dataset: Dataset, slide_id: str) -> list[Location]:
-    return [output.place(dataset, slide_id) for output in OUTPUTS.values()]
+    return [place for output in OUTPUTS.values() for place in output.places(dataset, slide_id)]
 
 
 def _delete(place: Location) -> None:

@@ -22,20 +22,28 @@ class OutputSpec(NamedTuple):
     image: ImageName
     """The image whose pixels the output holds."""
     writer: type[Writer]
-    place: Callable[[Dataset, str], Location]
-    """A function from a dataset and a slide's ID to the file or folder that holds the output."""
+    places: Callable[[Dataset, str], tuple[Location, ...]]
+    """A function from a dataset and a slide's ID to each file or folder that may hold the output."""
     size_ratio: float
     """The usual size of the output, as a multiple of the size of a JPEG-compressed source."""
+
+    def place(self, dataset: Dataset, slide_id: str) -> Location:
+        """Return the place that holds a slide's output now, or the first if it has not been written."""
+        first, *others = self.places(dataset, slide_id)
+        return next(filter(Location.entry, others), first)
 
 
 OUTPUTS: dict[Output, OutputSpec] = {
     "concentrations": OutputSpec(
-        "concentrations", ZarrWriter, lambda dataset, slide_id: dataset.folder(slide_id) / "concentrations", 8
+        "concentrations",
+        ZarrWriter,
+        lambda dataset, slide_id: (dataset.folder(slide_id) / "concentrations",),
+        8,
     ),
     "normalized": OutputSpec(
-        "normalized", ZarrWriter, lambda dataset, slide_id: dataset.folder(slide_id) / "normalized", 9
+        "normalized", ZarrWriter, lambda dataset, slide_id: (dataset.folder(slide_id) / "normalized",), 9
     ),
-    "tiff": OutputSpec("normalized", TiffWriter, Dataset.tiff, 1.4),
+    "tiff": OutputSpec("normalized", TiffWriter, Dataset.tiffs, 1.4),
 }
 
 
@@ -44,10 +52,10 @@ def writers_of(dataset: Dataset, plan: Plan, outputs: Iterable[Output]) -> list[
     record, layout, stains = plan.record, plan.layout(), plan.profile.matrix.shape[1]
     scratch = dataset.ledger.attempt(record.slide_id)
     return [
-        (OneShardWriter if isinstance(layout, FlatLayout) else writer)(
-            record, layout, PixelFormat.of(image, stains), place(dataset, record.slide_id), scratch
+        (OneShardWriter if isinstance(layout, FlatLayout) else spec.writer)(
+            record, layout, PixelFormat.of(spec.image, stains), spec.place(dataset, record.slide_id), scratch
         )
-        for image, writer, place, _ in map(OUTPUTS.__getitem__, outputs)
+        for spec in map(OUTPUTS.__getitem__, outputs)
     ]
 
 

@@ -1,18 +1,28 @@
 """Read the pixels of a slide, from its stored shards or by computing them from its source.
 
 `SlidePixels` is the entry point for a finished slide. It reads a `StoredImage` where there is one, and
-otherwise falls back on `SourcePixels`, which computes the pixels that a run would have stored.
+otherwise falls back on `SourcePixels`, which computes the pixels that a run would have stored. The lossy
+TIFF is an image of its own, "tiff", and never stands in for another.
 """
 
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Literal, TypeVar, get_args
 
 import numpy as np
 
-from stainops.errors import DamagedError, MissingError, SetupError, StainopsError, outdated_index_error
+from stainops.errors import (
+    DamagedError,
+    MissingError,
+    SetupError,
+    StainopsError,
+    StorageError,
+    UnreadableError,
+    outdated_index_error,
+)
 from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box, Slide
 from stainops.slides import opening
@@ -21,19 +31,29 @@ from stainops.storage import Location, concurrently
 from stainops.store.dataset import Dataset
 from stainops.store.images.halving import halve
 from stainops.store.images.shards import Shard, seal_of
+from stainops.store.images.tiff_file import QUALITY, JpegTiles, TiffImage
 from stainops.store.layout import CHUNK, Block, Cell, ImageName, Layout, PixelFormat, Planes
 from stainops.store.records import Plan, Record
 
 Chunks = dict[ImageName, Planes]  # the same chunk of each image
-ReadableImage = Literal["normalized", "concentrations", "raw"]
+ReadableImage = Literal["normalized", "concentrations", "raw", "tiff"]
 T = TypeVar("T")
 R = TypeVar("R")
 _WINDOW = 2048  # the side in pixels of the largest square of level 0 that is in memory at once
+_SOURCE_ERRORS = (SetupError, StorageError, UnreadableError)
+TIFF_ADVICE = 'output="tiff" in a TileDataset, `--pixels tiff` in `stainops embed`, or `open_slide(...).tiff`'
+"""The ways to read a slide's TIFF, for a message to a user who lacks its source."""
 
 
 def needs_source(image: ReadableImage, outputs: Collection[str]) -> bool:
     """Return whether reading `image` needs the slide's source, given the `outputs` that are stored."""
-    return image == "raw" or not (image in outputs or "concentrations" in outputs)
+    return image == "raw" or not (image in ("tiff", *outputs) or "concentrations" in outputs)
+
+
+def require_tiff(outputs: Collection[str], owner: object) -> None:
+    """Raise `SetupError` unless the `outputs` of `owner`, a dataset or a slide, include the TIFF."""
+    if "tiff" not in outputs:
+        raise SetupError(f"{owner} has no TIFF output; add tiff to the --outputs of `stainops run`")
 
 
 class SourcePixels:
@@ -43,13 +63,20 @@ class SourcePixels:
         self.record, self.layout, self.colour_map = plan.record, plan.layout(), colour_map
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_source"}
+        return {name: value for name, value in vars(self).items() if name not in ("_source", "_tiff")}
 
     def read(self, image: ReadableImage, level: int, box: Box) -> Planes:
         """Return the (c, y, x) pixels of `image` in a box that lies within a level."""
         if image == "raw":
             return _read_and_check(lambda: self._read_raw(level, box), self.record.unchanged_source)
-        return self._compute(image, level, box)
+        if image == "tiff":
+            return self._compute_tiff(level, box)
+        return self._compute(image, level, box, self._compute_level_0)
+
+    @cached_property
+    def has_only_tiff(self) -> bool:
+        """Whether only a stored TIFF has the normalised pixels, because the source is out of reach."""
+        return False
 
     def url(self, image: ReadableImage) -> str:
         """Return the path or URL that `image` is read from."""
@@ -68,7 +95,21 @@ class SourcePixels:
         rgb = next(read_scaled(self._source, self.record.downsample * 2**level, [box], filter))
         return np.ascontiguousarray(rgb.transpose(2, 0, 1))
 
-    def _compute(self, output: ImageName, level: int, box: Box) -> Planes:
+    def _compute_tiff(self, level: int, box: Box) -> Planes:
+        """Compute a box as the TIFF would hold it, by compressing each chunk and decoding it again."""
+        pixels, jpeg = PixelFormat.of("normalized", 3), JpegTiles(QUALITY)
+        planes, chunk = pixels.blank(box.width, box.height), pixels.blank()
+        for cell in _kept_chunks(self.layout, level, box):
+            part = self.layout.box(level, cell)
+            chunk[:, : part.height, : part.width] = self._compute(
+                pixels.name, level, part, self._transform_source
+            )
+            _paste_chunk(jpeg.decode(jpeg.encode(chunk, part.width, part.height)), cell, planes, box)
+        return planes
+
+    def _compute(
+        self, output: ImageName, level: int, box: Box, level_0: Callable[[PixelFormat, Box], Planes]
+    ) -> Planes:
         """Compute a box of a level by transforming level 0 and then halving it, as a run does.
 
         Halving first and transforming afterwards would give different colours.
@@ -82,7 +123,7 @@ class SourcePixels:
             width = min(target.shape[2] << level, self.layout.width - x)
             height = min(target.shape[1] << level, self.layout.height - y)
             if _kept_chunks(self.layout, 0, finest := Box(x, y, width, height)):
-                window = self._compute_level_0(pixels, finest)
+                window = level_0(pixels, finest)
                 for _ in range(level):
                     window = halve(window)
                 target[:] = window
@@ -92,15 +133,18 @@ class SourcePixels:
         outputs = self.record.outputs
         if pixels.name == "normalized" and "concentrations" in outputs and "normalized" not in outputs:
             return self.colour_map.paint(self.read("concentrations", 0, box))
-        return _read_and_check(lambda: self._transform_source(pixels, box), self.record.unchanged_source)
+        return self._transform_source(pixels, box)
 
     def _transform_source(self, pixels: PixelFormat, box: Box) -> Planes:
-        planes, cells = pixels.blank(box.width, box.height), _kept_chunks(self.layout, 0, box)
-        for cell, chunks in transformed_chunks(
-            self._source, self.record, self.colour_map, self.layout, cells, [pixels]
-        ):
-            _paste_chunk(chunks[pixels.name], cell, planes, box)
-        return planes
+        def transform() -> Planes:
+            planes, cells = pixels.blank(box.width, box.height), _kept_chunks(self.layout, 0, box)
+            for cell, chunks in transformed_chunks(
+                self._source, self.record, self.colour_map, self.layout, cells, [pixels]
+            ):
+                _paste_chunk(chunks[pixels.name], cell, planes, box)
+            return planes
+
+        return _read_and_check(transform, self.record.unchanged_source)
 
 
 class SlidePixels(SourcePixels):
@@ -122,7 +166,24 @@ class SlidePixels(SourcePixels):
     def read(self, image: ReadableImage, level: int, box: Box) -> Planes:
         if image in self._stored:
             return _read_and_check(lambda: self._stored[image].read(level, box), self._check_record)
-        return super().read(image, level, box)
+        if image == "tiff":
+            return self._read_tiff(level, box)
+        try:
+            return super().read(image, level, box)
+        except _SOURCE_ERRORS as error:
+            if image == "normalized" and self.has_only_tiff:
+                error.args = (f"{error}. Without the source, read the stored TIFF: {TIFF_ADVICE}",)
+            raise
+
+    @cached_property
+    def has_only_tiff(self) -> bool:
+        if "tiff" not in self.record.outputs or not needs_source("normalized", self.record.outputs):
+            return False
+        try:
+            self.record.unchanged_source()
+        except _SOURCE_ERRORS:
+            return True
+        return False
 
     def url(self, image: ReadableImage) -> str:
         if needs_source(image, self.record.outputs):
@@ -132,6 +193,30 @@ class SlidePixels(SourcePixels):
     @cached_property
     def _source(self) -> Slide:
         return self._dataset.open_source(self.record)
+
+    @cached_property
+    def _tiff(self) -> TiffImage:
+        return TiffImage(self._dataset.tiffs(self.record.slide_id), self.record.key)
+
+    def _read_tiff(self, level: int, box: Box) -> Planes:
+        """Read from the TIFF. If it has been moved or rewritten, open it again and check its seal."""
+        require_tiff(self.record.outputs, self.record.slide_id)
+        with suppress(StainopsError):
+            tiff = self._tiff
+            planes = tiff.read(level, box)
+            if not tiff.has_changed():
+                return planes
+        self._check_record()
+        try:
+            tiff = self._tiff = TiffImage(self._dataset.tiffs(self.record.slide_id), self.record.key)
+            planes = tiff.read(level, box)
+        except UnreadableError:
+            raise DamagedError(
+                f"the TIFF of {self.record.slide_id} is damaged; run `stainops verify --repair`"
+            ) from None
+        if tiff.has_changed():
+            raise StorageError(f"{tiff.file} changed while it was being read; try again")
+        return planes
 
     def _check_record(self) -> None:
         """Raise `SetupError` if the slide has been deleted or fitted again since it was opened."""

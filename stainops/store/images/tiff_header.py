@@ -5,6 +5,7 @@ first directory's SubIFDs. So each coarser level has a directory in both places,
 tifffile cannot write that, nor tiles that share their bytes, nor to a stream that cannot seek.
 """
 
+import math
 import struct
 from collections.abc import Sequence
 from fractions import Fraction
@@ -15,21 +16,29 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from tifffile import COMPRESSION, DATATYPE, FILETYPE, PHOTOMETRIC, PLANARCONFIG, RESUNIT, TIFF
 
-from stainops.store.layout import CHUNK, Layout
+from stainops.store.layout import CHUNK, Layout, chunk_grid
 
 SUBSAMPLING = (2, 2)
 _PREAMBLE = struct.pack("<2sHHHQ", b"II", 43, 8, 0, 16)
 _ENTRY, _WORD = struct.Struct("<HHQ8s"), struct.Struct("<Q")
 _MICRONS_PER_CM = 10_000
+_POWER_AT_ONE_MICRON = 10
+_POWER_TOLERANCE = 0.2  # Scanners' 20x ranges from about 0.42 to 0.55 µm a pixel.
 
 _OME_XML = (
     '<?xml version="1.0" encoding="UTF-8"?>'
-    '<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" Creator="stainops"><Image ID="Image:0">'
+    '<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" Creator="stainops">'
+    '{instrument}<Image ID="Image:0">{objective}'
     '<Pixels ID="Pixels:0" DimensionOrder="XYCZT" Type="uint8" Interleaved="true" BigEndian="false" '
     'SizeX="{width}" SizeY="{height}" SizeC="3" SizeZ="1" SizeT="1"{scale}>'
     '<Channel ID="Channel:0:0" SamplesPerPixel="3"/><TiffData IFD="0" PlaneCount="1"/>'
     "</Pixels></Image></OME>"
 )
+_INSTRUMENT = (
+    '<Instrument ID="Instrument:0"><Objective ID="Objective:0:0" NominalMagnification="{power:g}"/>'
+    "</Instrument>"
+)
+_OBJECTIVE = '<InstrumentRef ID="Instrument:0"/><ObjectiveSettings ID="Objective:0:0"/>'
 
 
 class TileTable(NamedTuple):
@@ -58,19 +67,37 @@ def header(layout: Layout, mpp: float | None, jpeg_tables: bytes, tiles: Sequenc
             _directory(layout, level, mpp, jpeg_tables, table._replace(offsets=table.offsets + start))
             for level, table in enumerate(tiles)
         ]
-        scale = f' PhysicalSizeX="{mpp}" PhysicalSizeY="{mpp}"' if mpp else ""  # OME's default unit is µm.
-        xml = _OME_XML.format(width=layout.width, height=layout.height, scale=scale)
-        levels[0] |= {"ImageDescription": _text(xml), "Software": _text("stainops")}
+        levels[0] |= {"ImageDescription": _text(_ome_xml(layout, mpp)), "Software": _text("stainops")}
         return _pack(levels)
 
     # The tiles' offsets depend on the header's length, so it is built once just to measure it.
     return starting_at(len(starting_at(0)))
 
 
+def objective_power(mpp: float) -> float:
+    """Return the magnification that a scale is known by, such as 20 for about 0.5 µm per pixel."""
+    exact = _POWER_AT_ONE_MICRON / mpp
+    usual = _POWER_AT_ONE_MICRON * 2.0 ** round(-math.log2(mpp))
+    return usual if abs(exact / usual - 1) <= _POWER_TOLERANCE else float(f"{exact:.2g}")
+
+
+def _ome_xml(layout: Layout, mpp: float | None) -> str:
+    return _OME_XML.format(
+        width=layout.width,
+        height=layout.height,
+        scale=f' PhysicalSizeX="{mpp}" PhysicalSizeY="{mpp}"' if mpp else "",  # OME's default unit is µm.
+        instrument=_INSTRUMENT.format(power=objective_power(mpp)) if mpp else "",
+        objective=_OBJECTIVE if mpp else "",
+    )
+
+
 def _directory(
     layout: Layout, level: int, mpp: float | None, jpeg_tables: bytes, tiles: TileTable
 ) -> _Directory:
-    width, height = layout.size(level)
+    # Sizes are rounded down, unlike the layout's. Readers divide them to get a level's downsample, and CLAM
+    # would truncate 1.9995 to 1. A last row or column of tiles may then lie outside the level.
+    width, height = max(layout.width >> level, 1), max(layout.height >> level, 1)
+    rows, columns = chunk_grid(width, height)
     per_unit = _MICRONS_PER_CM / Fraction(mpp * 2**level).limit_denominator(10_000) if mpp else Fraction(1)
     resolution = _numbers(DATATYPE.RATIONAL, [per_unit.as_integer_ratio()])
     return {
@@ -90,8 +117,8 @@ def _directory(
         "ResolutionUnit": _shorts(RESUNIT.CENTIMETER if mpp else RESUNIT.NONE),
         "TileWidth": _shorts(CHUNK),
         "TileLength": _shorts(CHUNK),
-        "TileOffsets": _numbers(DATATYPE.LONG8, tiles.offsets.ravel()),
-        "TileByteCounts": _numbers(DATATYPE.LONG, tiles.lengths.ravel()),
+        "TileOffsets": _numbers(DATATYPE.LONG8, tiles.offsets[:rows, :columns].ravel()),
+        "TileByteCounts": _numbers(DATATYPE.LONG, tiles.lengths[:rows, :columns].ravel()),
     }
 
 

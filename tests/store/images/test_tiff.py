@@ -19,6 +19,7 @@ from stainops.errors import StorageError
 from stainops.pipeline.apply import SlideWork, finish_slide
 from stainops.store.dataset import Dataset
 from stainops.store.images.tiff import TiffWriter
+from stainops.store.images.tiff_header import objective_power
 from stainops.synthetic import write_slide
 from tests.support.archives import contents, field, islands, put_slide
 from tests.support.datasets import build_dataset, run_here
@@ -45,7 +46,7 @@ def tiff(folder):
 @pytest.fixture(scope="module")
 def exact(folder):
     image = zarr.open_group(folder / "out/slides/a.tiff.zarr/normalized", mode="r")
-    return [image[str(level)][:] for level in range(6)]
+    return [image[str(level)][:, : HEIGHT >> level, : WIDTH >> level] for level in range(6)]
 
 
 @pytest.mark.parametrize("reader", ["openslide", "tiffslide"])
@@ -56,16 +57,44 @@ def test_a_slide_reader_finds_the_scale_and_every_level(tiff, exact, reader):
     assert (slide.dimensions, slide.level_count) == ((WIDTH, HEIGHT), len(exact))
     assert float(slide.properties[f"{reader}.mpp-x"]) == pytest.approx(MPP)
     for level, size in enumerate(slide.level_dimensions):
+        assert size == (WIDTH >> level, HEIGHT >> level)
+        assert slide.level_downsamples[level] >= 2**level
         assert_within_jpegs_error(slide.read_region((0, 0), level, size), exact[level])
 
 
 def test_it_is_an_ome_tiff_whose_glass_is_one_tile(tiff, exact):
     with tifffile.TiffFile(tiff) as file:
-        pixels = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]["Pixels"]
+        ome = tifffile.xml2dict(file.ome_metadata)["OME"]
+        pixels, objective = ome["Image"]["Pixels"], ome["Instrument"]["Objective"]
+        assert (objective["NominalMagnification"], objective["ID"]) == (
+            40,
+            ome["Image"]["ObjectiveSettings"]["ID"],
+        )
         assert (pixels["SizeX"], pixels["PhysicalSizeX"]) == (WIDTH, pytest.approx(MPP))
         [series] = file.series
         assert [level.shape[:2] for level in series.levels] == [level.shape[1:] for level in exact]
         assert len(set(file.pages[0].dataoffsets)) < len(file.pages[0].dataoffsets) / 3
+
+
+@pytest.mark.parametrize(
+    ("mpp", "power"), [(0.22, 40), (0.46, 20), (0.55, 20), (1, 10), (0.35, 29), (8, 1.25)]
+)
+def test_the_objective_power_is_the_one_that_the_scale_is_known_by(mpp, power):
+    assert objective_power(mpp) == power
+
+
+def test_a_level_that_loses_its_last_tiles_by_rounding_is_read_and_rewritten(tmp_path):
+    openslide = pytest.importorskip("openslide")
+    write_slide(source := tmp_path / "a.tiff", islands(1025, 513, [(625, 213)]), mpp=None)
+    run_here(source, dest := tmp_path / "out", outputs="tiff", method="macenko")
+    (table := tmp_path / "table.csv").write_text("slide,mpp\na.tiff,0.46\n")
+    run_here(source, dest, table=str(table))
+    slide, ours = openslide.OpenSlide(dest / "tiff/a.tiff.tif"), stainops.open_slide(dest, "a.tiff")
+    assert slide.level_dimensions == ((1025, 513), (512, 256), (256, 128))
+    assert_within_jpegs_error(slide.read_region((0, 0), 1, (512, 256)), ours.normalized[1][:, :256, :512])
+    level = tifffile.imread(dest / "tiff/a.tiff.tif", level=1).transpose(2, 0, 1)
+    np.testing.assert_array_equal(ours.tiff[1][:], np.pad(level, [(0, 0), (0, 1), (0, 1)], "edge"))
+    np.testing.assert_array_equal(ours.tiff[1][:, -1, -1], level[:, -1, -1])
 
 
 @pytest.mark.slow
@@ -75,6 +104,7 @@ def test_bio_formats_finds_the_scale_and_every_level(tiff, exact, tmp_path):
     program = Path(__file__).with_name("ReadLevels.java")
     shown = subprocess.run(["java", "-cp", jar, program, tiff, tmp_path], capture_output=True, text=True)
     assert float(re.search(r"mpp (\S+)", shown.stdout)[1]) == pytest.approx(MPP), shown.stderr
+    assert "power 40.0" in shown.stdout
     for level, planes in enumerate(exact):
         assert_within_jpegs_error(Image.open(tmp_path / f"{level}.png"), planes)
 
@@ -87,7 +117,7 @@ def test_alone_and_in_a_bucket_it_has_the_same_bytes_and_readers_still_get_exact
     assert not contents(bucket, "slides")
     assert not contents(bucket, "ledger/attempts")
     assert not any(finding.damage for finding in verify(Dataset.open(bucket)))
-    np.testing.assert_array_equal(stainops.open_slide(bucket, "a.tiff").normalized[1][:], exact[1])
+    np.testing.assert_array_equal(stainops.open_slide(bucket, "a.tiff").normalized[1][:, :-1, :-1], exact[1])
 
 
 def test_an_interrupted_slide_is_resumed_to_the_same_bytes(folder, tmp_path, monkeypatch):
@@ -141,7 +171,7 @@ def test_an_unknown_scale_is_not_made_up_and_one_given_later_is_written_in(tmp_p
     run_here(source, dest := tmp_path / "out", outputs="tiff", method="macenko")
     file = dest / "tiff/a.tiff.tif"
     assert "openslide.mpp-x" not in openslide.OpenSlide(file).properties
-    assert "PhysicalSize" not in tifffile.tiffcomment(file)
+    assert not re.search("PhysicalSize|Objective", tifffile.tiffcomment(file))
     pixels = tifffile.imread(file)
 
     (table := tmp_path / "table.csv").write_text("slide,mpp\na.tiff,0.46\n")
