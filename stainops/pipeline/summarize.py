@@ -69,7 +69,7 @@ class Summary:
     """The NMI over all usable slides, or None if there are none."""
     drifts: list[Drift]
     unsaved: str | None
-    """Why the tables or the report could not be written, or None if they were."""
+    """Why the tables or the report could not be written, or a TIFF moved, or None if all went well."""
 
     @property
     def failures(self) -> list[SlideRow]:
@@ -105,7 +105,7 @@ def summarize(index: Index, ended: Sequence[str], unchanged: int) -> Summary:
     try:
         write_summaries(index)
     except StorageError as error:
-        log.error("The tables and the report are left for the next run: %s", error)
+        log.error("The tables, the report or the moves of TIFFs are left for the next run: %s", error)
         unsaved = str(error)
     summary = Summary(
         ended=[rows[slide_id] for slide_id in ended],

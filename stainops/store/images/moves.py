@@ -83,7 +83,7 @@ def place_tiffs(index: Index) -> None:
     The caller must hold the lease, and no worker may be writing. Files of no known slide are left alone.
     """
     dataset, rows = index.dataset, [*index.deleted.values(), *index.sorted_rows()]
-    if not any("tiff" in owner.outputs for owner in (dataset.manifest.settings, *rows)):
+    if "tiff" not in dataset.manifest.settings.outputs and not any("tiff" in row.outputs for row in rows):
         return
     slides = {row.slide_id: row for row in rows if row.has_output or not path_fault(row.slide_id)}
     # A disk may list a name in another case than it was written in, so there each file is looked up.
