@@ -9,7 +9,7 @@ from stainops.models import Text
 from stainops.settings import Computing
 from stainops.tiles.options import BagLayout, validate_name
 
-EncoderInput = Literal["normalized", "raw"]
+EncoderInput = Literal["normalized", "raw", "tiff"]
 
 
 class FeatureOptions(EncoderOptions):
@@ -26,7 +26,8 @@ class FeatureOptions(EncoderOptions):
         None, title="NAME", description="Write to DEST/features/NAME. Default: after the encoder."
     )
     pixels: EncoderInput = Field(
-        "normalized", description="What the encoder sees. raw is read from the sources."
+        "normalized",
+        description="What the encoder sees. raw is read from the sources, and tiff from DEST/tiff.",
     )
     layout: BagLayout = Field("trident", description="Whose h5 files to write. CLAM reads TRIDENT's.")
 

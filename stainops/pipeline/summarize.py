@@ -14,6 +14,7 @@ from stainops.errors import StorageError
 from stainops.pipeline.erasure import erase_withdrawn
 from stainops.slides.verdict import SCALE, describe_amount
 from stainops.stains.density import Floats
+from stainops.store.images.moves import place_tiffs
 from stainops.store.index import Index
 from stainops.store.tables import CentreRow, SlideRow, by_centre
 from stainops.tiles.bags.folders import update_bag_tables
@@ -69,7 +70,7 @@ class Summary:
     """The NMI over all usable slides, or None if there are none."""
     drifts: list[Drift]
     unsaved: str | None
-    """Why the tables or the report could not be written, or None if they were."""
+    """Why the tables or the report could not be written, or a TIFF moved, or None if all went well."""
 
     @property
     def failures(self) -> list[SlideRow]:
@@ -105,7 +106,7 @@ def summarize(index: Index, ended: Sequence[str], unchanged: int) -> Summary:
     try:
         write_summaries(index)
     except StorageError as error:
-        log.error("The tables and the report are left for the next run: %s", error)
+        log.error("The tables, the report or the moves of TIFFs are left for the next run: %s", error)
         unsaved = str(error)
     summary = Summary(
         ended=[rows[slide_id] for slide_id in ended],
@@ -130,7 +131,7 @@ def summarize(index: Index, ended: Sequence[str], unchanged: int) -> Summary:
 
 
 def write_summaries(index: Index) -> None:
-    """Write the tables and the report, unless they are up to date."""
+    """Write the tables and the report, unless they are up to date, and put each TIFF where it belongs."""
     root = index.dataset.root
     if index.changed or not all((root / name).entry() for name in ("report.html", "centres.parquet")):
         from stainops.report.page import write_report
@@ -141,6 +142,7 @@ def write_summaries(index: Index) -> None:
         if index.forgotten.unfinished:
             index.remember_forgotten(index.forgotten.replace(unfinished=None))
         index.end()
+    place_tiffs(index)
 
 
 def save_tables(index: Index, unfinished: Iterable[str] = ()) -> None:
