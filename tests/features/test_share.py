@@ -1,6 +1,7 @@
 """What `share` writes, read with h5py, pandas, torch and OpenSlide as the other tools read it."""
 
 import json
+import re
 import shutil
 import stat
 import sys
@@ -128,6 +129,27 @@ def test_stamp_finds_each_listed_slide_and_its_tiles(dest, out):
             assert_shows(out / path, np.rint(bag["coords"][:] / 0.5), 128, bag["feats"][:])
 
 
+@pytest.mark.parametrize(
+    ("preset", "extractor", "folder"),
+    [("uni2-h", "uni2", "uni_v2"), ("virchow2", "stainops_means", "virchow2"), ("virchow2-cls", "virchow2", "means")],
+)
+def test_a_presets_bags_have_the_name_under_which_a_tool_makes_the_same(dest, out, preset, extractor, folder):
+    # The presets' models are too large to run here, so the recipe is made to name one.
+    recipe = json.loads((file := dest / "features/means/features.json").read_text())
+    file.write_text(json.dumps(recipe | {"options": {"encoder": preset}}))
+    share(dest, out, "stamp")
+    with h5py.File(out / "features/s0.h5") as bag:
+        assert bag.attrs["extractor"] == extractor
+    share(dest, out, "trident")
+    assert (out / f"5x_32px_0px_overlap/features_{folder}/s0.h5").exists()
+
+
+def test_a_slide_whose_bag_is_gone_is_in_no_table(dest, out):
+    (dest / "features/means/york/s8.tif.h5").unlink()
+    assert share(dest, out, "stamp").slides == len(SLIDES) - 1
+    assert not any(re.search("s8.(h5|tif)|evans", file.read_text()) for file in out.rglob("*.[cjy]*"))
+
+
 def test_clam_gets_the_bags_and_splits_of_bag_dataset(cohort, dest, out):
     share(dest, out, "clam")
     slides = pd.read_csv(out / "dataset.csv").set_index("slide_id")
@@ -157,10 +179,12 @@ def test_stamp_never_trains_on_a_test_patient(dest, out, options):
         files[section], patients[section] = set(slides.FILENAME), set(slides.PATIENT)
         assert sorted(clinical.PATIENT) == sorted(patients[section])
     assert files["deployment"] == {f"{NAMES[slide_id]}.h5" for slide_id in served(dest, "test")}
-    assert files["training"] == {file.name for file in out.glob("features/*")} - files["deployment"]
+    # While a centre is held out, the table's own test patient is in no split.
+    others = {file.name for file in out.glob("features/*")} - files["deployment"]
+    assert files["training"] == others - {"s4.h5"}
     assert not patients["training"] & patients["deployment"]
     reserved = {"taylor", *(["brown", "'@wilson", "davies", "evans"] if options else [])}
-    assert reserved <= patients["deployment"] - patients["crossval"]
+    assert not reserved & (patients["training"] | patients["crossval"])
     folds = json.loads((out / config["crossval"]["output_dir"] / "splits.json").read_text())["splits"]
     for fold, split in enumerate(folds):
         expected = {table(dest)[slide_id]["patient"] for slide_id in served(dest, "test", fold=fold)}

@@ -122,7 +122,7 @@ def share(
         layout = kind(name, _preset_of(bags.recipe), _tiling_name(entries))
         entries = _acceptable(entries, layout, result.failures)
         about = {"tool": tool, "features": name, "pixels": bags.recipe.pixels, "coordinates": result.pairing}
-        about |= {"preset": layout.preset and layout.preset.name, "revision": bags.recipe.revision}
+        about |= {"preset": layout.preset and layout.preset.name}
 
         links: dict[str, Location] = {}
         if key_file:
