@@ -131,7 +131,11 @@ def test_stamp_finds_each_listed_slide_and_its_tiles(dest, out):
 
 @pytest.mark.parametrize(
     ("preset", "extractor", "folder"),
-    [("uni2-h", "uni2", "uni_v2"), ("virchow2", "stainops_means", "virchow2"), ("virchow2-cls", "virchow2", "means")],
+    [
+        ("uni2-h", "uni2", "uni_v2"),
+        ("virchow2", "stainops_means", "virchow2"),
+        ("virchow2-cls", "virchow2", "means"),
+    ],
 )
 def test_a_presets_bags_have_the_name_under_which_a_tool_makes_the_same(dest, out, preset, extractor, folder):
     # The presets' models are too large to run here, so the recipe is made to name one.
@@ -148,6 +152,22 @@ def test_a_slide_whose_bag_is_gone_is_in_no_table(dest, out):
     (dest / "features/means/york/s8.tif.h5").unlink()
     assert share(dest, out, "stamp").slides == len(SLIDES) - 1
     assert not any(re.search("s8.(h5|tif)|evans", file.read_text()) for file in out.rglob("*.[cjy]*"))
+
+
+def test_slides_without_a_scale_a_patient_or_a_tiff(cohort, tmp_path, out):
+    put_slide(tmp_path / "source/a.tif", mpp=None)
+    run_here(tmp_path / "source", dest := tmp_path / "dest", method="macenko", outputs="none")
+    write_tiles(dest, size=64)
+    embed_as("means", dest, cohort)
+    with pytest.raises(SetupError, match=r"a\.tif, STAMP needs its scale"):
+        share(dest, out, "stamp")
+    with pytest.raises(SetupError, match="has no TIFF"):
+        share(dest, out, "trident", slides="tiff")
+    (tmp_path / "source/a.tif").unlink()
+    unsplit, unpaired = share(dest, out, "trident").notices
+    assert "no slide has a split" in unsplit
+    assert "1 slides ('a.tif') are not listed" in unpaired
+    assert (out / "1x_64px_0px_overlap/features_means/a.h5").exists()
 
 
 def test_clam_gets_the_bags_and_splits_of_bag_dataset(cohort, dest, out):

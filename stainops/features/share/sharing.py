@@ -7,7 +7,7 @@ after the bags, so no tool can train on a share that is incomplete.
 import math
 import os
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -121,8 +121,8 @@ def share(
         entries = _served(dataset, bags, on_tiffs)
         layout = kind(name, _preset_of(bags.recipe), _tiling_name(entries))
         entries = _acceptable(entries, layout, result.failures)
-        about = {"tool": tool, "features": name, "pixels": bags.recipe.pixels, "coordinates": result.pairing}
-        about |= {"preset": layout.preset and layout.preset.name}
+        about = {"tool": tool, "features": name, "preset": layout.preset and layout.preset.name}
+        about |= {"pixels": bags.recipe.pixels, "coordinates": result.pairing}
 
         links: dict[str, Location] = {}
         if key_file:
@@ -188,7 +188,7 @@ def _only_features(root: Location) -> str:
 
 def _preset_of(recipe: FeatureRecipe) -> Preset | None:
     """Return the preset that made a folder's features, if one did."""
-    return find_preset(recipe.options.get("encoder", "").partition("@")[0])
+    return find_preset(recipe.options.get("encoder", "").removeprefix("hf-hub:").partition("@")[0])
 
 
 def _served(dataset: Dataset, bags: BagDataset, on_tiffs: bool) -> list[_Entry]:
@@ -274,7 +274,7 @@ def _with_pseudonyms(entries: Iterable[_Entry], key_file: Location) -> list[_Ent
 
 def _with_file_names(
     entries: Sequence[_Entry], dataset: Dataset, out: Location, layout: Tool, on_tiffs: bool
-) -> tuple[list[_Entry], Mapping[str, Location]]:
+) -> tuple[list[_Entry], dict[str, Location]]:
     """Return the entries under flat names and with their slides' files, and the links that pair the two."""
     can_link = out.is_local and (dataset.root.is_local or not on_tiffs)
     suffix = ".tif" if on_tiffs and layout.opens_slides and not can_link else ""

@@ -198,7 +198,7 @@ def _stamp_config(cohort: Cohort, parts: Iterable[str]) -> dict[str, dict[str, A
     is_survival = cohort.task == "survival"
     labels = ("time_label", "status_label") if is_survival else ("ground_truth_label",)
     model = "training/model.ckpt"
-    commands = {
+    commands: dict[str, tuple[str, dict[str, Any]]] = {
         "train": ("training", {"task": cohort.task}),
         "test": ("deployment", {"checkpoint_paths": [model]}),
         "folds": ("crossval", {"task": cohort.task, "n_splits": len(cohort.folds)}),
