@@ -6,17 +6,17 @@
     python examples/slide_model.py demo dinov2-small
 
 The demo's cohort is synthetic, so its figures show that the code works and say nothing of real tissue.
-Any local dataset whose slides have patients and labels will do. This needs stainops[embed].
+Any dataset whose slides have patients and labels will do. This needs stainops[embed].
 """
 
 import argparse
-from pathlib import Path
 
-import h5py
-import pandas as pd
 import torch
 from sklearn.metrics import roc_auc_score
 from torch import nn
+from torch.utils.data import DataLoader, Dataset, Subset
+
+from stainops import BagDataset
 
 
 class Attention(nn.Module):
@@ -34,48 +34,43 @@ class Attention(nn.Module):
         return self.head(self.weight(tiles).T @ tiles)
 
 
-def read_bag(path: Path) -> torch.Tensor:
-    with h5py.File(path) as file:
-        return torch.from_numpy(file["features"][:])
-
-
-def train(slides: pd.DataFrame, classes: int, epochs: int) -> Attention:
-    """Return a model trained on these slides, one at a time. Each row has a `bag` path and a `target`."""
-    model = Attention(read_bag(slides["bag"].iloc[0]).shape[1], classes)
+def train(bags: Dataset, features: int, classes: int, epochs: int) -> Attention:
+    """Return a model trained on these bags, one at a time, since they differ in length."""
+    model = Attention(features, classes)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
-    for epoch in range(epochs):
-        for slide in slides.sample(frac=1, random_state=epoch).itertuples():
+    for _ in range(epochs):
+        for bag, label in DataLoader(bags, shuffle=True):
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(read_bag(slide.bag)), torch.tensor([slide.target])).backward()
+            nn.functional.cross_entropy(model(bag[0]), label).backward()
             optimizer.step()
     return model.eval()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("dest", type=Path, help="a dataset, after `stainops tiles --folds K` and `embed`")
+    parser.add_argument("dest", help="a dataset, after `stainops tiles --folds K` and `embed`")
     parser.add_argument("name", help="a folder in DEST/features")
     parser.add_argument("--epochs", type=int, default=20)
     options = parser.parse_args()
 
-    index = pd.read_parquet(options.dest / "tiles.parquet", columns=["slide_id", "slide_label", "fold"])
-    slides = index.drop_duplicates().dropna().reset_index(drop=True)
-    slides["bag"] = [options.dest / "features" / options.name / f"{name}.h5" for name in slides["slide_id"]]
-    slides["target"], classes = pd.factorize(slides["slide_label"], sort=True)
-    if len(classes) < 2:
+    classes = BagDataset(options.dest, options.name).classes
+    bags = BagDataset(options.dest, options.name, classes=classes)  # This leaves out unlabelled slides.
+    folds = [bags.slide(number).fold for number in range(len(bags))]
+    if len(classes) < 2 or set(folds) == {None}:
         parser.error("the slides need folds and two labels; give `stainops tiles` --folds and a --table")
-    if missing := [bag for bag in slides["bag"] if not bag.exists()]:
-        parser.error(f"there is no {missing[0]}; run `stainops embed`")
 
     torch.manual_seed(0)
-    scores = torch.empty(len(slides), len(classes))
-    for fold, test in slides.groupby("fold"):
-        model = train(slides[slides["fold"] != fold], len(classes), options.epochs)
+    labels, scores = [], []
+    for fold in sorted(set(folds) - {None}):
+        others = Subset(bags, [number for number, own in enumerate(folds) if own not in (fold, None)])
+        model = train(others, others[0][0].shape[1], len(classes), options.epochs)
         with torch.no_grad():
-            scores[test.index.tolist()] = torch.cat([model(read_bag(bag)) for bag in test["bag"]]).softmax(1)
-    for number, label in enumerate(classes):
-        auc = roc_auc_score(slides["target"] == number, scores[:, number].numpy())
-        print(f"{label}: AUC {auc:.3f} over {len(slides)} slides, each from a fold that was left out")
+            for bag, label in Subset(bags, [number for number, own in enumerate(folds) if own == fold]):
+                labels.append(label)
+                scores.append(model(torch.from_numpy(bag)).softmax(1)[0].tolist())
+    for number, name in enumerate(classes):
+        auc = roc_auc_score([label == number for label in labels], [score[number] for score in scores])
+        print(f"{name}: AUC {auc:.3f} over {len(labels)} slides, each from a fold that was left out")
 
 
 if __name__ == "__main__":

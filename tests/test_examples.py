@@ -17,7 +17,7 @@ import pytest
 from scipy.ndimage import gaussian_filter
 from sklearn.metrics import roc_auc_score
 
-from stainops import TileDataset, embed, write_tiles
+from stainops import BagDataset, TileDataset, embed, write_tiles
 from stainops.synthetic import CENTRES, render, write_slide
 from tests.support.cohort import read_index
 from tests.support.datasets import run_here
@@ -187,13 +187,13 @@ def test_the_slide_model_is_tested_on_each_fold_and_trained_on_the_others(
 ):
     write_tiles(dest, hold_out=hold_out)
     allowed = {slide_id for slide_id in SLIDES if slide_id[:8] != hold_out}
-    slide_ids, reads, open_file = {path: slide_id for slide_id, path in bags.items()}, [], h5py.File
+    reads, get_item = [], BagDataset.__getitem__
 
-    def spy(path):
-        reads.append((torch.is_grad_enabled(), slide_ids[path.absolute()]))
-        return open_file(path)
+    def spy(dataset, index):
+        reads.append((torch.is_grad_enabled(), dataset.slide(index).slide_id))
+        return get_item(dataset, index)
 
-    monkeypatch.setattr(h5py, "File", spy)
+    monkeypatch.setattr(BagDataset, "__getitem__", spy)
     run_example("slide_model.py", "demo", "means", "--epochs=1")
     # Gradients are on while the example trains, and off while it tests.
     phases = [{slide_id for _, slide_id in run} for _, run in itertools.groupby(reads, lambda read: read[0])]

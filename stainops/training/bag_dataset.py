@@ -136,7 +136,7 @@ class BagDataset:
         """
         label = self._selection.tiles[index]["label"]
         own = {"label": None if label == UNLABELLED else self.classes[label], "file": self._bags[index][1]}
-        cells = self._cells(index) | own
+        cells: dict[str, Any] = self._cells(index) | own
         return BagSlide(*(cells[name] for name in BagSlide._fields))
 
     def coords(self, index: int) -> NDArray[np.int32]:

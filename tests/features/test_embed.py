@@ -11,24 +11,17 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import stainops
-from stainops import TileDataset, write_tiles
+from stainops import BagDataset, TileDataset, write_tiles
 from stainops.cli import app
 from stainops.errors import SetupError
 from stainops.storage import Location
 from tests.support.archives import field, put_slide, stamps
+from tests.support.bags import counts, embed
 from tests.support.commands import kill, start, wait_until
 from tests.support.commands import stainops as command
 from tests.support.datasets import run_here
 
 FIRST = "centre-a/slide0.tiff"
-
-
-def embed(dest, encoder="encoders:means", **options):
-    return stainops.embed(dest, encoder, **{"engine": "inline", "batch_size": 4} | options)
-
-
-def counts(result):
-    return result.written, result.kept, result.removed, len(result.failures)
 
 
 def bags(folder):
@@ -113,6 +106,7 @@ def test_only_what_is_new_or_broken_is_done(archive, tmp_path):
         "site/b.tiff.h5",
         "site/c.tiff.h5",
     }
+    assert len(list(folder.glob("set-aside/*/site/a.tiff.old"))) == 1
     (folder / "mine.h5").unlink()
     require_means_of_the_tiles(folder, TileDataset("out"))
 
@@ -124,19 +118,6 @@ def test_a_renamed_slide_keeps_its_features_and_no_trace_of_its_old_name(archive
     assert counts(archive()) == (0, 3, 0, 0)
     require_means_of_the_tiles("out/features/means", TileDataset("out"))
     assert not any(b"smith" in path.read_bytes() for path in Path("out/features").rglob("*.*"))
-
-
-def test_the_bags_of_held_and_replaced_slides_do_not_linger(archive, tmp_path):
-    Path("review.csv").write_text("slide,decision\na.tiff,exclude\n")
-    assert CliRunner().invoke(app, ["review", "out", "review.csv"]).exit_code == 0
-    put_slide(tmp_path / "source/site/b.tiff", "centre-b", seed=1)  # a rescan
-    run_here("source", "out", method="macenko")
-    result = embed("out")
-    assert counts(result) == (0, 1, 2, 1)
-    assert "has been replaced; run `stainops tiles`" in result.failures["site/b.tiff"]
-    assert bags("out/features/means") == {"site/c.tiff"}
-    assert counts(archive()) == (1, 1, 0, 0)
-    require_means_of_the_tiles("out/features/means", TileDataset("out"))
 
 
 def test_a_slide_that_cannot_be_read_fails_alone(archive, tmp_path):
@@ -152,7 +133,12 @@ def test_a_slide_that_cannot_be_read_fails_alone(archive, tmp_path):
     ended = CliRunner().invoke(app, arguments)
     assert ended.exit_code == 1
     assert "site/b.tiff has no features" in ended.stdout
-    assert set(stamps(tmp_path / "out/features/new")) == {"features.json", "site/a.tiff.h5", "site/c.tiff.h5"}
+    assert set(stamps(tmp_path / "out/features/new")) == {
+        "features.json",
+        "slides.parquet",
+        "site/a.tiff.h5",
+        "site/c.tiff.h5",
+    }
 
 
 def test_forgetting_a_patient_leaves_no_trace_among_the_features(dest, encoders):
@@ -172,10 +158,10 @@ def test_a_slide_that_is_forgotten_while_it_is_embedded_gets_no_bag(dest, encode
     assert FIRST not in bags(dest / "features/means")
 
 
-def test_features_follow_the_index_unless_it_is_frozen(dest, encoders):
+def test_features_of_a_frozen_index_outlast_the_default_one(dest, encoders):
     write_tiles(dest, size=48, name="paper")
     assert embed(dest, index="paper").folder.name == "means-paper"
-    embed(dest, name="paper"), embed(dest)
+    embed(dest, name="paper")
     write_tiles(dest, size=96)
     assert counts(embed(dest)) == (9, 0, 0, 0)
     assert counts(embed(dest, name="paper")) == (0, 9, 0, 0)
@@ -199,13 +185,11 @@ def test_two_kinds_of_features_never_share_a_folder(dest, encoders):
     assert stamps(dest / "features") == before
 
 
-def test_a_tile_size_that_the_encoder_cannot_take_costs_no_bag(dest, encoders):
-    embed(dest, "encoders:tiny")
-    before = stamps(dest / "features")
+def test_a_tile_size_that_the_encoder_cannot_take_leaves_no_folder(dest, encoders):
     write_tiles(dest, size=8, stride=64)
     with pytest.raises(SetupError, match="encoders:tiny cannot take tiles of 8 px"):
         embed(dest, "encoders:tiny")
-    assert stamps(dest / "features") == before
+    assert not (dest / "features").exists()
 
 
 def test_from_bucket_to_bucket(cohort, s3, bucket, encoders):
@@ -242,6 +226,7 @@ def test_patches_keep_their_order_and_their_own_labels(tmp_path, encoders):
         np.testing.assert_allclose(
             h5py.File(f"out/features/means-raw/{slide_id}.h5")["features"], means, 1e-5
         )
+    assert BagDataset("out", "means-raw").labels.tolist() == [-100] * 4  # No slide's patches agree.
     audit = stainops.audit("out", "encoders:means", engine="inline")
     assert (audit.tiles, audit.classes) == (16, 2)
 

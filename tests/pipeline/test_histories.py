@@ -1,4 +1,4 @@
-"""A state machine drives `run`, `review`, `tiles` and `forget`, and compares the dataset with a simple model.
+"""A state machine drives `run`, `review`, `tiles`, `embed` and `forget`, and compares DEST with a model.
 
 In the model, facts belong to a piece of tissue or to a patient, whatever becomes of the files. Every value is
 a word of its own, so a search of DEST shows whether one that was withdrawn has stayed.
@@ -9,12 +9,15 @@ With `pytest -m slow`, STAINOPS_TEST_HISTORIES=N runs N random histories in plac
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections import defaultdict
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 
+import h5py
 import pandas as pd
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -28,16 +31,20 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from stainops import BagDataset, TileDataset
 from stainops.errors import SetupError
 from stainops.storage import Location
 from stainops.store.memory.forgotten import Forgotten
 from tests.support.archives import table
+from tests.support.bags import assert_same_features, bag_table, embed, means_by_slide, served, stored_bags
+from tests.support.encoders import ENCODERS
 from tests.support.scene import Scene, killed_after
 
 HISTORIES = int(os.environ.get("STAINOPS_TEST_HISTORIES", 0))
 TISSUES = 14
 CENTRE_RULE = r"/(?P<centre>[a-z]+)_"
 CANNOT_INDEX = "cannot hold out|folds need|only slides that are held|no finished slide"
+CANNOT_SERVE = "another tiling|out of date"
 
 picks = st.integers(0, 59)
 kills = st.none() | st.integers(0, 24)
@@ -55,6 +62,7 @@ class Tissue:
 class History(RuleBasedStateMachine):
     scans = None
     """The file of each (tissue, is a rescan). No two have the same size."""
+    encoder = None
 
     def __init__(self):
         super().__init__()
@@ -63,6 +71,8 @@ class History(RuleBasedStateMachine):
         self.patients = [self.word("patient") for _ in range(4)]
         self.times, self.keeps_times, self.has_rule = {}, True, False
         self.withdrawn, self.corrected, self.options = set(), set(), {}
+        self.bags = {}
+        """The number of the tissue and the features of every bag ever made, by its folder and digest."""
 
     def teardown(self):
         shutil.rmtree(self.scene.folder)
@@ -117,6 +127,7 @@ class History(RuleBasedStateMachine):
         )
         self.arrive(self.new_name(), 1, True, None)
         self.index(size=128, focus_samples=0)
+        self.embed(None)
 
     @precondition(lambda self: len(self.tissues) < TISSUES)
     @rule(where=st.sampled_from(["new", "over", "old"]), pick=picks, is_named=st.booleans(), kill=kills)
@@ -250,6 +261,20 @@ class History(RuleBasedStateMachine):
         else:
             self.do(lambda: self.index(**options), kill)
 
+    @rule(kill=kills)
+    def embed(self, kill):
+        if not self.encoder or self.index() is None:
+            return
+        name = "-".join(re.findall(r"--(?:size|mpp) (\S+)", self.scene.summary.options))
+        result = self.do(lambda: embed(self.scene.dest, self.encoder, name=name), kill)
+        assert not result.failures
+        means = means_by_slide(TileDataset(self.scene.dest))
+        assert_same_features(served(BagDataset(self.scene.dest, name)), means)
+        numbers = {row["slide_id"]: number for number, rows in self.rows().items() for row in rows}
+        for slide_id, features in means.items():
+            bag = bag_identity(self.scene.dest / f"features/{name}", f"{slide_id}.h5")
+            self.bags.setdefault(bag, (numbers[slide_id], features))
+
     def index(self, **options):
         """Write an index, and return it, or None if the slides that are left do not allow it."""
         try:
@@ -265,6 +290,7 @@ class History(RuleBasedStateMachine):
     def dataset_matches_model(self):
         self.check_facts(rows := self.rows())
         self.check_no_withdrawn_value_is_stored()
+        self.check_bags()
         self.check_splits(rows)
 
     def check_facts(self, rows):
@@ -300,6 +326,30 @@ class History(RuleBasedStateMachine):
             assert words.isdisjoint(withdrawn), name
             assert name.startswith("tiles/") or words.isdisjoint(self.corrected), name
 
+    def check_bags(self):
+        """No bag is lost unless it is forgotten, and none is listed or served under another patient."""
+        stored = {}
+        for folder in self.scene.dest.glob("features/*"):
+            features, listed, patients = stored_bags(folder), bag_table(folder), {}
+            for file in features:
+                stored[bag := bag_identity(folder, file)] = features[file]
+                patients[file] = self.tissues[self.bags[bag][0]].patient
+            assert listed.patient.to_dict() == patients
+            try:
+                bags = BagDataset(self.scene.dest, folder.name)
+            except SetupError as error:
+                assert re.search(f"{CANNOT_SERVE}|no tile of the index", str(error))  # noqa: PT017
+                continue
+            slides = [bags.slide(number) for number in range(len(bags))]
+            assert {slide.file for slide in slides} == set(listed.index[listed.reason.isna()])
+            for slide, (bag, _) in zip(slides, bags, strict=True):
+                assert slide.patient == patients[slide.file]
+                assert (bag == features[slide.file]).all()
+        kept = {
+            bag: made for bag, (number, made) in self.bags.items() if not self.tissues[number].is_forgotten
+        }
+        assert_same_features(stored, kept)
+
     def check_splits(self, rows):
         if (index := self.index()) is None:
             return
@@ -323,6 +373,11 @@ class History(RuleBasedStateMachine):
         assert all(len(part) <= 1 for part in parts.values()), parts
 
 
+def bag_identity(folder, file):
+    with h5py.File(folder / file) as bag:
+        return folder.name, bag.attrs["tiles"]
+
+
 def choose(items, pick):
     return sorted(items)[pick % len(items)]
 
@@ -336,6 +391,10 @@ def test_the_dataset_follows_the_model_through_any_history(tmp_path, monkeypatch
         library.put(name, number, rescan=is_rescan)
     monkeypatch.setattr(History, "scans", {scan: library.source / name for scan, name in scans.items()})
     assert len({path.stat().st_size for path in History.scans.values()}) == len(scans)
+    if find_spec("torch"):
+        (tmp_path / "history_encoders.py").write_text(ENCODERS)
+        monkeypatch.setattr(sys, "path", sys.path.copy())
+        monkeypatch.setattr(History, "encoder", f"{tmp_path}/history_encoders.py:means")
 
     limits = settings(
         max_examples=HISTORIES or 3,
