@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.engine import Failure
-from stainops.errors import SetupError, StainopsError, UnreadableError, quote_first
+from stainops.errors import SetupError, StainopsError, StorageError, UnreadableError, quote_first
 from stainops.features.batches import Batch, EncoderPool, SlidePass, start_encoders
 from stainops.features.encoders.finding import require_extra
 from stainops.features.feature_set import FeatureSet, feature_set_name
@@ -265,7 +265,11 @@ class _Update:
         try:
             record = slide_pass.record()
             coordinates = Coordinates(record, positions, recipe.overlap)
-            write_bag(folder / file, recipe.layout, provenance, coordinates, width, rows)
+            try:
+                write_bag(folder / file, recipe.layout, provenance, coordinates, width, rows)
+            except StorageError:
+                slide_pass.record()  # If `forget` has removed the unfinished file, only this slide fails.
+                raise
             try:
                 slide_pass.record()
             except SetupError:

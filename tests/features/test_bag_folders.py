@@ -181,7 +181,7 @@ def test_a_slide_whose_scale_is_corrected_fails_until_it_is_cut_again(scene):
         assert "has been given another scale; run `stainops tiles`" in embed("out", **options).failures[A]
     scene.tiles()
     assert counts(embed("out")) == (1, 2, 0, 0)
-    scene.run(table=scene.csv("slide,mpp", "a.tiff,"))
+    scene.run(table=scene.csv("slide,mpp", "a.tiff,0.5"))
     scene.tiles()
     assert counts(embed("out")) == (0, 3, 0, 0)
     assert_same_features(served(BagDataset("out", "means")), scene.bags)
@@ -202,6 +202,20 @@ def test_forget_finds_the_bags_that_are_set_aside_and_only_the_patients(scene):
     }
     assert len(stored_bags(FOLDER)) == 3
     assert scene.mentions("MRN-a") == scene.mentions("label-a") == scene.mentions("set-aside") == []
+
+
+def test_other_commands_may_run_during_embed(scene):
+    def interfere(done, total):
+        if done == total // 3:  # the last tile of the first slide
+            scene.rename((A, "site/z.tiff"))
+            scene.run()
+        elif done == total:
+            scene.forget(["MRN-c"])
+
+    assert list(embed("out", name="new", progress=interfere).failures) == [A, C]
+    assert bag_table("out/features/new").slide_id.to_dict() == {f"{A}.h5": "site/z.tiff", f"{B}.h5": B}
+    assert scene.mentions("MRN-c") == scene.mentions("c.tiff") == []
+    assert counts(embed("out", name="new")) == (0, 2, 0, 0)
 
 
 def test_a_run_withdraws_values_from_the_table_without_h5py(scene, monkeypatch):
