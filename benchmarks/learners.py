@@ -32,7 +32,7 @@ def frozen_features(images: np.ndarray) -> np.ndarray:
         haematoxylin, eosin = images.clip(0).swapaxes(0, 1)
         densities = np.stack([haematoxylin, eosin, (haematoxylin + eosin) / 2], axis=1)
         images = np.rint(255 * 10**-densities).astype(np.uint8)
-    network = Network(find_encoder("facebook/dinov2-small").pin(None))
+    network = Network(find_encoder("facebook/dinov2-small").pin(None), "float32")
     return np.concatenate([network(batch).features for batch in np.array_split(images, len(images) // 32)])
 
 

@@ -19,7 +19,7 @@ _HOMES = {
     "write_tiles": "tiles.indexer",
     "embed": "features.embed",
     "audit": "features.audit",
-    "load_encoder": "features.embed",
+    "load_encoder": "features.encoders.local",
     "StainJitter": "training.augmentation",
     "Preprocessor": "training.preprocessor",
     "TileDataset": "training.tile_dataset",

@@ -14,8 +14,9 @@ import pandas as pd
 
 from stainops.engine import Failure
 from stainops.errors import SetupError, UnreadableError, counted
-from stainops.features.batches import Batch, SlidePass, start_encoders
-from stainops.features.encoders.finding import Encoder, find_encoder, require_extra
+from stainops.features.batches import Batch, EncoderPool, SlidePass, start_encoders
+from stainops.features.encoders.finding import find_encoder, require_extra
+from stainops.features.encoders.tiling import require_suitable_index
 from stainops.features.options import AuditOptions, EncoderInput
 from stainops.notices import Counting, collect_notices, notify
 from stainops.report import probes
@@ -45,10 +46,11 @@ def audit(
 
     Args:
         dest: The path or URL of a dataset that has a tile index. Its source slides must be readable.
-        encoder: A Hugging Face or timm name, a local folder, or "module:function".
+        encoder: A preset, a Hugging Face or timm name, a local folder, or "module:function".
         progress: A function that is called with the number of tiles encoded so far, and their total.
         **values: The command's options: `sample` (the most tiles to use), `seed`, `index`, `batch_size`,
-            `trust_remote_code`, `engine`, `address`, `workers` and `task_timeout`.
+            `weights`, `precision`, `any_tiles`, `trust_remote_code`, `engine`, `address`, `workers` and
+            `task_timeout`.
 
     Returns:
         The audit. Its `verdict` is "helped", "hurt", "mixed" or "no difference", and its `findings` are
@@ -58,7 +60,7 @@ def audit(
 
     Raises:
         SetupError: An option is invalid, the extra `embed` or the index is missing, the encoder does not
-            work, or fewer than two centres have two patients.
+            work or is a preset for other tiles, or fewer than two centres have two patients.
         UnreadableError: The tiles of a slide cannot be read or encoded.
 
     Example:
@@ -73,16 +75,19 @@ def audit(
     options, dataset = AuditOptions.checked(encoder=encoder, **values), Dataset.open(dest)
     require_extra("torch", "sklearn")
     file = index_file(dataset.root, options.index)
+    index, found = IndexReader(file), find_encoder(options.encoder, options.weights)
     with collect_notices() as notices:
-        tiles = draw_sample(dataset, IndexReader(file), options.sample, options.seed)
+        require_suitable_index(found, index, str(dataset.root), options)
+        tiles = draw_sample(dataset, index, options.sample, options.seed)
         confounding = dataset_confounding(dataset.root, current_rows(dataset))
         if confounding and confounding.is_confounded:
             notify(confounding.finding)
-    pinned = find_encoder(options.encoder).pin(None)
-    features = _encode_sample(dataset, tiles, pinned, options, progress or (lambda *_: None))
+    with start_encoders(dataset, found.pin(None), int(tiles["size"].iloc[0]), options) as encoders:
+        features = _encode_sample(dataset, tiles, encoders, options, progress or (lambda *_: None))
     result = Audit(
-        encoder=pinned.name,
-        revision=str(pinned.revision),
+        encoder=encoders.record.preset or encoders.record.name,
+        revision=encoders.record.revision,
+        encoder_record=encoders.record,
         index=str(file.path_under(dataset.root)),
         seed=options.seed,
         made=datetime.now(UTC).isoformat(),
@@ -202,7 +207,7 @@ def _draw_by_patient(
 
 
 def _encode_sample(
-    dataset: Dataset, tiles: pd.DataFrame, encoder: Encoder, options: AuditOptions, progress: Counting
+    dataset: Dataset, tiles: pd.DataFrame, encoders: EncoderPool, options: AuditOptions, progress: Counting
 ) -> dict[EncoderInput, Floats]:
     """Return the (tiles, d) features of the sample's raw pixels, and of its normalised pixels."""
     size, done = int(tiles["size"].iloc[0]), 0
@@ -216,11 +221,10 @@ def _encode_sample(
             for pixels in parts:
                 yield from slide_pass.batches(positions, pixels, options.tiles_per_batch(size))
 
-    with start_encoders(dataset, encoder, size, options) as encoders:
-        for batch, features in encoders.encode(batches()):
-            if isinstance(features, Failure):
-                slide_id = batch.slide_pass.slide_id
-                raise UnreadableError(f"the {batch.pixels} tiles of {slide_id} failed: {features.reason}")
-            parts[batch.pixels].append(features)
-            progress(done := done + len(features), len(parts) * len(tiles))
+    for batch, features in encoders.encode(batches()):
+        if isinstance(features, Failure):
+            slide_id = batch.slide_pass.slide_id
+            raise UnreadableError(f"the {batch.pixels} tiles of {slide_id} failed: {features.reason}")
+        parts[batch.pixels].append(features)
+        progress(done := done + len(features), len(parts) * len(tiles))
     return {pixels: np.concatenate(features) for pixels, features in parts.items()}

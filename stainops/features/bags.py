@@ -216,7 +216,7 @@ class FeatureSet:
         folder = root / f"features/{name}"
         earlier = FeatureRecipe.read(folder / _RECIPE_FILE)
         file = _choose_index(root, options, earlier)
-        index, encoder = IndexReader(file), find_encoder(options.encoder)
+        index, encoder = IndexReader(file), find_encoder(options.encoder, options.weights)
         is_same_model = earlier and isinstance(encoder, Hub) and earlier.encoder == encoder.name
         encoder = encoder.pin(earlier.revision if earlier and is_same_model else None)
         indexed = index.provenance
@@ -261,7 +261,8 @@ class FeatureSet:
 def feature_set_name(options: FeatureOptions) -> str:
     """Return --name, or else the encoder's name followed by any index, pixels or layout that is unusual."""
     unusual = [v for v in (options.index, options.pixels, options.layout) if v not in (None, *_DEFAULTS)]
-    short = re.sub(r"[^\w.-]+", "-", find_encoder(options.encoder).short_name).strip(".-")[:60]
+    encoder = find_encoder(options.encoder, options.weights)
+    short = re.sub(r"[^\w.-]+", "-", encoder.short_name).strip(".-")[:60]
     return options.name or "-".join([short or "encoder", *map(str, unusual)])
 
 

@@ -4,7 +4,6 @@ A `Batch` names some tiles of one slide, and is small enough to send to any work
 normalise its pixels, and actors that hold the encoder turn them into features. `start_encoders` sets this up.
 """
 
-import logging
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,14 +16,14 @@ from numpy.typing import NDArray
 from stainops.engine import Engine, Failure, open_engine
 from stainops.errors import outdated_index_error
 from stainops.features.encoders.finding import Encoder, EncoderOutput
+from stainops.features.encoders.options import PrecisionChoice
 from stainops.features.options import AuditOptions, EmbedOptions, EncoderInput
 from stainops.notices import notify
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels
 from stainops.store.records import Record
+from stainops.training.encoder_record import EncoderRecord
 from stainops.training.slide_tiles import SlideTiles, TilePositions
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -60,12 +59,12 @@ class Batch:
 
 @dataclass(frozen=True)
 class EncoderPool:
-    """The running actors of one encoder, which has passed a trial on one tile."""
+    """The running actors of one encoder, which has passed a trial."""
 
     engine: Engine
     call: Callable[[NDArray[np.uint8]], EncoderOutput]
-    side: int
-    """The side in pixels of the images that the encoder is given, after any resizing."""
+    record: EncoderRecord
+    """Which encoder this is, and how the trial ran it."""
     width: int
     """The length of each tile's feature vector."""
 
@@ -81,25 +80,24 @@ def start_encoders(
 ) -> Iterator[EncoderPool]:
     """Start the engine and the encoder's actors, for tiles of `size` pixels square.
 
-    A tile of noise is encoded first, so that a broken encoder is reported once, and not for every slide.
+    A trial comes first, so that a broken encoder is reported once, and not for every slide.
     """
     with open_engine(options, remote=not dataset.root.is_local, gpus=True) as engine:
-        call = engine.actors(_EncoderActor, encoder, options.trust_remote_code)
-        trial = call(np.random.default_rng(0).integers(256, size=(1, 3, size, size), dtype=np.uint8))
-        if trial.notice:
-            notify(trial.notice)
-        if trial.side != size:
-            log.warning("%s takes only %d px, so tiles of %d px are resized", encoder.name, trial.side, size)
-        yield EncoderPool(engine, call, trial.side, trial.features.shape[1])
+        call = engine.actors(_EncoderActor, encoder, options.precision, options.trust_remote_code)
+        # An empty batch runs only the trial, which the network does on tiles of its own.
+        trial = call(np.empty((0, 3, size, size), np.uint8))
+        for notice in trial.notices:
+            notify(notice)
+        yield EncoderPool(engine, call, encoder.record(trial.usage), trial.features.shape[1])
 
 
 class _EncoderActor:
     """An actor that holds the encoder. Importing torch here, and not in the driver, saves seconds."""
 
-    def __init__(self, encoder: Encoder, trust_remote_code: bool) -> None:
+    def __init__(self, encoder: Encoder, precision: PrecisionChoice, trust_remote_code: bool) -> None:
         from stainops.features.encoders.networks import Network
 
-        self._network = Network(encoder, trust_remote_code)
+        self._network = Network(encoder, precision, trust_remote_code)
 
     def __call__(self, tiles: NDArray[np.uint8]) -> EncoderOutput:
         return self._network(tiles)

@@ -1,13 +1,12 @@
 """`stainops embed`: bring a feature set up to date with its tile index.
 
-Only the slides whose bags are missing or out of date are encoded. `load_encoder` gives the same encoder as a
-plain function, for slides that are in no dataset.
+Only the slides whose bags are missing or out of date are encoded.
 """
 
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +17,7 @@ from stainops.engine import Failure
 from stainops.errors import SetupError, StorageError, UnreadableError, quote_first
 from stainops.features.bags import BagProvenance, Coordinates, FeatureSet, feature_set_name, write_bag
 from stainops.features.batches import Batch, EncoderPool, SlidePass, start_encoders
-from stainops.features.encoders.finding import find_encoder, require_extra
+from stainops.features.encoders.finding import require_extra
 from stainops.features.options import EmbedOptions
 from stainops.notices import Counting
 from stainops.storage import Location
@@ -101,37 +100,6 @@ def embed(
     return update.result
 
 
-def load_encoder(
-    encoder: str | os.PathLike[str], *, trust_remote_code: bool = False
-) -> Callable[[NDArray[np.uint8]], NDArray[np.float32]]:
-    """Load an encoder in this process, and return the function that `embed` applies to tiles.
-
-    Use it with `Preprocessor.tiles(...).batches(...)` to get the features of a new slide.
-
-    Args:
-        encoder: A Hugging Face or timm name, a local folder, or "module:function". For exactly the weights
-            of a feature set, follow a Hugging Face name with "@" and the revision in its features.json.
-        trust_remote_code: Run the Python code that comes with a model.
-
-    Returns:
-        A function from (n, 3, y, x) uint8 tiles to (n, d) float32 features. It uses a GPU if there is one.
-
-    Raises:
-        SetupError: The extra `embed` is missing, or the encoder cannot be found or loaded.
-
-    Example:
-        >>> encode = stainops.load_encoder("facebook/dinov2-small")
-        >>> encode(np.zeros((2, 3, 224, 224), np.uint8)).shape
-        (2, 384)
-    """
-    pinned = find_encoder(os.fspath(encoder)).pin(None)
-    # This imports torch, so it comes after `find_encoder`, which explains a missing extra.
-    from stainops.features.encoders.networks import Network
-
-    network = Network(pinned, trust_remote_code)
-    return lambda tiles: network(tiles).features
-
-
 class _Update:
     """One update of a feature set. Creating it finds the pending slides, and moves renamed slides' bags.
 
@@ -189,7 +157,7 @@ class _Update:
             for row, positions in indexed_slides(self._current, self.features.index, failures):
                 if row.slide_id in self.pending:
                     slide_pass = SlidePass(self._dataset, row.slide_id, row.key)
-                    in_flight[slide_pass] = positions, recipe.provenance(row, positions, encoders.side)
+                    in_flight[slide_pass] = positions, recipe.provenance(row, positions, encoders.record.side)
                     for batch in slide_pass.batches(positions, recipe.pixels, batch_size):
                         if row.slide_id not in failures:
                             yield batch

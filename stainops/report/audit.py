@@ -11,6 +11,7 @@ from pydantic import ValidationError, computed_field
 from stainops.models import Frozen
 from stainops.report.probes import Estimate, Score
 from stainops.storage import Location
+from stainops.training.encoder_record import EncoderRecord
 
 Effect = Literal["helped", "hurt", "no difference"]
 Verdict = Literal["helped", "hurt", "mixed", "no difference"]
@@ -58,6 +59,7 @@ class Audit(Frozen):
 
     encoder: str
     revision: str
+    encoder_record: EncoderRecord | None = None
     index: str
     """The path within DEST of the tile index that was sampled."""
     seed: int

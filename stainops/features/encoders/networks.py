@@ -1,96 +1,121 @@
-"""Loading an encoder with torch, transformers or timm, and running it on batches of tiles."""
+"""Running an encoder on batches of tiles, at an input size and a precision that a trial has proved."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn import functional
 
-from stainops.errors import SetupError, quote_first
-from stainops.features.encoders.finding import (
-    Encoder,
-    EncoderOutput,
-    Factory,
-    as_setup_error,
-    read_config,
-    require_extra,
-)
+from stainops.errors import SetupError
+from stainops.features.encoders.finding import Encoder, EncoderOutput, Usage, as_setup_error
+from stainops.features.encoders.loading import load_model
+from stainops.features.encoders.options import PrecisionChoice
+from stainops.training.encoder_record import Channels, Precision
 
-_IMAGENET_MEAN, _IMAGENET_SD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_TRAINING_ONLY_WEIGHTS = ("mask_token", "num_batches_tracked")
-
-
-@dataclass(frozen=True)
-class _Model:
-    """A loaded model, with what is needed to prepare its input and to pool its output."""
-
-    module: Any
-    mean: Sequence[float] = (0, 0, 0)
-    sd: Sequence[float] = (1, 1, 1)
-    """The SD of each channel. Like the mean, it is for pixels that run from 0 to 1."""
-    side: int | None = None
-    """The side in pixels of the images that the model was trained on, if it is known."""
-    token_side: int = 1
-    """The side in pixels of the squares into which a vision transformer cuts an image."""
-    pool: Callable[[Any], Any] = lambda output: getattr(output, "pooler_output", output)
-    notice: str | None = None
+_LEAST_COSINE = 0.9995  # This leaves a margin, so that real tiles stay above 0.999.
+_TRIAL_TILES = 4
+_STAIN_DENSITIES = ((0.65, 0.70, 0.29), (0.07, 0.99, 0.11))  # haematoxylin and eosin, in red, green and blue
 
 
 class Network:
     """An encoder in memory, on a GPU if this process sees one. Call it with a batch of tiles."""
 
-    def __init__(self, encoder: Encoder, trust_remote_code: bool = False) -> None:
-        self._name = encoder.name
+    def __init__(
+        self, encoder: Encoder, precision: PrecisionChoice = "auto", trust_remote_code: bool = False
+    ) -> None:
+        self._preset, self._precision = encoder.preset, precision
+        self._name = encoder.preset.name if encoder.preset else encoder.name
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._sides: dict[int, int] = {}  # the side of the model's input, for each tile size that has worked
+        self._trials: dict[int, tuple[int, EncoderOutput]] = {}  # by tile size, the side to resize to
         with as_setup_error(f"cannot load the encoder {encoder.name}"):
-            self._model = model = _load(encoder, trust_remote_code)
+            self._model = model = load_model(encoder, trust_remote_code)
             if isinstance(model.module, torch.nn.Module):
                 model.module.to(self._device, torch.float32).eval()
             mean_and_sd = torch.tensor([model.mean, model.sd], device=self._device)
             self._mean, self._sd = 255 * mean_and_sd[..., None, None]
 
     def __call__(self, tiles: NDArray[np.uint8]) -> EncoderOutput:
-        """Encode (n, 3, y, x) uint8 tiles. On a GPU this uses mixed precision where it can."""
-        size, images = tiles.shape[-1], torch.tensor(tiles, device=self._device)
-        refusal = f"cannot take tiles of {size} px (see `stainops tiles --size`)"
-        with as_setup_error(f"{self._name} {'failed' if size in self._sides else refusal}"):
-            side = self._sides.get(size) or self._input_side(images[:1])
-            use_float16 = self._device.type == "cuda"
-            features = self._features(images, side, use_float16)
-            if use_float16 and not features.isfinite().all():  # Some models overflow 16 bits.
-                features = self._features(images, side, use_float16=False)
-        self._sides[size] = side
-        if not features.isfinite().all():
-            raise SetupError(f"{self._name} gave features that are not finite")
-        return EncoderOutput(features.cpu().numpy(), side, self._model.notice)
+        """Encode (n, 3, y, x) uint8 tiles. The first batch of each size, even an empty one, runs a trial."""
+        if (size := tiles.shape[-1]) not in self._trials:
+            with as_setup_error(f"{self._name} cannot take tiles of {size} px (see `stainops tiles --size`)"):
+                self._trials[size] = self._trial(size)
+        side, trial = self._trials[size]
+        if not len(tiles):
+            return trial
+        with as_setup_error(f"{self._name} failed"):
+            images, precision = torch.tensor(tiles, device=self._device), trial.usage.precision
+            features = self._features(images, side, precision)
+            if precision != "float32" and not features.isfinite().all():  # Some models overflow 16 bits.
+                features = self._features(images, side, "float32")
+        return trial._replace(features=self._finite(features).cpu().numpy())
+
+    def _trial(self, size: int) -> tuple[int, EncoderOutput]:
+        """Settle how tiles of a size are run. Return the side to resize them to, and an empty output."""
+        images, model, notices = _trial_tiles(size).to(self._device), self._model, []
+        side = self._input_side(images[:1])
+        if side != size and not (self._preset and size in self._preset.sizes):
+            notices.append(f"{self._name} takes only {side} px, so tiles of {size} px are resized")
+        exact = self._finite(self._features(images, side, "float32"))
+        precision = self._fastest() if self._precision == "auto" else self._precision
+        if (
+            precision != "float32"
+            and (cosine := self._cosine(images, side, precision, exact)) < _LEAST_COSINE
+        ):
+            loss = f"in {precision}, {self._name} keeps a cosine of only {cosine:.4f} to float32"
+            if self._precision == "auto":
+                notices.append(f"{loss}, so float32 is used; --precision {precision} may be faster")
+                precision = "float32"
+            else:
+                notices.append(loss)
+        mean, sd = (cast(Channels, tuple(map(float, values))) for values in (model.mean, model.sd))
+        usage = Usage(mean, sd, (self._preset and self._preset.crop) or side, model.pooling, precision)
+        return side, EncoderOutput(exact[:0].cpu().numpy(), usage, notices)
+
+    def _fastest(self) -> Precision:
+        """Return the type in which this machine's hardware computes fastest."""
+        if not isinstance(self._model.module, torch.nn.Module):
+            return "float32"
+        if self._device.type == "cpu":
+            is_native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+            return "bfloat16" if is_native else "float32"
+        precision = self._preset.precision if self._preset else "float16"
+        lacks_it = precision == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False)
+        return "float16" if lacks_it else precision
+
+    def _cosine(self, images: torch.Tensor, side: int, precision: Precision, exact: torch.Tensor) -> float:
+        """Return the least cosine between a tile's features in a precision and its exact ones."""
+        try:
+            features = self._features(images, side, precision)
+        except (RuntimeError, TypeError):  # The model has an operation that lacks this type.
+            if self._precision != "auto":
+                raise SetupError(f"{self._name} cannot run in {precision}; give --precision auto") from None
+            return 0
+        cosines = functional.cosine_similarity(features, exact).nan_to_num()
+        return float(cosines.where((features != exact).any(1), 1).min())
 
     def _input_side(self, image: torch.Tensor) -> int:
-        """Return the side to give the model: the tile's own if it accepts that, or else its training size.
+        """Return the side to give the model: the stated one, or the tile's own if it accepts that.
 
         No config says reliably whether a model accepts other sizes, so one image is tried.
         """
-        size, trained_on = image.shape[-1], self._model.side
-        if trained_on not in (None, size) and size >= self._model.token_side:
+        size, trained_on, least = image.shape[-1], self._model.side, self._model.token_side
+        if least is None:
+            return trained_on or size
+        if trained_on not in (None, size) and size >= least:
             try:
-                self._features(image, size, use_float16=False)
-            except torch.OutOfMemoryError:
-                raise
+                self._features(image, size, "float32")
             except (AssertionError, RuntimeError, ValueError):
                 return trained_on or size
         return size
 
     @torch.inference_mode()
-    def _features(self, images: torch.Tensor, side: int, use_float16: bool) -> torch.Tensor:
-        batch = (images - self._mean) / self._sd
-        if side != batch.shape[-1]:
-            batch = torch.nn.functional.interpolate(batch, side, mode="bicubic", antialias=True)
+    def _features(self, images: torch.Tensor, side: int, precision: Precision) -> torch.Tensor:
+        mixed = torch.autocast(self._device.type, getattr(torch, precision), enabled=precision != "float32")
         try:
-            with torch.autocast("cuda", torch.float16, enabled=use_float16):
-                output = self._model.pool(self._model.module(batch))
+            batch = self._prepare(images, side)
+            with mixed:
+                output = self._model.encode(batch)
         except torch.OutOfMemoryError:
             raise SetupError(f"{self._name} ran out of memory; lower --batch-size") from None
         features = torch.as_tensor(output) if isinstance(output, torch.Tensor | np.ndarray) else None
@@ -99,71 +124,32 @@ class Network:
             raise SetupError(f"{self._name} must give one vector a tile, not {what}; pool it in a function")
         return features.flatten(1).float()
 
+    def _prepare(self, images: torch.Tensor, side: int) -> torch.Tensor:
+        """Resize, crop and standardise uint8 images into the model's input."""
+        batch, preset = images.float(), self._preset
+        if side != batch.shape[-1]:
+            mode = preset.filter if preset else "bicubic"
+            batch = functional.interpolate(batch, side, mode=mode, antialias=True)
+            # The makers resize 8-bit images, in which a filter's overshoot is clipped.
+            batch = batch.clamp(0, 255) if preset else batch
+        if preset and preset.crop:
+            start = (side - preset.crop) // 2
+            batch = batch[..., start : start + preset.crop, start : start + preset.crop]
+        return (batch - self._mean) / self._sd
 
-def _load(encoder: Encoder, trust_remote_code: bool) -> _Model:
-    if isinstance(encoder, Factory):
-        module = encoder.model()
-        return _from_timm(module) if hasattr(module, "pretrained_cfg") else _Model(module)
-    folder = encoder.folder()
-    if not (config := read_config(folder, "config.json")):
-        raise SetupError(f"{encoder.name} has no config.json; load it yourself, in a module:function")
-    if "architecture" in config:
-        require_extra("timm")
-        import timm
-
-        return _from_timm(timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0))
-    return _from_transformers(encoder.name, folder, config, trust_remote_code)
-
-
-def _from_timm(module: Any) -> _Model:
-    config = module.pretrained_cfg
-    token_side = max(getattr(getattr(module, "patch_embed", None), "patch_size", [1]))
-    return _Model(module, config["mean"], config["std"], config["input_size"][-1], token_side)
+    def _finite(self, features: torch.Tensor) -> torch.Tensor:
+        if not features.isfinite().all():
+            raise SetupError(f"{self._name} gave features that are not finite")
+        return features
 
 
-def _from_transformers(name: str, folder: Path, config: Mapping[str, Any], trust_remote_code: bool) -> _Model:
-    require_extra("transformers")
-    import transformers
+def _trial_tiles(size: int) -> torch.Tensor:
+    """Return (n, 3, size, size) uint8 tiles of blotches in the colours of H&E, from faint to dark.
 
-    has_own_code = "auto_map" in config and config.get("model_type") not in transformers.CONFIG_MAPPING
-    if has_own_code and not trust_remote_code:
-        raise SetupError(f"{name} comes with code of its own; read it, and then give --trust-remote-code")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    full_model, loading = transformers.AutoModel.from_pretrained(
-        folder, trust_remote_code=trust_remote_code, output_loading_info=True
-    )
-    module = getattr(full_model, "vision_model", full_model)  # CLIP and its like also have a text model.
-    if not has_own_code and module.main_input_name != "pixel_values":
-        raise SetupError(f"{name} is not a model of images")
-    # transformers fills missing weights with random numbers. Only the pooler may be missing, as it is from a
-    # classifier's checkpoint, and it is then not used.
-    missing = sorted(key for key in loading["missing_keys"] if not key.endswith(_TRAINING_ONLY_WEIGHTS))
-    if lost := [key for key in missing if not key.startswith("pooler.")]:
-        raise SetupError(f"{name} lacks the weights {quote_first(lost)}")
-
-    def pool(output: Any) -> Any:
-        if not missing and (pooled := getattr(output, "pooler_output", None)) is not None:
-            return pooled
-        if (hidden := getattr(output, "last_hidden_state", None)) is None:
-            return output
-        return hidden[:, 0] if hidden.ndim == 3 else hidden.mean((2, 3))
-
-    processor = read_config(folder, "processor_config.json").get("image_processor")
-    processor = processor or read_config(folder, "preprocessor_config.json")
-    notice = None if processor else f"{name} does not state its mean and SD, so ImageNet's are used"
-    sizes = getattr(module, "config", full_model.config)
-    side, token_side = (int(np.max(getattr(sizes, key, None) or 0)) for key in ("image_size", "patch_size"))
-    mean, sd = _mean_and_sd(processor)
-    return _Model(module, mean, sd, side or None, token_side, pool, notice)
-
-
-def _mean_and_sd(processor: Mapping[str, Any]) -> list[list[float]]:
-    """Return the mean and the SD of each channel, for pixels from 0 to 1, from an image processor's config.
-
-    transformers' own processors are not used, because they need torchvision.
+    They are always the same, so that every worker comes to the same decision.
     """
-    stated = processor.get("image_mean") or _IMAGENET_MEAN, processor.get("image_std") or _IMAGENET_SD
-    white = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
-    pair = stated if processor.get("do_normalize", True) else (0, 1)
-    return [(np.broadcast_to(values, 3) / white).tolist() for values in pair]
+    generator = torch.Generator().manual_seed(0)
+    noises = (torch.rand(_TRIAL_TILES, 2, cells, cells, generator=generator) for cells in (8, 24, 96))
+    stains = torch.stack([functional.interpolate(noise, size, mode="bilinear") for noise in noises]).prod(0)
+    stains *= torch.linspace(0.5, 4, _TRIAL_TILES)[:, None, None, None]
+    return (255 * 10 ** -torch.einsum("nsyx,sc->ncyx", stains, torch.tensor(_STAIN_DENSITIES))).byte()

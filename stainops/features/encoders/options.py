@@ -1,12 +1,13 @@
 """The options that choose an encoder, which `stainops embed` and `stainops audit` share."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
 from stainops.models import Options, Text
 from stainops.tiles.options import validate_name
 
+PrecisionChoice = Literal["auto", "float32", "bfloat16", "float16"]
 Name = Annotated[str, AfterValidator(validate_name)]
 
 _BATCH_PIXELS = 2**21
@@ -19,8 +20,15 @@ class EncoderOptions(Options):
     encoder: Text = Field(
         min_length=1,
         title="NAME",
-        description="A Hugging Face or timm name, perhaps with @REVISION; a folder; or module:function.",
+        description="A preset such as uni2-h, a Hugging Face or timm name, a folder, or module:function.",
     )
+    weights: Text | None = Field(
+        None, title="PATH", description="A local file or folder with a preset's weights. Nothing is fetched."
+    )
+    precision: PrecisionChoice = Field(
+        "auto", description="The type to compute in. auto takes 16 bits where that is fast and accurate."
+    )
+    any_tiles: bool = Field(False, description="Let a preset take tiles of another size or scale.")
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with a model.")
     index: Name | None = Field(None, title="NAME", description="A frozen index. Default: DEST/tiles.parquet.")
     batch_size: int | None = Field(
