@@ -1,16 +1,19 @@
 """`stainops embed` beside its bare encoder, and its memory on a small and a large slide.
 
-    python -m benchmarks.embedding
+    python -m benchmarks.embedding [speed] [memory]
 
-The bare encoder is DINOv2-small in one process for each CPU, on tiles that are already in memory.
+The bare encoder is DINOv2-small in float32, in one process for each CPU, on tiles that are already in
+memory. `embed` chooses its own precision, and its features are compared with those of float32.
 """
 
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
 
+import h5py
 import numpy as np
 
 import stainops
@@ -53,9 +56,18 @@ def embed_rate(dest: Path) -> tuple[float, float]:
     return np.polyfit(seconds, tiles, 1)[0], marks[0][0] - start
 
 
+def least_cosine(dest: Path) -> float:
+    with h5py.File(next(dest.glob("features/**/*.h5"))) as bag:
+        features = bag["features"][:]
+    encode = stainops.load_encoder(ENCODER, precision="float32")
+    exact = np.concatenate([encode(image[None]) for image, _ in stainops.TileDataset(dest)])
+    return (
+        (features * exact).sum(1) / np.linalg.norm(features, axis=1) / np.linalg.norm(exact, axis=1)
+    ).min()
+
+
 def speed(scratch: Path) -> None:
     """With no stored pixels, which is the most work for the CPUs."""
-    slides.write_mosaic(scratch / "slide.tiff", 4096)
     build_dataset(scratch / "slide.tiff", dest := scratch / "dest", outputs="none")
     across = (BATCH * (BATCHES + 6) * CPUS) ** 0.5
     stainops.write_tiles(dest, size=SIZE, stride=int(4096 / across), min_tissue=0, focus_samples=0)
@@ -63,7 +75,8 @@ def speed(scratch: Path) -> None:
     with context.Manager() as manager, context.Pool(CPUS) as pool:
         bare = sum(pool.map(bare_rate, [manager.Barrier(CPUS)] * CPUS))
     ours, start = embed_rate(dest)
-    print(f"Tiles a second on {CPUS} CPUs: bare {bare:.1f}, embed {ours:.1f}, which is {ours / bare:.0%}")
+    print(f"Tiles a second on {CPUS} CPUs: bare {bare:.1f}, embed {ours:.1f}, or {ours / bare:.2f} times")
+    print(f"The least cosine to float32, over all tiles: {least_cosine(dest):.5f}")
     print(f"The first features came after {start:.0f} s")
 
 
@@ -73,13 +86,14 @@ def memory(scratch: Path) -> None:
     build_dataset(scratch / "slide.tiff", dest := scratch / "stored", outputs="normalized")
     for stride in (64, 16):
         tiles = stainops.write_tiles(dest, size=32, stride=stride, focus_samples=0).tiles.total()
-        cost = processes.stainops("embed", dest, "--encoder", f"{encoder}:features")
-        size = next(dest.rglob("*.h5")).stat().st_size >> 20
+        cost = processes.stainops("embed", dest, "--encoder", f"{encoder}:features", "--name", str(stride))
+        size = next(dest.glob(f"features/{stride}/**/*.h5")).stat().st_size >> 20
         peaks = f"driver {cost.driver_mib:.0f} MiB, any worker {cost.worker_mib:.0f} MiB"
         print(f"{tiles:,} tiles, a bag of {size} MiB: peak of the {peaks}")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        speed(Path(folder))
-        memory(Path(folder))
+        slides.write_mosaic(Path(folder, "slide.tiff"), 4096)
+        for name in sys.argv[1:] or ("speed", "memory"):
+            {"speed": speed, "memory": memory}[name](Path(folder))

@@ -253,7 +253,7 @@ def _mean_and_sd(name: str, folder: Path) -> list[list[float]]:
     """
     processor = read_config(folder, "processor_config.json").get("image_processor")
     processor = processor or read_config(folder, "preprocessor_config.json")
-    pair = processor.get("image_mean"), processor.get("image_std")
+    pair: tuple[Any, Any] = processor.get("image_mean"), processor.get("image_std")
     pair = pair if processor.get("do_normalize", True) else (0, 1)
     if None in pair:
         raise SetupError(f"{name} does not state its mean and SD in a preprocessor_config.json; {_CURE}")

@@ -69,8 +69,8 @@ def load_encoder(
         _find_recorded(record, options.weights) if record else find_encoder(options.encoder, options.weights)
     )
     pinned = found.pin(None)
-    if record and not isinstance(pinned, Hub) and pinned.revision != record.digest:
-        raise SetupError(f"{weights} is not the encoder that was recorded, which is {record}")
+    if record and pinned.revision != (record.revision if isinstance(pinned, Hub) else record.digest):
+        raise SetupError(f"{pinned.name} is not the encoder that was recorded, which is {record}")
     # This imports torch, so it comes after the check that explains a missing extra.
     from stainops.features.encoders.networks import Network
 

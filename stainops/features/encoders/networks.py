@@ -1,6 +1,8 @@
 """Running an encoder on batches of tiles, at an input size and a precision that a trial has proved."""
 
-from typing import cast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -111,10 +113,9 @@ class Network:
 
     @torch.inference_mode()
     def _features(self, images: torch.Tensor, side: int, precision: Precision) -> torch.Tensor:
-        mixed = torch.autocast(self._device.type, getattr(torch, precision), enabled=precision != "float32")
         try:
             batch = self._prepare(images, side)
-            with mixed:
+            with _computing_in(precision, self._device):
                 output = self._model.encode(batch)
         except torch.OutOfMemoryError:
             raise SetupError(f"{self._name} ran out of memory; lower --batch-size") from None
@@ -141,6 +142,35 @@ class Network:
         if not features.isfinite().all():
             raise SetupError(f"{self._name} gave features that are not finite")
         return features
+
+
+@contextmanager
+def _computing_in(precision: Precision, device: torch.device) -> Iterator[None]:
+    """Run the block in mixed precision. The weights, and the sums between layers, stay in float32."""
+    if precision == "float32":
+        yield
+        return
+    with torch.autocast(device.type, getattr(torch, precision)), _SensitiveInFloat32():
+        yield
+
+
+class _SensitiveInFloat32(torch.overrides.TorchFunctionMode):
+    """Keeps float32 for the layer that reads the pixels and, on a CPU, for attention.
+
+    Neither is slower for it, and DINOv2's worst tiles stray a third as far from their exact features.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        reads_pixels = func is functional.conv2d and args and args[0].shape[-3] == 3
+        attends = func is functional.scaled_dot_product_attention and len(args) >= 3 and args[0].is_cpu
+        if not (reads_pixels or attends):
+            return func(*args, **kwargs or {})
+
+        def widened(value: Any) -> Any:
+            return value.float() if torch.is_tensor(value) and value.is_floating_point() else value
+
+        with torch.autocast(args[0].device.type, enabled=False):
+            return func(*map(widened, args), **{key: widened(value) for key, value in (kwargs or {}).items()})
 
 
 def _trial_tiles(size: int) -> torch.Tensor:
