@@ -20,7 +20,7 @@ _HOMES = {
     "embed": "features.embed",
     "audit": "features.audit",
     "share": "features.share.sharing",
-    "load_encoder": "features.embed",
+    "load_encoder": "features.encoders.local",
     "StainJitter": "training.augmentation",
     "Preprocessor": "training.preprocessor",
     "TileDataset": "training.tile_dataset",

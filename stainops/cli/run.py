@@ -54,6 +54,7 @@ def serve(
         str | None,
         typer.Option(metavar="NAME", help="Keep the index and this encoder's features up to date."),
     ] = None,
+    weights: Annotated[str | None, typer.Option(metavar="PATH", help="A preset's local weights.")] = None,
     layout: Annotated[BagLayout, typer.Option(help="The layout of the feature files.")] = "trident",
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the encoder.")
@@ -72,8 +73,10 @@ def serve(
         raise SetupError("--redo would redo those slides on every scheduled run; give it to `stainops run`")
     features = None
     if encoder:
-        find_encoder(encoder)  # A missing extra is reported now, and not at the first scheduled run.
-        features = FeatureOptions.checked(encoder=encoder, layout=layout, trust_remote_code=trust_remote_code)
+        find_encoder(encoder, weights)  # A missing extra is reported now, and not at the first run.
+        features = FeatureOptions.checked(
+            encoder=encoder, weights=weights, layout=layout, trust_remote_code=trust_remote_code
+        )
     stages = {"tiles": TileOptions.checked() if tiles else None, "features": features}
     parameters = service.flow_parameters(source, dest, settings, **stages)
     _handle_stop_signals(_stop_serving)

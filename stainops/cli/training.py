@@ -40,6 +40,8 @@ def embed(dest: Dest, settings: EmbedOptions) -> None:
     with progress_bar("tiles encoded") as progress:
         result = embed(dest, progress=progress, **settings.model_dump(exclude_unset=True))
     complain(f"Options in force: {result.options}")
+    if result.encoder:
+        complain(f"Encoder: {result.encoder}")
     for slide_id, reason in result.failures.items():
         say(f"{slide_id} has no features: {reason}")
     say(result.headline)

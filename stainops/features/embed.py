@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.linalg import norm
 from numpy.typing import NDArray
 
 from stainops.engine import Failure
@@ -26,6 +27,7 @@ from stainops.storage import Location, is_partial
 from stainops.store.dataset import Dataset
 from stainops.store.lease import Lease
 from stainops.store.tables import SlideRow
+from stainops.tiles.bags.encoder_record import EncoderRecord
 from stainops.tiles.bags.files import BagProvenance, Coordinates, write_bag
 from stainops.tiles.bags.folders import Survey, Surveyor, bags_lease, delete_bags, set_aside
 from stainops.tiles.bags.states import IndexedSlide, bag_path
@@ -33,6 +35,8 @@ from stainops.tiles.grid import TilePositions
 from stainops.tiles.index import CurrentSlides
 
 log = logging.getLogger(__name__)
+
+_MAX_DISAGREEMENT = 0.06  # Another precision moves features by up to this share of their length.
 
 
 @dataclass
@@ -42,6 +46,8 @@ class EmbedResult:
     folder: Location
     options: str
     """The options in force, as they would be typed."""
+    encoder: EncoderRecord | None
+    """How the encoder was run: its weights, input size, mean and SD, pooling and precision."""
     written: int = 0
     """The number of bags that this call made."""
     kept: int = 0
@@ -77,16 +83,17 @@ def embed(
 
     Args:
         dest: The path or URL of a dataset that has a tile index.
-        encoder: A Hugging Face or timm name, a local folder, or "module:function". It may be left out if
-            `name` is that of an existing folder.
+        encoder: A preset, a Hugging Face or timm name, a local folder, or "module:function". It may be left
+            out if `name` is that of an existing folder.
         progress: A function that is called with the number of tiles encoded so far, and their total.
-        **values: The command's options: `name`, `index`, `pixels`, `layout`, `prune`, `batch_size`,
-            `trust_remote_code`, `engine`, `address`, `workers` and `task_timeout`.
+        **values: The command's options: `name`, `index`, `pixels`, `layout`, `prune`, `weights`,
+            `precision`, `any_tiles`, `batch_size`, `trust_remote_code`, `engine`, `address`, `workers` and
+            `task_timeout`.
 
     Returns:
-        The `folder` of the bags, the `options` in force, and how many bags were `written`, `kept` and
-        `removed`, and are `out_of_date`. A slide that cannot be embedded raises no error: `failures` gives
-        the reason for each, by slide ID.
+        The `folder` of the bags, the `options` in force, the record of the `encoder`, and how many bags were
+        `written`, `kept` and `removed`, and are `out_of_date`. A slide that cannot be embedded raises no
+        error: `failures` gives the reason for each, by slide ID.
 
     Raises:
         SetupError: An option is invalid, the extra `embed` or the index is missing, the encoder does not
@@ -112,6 +119,7 @@ def embed(
                 size = next(iter(update.pending.values())).cells["size"]
                 # Nothing is changed until the encoder has proved to work.
                 with start_encoders(dataset, features.encoder, size, options) as encoders:
+                    update.adopt(encoders)
                     update.arrange()
                     update.make_bags(encoders, options.tiles_per_batch(size), progress or (lambda *_: None))
             else:
@@ -128,7 +136,7 @@ class _Update:
     """One update of a feature set. Creating it finds the pending slides, and writes nothing."""
 
     def __init__(self, dataset: Dataset, features: FeatureSet, surveyor: Surveyor, lease: Lease) -> None:
-        self.result = EmbedResult(features.folder, features.options_in_force)
+        self.result = EmbedResult(features.folder, features.options_in_force, features.recipe.used)
         self._dataset, self._features, self._surveyor, self._lease = dataset, features, surveyor, lease
         self._has_begun = False
         survey = self._survey()
@@ -149,6 +157,29 @@ class _Update:
                 len(names),
                 quote_first(names),
             )
+
+    def adopt(self, encoders: EncoderPool) -> None:
+        """Record how the encoder runs, or raise if the folder's bags hold other features."""
+        if not self._features.recipe.used:
+            self._compare_one_tile(encoders)
+        self._features, self.result.encoder = self._features.with_record(encoders.record), encoders.record
+
+    def _compare_one_tile(self, encoders: EncoderPool) -> None:
+        """Raise if a tile's stored features differ from the encoder's, in a folder that has no record."""
+        survey = self._survey()
+        served = {s.row.slide_id: s for s in survey.indexed if s.row and s.row.key in survey.served}
+        for row, _, positions in self._with_positions(served):
+            first = next(self._pass(row).batches(positions, self._features.options.pixels, 1))
+            [(_, features)] = encoders.encode([first])
+            if isinstance(features, Failure):
+                continue
+            now, stored = features[0], next(survey.served[row.key].bag.parts())[0]
+            if now.shape != stored.shape or norm(now - stored) > _MAX_DISAGREEMENT * norm(stored):
+                raise SetupError(
+                    f"{self._features.folder} holds other features than this encoder now gives, since an "
+                    "earlier release ran it otherwise; give another --name"
+                )
+            return
 
     def arrange(self) -> None:
         """Save the recipe, prune if asked, free the names that are needed, and follow renamed slides."""
@@ -191,7 +222,7 @@ class _Update:
 
         def batches() -> Iterator[Batch]:
             for row, slide, positions in self._with_positions(self.pending):
-                provenance = recipe.provenance(recipe.digest(row, slide.positions), encoders.side)
+                provenance = recipe.provenance(recipe.digest(row, slide.positions), encoders.record.side)
                 in_flight[slide_pass := self._pass(row)] = positions, provenance
                 for batch in slide_pass.batches(positions, self._features.options.pixels, batch_size):
                     if row.slide_id not in failures:

@@ -5,16 +5,18 @@ different features are never mixed in it, and so that its options need not be gi
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from stainops.errors import SetupError
 from stainops.features.encoders.finding import Encoder, Hub, find_encoder
+from stainops.features.encoders.tiling import require_suitable_index
 from stainops.features.options import EmbedOptions, FeatureOptions
 from stainops.models import as_command_line
 from stainops.storage import Location
 from stainops.store.records import SOFTWARE
+from stainops.tiles.bags.encoder_record import EncoderRecord
 from stainops.tiles.bags.folders import Surveyor
 from stainops.tiles.bags.recipe import FeatureRecipe, tiling_of
 from stainops.tiles.index import IndexReader, index_file
@@ -46,10 +48,14 @@ class FeatureSet:
         if not options.encoder:
             raise SetupError(f"there are no features at {folder} yet; give --encoder")
         file = _choose_index(root, options, earlier)
-        index, encoder = surveyor.index(file), find_encoder(options.encoder)
+        index, encoder = surveyor.index(file), find_encoder(options.encoder, options.weights)
+        require_suitable_index(encoder, index, str(root), options)
         is_same_model = earlier and isinstance(encoder, Hub) and earlier.encoder == encoder.name
         encoder = encoder.pin(earlier.revision if earlier and is_same_model else None)
         stored = options.model_dump(mode="json", include=_REMEMBERED, exclude_defaults=True)
+        stored["encoder"] = _from_anywhere(options.encoder)
+        if options.weights:
+            stored["weights"] = str(Path(options.weights).expanduser().resolve())
         recipe = FeatureRecipe(
             encoder=encoder.name,
             revision=str(encoder.revision),
@@ -58,12 +64,19 @@ class FeatureSet:
             index=str(file.path_under(root)),
             index_made=index.provenance.made if index.provenance else None,
             tiling=tiling_of(index) | (earlier.tiling if earlier else {}),
-            options=stored | {"encoder": _from_anywhere(options.encoder)},
+            options=stored,
+            used=earlier.used if earlier else None,
             software=SOFTWARE,
         )
         if earlier and (difference := _difference(earlier, recipe)):
             raise SetupError(f"{folder} was made with {difference}; give another --name, or delete it")
         return cls(folder, options, recipe, encoder, index, is_new=not earlier)
+
+    def with_record(self, used: EncoderRecord) -> Self:
+        """Return this set with the record of its running encoder. Raise if its bags were made otherwise."""
+        if self.recipe.used and (difference := self.recipe.used.difference(used)):
+            raise SetupError(f"{self.folder} was made with {difference}; give another --name, or delete it")
+        return replace(self, recipe=self.recipe.replace(used=used))
 
     @property
     def frozen_index(self) -> str | None:
@@ -83,7 +96,9 @@ def feature_set_name(options: FeatureOptions) -> str:
     if not options.encoder:
         raise SetupError("give --encoder, or the --name of features that were made before")
     unusual = [v for v in (options.index, options.pixels, options.layout) if v and v not in _DEFAULTS]
-    short = re.sub(r"[^\w.-]+", "-", find_encoder(options.encoder).short_name).strip(".-")[:60]
+    short = re.sub(r"[^\w.-]+", "-", find_encoder(options.encoder, options.weights).short_name).strip(".-")[
+        :60
+    ]
     return "-".join([short or "encoder", *unusual])
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 from pydantic import ValidationError
 
@@ -20,6 +20,8 @@ from stainops.store.images.reading import SourcePixels
 from stainops.store.masks import decode_masks, encode_masks
 from stainops.store.planning import plan_slide
 from stainops.store.records import SOFTWARE, Record, SourceFile
+from stainops.tiles.bags.encoder_record import EncoderRecord
+from stainops.tiles.bags.recipe import FeatureRecipe
 from stainops.tiles.cutting import cut_slide
 from stainops.tiles.grid import TilePositions
 from stainops.tiles.index import IndexReader, index_file, limits_filter
@@ -44,6 +46,9 @@ class Preprocessor(Frozen):
     Attributes:
         dataset: The dataset's recipe and reference, without any slide's name or path.
         tiling: The size and scale of tiles, and the limits on their scores.
+        encoder: The record of the encoder that made the training features, if `features` was given.
+            `stainops.load_encoder(preprocessor)` loads it.
+        pixels: The `--pixels` of those features, which `tiles` gives by default.
         software: The release of stainops that made it.
 
     Example:
@@ -57,25 +62,28 @@ class Preprocessor(Frozen):
 
     dataset: Manifest
     tiling: Tiling
+    encoder: EncoderRecord | None = None
+    pixels: TileOutput = "normalized"
     software: str = SOFTWARE
 
     @classmethod
-    def from_dataset(cls, dest: str | os.PathLike[str], name: str | None = None) -> Self:
+    def from_dataset(
+        cls, dest: str | os.PathLike[str], name: str | None = None, *, features: str | None = None
+    ) -> Self:
         """Return the preprocessor of a dataset and its tile index.
 
         Args:
             dest: The dataset's path or URL.
             name: The name of a frozen index whose tile options to take, instead of the default index's.
+            features: The name of a folder of features, whose tile options and encoder to take.
 
         Raises:
             SetupError: The dataset or the index is missing, or the index does not record its options.
         """
         dataset = Dataset.open(dest)
-        index = IndexReader(index_file(dataset.root, name))
-        if index.provenance is None:
-            raise SetupError(
-                f"{index.name} does not record its options; run `stainops tiles` again: the splits stay"
-            )
+        if name and features:
+            raise SetupError("give the name of an index or of features, not both")
+        made = _made_with(dataset, features) if features else None
         # The saved file may leave the hospital, so it must name no slide and no path.
         recipe = dataset.manifest.settings.replace(reference=None)
         if dataset.manifest.prior:
@@ -84,7 +92,9 @@ class Preprocessor(Frozen):
             dataset=dataset.manifest.replace(
                 settings=recipe, reference_origin="the dataset", patches=None, group_patches=None
             ),
-            tiling=Tiling.part_of(index.provenance.options),
+            tiling=Tiling.checked(**made.tiling) if made else _tiling_of_index(dataset, name),
+            encoder=made.used if made else None,
+            pixels=cast(TileOutput, made.pixels) if made else "normalized",
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -122,7 +132,7 @@ class Preprocessor(Frozen):
         self,
         url: str | os.PathLike[str],
         *,
-        output: TileOutput = "normalized",
+        output: TileOutput | None = None,
         mpp: float | None = None,
         accept: bool = False,
     ) -> SlideTiles:
@@ -132,7 +142,7 @@ class Preprocessor(Frozen):
 
         Args:
             url: The slide's path or URL.
-            output: What an image holds, as for `TileDataset`.
+            output: What an image holds, as for `TileDataset`. The default is `pixels`.
             mpp: The slide's µm per pixel, where its file does not say.
             accept: Take a slide that would be rejected as blank or not H&E.
 
@@ -146,6 +156,7 @@ class Preprocessor(Frozen):
             UnreadableError: The slide cannot be read, or cannot be cut at the training set's scale.
             SetupError: There is no such slide, or `output` or `mpp` is invalid.
         """
+        output = output or self.pixels
         image_for_output(output)  # This rejects a bad output before the slow fit.
         if mpp is not None and not 0 < mpp < math.inf:
             raise SetupError(f"mpp must be a positive number of µm per pixel, not {mpp}")
@@ -181,6 +192,25 @@ class Preprocessor(Frozen):
         from stainops.training.torch_normalizer import TorchNormalizer
 
         return TorchNormalizer(self.dataset.reference, self.dataset.settings.match, augment)
+
+
+def _tiling_of_index(dataset: Dataset, name: str | None) -> Tiling:
+    index = IndexReader(index_file(dataset.root, name))
+    if index.provenance is None:
+        raise SetupError(
+            f"{index.name} does not record its options; run `stainops tiles` again: the splits stay"
+        )
+    return Tiling.part_of(index.provenance.options)
+
+
+def _made_with(dataset: Dataset, features: str) -> FeatureRecipe:
+    """Return the recipe of a folder of features, or raise if it does not record their encoder and tiling."""
+    recipe = FeatureRecipe.read(folder := dataset.root / f"features/{features}")
+    if not recipe:
+        raise SetupError(f"there are no features at {folder}; `stainops embed` writes them")
+    if not recipe.used or "mpp" not in recipe.tiling:
+        raise SetupError(f"{folder} does not record how it was made; leave out `features`, or embed again")
+    return recipe
 
 
 def _placeholder_record(location: Location, files: Sequence[Entry]) -> Record:

@@ -252,3 +252,35 @@ def test_each_of_rays_gpus_gets_one_actor(dest, encoders):
     rows = np.concatenate([h5py.File(path)["features"][:] for path in dest.rglob("*.h5")])
     assert len(rows) == len(pd.read_parquet(dest / "tiles.parquet"))
     assert sorted(np.unique(rows, axis=0)[:, 1]) == [0, 1]
+
+
+def test_a_preprocessor_carries_a_folders_tiling_pixels_and_encoder(archive):
+    result = embed("out", pixels="raw")
+    assert (result.encoder.side, result.encoder.precision) == (96, "float32")
+    write_tiles("out", size=64)
+    stainops.Preprocessor.from_dataset("out", features=result.folder.name).save("saved.json")
+    preprocessor = stainops.Preprocessor.load("saved.json")
+    encode = stainops.load_encoder(preprocessor, weights="encoders.py:means")
+    features = encode(next(preprocessor.tiles("source/site/a.tiff").batches(99)))
+    np.testing.assert_allclose(features, h5py.File(f"{result.folder}/site/a.tiff.h5")["features"], atol=1e-5)
+    assert str(Path.cwd()) not in Path("saved.json").read_text()
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_a_folder_that_the_encoder_made_otherwise_gets_no_more_bags(archive, is_recorded):
+    recipe = json.loads((file := Path("out/features/means/features.json")).read_text())
+    file.write_text(json.dumps(recipe | {"used": recipe["used"] | {"side": 9} if is_recorded else None}))
+    Path("out/features/means/site/c.tiff.h5").unlink()
+    with h5py.File("out/features/means/site/a.tiff.h5", "r+") as bag:
+        bag["features"][0] *= 2
+    with pytest.raises(SetupError, match="another --name"):
+        embed("out")
+    if not is_recorded:
+        with h5py.File("out/features/means/site/a.tiff.h5", "r+") as bag:
+            bag["features"][0] /= 2
+        assert embed("out").written == 1
+
+
+def test_a_preset_names_the_tiles_that_it_needs_before_anything_is_fetched(archive):
+    with pytest.raises(SetupError, match=r"stainops tiles .*out --size 224 --mpp 0\.5"):
+        embed("out", "virchow")

@@ -140,7 +140,7 @@ def test_stamp_finds_each_listed_slide_and_its_tiles(dest, out):
 def test_a_presets_bags_have_the_name_under_which_a_tool_makes_the_same(dest, out, preset, extractor, folder):
     # The presets' models are too large to run here, so the recipe is made to name one.
     recipe = json.loads((file := dest / "features/means/features.json").read_text())
-    file.write_text(json.dumps(recipe | {"options": {"encoder": preset}}))
+    file.write_text(json.dumps(recipe | {"used": recipe["used"] | {"preset": preset}}))
     share(dest, out, "stamp")
     with h5py.File(out / "features/s0.h5") as bag:
         assert bag.attrs["extractor"] == extractor

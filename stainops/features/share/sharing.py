@@ -188,7 +188,7 @@ def _only_features(root: Location) -> str:
 
 def _preset_of(recipe: FeatureRecipe) -> Preset | None:
     """Return the preset that made a folder's features, if one did."""
-    return find_preset(recipe.options.get("encoder", "").removeprefix("hf-hub:").partition("@")[0])
+    return find_preset(recipe.used.preset) if recipe.used and recipe.used.preset else None
 
 
 def _served(dataset: Dataset, bags: BagDataset, on_tiffs: bool) -> list[_Entry]:

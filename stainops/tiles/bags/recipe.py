@@ -10,6 +10,7 @@ from stainops.errors import SetupError
 from stainops.models import Frozen
 from stainops.storage import Location
 from stainops.store.tables import SlideRow
+from stainops.tiles.bags.encoder_record import EncoderRecord
 from stainops.tiles.bags.files import BagProvenance
 from stainops.tiles.grid import cuts_alike
 from stainops.tiles.index import IndexReader
@@ -32,6 +33,8 @@ class FeatureRecipe(Frozen):
     """The options of `stainops tiles` that decide which tiles a slide gives, as far as they are known."""
     options: dict[str, Any] = {}
     """The options that `stainops embed` was given for this folder."""
+    used: EncoderRecord | None = None
+    """How the encoder was run. It is None until it has run, and in the folders of format 2."""
     software: str = ""
 
     @classmethod
