@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from stainops.errors import SetupError
-from stainops.features.encoders.finding import Encoder, Hub, find_encoder
+from stainops.features.encoders.finding import Encoder, Hub, find_encoder, other_use_of_weights
 from stainops.features.encoders.tiling import require_suitable_index
 from stainops.features.options import EmbedOptions, FeatureOptions
 from stainops.models import as_command_line
+from stainops.notices import notify
 from stainops.storage import Location
 from stainops.store.records import SOFTWARE
 from stainops.tiles.bags.encoder_record import EncoderRecord
@@ -68,7 +69,7 @@ class FeatureSet:
             used=earlier.used if earlier else None,
             software=SOFTWARE,
         )
-        if earlier and (difference := _difference(earlier, recipe)):
+        if earlier and (difference := _difference(earlier, recipe, encoder)):
             raise SetupError(f"{folder} was made with {difference}; give another --name, or delete it")
         return cls(folder, options, recipe, encoder, index, is_new=not earlier)
 
@@ -76,6 +77,13 @@ class FeatureSet:
         """Return this set with the record of its running encoder. Raise if its bags were made otherwise."""
         if self.recipe.used and (difference := self.recipe.used.difference(used)):
             raise SetupError(f"{self.folder} was made with {difference}; give another --name, or delete it")
+        if self.recipe.used and (earlier := self.recipe.used.precision) != used.precision:
+            notify(
+                f"{self.folder} was begun in {earlier}, and its new bags are made in {used.precision}; "
+                "for features of one precision, give --precision and another --name"
+            )
+            # A record of float32 says that all bags are exact.
+            used = used.replace(precision=earlier) if used.precision == "float32" else used
         return replace(self, recipe=self.recipe.replace(used=used))
 
     @property
@@ -132,7 +140,7 @@ def _choose_index(root: Location, options: FeatureOptions, earlier: FeatureRecip
     return same_name if (same_name := index_file(root, options.name)).entry() else index_file(root)
 
 
-def _difference(earlier: FeatureRecipe, now: FeatureRecipe) -> str | None:
+def _difference(earlier: FeatureRecipe, now: FeatureRecipe, encoder: Encoder) -> str | None:
     """Describe a difference between two recipes that forbids sharing a folder, or return None."""
     # The names are not compared, because the same weights may have moved to another folder.
     if earlier.revision != now.revision:
@@ -140,4 +148,4 @@ def _difference(earlier: FeatureRecipe, now: FeatureRecipe) -> str | None:
     for field in ("pixels", "layout"):
         if getattr(earlier, field) != getattr(now, field):
             return f"the {field} {getattr(earlier, field)}, not {getattr(now, field)}"
-    return None
+    return other_use_of_weights(encoder, earlier.encoder, earlier.used)

@@ -82,16 +82,15 @@ def forget_in_indexes(
             return
         staying = {key: row for row in remaining for key in (row.source_key, row.key, *row.rescanned)}
         names, source_keys = deletion.names, deletion.source_keys
-        keys = {slide.key for slide in deletion.slides}
+        keys, lost_names = {slide.key for slide in deletion.slides}, names - {r.slide_id for r in remaining}
         # With `--patient-from slide`, a slide's name is also its patient's ID.
-        patients = deletion.patients | {
-            patient_digest(name) for name in names - {r.slide_id for r in remaining}
-        }
+        patients = deletion.patients | set(map(patient_digest, lost_names))
         redact = _redactor(deletion)
         for file, index in _readable(index_files(root)):
             removed: set[str] = set()
             corrected: dict[str, str | None] = {}
-            for cells in index.distinct(_SLIDE_COLUMNS):
+            slides = index.distinct(_SLIDE_COLUMNS)
+            for cells in slides:
                 key, source_key = upgrades.indexed_key(cells), upgrades.indexed_source_key(cells)
                 is_theirs = cells["patient"] and patient_digest(cells["patient"]) in patients
                 if source_key in staying:  # It may once have been given that patient by mistake.
@@ -101,9 +100,11 @@ def forget_in_indexes(
                     source_keys.add(source_key)
             keys |= removed
             provenance = index.provenance and _redact_provenance(index.provenance, redact)
-            if removed or corrected or provenance != index.provenance:
+            others = [cells for cells in slides if upgrades.indexed_key(cells) not in removed]
+            renamed = _present_ids(others, staying, lost_names)
+            if removed or corrected or renamed or provenance != index.provenance:
                 index.provenance = provenance
-                _rewrite(file, index, {"patient": corrected}, dropped_slides=removed)
+                _rewrite(file, index, {"patient": corrected, "slide_id": renamed}, dropped_slides=removed)
         root.each(lambda key: Ledger(root).focus(key).delete(), keys)
         memory.splits.forget(source_keys, patients)
         memory.statements = memory.statements.draft()
@@ -113,6 +114,22 @@ def forget_in_indexes(
         )
         if memory.options and (folder := memory.options.get("annotations")):
             memory.options["annotations"] = redact(folder)
+
+
+def _present_ids(
+    indexed: Sequence[Mapping[str, Any]], staying: Mapping[str, SlideRow], lost_names: Collection[str]
+) -> dict[str, str]:
+    """Return the slides' present IDs by key, if an index has one under a forgotten name, as after a swap.
+
+    All are renamed, since one may need the ID that another has in the index. An index without keys finds its
+    slides by their IDs, so it keeps them, and so does one in which two slides would get the same ID.
+    """
+    ids = {upgrades.indexed_key(cells): cells["slide_id"] for cells in indexed}
+    if not any(name in lost_names for name in ids.values()):
+        return {}
+    rows = {cells["key"]: staying.get(upgrades.indexed_source_key(cells)) for cells in indexed}
+    present = {key: row.slide_id for key, row in rows.items() if key and row}
+    return present if len(set((ids | present).values())) == len(ids) else {}
 
 
 def _has_dropped_columns(root: Location, keeps: Callable[[str], bool]) -> bool:

@@ -9,13 +9,15 @@ from itertools import count
 from pathlib import Path
 
 import h5py
+import numpy as np
 import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from stainops import BagDataset, TileDataset, write_tiles
+from stainops import BagDataset, TileDataset, load_encoder, write_tiles
 from stainops.cli import app
 from stainops.errors import SetupError
+from stainops.notices import collect_notices
 from tests.support.archives import stamps
 from tests.support.bags import (
     assert_same_features,
@@ -204,6 +206,45 @@ def test_forget_finds_the_bags_that_are_set_aside_and_only_the_patients(scene):
     assert scene.mentions("MRN-a") == scene.mentions("label-a") == scene.mentions("set-aside") == []
 
 
+@pytest.mark.parametrize("is_cycle", [False, True])
+def test_a_forgotten_name_leaves_the_bags_and_indexes_of_a_slide_that_once_had_it(scene, is_cycle):
+    scene.rename((A, named := "site/SMITH.tiff"))
+    scene.run(), scene.tiles(), scene.tiles(name="later")
+    embed("out"), embed("out", index="later", layout="stamp")
+    scene.put(named, 0, rescan=True)
+    scene.run(), scene.tiles(), embed("out")
+    before = served(BagDataset("out", "means"))
+    scene.swap(named, B)
+    if is_cycle:
+        scene.swap(named, C)
+    scene.run()
+    scene.forget(["MRN-c" if is_cycle else "MRN-b"])
+
+    assert scene.mentions("SMITH") == []
+    expected = {B: before[named], C: before[B if is_cycle else C]}
+    assert_same_features(served(BagDataset("out", "means")), expected)
+    assert_same_features(means_by_slide(TileDataset("out")), expected)
+    old = [features for file, features in stored_bags(FOLDER).items() if file.endswith(f"{B}.old")]
+    assert any(np.allclose(features, scene.bags[A], atol=1e-5) for features in old)
+    assert counts(embed("out")) == (0, 2, 0, 0)
+
+
+def test_another_function_of_the_same_module_is_another_encoder(scene):
+    with pytest.raises(SetupError, match="the function means, not undefined"):
+        embed("out", "encoders:undefined", name="means")
+    with pytest.raises(SetupError, match="not the encoder that was recorded"):
+        load_encoder(embed("out").encoder, weights="encoders:undefined")
+
+
+def test_a_folder_of_two_precisions_says_so_and_is_not_recorded_as_exact(scene):
+    folder = Path(embed("out", "encoders:tiny", precision="bfloat16").folder.path)
+    (folder / f"{A}.h5").unlink()
+    with collect_notices() as notices:
+        assert embed("out", "encoders:tiny", precision="float32").written == 1
+    assert any("was begun in bfloat16" in notice for notice in notices)
+    assert BagDataset("out", "tiny").recipe.used.precision == "bfloat16"
+
+
 def test_other_commands_may_run_during_embed(scene):
     def interfere(done, total):
         if done == total // 3:  # the last tile of the first slide
@@ -289,4 +330,4 @@ def test_bags_of_format_2_are_forgotten_by_their_content_and_not_their_names(rel
     scene.run()
     Path(FOLDER, "slides.parquet").unlink()
     scene.forget([pd.read_parquet("out/slides.parquet").set_index("slide_id").patient[second]])
-    assert_same_features(stored_bags(FOLDER), {f"{second}.h5": released[second]})
+    assert_same_features(stored_bags(FOLDER), {f"{first}.h5": released[second]})

@@ -341,6 +341,15 @@ def test_the_command_that_is_advised_gives_tiles_that_the_preset_takes(dest, sma
     assert (record.preset, record.name, record.side) == ("lunit-vits16", "pytorch_model.bin", 224)
 
 
+@pytest.mark.slow
+def test_a_folder_refuses_another_preset_of_the_same_weights(dest, small):
+    small("virchow-cls")
+    options = {"weights": small("virchow")[0], "name": "mine", "any_tiles": True, "engine": "inline"}
+    assert stainops.embed(dest, "virchow", **options).written
+    with pytest.raises(SetupError, match="the preset virchow, not virchow-cls"):
+        stainops.embed(dest, "virchow-cls", **options)
+
+
 def test_the_manual_lists_every_preset():
     manual = (Path(__file__).parents[2] / "docs/encoders.md").read_text().partition("## Presets")[2]
     for preset in PRESETS.values():

@@ -18,7 +18,7 @@ from stainops.storage.local import atomic_path
 from stainops.store.dataset import Dataset
 from stainops.store.index import current_rows
 from stainops.synthetic import write_slide
-from stainops.tiles.bags.files import BagProvenance, Coordinates, write_bag
+from stainops.tiles.bags.files import Bag, BagProvenance, Coordinates, write_bag
 from stainops.tiles.grid import TilePositions
 from tests.support.archives import field, table
 from tests.support.commands import stainops as command
@@ -185,7 +185,8 @@ def test_a_replaced_slide_and_a_former_id_go_with_the_patient(scene):
 
 
 def test_only_the_patients_own_files_go(scene):
-    theirs, others = put_bag(scene, A), put_bag(scene, B)
+    put_bag(scene, A)
+    others = Bag.read(Location.parse(put_bag(scene, B)).entry()).source_key
     scene.swap(A, B)
     scene.run()
     own = [scene.dest / name for name in ("x.partial", "tiles/notes.partial", "features/encoder/x.partial")]
@@ -195,7 +196,9 @@ def test_only_the_patients_own_files_go(scene):
     with atomic_path(scene.dest / "features/encoder/york/c.tiff.h5") as being_embedded:
         being_embedded.touch()
         scene.forget(["MRN4711"])
-    assert (theirs.exists(), others.exists()) == (False, True)
+    (left,) = (scene.dest / "features").rglob("*.old")  # The bag no longer has the forgotten name.
+    assert not any((scene.dest / f"features/encoder/{name}.h5").exists() for name in (A, B))
+    assert (Bag.read(Location.parse(left).entry()).source_key, left.stem) == (others, A.rpartition("/")[2])
     assert all(path.exists() for path in (*own, scene.dest / "my-folder"))
     assert scene.column("patient") == {A: "MRN2"}
 

@@ -285,6 +285,18 @@ def find_encoder(text: str, weights: str | None = None) -> Encoder:
     return Hub(repository if "/" in repository else _repository_in_timm(repository), revision or None)
 
 
+def other_use_of_weights(encoder: Encoder, recorded_name: str, record: EncoderRecord | None) -> str | None:
+    """Describe how an encoder differs from a recorded one of the same revision, or return None.
+
+    Two presets may pool one set of weights differently, and so may two functions of one module.
+    """
+    if isinstance(encoder, Factory) and (function := recorded_name.rpartition(":")[2]) != encoder.short_name:
+        return f"the function {function}, not {encoder.short_name}"
+    if record and record.preset != (preset := encoder.preset and encoder.preset.name):
+        return f"the preset {record.preset}, not {preset}"
+    return None
+
+
 def local_weights(text: str, preset: Preset | None) -> Folder:
     """Return the encoder whose weights are in a local folder or, for a preset, in a file."""
     path = Path(text).expanduser().absolute()

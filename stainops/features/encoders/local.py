@@ -14,6 +14,7 @@ from stainops.features.encoders.finding import (
     Hub,
     find_encoder,
     local_weights,
+    other_use_of_weights,
     require_extra,
 )
 from stainops.features.encoders.options import EncoderOptions, PrecisionChoice
@@ -69,7 +70,10 @@ def load_encoder(
         _find_recorded(record, options.weights) if record else find_encoder(options.encoder, options.weights)
     )
     pinned = found.pin(None)
-    if record and pinned.revision != (record.revision if isinstance(pinned, Hub) else record.digest):
+    if record and (
+        pinned.revision != (record.revision if isinstance(pinned, Hub) else record.digest)
+        or other_use_of_weights(pinned, record.name, record)
+    ):
         raise SetupError(f"{pinned.name} is not the encoder that was recorded, which is {record}")
     # This imports torch, so it comes after the check that explains a missing extra.
     from stainops.features.encoders.networks import Network

@@ -167,15 +167,44 @@ def write_bag(
     rows: Iterable[NDArray[np.float32]],
 ) -> None:
     """Write a bag atomically. `rows` yields the features in (n, width) parts, which are streamed to disk."""
+    coords, of_layout = coordinates.for_trident() if layout == "trident" else coordinates.for_stamp()
+    attributes: dict[str, dict[str, Any]] = {
+        "/": asdict(provenance) | {"source_key": coordinates.record.source_key},
+        _FEATURES_DATASET[layout]: {"encoder": provenance.extractor},
+        "coords": {},
+    }
+    attributes["coords" if layout == "trident" else "/"].update(of_layout)
+    _write(target, layout, coords, attributes, width, rows)
+
+
+def copy_bag(bag: Bag, entry: Entry, target: Location, slide_id: str) -> None:
+    """Copy a bag under another slide ID. The header is composed afresh, so no byte of the old name stays."""
     import h5py
 
-    coords, attributes = coordinates.for_trident() if layout == "trident" else coordinates.for_stamp()
+    with h5py.File(HeaderFile(entry)) as file:
+        coords = file["coords"][:]
+        attributes = {name: dict(file[name].attrs) for name in ("/", _FEATURES_DATASET[bag.layout], "coords")}
+    for values in attributes.values():
+        if "name" in values:
+            values["name"] = PurePosixPath(slide_id).stem
+    _write(target, bag.layout, coords, attributes, bag.width, bag.parts())
+
+
+def _write(
+    target: Location,
+    layout: BagLayout,
+    coords: NDArray[Any],
+    attributes: Mapping[str, Attributes],
+    width: int,
+    rows: Iterable[NDArray[np.float32]],
+) -> None:
+    import h5py
+
     with h5py.File(header := io.BytesIO(), "w") as bag:
         features = bag.create_dataset(_FEATURES_DATASET[layout], (len(coords), width), "<f4")
         corners = bag.create_dataset("coords", coords.shape, coords.dtype)
-        bag.attrs.update(asdict(provenance), source_key=coordinates.record.source_key)
-        features.attrs["encoder"] = provenance.extractor
-        (corners if layout == "trident" else bag).attrs.update(attributes)
+        for name, values in attributes.items():
+            bag[name].attrs.update(values)
         corners[:] = coords
         features[0] = 0  # HDF5 now gives the features their place, after all else, and does not fill it.
         bag.flush()

@@ -8,7 +8,7 @@ a bag whose file is unchanged. A command that moves or deletes bags, or writes a
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cache
@@ -22,12 +22,13 @@ from stainops.archive.names import path_fault
 from stainops.digests import digest
 from stainops.errors import SetupError, counted
 from stainops.models import as_command_line
+from stainops.notices import notify
 from stainops.storage import Entry, Location, move_file, remove_partial_files
 from stainops.storage.parquet import open_parquet, parquet_bytes
 from stainops.store.dataset import Dataset
 from stainops.store.lease import Lease
 from stainops.store.memory.forgotten import Deletion
-from stainops.tiles.bags.files import Bag, file_version
+from stainops.tiles.bags.files import Bag, copy_bag, file_version
 from stainops.tiles.bags.recipe import RECIPE_FILE, FeatureRecipe, tiling_of
 from stainops.tiles.bags.states import BagRow, IndexedSlide, bag_path, indexed_slides, judge_bags
 from stainops.tiles.index import CurrentSlides, IndexReader, index_file, index_files
@@ -216,7 +217,7 @@ def update_bag_tables(dataset: Dataset) -> list[Survey]:
 
 def set_aside(folder: Location, file: str, entry: Entry) -> None:
     """Move a file out of the way of a new bag, within its folder. The caller must hold the lease."""
-    move_file(entry.location, folder / f"set-aside/{digest(file_version(entry))[:12]}/{_name_in(file)}.old")
+    move_file(entry.location, folder / _aside_path(_name_in(file), entry))
 
 
 def delete_bags(folder: Location, files: Iterable[str]) -> None:
@@ -232,7 +233,8 @@ def delete_bags(folder: Location, files: Iterable[str]) -> None:
 def forget_bags(dataset: Dataset, deletion: Deletion) -> None:
     """Delete the bags of forgotten slides, under whatever name they lie, and those of no other slide.
 
-    A file that does not show whose it is goes if it has a name that one of those slides has had.
+    A file that does not show whose it is goes if it has a name that one of those slides has had. The bag of
+    another slide that lies under such a name, as after a swap, gets its own slide's name.
     """
     if not feature_folders(dataset.root):
         return
@@ -247,6 +249,28 @@ def forget_bags(dataset: Dataset, deletion: Deletion) -> None:
             theirs = [f for f in survey.files if (owners[f] in keys if f in owners else _name_in(f) in names)]
             # The names without a file are included for the sake of their empty folders.
             delete_bags(folder, [*theirs, *(set(map(bag_path, names)) - survey.files.keys())])
+            taken = survey.files.keys() - set(theirs)
+            for row in survey.rows:
+                if row.file in taken and _name_in(row.file) in names and row.slide:
+                    _rename_after_slide(survey, row, row.slide.slide_id, taken)
+
+
+def _rename_after_slide(survey: Survey, row: BagRow, slide_id: str, taken: Collection[str]) -> None:
+    """Give a bag its slide's present ID. It is set aside if it is out of date, or if that path is taken."""
+    if _name_in(row.file) == slide_id:
+        return
+    entry, file = survey.files[row.file], bag_path(slide_id)
+    target = survey.folder / (_aside_path(slide_id, entry) if row.reason or file in taken else file)
+    if find_spec("h5py"):
+        copy_bag(row.bag, entry, target, slide_id)
+    else:
+        move_file(entry.location, target)
+        notify(f"{target} may hold a forgotten slide's name, which cannot be erased without h5py")
+    delete_bags(survey.folder, [row.file])
+
+
+def _aside_path(slide_id: str, entry: Entry) -> str:
+    return f"set-aside/{digest(file_version(entry))[:12]}/{slide_id}.old"
 
 
 def _name_in(file: str) -> str:
