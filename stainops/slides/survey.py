@@ -14,6 +14,7 @@ from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box, Slide
 from stainops.slides.annotations import Outlines, fill_area
 from stainops.slides.masks.artefacts import find_artefacts
+from stainops.slides.masks.glass import clear_glass
 from stainops.slides.masks.morphology import erode
 from stainops.slides.masks.tissue import content_mask, faint_tissue_mask, find_section, tissue_mask
 from stainops.slides.masks.white import black_padding, white_level
@@ -78,18 +79,19 @@ def survey(slide: Slide, outlines: Outlines | None = None) -> Survey:
     ink = detected.ink & ~drawn | pen
     artefacts = detected.everything | pen
     content = content_mask(overview, white, mpp or USUAL_MPP * downsample)
-    stained = tissue_mask(overview, white) & content
     # An image of unknown scale may be a thumbnail, in which wide gaps must not be closed.
     scale = mpp or max(USUAL_MPP * downsample, _OVERVIEW_MPP)
+    cleared = clear_glass(overview, white, scale, artefacts)
+    stained = tissue_mask(cleared, white) & content
     covered = ink | detected.coverslip | padding
-    section, fat = find_section(overview, white, scale, stained & ~artefacts, covered)
+    section, fat = find_section(cleared, white, scale, stained & ~artefacts, covered)
     section = drawn if outlines.tissue is not None else (section & content | stained & ~artefacts) & ~covered
     section &= ~ink & ~excluded
 
     clean = section & ~artefacts
     tissue = stained & clean
     if not erode(tissue, 1).any():  # Fat and faded tissue may show their stain only at full resolution.
-        tissue |= faint_tissue_mask(overview, white) & clean
+        tissue |= faint_tissue_mask(cleared, white) & clean
     return Survey(
         overview=overview,
         downsample=downsample,

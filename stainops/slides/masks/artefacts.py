@@ -30,6 +30,7 @@ from stainops.slides.masks.morphology import (
     erode,
     long_parts,
     opening,
+    padded_closing,
     parts_overlapping,
     propagate,
     smooth,
@@ -51,6 +52,7 @@ _NIB_MICRONS = 60  # A marker's stroke is at least this wide.
 
 # These are optical densities, summed over the three channels.
 _VISIBLE = 0.15
+_GREY_LINE = 0.1  # The edge of a coverslip can be this faint.
 _NEARLY_BLACK = 1.8
 _FILM, _GREY_FILM = 0.4, 0.8  # A film of ink is this dense. Grey must be denser, as shadows are grey too.
 
@@ -182,10 +184,10 @@ def find_artefacts(rgb: RGB, white: ArrayLike, mpp: float | None, downsample: fl
     washes = _find_washes(fine, hue, tissue)
     marks = _find_marks(hue, off_colour | washes | dark, specks | washes, tissue & ~washes) | dark
     folds = _find_folds(hue, tissue & ~marks)
-    edge = pen = marks
-    if marks.any():
-        edge = _coverslip_edge(hue, even, marks)
-        rest = marks & ~edge
+    edge = _coverslip_edge(hue, even, marks)
+    pen = rest = marks & ~edge
+    marks |= edge
+    if rest.any():
         pen = _coloured_ink(hue, even, hue.sampled(tissue & ~marks), rest)
         pen = pen | parts_overlapping(rest, dark, 0.2) | (rest & dark)
     pen, edge, folds, marks = (dilate(mask, _EDGE_CELLS) for mask in (pen, edge, folds, marks))
@@ -298,14 +300,19 @@ def _dark_marker(hue: Hue, even: Mask, tissue: Hue, cell_mpp: float | None) -> M
 
 
 def _coverslip_edge(hue: Hue, even: Mask, marks: Mask) -> Mask:
-    """Return the marks that are the edge of the coverslip.
+    """Return a mask of the coverslip's edge, with the marks that lie on it.
 
-    These are grey lines that run straight in from the image's border. Unlike ink, they are faint or streaky.
+    The edge is a grey line that runs straight in from the image's border. Unlike ink, it is faint or streaky.
     """
     length = max(min(marks.shape) / 3, _MARK_CELLS)
-    lines = border_parts(long_parts(closing(marks & hue.neutral, 1), length, min_aspect=8))
+    grey = hue.neutral & (hue.total > _GREY_LINE)
+    lines = border_parts(long_parts(closing(grey, 1), length, min_aspect=8))
+    if not lines.any():
+        return lines
     lines &= ~parts_overlapping(lines, even & (hue.total > _GREY_FILM), share=0.3)
-    return marks & dilate(straight_parts(lines, max_bend=0.1), 3)
+    # The line is not grey where it crosses tissue, so its pieces are joined.
+    lines = padded_closing(straight_parts(lines, max_bend=0.1), round(length / 4))
+    return (marks | grey) & dilate(lines, 3)
 
 
 def _coloured_ink(hue: Hue, even: Mask, tissue: Hue, marks: Mask) -> Mask:

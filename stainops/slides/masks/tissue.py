@@ -55,6 +55,7 @@ _GAP_MICRONS = 100  # Narrower gaps are closed.
 _HOLE_MICRONS = 250  # Enclosed holes of up to the square of this are filled.
 _LOBULE_MICRONS = 3000  # Holes of up to the square of this are filled if speckled, as the palest fat is.
 _FRAGMENT_MICRONS = 150  # A smaller piece must be stained to count.
+_OPEN_NET, _CLOSE_NET = 0.2, 0.4  # Walls cross these shares of the cells in possible and in certain fat.
 _JPEG_BLOCK = 16  # Within this many pixels of tissue, compression tints the glass
 _JPEG_BLEED = 0.08  # with up to this share of the tissue's pinkness.
 
@@ -123,7 +124,7 @@ def find_section(
         stained: A mask of the clean, clearly stained tissue.
         foreign: A mask of what hides the slide, such as ink, the coverslip's edge and padding.
     """
-    side = max(round(_SECTION_CELL_MICRONS / mpp), math.ceil(math.sqrt(stained.size / _MAX_SECTION_CELLS)))
+    side = cell_side(overview, mpp)
     cell = side * mpp
     cells = block_mean(overview, side)
     green, pink = _green_and_pink(cells, white)
@@ -137,21 +138,35 @@ def find_section(
     traces, specks = _stain_traces(darkness, pink, solid, math.ceil(_JPEG_BLOCK / side))
     traces &= ~covered
 
-    whole = padded_closing(large_parts(traces, 2), round(_GAP_MICRONS / 2 / cell))
+    radius = max(round(_GAP_MICRONS / 2 / cell), 1)
+    whole = padded_closing(large_parts(traces, 2), radius)
     whole |= small_holes(whole | covered, (_HOLE_MICRONS / cell) ** 2)
     whole |= parts_overlapping(small_holes(whole, (_LOBULE_MICRONS / cell) ** 2), specks, share=0.1)
+
+    # Thin walls form a net in fat, even if they have no colour. Dust and JPEG's ripples are sparser.
+    dense = opening(solid, 1)
+    loose = ~dilate(dense, 1)
+    walls = (traces | specks) & loose & ~covered
+    wall_share = share_nearby(walls, radius)
+    whole = propagate(opening(wall_share > _CLOSE_NET, radius), whole)
+    # A gap with no net is glass if it opens to the outside, as between two biopsy cores.
+    gaps = ~traces & (wall_share <= _OPEN_NET * share_nearby(loose, radius))
+    whole &= ~propagate(gaps, opening(~whole & ~covered, radius))
     large = large_parts(opening(whole, 1), (_FRAGMENT_MICRONS / cell) ** 2)
     whole = large | parts_overlapping(whole, solid, share=0.25)
 
     # Fat is mostly empty, unlike faint tissue, and is crossed by thin walls, unlike a lumen.
     strongest = np.percentile(darkness[whole], 95) if whole.any() else 0
     empty = whole & (darkness < min(_EMPTY_DARKER, strongest / 4))
-    dense = opening(solid, 1)
-    walls = (traces | specks) & ~dilate(dense, 1)
-    radius = max(round(_GAP_MICRONS / 2 / cell), 1)
-    fat = whole & (share_nearby(empty, radius) > 0.4) & (share_nearby(walls, radius) > 0.05)
+    fat = whole & (share_nearby(empty, radius) > 0.4) & (wall_share > 0.05)
     fat = dilate(opening(fat, radius), radius // 2) & whole & ~dense
     return enlarge(whole, side, overview.shape), enlarge(fat, side, overview.shape)
+
+
+def cell_side(overview: RGB, mpp: float) -> int:
+    """Return the width in pixels of the cells by which the section is decided."""
+    pixels = overview.shape[0] * overview.shape[1]
+    return max(round(_SECTION_CELL_MICRONS / mpp), math.ceil(math.sqrt(pixels / _MAX_SECTION_CELLS)))
 
 
 def _green_and_pink(rgb: RGB, white: ArrayLike) -> tuple[Floats, Floats]:
