@@ -15,6 +15,8 @@ from stainops.formats.slide import Box, Level
 from stainops.stains.density import RGB
 
 _CACHE = czi.CacheOptions(czi.CacheType.Standard, max_memory_usage=96 << 20)
+# A pyramid's block covers its scene's bounding box, and its blank part must not hide another scene.
+_OPTIONS = czi.ReaderOptions(enable_mask_awareness=True)
 _WORKING_BYTES = 18  # A 48-bit pixel is held three times: stored, decoded and composed.
 _MIN_SIDES_FOR_FACTOR = 256  # Below this width plus height, rounding hides a block's downsample.
 _SAMPLED_BLOCKS, _SAMPLED_SIDE = 16, 512
@@ -27,7 +29,7 @@ class CziReader:
     icc: str | None = None
 
     def __init__(self, path: Path) -> None:
-        self._file = file = czi.CziReader(str(path), cache_options=_CACHE)
+        self._file = file = czi.CziReader(str(path), cache_options=_CACHE, reader_options=_OPTIONS)
         extents, kind = file.total_bounding_box, file.get_channel_pixel_type(0)
         if extents["C"][1] > 1:
             raise faults.fluorescence()

@@ -8,7 +8,7 @@ from stainops.formats.slide import Box, Level
 from tests.support.slide_files import opened, picture, shrink, whole
 
 pytest.importorskip("pylibCZIrw")
-from tests.support.slide_files.czis import as_reduction, write_czi
+from tests.support.slide_files.czis import as_reduction, with_valid_pixels, write_czi
 
 RGB = picture(300, 200)
 
@@ -37,6 +37,27 @@ def test_a_pyramid_is_read_from_its_own_blocks(path, factor, over):
     assert slide.levels[1] == Level(600, 60, factor)
     assert np.array_equal(whole(slide), rgb)
     assert np.abs(whole(slide, 1).astype(int) - small).mean() <= over
+
+
+def test_the_blank_part_of_a_scene_does_not_hide_another_in_the_pyramid(path):
+    """One scene is an L, and the other lies in the corner that the L leaves of its bounding box."""
+    rgb = picture(800, 600)
+    small = shrink(rgb, 2)
+    scanned = np.ones((300, 400), bool)
+    scanned[140:, 240:] = False
+    blocks = [
+        (rgb[280:, 480:], 480, 280, {"scene": 0}),
+        (small[140:, 240:], 480, 280, {"scene": 0}),
+        (rgb[:280], 0, 0, {"scene": 1}),
+        (rgb[280:, :480], 0, 280, {"scene": 1}),
+        (np.where(scanned[..., None], small, np.uint8(255)), 0, 0, {"scene": 1}),
+    ]
+    write_czi(path, blocks)
+    as_reduction(path, (160, 160), (320, 320))
+    as_reduction(path, (400, 300), (800, 600))
+    slide = opened(with_valid_pixels(path, [None, None, None, None, scanned]))
+    assert np.array_equal(whole(slide), rgb)
+    assert np.array_equal(whole(slide, 1), small)
 
 
 @pytest.mark.parametrize("bits", [12, 16])

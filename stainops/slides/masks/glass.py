@@ -2,7 +2,7 @@
 
 Tissue has structure, or at least an edge, whereas a tint fades smoothly into bare glass. So open glass is
 whatever can be reached from bare glass without crossing an edge, and its colour is the local background.
-`clear_glass` divides that background out, so that the masks of tissue need only one white level.
+`clear_glass` takes that background away, so that the masks of tissue need only one white level.
 """
 
 import numpy as np
@@ -18,7 +18,7 @@ from stainops.slides.masks.morphology import (
     parts_overlapping,
     smooth,
 )
-from stainops.slides.masks.tissue import cell_side, tissue_mask
+from stainops.slides.masks.tissue import cell_side
 from stainops.stains.density import RGB, Floats, Mask, optical_density
 
 # These are in 8-bit levels of green, scaled so that bare glass is 255.
@@ -30,9 +30,11 @@ _GRAIN = 0.4  # Open glass is at most this much rougher than its noise explains.
 _BARE_CELLS = 4  # Bare glass is smooth within at least this radius, which the inside of a fat cell is not.
 _REACH_CELLS = 4  # The background is averaged within this radius, and so reaches the tissue's edge.
 
-_DEBRIS_MICRONS = 200  # Print and dirt are smaller than the square of this. Visium's printed dots are half as wide.
-_DULL = 0.33  # Their densities in the three channels differ by under this share of the greatest,
-_DULLER = 0.65  # and by under this share of what those of the slide's tissue do.
+# Debris is small, compact, pale and greyish. Darker dirt is already an artefact, by its colour.
+_DEBRIS_MICRONS = 200  # Its area is under the square of this. Visium's printed dots are 100 µm wide.
+_COMPACT = 0.25  # More than this share of it is not on its rim.
+_VISIBLE, _PALE = 0.03, 0.4  # Its green optical density is between these.
+_DULL, _DULLER = 0.4, 0.6  # Its saturation is under the first, and under the second times the tissue's.
 
 
 def clear_glass(overview: RGB, white: ArrayLike, mpp: float, artefacts: Mask) -> RGB:
@@ -47,22 +49,14 @@ def clear_glass(overview: RGB, white: ArrayLike, mpp: float, artefacts: Mask) ->
 
 
 def _without_tint(overview: RGB, white: Floats, side: int) -> RGB:
-    """Divide the colour of the open glass out of an overview, on that glass and just beside it."""
-    cleared = overview.copy()
+    """Return an overview with the light that the open glass absorbs added back, there and just beside it."""
     glass = _open_glass(overview[..., 1] * (255 / white[1]), side)
-    if not glass.any():
-        return cleared
-    cells = block_mean(overview, side)
+    # Padding is brighter than glass, and is not a tint.
+    absorbed = np.maximum(white - block_mean(overview, side), 0) * glass[..., None]
     size = 2 * _REACH_CELLS + 1
-    weight = ndimage.uniform_filter(glass.astype(np.float32), size)
-    near = dilate(glass, _REACH_CELLS)
-    for channel, level in enumerate(white):
-        # Padding is brighter than glass, and is not a tint.
-        total = ndimage.uniform_filter(np.minimum(cells[..., channel], level) * glass, size)
-        gain = np.divide(level * weight, total, out=np.ones_like(total), where=near & (total > 0))
-        lifted = overview[..., channel] * enlarge(gain, side, overview.shape) + 0.5
-        cleared[..., channel] = np.minimum(lifted, 255)
-    return cleared
+    weight = np.maximum(ndimage.uniform_filter(glass.astype(np.float32), size), 1 / size**2)
+    tint = np.rint(ndimage.uniform_filter(absorbed, (size, size, 1)) / weight[..., None]).astype(np.uint8)
+    return overview + np.minimum(enlarge(tint, side, overview.shape), 255 - overview)
 
 
 def _open_glass(green: Floats, side: int) -> Mask:
@@ -80,8 +74,8 @@ def _open_glass(green: Floats, side: int) -> Mask:
 
 
 def _debris(rgb: RGB, white: Floats, mpp: float, artefacts: Mask) -> Mask:
-    """Return a mask of the small, separate objects that are much greyer than the slide's tissue."""
-    dark = tissue_mask(rgb, white)
+    """Return a mask of the small, separate dots that are pale, and much greyer than the slide's tissue."""
+    dark = rgb[..., 1] < int(white[1] * 10**-_VISIBLE)
     cores = erode(dark, 1)  # JPEG takes the colour out of anything thinner, such as the walls of fat.
     tissue = np.flatnonzero(cores & ~artefacts)
     if not tissue.size:
@@ -90,10 +84,13 @@ def _debris(rgb: RGB, white: Floats, mpp: float, artefacts: Mask) -> Mask:
     vivid = np.percentile(_saturation(optical_density(sample, white)), 90)
 
     parts, count = ndimage.label(dark)
-    cores &= (np.bincount(parts[dark]) < (_DEBRIS_MICRONS / mpp) ** 2)[parts]
+    areas, core_areas = (np.bincount(parts[mask], minlength=count + 1) for mask in (dark, cores))
+    dots = (areas < (_DEBRIS_MICRONS / mpp) ** 2) & (core_areas > _COMPACT * areas)
+    cores &= dots[parts]
     density = optical_density(rgb[cores], white)
     totals = np.stack([np.bincount(parts[cores], channel, count + 1) for channel in density.T], axis=-1)
-    dull = totals.any(axis=-1) & (_saturation(totals) < min(_DULL, _DULLER * vivid))
+    pale = totals[:, 1] < _PALE * core_areas
+    dull = dots & pale & (_saturation(totals) < min(_DULL, _DULLER * vivid))
     debris = dull[parts]
     return debris | dilate(debris, 2) & ~dark
 

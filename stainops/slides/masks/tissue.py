@@ -55,7 +55,7 @@ _GAP_MICRONS = 100  # Narrower gaps are closed.
 _HOLE_MICRONS = 250  # Enclosed holes of up to the square of this are filled.
 _LOBULE_MICRONS = 3000  # Holes of up to the square of this are filled if speckled, as the palest fat is.
 _FRAGMENT_MICRONS = 150  # A smaller piece must be stained to count.
-_OPEN_NET, _CLOSE_NET = 0.2, 0.4  # Walls cross these shares of the cells in possible and in certain fat.
+_NET_SHARE = 0.2  # The walls of fat cross more than this share of its cells. Dust and JPEG's ripples do not.
 _JPEG_BLOCK = 16  # Within this many pixels of tissue, compression tints the glass
 _JPEG_BLEED = 0.08  # with up to this share of the tissue's pinkness.
 
@@ -143,14 +143,12 @@ def find_section(
     whole |= small_holes(whole | covered, (_HOLE_MICRONS / cell) ** 2)
     whole |= parts_overlapping(small_holes(whole, (_LOBULE_MICRONS / cell) ** 2), specks, share=0.1)
 
-    # Thin walls form a net in fat, even if they have no colour. Dust and JPEG's ripples are sparser.
+    # A gap that opens to the outside is glass, as between two biopsy cores, unless a net of walls crosses it.
     dense = opening(solid, 1)
     loose = ~dilate(dense, 1)
-    walls = (traces | specks) & loose & ~covered
-    wall_share = share_nearby(walls, radius)
-    whole = propagate(opening(wall_share > _CLOSE_NET, radius), whole)
-    # A gap with no net is glass if it opens to the outside, as between two biopsy cores.
-    gaps = ~traces & (wall_share <= _OPEN_NET * share_nearby(loose, radius))
+    wall_share = share_nearby((traces | specks) & loose, radius)
+    clear = darkness < _TRACE_FILM + _JPEG_BLEED * dilate(darkness, radius)
+    gaps = clear & ~traces & (wall_share <= _NET_SHARE * share_nearby(loose, radius))
     whole &= ~propagate(gaps, opening(~whole & ~covered, radius))
     large = large_parts(opening(whole, 1), (_FRAGMENT_MICRONS / cell) ** 2)
     whole = large | parts_overlapping(whole, solid, share=0.25)
