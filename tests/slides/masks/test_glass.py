@@ -62,7 +62,7 @@ def test_a_printed_frame_is_not_tissue_but_fragments_of_its_size_are():
     assert not seen.tissue[frame].any()
 
 
-@pytest.mark.parametrize("gap, left", [(8, 0.3), (12, 0.02)])
+@pytest.mark.parametrize(("gap", "left"), [(8, 0.3), (12, 0.02)])
 def test_the_glass_between_biopsy_cores_is_neither_fat_nor_faint_tissue(gap, left):
     """JPEG carries the stain across part of the narrower gap."""
     cores = ((Y + X // 8) % (40 + gap) < 40) & (abs(X - 150) < 110) & (abs(Y - 150) < 110)
