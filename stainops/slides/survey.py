@@ -81,10 +81,10 @@ def survey(slide: Slide, outlines: Outlines | None = None) -> Survey:
     content = content_mask(overview, white, mpp or USUAL_MPP * downsample)
     # An image of unknown scale may be a thumbnail, in which wide gaps must not be closed.
     scale = mpp or max(USUAL_MPP * downsample, _OVERVIEW_MPP)
-    cleared = clear_glass(overview, white, scale, artefacts)
+    cleared, glass = clear_glass(overview, white, scale, artefacts)
     stained = tissue_mask(cleared, white) & content
     covered = ink | detected.coverslip | padding
-    section, fat = find_section(cleared, white, scale, stained & ~artefacts, covered)
+    section, fat = find_section(cleared, white, scale, stained & ~artefacts, covered, glass)
     section = drawn if outlines.tissue is not None else (section & content | stained & ~artefacts) & ~covered
     section &= ~ink & ~excluded
 

@@ -28,7 +28,7 @@ _EDGE = 6  # Across three cells, a tint changes by less than this.
 _GRAIN = 0.4  # Open glass is at most this much rougher than its noise explains.
 
 _BARE_CELLS = 4  # Bare glass is smooth within at least this radius, which the inside of a fat cell is not.
-_REACH_CELLS = 4  # The background is averaged within this radius, and so reaches the tissue's edge.
+_REACH_CELLS = 7  # The background is averaged within this radius, and so reaches the tissue's edge.
 
 # Debris is small, compact, pale and greyish. Darker dirt is already an artefact, by its colour.
 _DEBRIS_MICRONS = 200  # Its area is under the square of this. Visium's printed dots are 100 µm wide.
@@ -37,20 +37,21 @@ _VISIBLE, _PALE = 0.03, 0.4  # Its green optical density is between these.
 _DULL, _DULLER = 0.4, 0.6  # Its saturation is under the first, and under the second times the tissue's.
 
 
-def clear_glass(overview: RGB, white: ArrayLike, mpp: float, artefacts: Mask) -> RGB:
-    """Return a copy of a (y, x, 3) overview in which the open glass, and any debris on it, is `white`.
+def clear_glass(overview: RGB, white: ArrayLike, mpp: float, artefacts: Mask) -> tuple[RGB, Mask]:
+    """Return a copy of a (y, x, 3) overview without its tint and debris, and a mask of the open glass.
 
     `artefacts` masks the pen, blood and the like, which do not show the colour of the slide's tissue.
     """
     white = np.broadcast_to(white, 3).astype(np.float32)
-    cleared = _without_tint(overview, white, cell_side(overview, mpp))
-    cleared[_debris(cleared, white, mpp, artefacts)] = np.rint(white)
-    return cleared
-
-
-def _without_tint(overview: RGB, white: Floats, side: int) -> RGB:
-    """Return an overview with the light that the open glass absorbs added back, there and just beside it."""
+    side = cell_side(overview, mpp)
     glass = _open_glass(overview[..., 1] * (255 / white[1]), side)
+    cleared = _without_tint(overview, white, glass, side)
+    cleared[_debris(cleared, white, mpp, artefacts)] = np.rint(white)
+    return cleared, enlarge(glass, side, overview.shape)
+
+
+def _without_tint(overview: RGB, white: Floats, glass: Mask, side: int) -> RGB:
+    """Add back the light that the cells of open `glass` absorb, there and just beside them."""
     # Padding is brighter than glass, and is not a tint.
     absorbed = np.maximum(white - block_mean(overview, side), 0) * glass[..., None]
     size = 2 * _REACH_CELLS + 1

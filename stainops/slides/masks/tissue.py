@@ -113,16 +113,17 @@ def content_mask(overview: RGB, white: ArrayLike, mpp: float) -> Mask:
 
 
 def find_section(
-    overview: RGB, white: ArrayLike, mpp: float, stained: Mask, foreign: Mask
+    overview: RGB, white: ArrayLike, mpp: float, stained: Mask, foreign: Mask, glass: Mask
 ) -> tuple[Mask, Mask]:
     """Return masks of the whole section and of its fat, by joining up the faintest traces of stain.
 
     Args:
-        overview: A (y, x, 3) image of the slide.
+        overview: A (y, x, 3) image of the slide, without the tint of its glass.
         white: The (R, G, B) colour of the glass.
         mpp: The overview's micrometres per pixel.
         stained: A mask of the clean, clearly stained tissue.
         foreign: A mask of what hides the slide, such as ink, the coverslip's edge and padding.
+        glass: A mask of the open glass, on which nothing counts as a trace.
     """
     side = cell_side(overview, mpp)
     cell = side * mpp
@@ -136,7 +137,7 @@ def find_section(
 
     darkness = 255 - green
     traces, specks = _stain_traces(darkness, pink, solid, math.ceil(_JPEG_BLOCK / side))
-    traces &= ~covered
+    traces &= ~covered & ~block_max(glass, side)
 
     radius = max(round(_GAP_MICRONS / 2 / cell), 1)
     whole = padded_closing(large_parts(traces, 2), radius)
