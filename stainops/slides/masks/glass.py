@@ -46,7 +46,8 @@ def clear_glass(overview: RGB, white: ArrayLike, mpp: float, artefacts: Mask) ->
     side = cell_side(overview, mpp)
     glass = _open_glass(overview[..., 1] * (255 / white[1]), side)
     cleared = _without_tint(overview, white, glass, side)
-    cleared[_debris(cleared, white, mpp, artefacts)] = np.rint(white)
+    if glass.any():  # A patch that is tissue from edge to edge has no debris.
+        cleared[_debris(cleared, white, mpp, artefacts)] = np.rint(white)
     return cleared, enlarge(glass, side, overview.shape)
 
 
@@ -78,20 +79,23 @@ def _debris(rgb: RGB, white: Floats, mpp: float, artefacts: Mask) -> Mask:
     """Return a mask of the small, separate dots that are pale, and much greyer than the slide's tissue."""
     dark = rgb[..., 1] < int(white[1] * 10**-_VISIBLE)
     cores = erode(dark, 1)  # JPEG takes the colour out of anything thinner, such as the walls of fat.
-    tissue = np.flatnonzero(cores & ~artefacts)
+    parts, count = ndimage.label(dark)
+    areas, core_areas = (np.bincount(parts[mask], minlength=count + 1) for mask in (dark, cores))
+    small = areas < (_DEBRIS_MICRONS / mpp) ** 2
+    in_small = small[parts]
+    tissue = np.flatnonzero(cores & ~in_small & ~artefacts)
     if not tissue.size:
         return np.zeros_like(dark)
     sample = rgb.reshape(-1, 3)[tissue[:: tissue.size // 2000 + 1]]
     vivid = np.percentile(_saturation(optical_density(sample, white)), 90)
 
-    parts, count = ndimage.label(dark)
-    areas, core_areas = (np.bincount(parts[mask], minlength=count + 1) for mask in (dark, cores))
-    dots = (areas < (_DEBRIS_MICRONS / mpp) ** 2) & (core_areas > _COMPACT * areas)
-    cores &= dots[parts]
+    cores &= in_small
     density = optical_density(rgb[cores], white)
     totals = np.stack([np.bincount(parts[cores], channel, count + 1) for channel in density.T], axis=-1)
     pale = totals[:, 1] < _PALE * core_areas
-    dull = dots & pale & (_saturation(totals) < min(_DULL, _DULLER * vivid))
+    dull = (
+        small & (core_areas > _COMPACT * areas) & pale & (_saturation(totals) < min(_DULL, _DULLER * vivid))
+    )
     debris = dull[parts]
     return debris | dilate(debris, 2) & ~dark
 

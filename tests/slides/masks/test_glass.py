@@ -62,6 +62,13 @@ def test_a_printed_frame_is_not_tissue_but_fragments_of_its_size_are():
     assert not seen.tissue[frame].any()
 
 
+def test_a_small_dull_piece_is_tissue_if_the_slide_has_no_other():
+    piece = np.hypot(Y - 150, X - 150) < 10
+    core = np.hypot(Y - 150, X - 150) < 5
+    seen = surveyed(0.2 * core[..., None] * EOSIN, piece[..., None] * np.array([0.13, 0.15, 0.11]))
+    assert seen.section[erode(piece, 2)].all()
+
+
 @pytest.mark.parametrize(("gap", "left"), [(8, 0.3), (12, 0.02)])
 def test_the_glass_between_biopsy_cores_is_neither_fat_nor_faint_tissue(gap, left):
     """JPEG carries the stain across part of the narrower gap."""
