@@ -87,11 +87,13 @@ def _debris(rgb: RGB, white: Floats, mpp: float, artefacts: Mask) -> Mask:
     if not tissue.size:
         return np.zeros_like(dark)
     sample = rgb.reshape(-1, 3)[tissue[:: tissue.size // 2000 + 1]]
-    vivid = np.percentile(_saturation(optical_density(sample, white)), 90)
+    vivid = float(np.percentile(_saturation(optical_density(sample, white)), 90))
 
     cores &= in_small
     density = optical_density(rgb[cores], white)
-    totals = np.stack([np.bincount(parts[cores], channel, count + 1) for channel in density.T], axis=-1)
+    totals = np.stack(
+        [np.bincount(parts[cores], channel, count + 1) for channel in density.T], axis=-1
+    ).astype(float)
     pale = totals[:, 1] < _PALE * core_areas
     dull = (
         small & (core_areas > _COMPACT * areas) & pale & (_saturation(totals) < min(_DULL, _DULLER * vivid))
