@@ -1,6 +1,6 @@
 """Score every method and match, and their peers, on real images. docs/methods.md defines the measures.
 
-    STAINOPS_TEST_DATA=FOLDER python -m benchmarks.scorecard [--reference IMAGE|built-in] [ROW ...]
+    STAINOPS_TEST_DATA=FOLDER python -m benchmarks.scorecard [--reference IMAGE|NAME] [ROW ...]
 
 The torchstain rows need the `peers` dependency group. The tiatoolbox rows are printed only when named.
 """
@@ -16,13 +16,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 from scipy import ndimage
 
 import stainops
 from benchmarks import peers
 from benchmarks.peers import Fitter, Mapping
-from stainops.settings import Match, Method
+from stainops.settings import BUILT_IN, REFERENCES, Match, Method
 from stainops.stains.density import RGB, Floats, Mask, optical_density
 from stainops.stains.metrics import colour_distance, grey_correlation, lab, nmi, speckle, spread
 from stainops.stains.vectors import RUIFROK, angle, with_residual
@@ -32,13 +33,14 @@ SCANNER_SIDE, SCANNER_BLUR = 236, 4
 BLOCK, MOSAIC = 100, 5
 MIDDLE = np.s_[400:600, 400:600]
 STRIDE = 31  # a mean over so few of a million pixels is as good
+SPECK_WINDOW, SPECK_DEPTH, SCANNED_DEPTH = 7, 45, 20
 PIGMENTS = np.array([[130, 85, 45], [35, 33, 33], [170, 165, 60]], np.uint8)  # brown, black, yellow-green
 
 FITS: dict[str, dict[str, Any]] = {method: {"method": method} for method in get_args(Method)} | {
     "sg-l1-ruifrok-prior": {"prior": "ruifrok"},
     "sg-l1-largest": {"region": "largest"},
 }
-VARIANTS = {"structures": {}, "reinhard": {"match": "reinhard"}} | {
+VARIANTS = {match: {"match": match} for match in ("tones", "structures", "reinhard")} | {
     f"p99-{name}": fitting | {"match": "p99"} for name, fitting in FITS.items()
 }
 PEERS: dict[str, Callable[[RGB], Fitter]] = {
@@ -63,6 +65,8 @@ class Score(NamedTuple):
     structure: float
     transfer: float
     pigment: float
+    lightness: float
+    specks: float
 
 
 class Crop(NamedTuple):
@@ -76,6 +80,7 @@ class Crop(NamedTuple):
     speckle: float
     structure: float
     pigment: float
+    specks: float
     classes: tuple[Floats, Floats]
     """The optical densities of its nuclei, and of its other pixels."""
 
@@ -103,7 +108,22 @@ def score(fit: Fitter, data: Path) -> Score:
         structure=min(every.structure),
         transfer=_transfer(every.classes),
         pigment=max(every.pigment),
+        lightness=np.mean(every.nuclei, axis=0)[0],
+        specks=max(every.specks),
     )
+
+
+def specks(before: RGB, after: RGB, nuclei: Mask) -> float:
+    """How many in 10,000 pixels of nuclei are much darker than those around them, and were not in the scan."""
+    scan, output = before.mean(axis=2), after.mean(axis=2)
+    # A median is slow, so it is taken only where the brightest neighbour allows a speck.
+    possible = nuclei & (ndimage.maximum_filter(output, SPECK_WINDOW) - output > SPECK_DEPTH)
+
+    def depth(grey: Floats) -> Floats:
+        windows = sliding_window_view(np.pad(grey, SPECK_WINDOW // 2, "symmetric"), (SPECK_WINDOW,) * 2)
+        return np.median(windows[possible].reshape(-1, SPECK_WINDOW**2), axis=1) - grey[possible]
+
+    return 1e4 * np.sum((depth(output) > SPECK_DEPTH) & (depth(scan) <= SCANNED_DEPTH)) / nuclei.sum()
 
 
 def wssb_angle(data: Path, **fitting: Any) -> float:
@@ -133,20 +153,21 @@ def mosaics(image: RGB) -> tuple[RGB, RGB]:
     return rich, poor
 
 
-def ours(target: RGB | None, match: Match | None = None, **fitting: Any) -> Fitter:
-    """To the look of `target`, or else of the built-in reference."""
-    reference = None if target is None else stainops.fit(target, **fitting)
+def ours(target: RGB | str, match: Match | None = None, **fitting: Any) -> Fitter:
+    """To the look of `target`, which is an image or the name of a built-in reference."""
+    reference = target if isinstance(target, str) else stainops.fit(target, **fitting)
     return lambda image: partial(
         stainops.normalize, profile=stainops.fit(image, **fitting), reference=reference, match=match
     )
 
 
-def row(name: str, data: Path, target: RGB | None) -> str:
+def row(name: str, data: Path, target: RGB | str) -> str:
     fit = PEERS[name](target) if name in PEERS else ours(target, **VARIANTS[name])
-    contrast, *shares, pigment = score(fit, data)
+    contrast, *shares, pigment, lightness, worst = score(fit, data)
     fitting = FITS.get(name.removeprefix("p99-"))
     wssb = f"{wssb_angle(data, **fitting):.1f}°" if fitting else ""
-    cells = [name, f"{contrast:.1f}", *(f"{share:.3f}" for share in shares), f"{pigment:.0f}°", wssb]
+    cells = [name, f"{contrast:.1f}", *(f"{share:.3f}" for share in shares), f"{pigment:.0f}°"]
+    cells += [f"{lightness:.0f}", f"{worst:.0f}", wssb]
     return f"| {' | '.join(cells)} |"
 
 
@@ -154,15 +175,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     names = [*PEERS, *VARIANTS]
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(names))
-    parser.add_argument("--reference", default="reference/macenko_example1.tif", help="within FOLDER")
+    parser.add_argument(
+        "--reference", default="reference/macenko_example1.tif", help="a name, or within FOLDER"
+    )
     arguments = parser.parse_args()
     rows = arguments.rows or [name for name in names if not name.startswith("tiatoolbox")]
     if unknown := set(rows) - set(names):
         parser.error(f"there is no row {', '.join(sorted(unknown))}")
     if not (data := os.environ.get("STAINOPS_TEST_DATA")):
         parser.error("set STAINOPS_TEST_DATA to the folder of real images")
-    target = None if arguments.reference == "built-in" else read(Path(data, arguments.reference))
-    if target is None and set(rows) & set(PEERS) - {"none"}:
+    is_built_in = arguments.reference in (BUILT_IN, *REFERENCES)
+    target = arguments.reference if is_built_in else read(Path(data, arguments.reference))
+    if is_built_in and set(rows) & set(PEERS) - {"none"}:
         parser.error("other libraries need an image as their reference; name rows of ours")
     logging.getLogger("stainops").setLevel(logging.ERROR)  # flags would bury the table
     print(f"| | {' | '.join(Score._fields)} | WSSB |\n" + "|---" * (len(Score._fields) + 2) + "|")
@@ -185,6 +209,7 @@ def _crop(fit: Fitter, image: RGB, nuclei: Mask) -> Crop:
         speckle=speckle(normalize(image[MIDDLE].copy()), _tissue(image[MIDDLE])),
         structure=grey_correlation(before[tissue], after[tissue]),
         pigment=_pigment_turn(normalize),
+        specks=specks(image, normalize(image), nuclei),
         classes=(densities[nuclear], densities[~nuclear]),
     )
 

@@ -1,76 +1,64 @@
-"""Fit the built-in references, one by each method, and write them into the package.
+"""Make the built-in references, one for each method, and write them into the package.
 
-    python scripts/build_references.py CMU-1-Small-Region.svs OS-1-detail.ome.tif TCGA-CR-7395-01A-01-TS1.svs
+    python scripts/build_references.py
 
-docs/methods.md credits these slides. The first is balanced, the second blue and the third red. Each stain's
-vector comes mostly from the slides that show it best, so that nuclei stand out from the stroma.
+A look is stated as the optical densities of its nuclei and stroma. A synthetic slide is given that look, and
+each method is fitted to it, for the stain vectors and statistics that the other matches need.
+
+The `pale` reference is not made here. Datasets hold it, so its numbers must stay as they are.
 """
 
 import argparse
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
 
-from stainops.settings import Fitting, Method
-from stainops.slides.fitting import assess, fit_crops
-from stainops.slides.opening import open_slide
-from stainops.slides.sampling import Crops
-from stainops.stains.colour_map import ColourMap
-from stainops.stains.metrics import lab_moments
+import stainops
+from stainops.settings import Method
+from stainops.stains.density import RGB, Matrix
+from stainops.stains.matches.tones import assumed_tones
 from stainops.stains.profile import StainProfile
 from stainops.stains.vectors import unit
-from stainops.storage import Location
+from stainops.synthetic import CENTRES, render, tissue
 
-OUTPUT = Path(__file__).parents[1] / "stainops" / "stains" / "references.json"
-# Each slide has one weight for the hue of haematoxylin, and one for that of eosin.
-SLIDES = {"balanced": (2, 2), "blue": (3, 1), "red": (1, 3)}
-# All three slides are heavily stained. Their strengths are scaled down, or nuclei would be nearly black
-# and lose their texture.
-P99_SHARE = 0.7
-STRUCTURE_SHARES = np.array([0.56, 0.43])  # of nuclei and of stroma
-STRUCTURE_WEIGHTS = np.array([[1, 1], [1, 0], [1, 1]])[:, None]  # The blue slide has no pink stroma.
+OUTPUT = Path(__file__).parents[1] / "stainops" / "stains" / "references"
+LOOKS = {  # the R, G and B densities of nuclei, and of stroma
+    "classic": ([0.37, 0.53, 0.25], [0.05, 0.32, 0.165]),
+    "deep": ([0.47, 0.68, 0.32], [0.07, 0.43, 0.23]),
+}
+MPP = 0.5
 
 
-def blend(slides: Sequence[Crops], method: Method) -> StainProfile:
-    """Return one method's reference: a weighted mean of the slides' profiles.
+def slide_with_look(structures: Matrix) -> RGB:
+    """Return a synthetic slide whose nuclei and stroma have the (3, 2) densities `structures`."""
+    scan = render(tissue(1536, 1536, seed=0, mpp=MPP), CENTRES["centre-a"])
+    look = StainProfile(matrix=unit(structures), white=[255] * 3, p99=[1, 1], structures=structures)
+    return stainops.normalize(scan, stainops.fit(scan, mpp=MPP), look)
 
-    Its CIELAB statistics are measured on the slides after they are normalised to that mean.
-    """
-    profiles = [fit_crops(crops, Fitting(method=method))[0] for crops in slides]
-    weights = np.array(list(SLIDES.values()))[:, None]
-    structures = np.array([profile.structures for profile in profiles])
-    blended = StainProfile(
-        matrix=unit((np.array([profile.matrix for profile in profiles]) * weights).sum(axis=0)),
-        white=np.full(3, 255),
-        p99=P99_SHARE * np.mean([profile.p99 for profile in profiles], axis=0),
-        structures=STRUCTURE_SHARES
-        * (structures * STRUCTURE_WEIGHTS).sum(axis=0)
-        / STRUCTURE_WEIGHTS.sum(axis=0),
-        method=method,
-    )
-    moments = [
-        lab_moments(ColourMap(profile, blended).normalize(crops.native.colours(100_000)[None])[0])
-        for profile, crops in zip(profiles, slides, strict=True)
-    ]
-    return StainProfile(**blended.model_dump(exclude_unset=True) | {"lab": np.mean(moments, axis=0)})
+
+def references(structures: Matrix) -> dict[Method, StainProfile]:
+    """Return each method's reference for a look."""
+    slide = slide_with_look(structures)
+    stated = {"white": [255] * 3, "structures": structures, "tones": assumed_tones(structures).round(4)}
+    fits = {method: stainops.fit(slide, method, mpp=MPP) for method in get_args(Method)}
+    return {
+        method: StainProfile(matrix=fit.matrix, p99=fit.p99, lab=fit.lab, method=method, **stated)
+        for method, fit in fits.items()
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for name in SLIDES:
-        parser.add_argument(name, help="a slide's path or URL")
-    parser.add_argument("--output", type=Path, default=OUTPUT)
-    arguments = parser.parse_args()
-    entries = [Location.parse(getattr(arguments, name)).entry() for name in SLIDES]
-    slides = [assess(open_slide([entry]), Fitting()).crops for entry in entries]
-    lines = (
-        f' "{method}": {json.dumps(blend(slides, method).model_dump(exclude_unset=True))}'
-        for method in get_args(Method)
-    )
-    arguments.output.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    parser.add_argument("--output", type=Path, default=OUTPUT, help="the folder to write to")
+    folder = parser.parse_args().output
+    for name, densities in LOOKS.items():
+        lines = (
+            f' "{method}": {json.dumps(profile.model_dump(exclude_unset=True))}'
+            for method, profile in references(np.array(densities).T).items()
+        )
+        (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

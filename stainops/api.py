@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from stainops.errors import MissingError, SetupError
 from stainops.formats.recognition import DICOM
 from stainops.formats.slide import ArraySlide, Slide
-from stainops.settings import Fitting, Match
+from stainops.settings import BUILT_IN, Fitting, Match
 from stainops.slides.fitting import assess
 from stainops.slides.opening import open_slide, recognise
 from stainops.slides.sampling import join_patches
@@ -115,7 +115,7 @@ def separate(rgb: ArrayLike, profile: StainProfile) -> NDArray[np.float32]:
 def normalize(
     rgb: ArrayLike,
     profile: StainProfile,
-    reference: StainProfile | None = None,
+    reference: StainProfile | str | None = None,
     *,
     match: Match | None = None,
 ) -> RGB:
@@ -124,16 +124,17 @@ def normalize(
     Args:
         rgb: (y, x, 3) uint8 pixels of the slide that `profile` describes.
         profile: The slide's profile, from `fit`.
-        reference: The profile to normalise to. The default is the built-in one of the profile's method.
-        match: "structures", "p99" or "reinhard": see docs/methods.md. The default is "structures", or "p99"
-            if either profile holds only P99.
+        reference: The profile to normalise to, or the name of a built-in one: "classic", which is the
+            default and is also called "built-in", "deep" or "pale".
+        match: "tones", "structures", "p99" or "reinhard": see docs/methods.md. The default is the first of
+            these that both profiles have the fields for.
 
     Returns:
         (y, x, 3) uint8 pixels, in which glass is white.
 
     Raises:
-        SetupError: An argument is invalid, a profile lacks the statistics that `match` needs, or no reference
-            is given and the profile's method has no built-in one.
+        SetupError: An argument is invalid, a profile lacks the statistics that `match` needs, or the
+            reference is built in and has no profile of this profile's method.
 
     Example:
         >>> profile = stainops.fit("demo/demo-archive/centre-a/slide-a01.tiff")
@@ -142,7 +143,8 @@ def normalize(
         [255, 255, 255]
     """
     _require_profile(profile)
-    reference = built_in_reference(profile.method) if reference is None else reference
+    if reference is None or isinstance(reference, str):
+        reference = built_in_reference(profile.method, BUILT_IN if reference is None else reference)
     _require_profile(reference)
     return ColourMap(profile, reference, match).normalize(_as_rgb(rgb))
 

@@ -10,7 +10,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from stainops.models import Options, Texts
 
-BUILT_IN = "built-in"
+REFERENCES = ("classic", "deep", "pale")  # the built-in references, which are in stains/references/
+DEFAULT_REFERENCE = "classic"
+BUILT_IN = "built-in"  # another name for the default reference
 LEDGER_FOLDER = "ledger"  # The listing of SOURCE also recognises a nested dataset by this folder.
 FINEST_MPP, COARSEST_MPP = 0.05, 64.0  # the allowed µm per pixel of any slide, image or tile
 
@@ -18,7 +20,7 @@ FINEST_MPP, COARSEST_MPP = 0.05, 64.0  # the allowed µm per pixel of any slide,
 Method = Literal[
     "sg-l1", "sg-log", "sar", "tv", "scan", "macenko", "vahadane", "nmf", "ica", "acd", "ruifrok"
 ]
-Match = Literal["structures", "p99", "reinhard"]
+Match = Literal["tones", "structures", "p99", "reinhard"]
 Region = Literal["largest", "joint"]
 Output = Literal["concentrations", "normalized", "tiff"]
 _ROLES = ("slide", "patient", "centre", "label", "mpp", "stain", "split", "patch", "other")
@@ -95,8 +97,8 @@ class _FittingAndTarget(Fitting):
 
     reference: str | None = Field(
         None,
-        description='The slide, image or JSON profile to normalise to, "cohort" or "built-in". '
-        "Default: as in DEST, or built-in.",
+        description=f"The look to normalise to: {', '.join(REFERENCES)}, cohort, or a slide, image or JSON "
+        f"profile. Default: as in DEST, or {DEFAULT_REFERENCE}, which is also called {BUILT_IN}.",
     )
     mpp: float | None = Field(
         None,
@@ -109,7 +111,7 @@ class _FittingAndTarget(Fitting):
 class Recipe(_FittingAndTarget):
     """The settings that decide a dataset's pixels. Only `outputs` may change after the first run."""
 
-    match: Match = "structures"
+    match: Match = "tones"
     outputs: Outputs = ("concentrations", "normalized")
 
 
@@ -126,7 +128,7 @@ class Settings(Computing, _FittingAndTarget):
     """All settings of one run."""
 
     match: Match | None = Field(
-        None, description="How colours are matched to the reference. Default: as in DEST, or structures."
+        None, description="How colours are matched to the reference. Default: as in DEST, or tones."
     )
     outputs: Outputs | None = Field(
         None,
@@ -196,8 +198,8 @@ class Settings(Computing, _FittingAndTarget):
     def recipe(self, earlier: Recipe | None = None) -> Recipe:
         """Return the recipe that these settings ask for. What they leave unset comes from `earlier`."""
         given = self.model_dump(include=set(Recipe.model_fields), exclude_unset=True, exclude_none=True)
-        fields = earlier.model_dump() if earlier else {}
+        fields = earlier.model_dump() if earlier else {"reference": DEFAULT_REFERENCE}
         for name in settings_ignored_by(given["method"]) if "method" in given else ():
             fields.pop(name, None)
         recipe = Recipe.checked(**fields | given)
-        return recipe.replace(reference=None) if recipe.reference == BUILT_IN else recipe
+        return recipe.replace(reference=DEFAULT_REFERENCE) if recipe.reference == BUILT_IN else recipe

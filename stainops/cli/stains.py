@@ -27,7 +27,7 @@ def compare(
     slides: Annotated[int, typer.Option(min=1, max=100, help="How many slides to sample.")] = 12,
     sheet: Annotated[str, typer.Option(help="Where to write the contact sheet.")] = "stainops-compare.png",
     reference: Annotated[
-        str | None, typer.Option(help="A slide, an image or a profile JSON. Default: built-in profiles.")
+        str | None, typer.Option(help="A built-in reference, slide, image or profile JSON. Default: classic.")
     ] = None,
     match: Annotated[
         Match | None, typer.Option(help="The match to use with every method. Methods differ most with p99.")

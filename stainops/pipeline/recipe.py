@@ -19,7 +19,15 @@ from stainops.errors import SetupError, StainopsError
 from stainops.models import as_command_line
 from stainops.pipeline.backlog import Backlog, Job
 from stainops.pipeline.discover.sorting import Archive, list_archive
-from stainops.settings import BUILT_IN, LEDGER_FOLDER, Fitting, Recipe, Settings, settings_ignored_by
+from stainops.settings import (
+    BUILT_IN,
+    LEDGER_FOLDER,
+    REFERENCES,
+    Fitting,
+    Recipe,
+    Settings,
+    settings_ignored_by,
+)
 from stainops.slides.fitting import assess
 from stainops.slides.stain_check import stain_doubts
 from stainops.stains.colour_map import ColourMap
@@ -36,7 +44,10 @@ from stainops.store.tables import SlideRow, read_slides
 log = logging.getLogger(__name__)
 
 _COHORT = "cohort"
-_KEYWORDS = {"reference": (None, _COHORT), "prior": ("scan", "ruifrok")}  # Any other value names a file.
+_KEYWORDS = {
+    "reference": (None, _COHORT, *REFERENCES),
+    "prior": ("scan", "ruifrok"),
+}  # Any other value names a file.
 _SUMMARY_FILES = ("slides.parquet", "centres.parquet", "report.html")
 _MAX_CANDIDATES = 200
 
@@ -108,7 +119,6 @@ def options_in_force(manifest: Manifest, backlog: Backlog) -> str:
     """Return the options that shape a dataset's results, as they would be typed."""
     recipe, statements = manifest.settings, backlog.statements
     options = recipe.model_dump(exclude=set(settings_ignored_by(recipe.method))) | {
-        "reference": recipe.reference or BUILT_IN,
         "outputs": ",".join(recipe.outputs) or "none",
         "patches": manifest.patches,
         "group_patches": manifest.group_patches,
@@ -200,15 +210,17 @@ def _check_dest_is_free(dest: Location, source: Location) -> None:
 def _new_manifest(settings: Settings) -> Manifest | None:
     """Return the manifest for a new dataset, or None if its reference is to be chosen from the cohort."""
     recipe, like = _new_recipe(settings), _manifest_of_like(settings)
-    if like and not settings.reference and Fitting.part_of(recipe) == Fitting.part_of(like.settings):
+    if like and _shares_reference(like, recipe, settings):
         match = ColourMap(like.reference, like.reference, recipe.match).match
         return like.replace(format_version=FORMAT_VERSION, settings=recipe.replace(match=match))
     prior = load_prior(recipe)
     if recipe.reference == _COHORT:
         return None
-    if recipe.reference is None:
-        reference, origin = built_in_reference(recipe.method), BUILT_IN
+    if recipe.reference in REFERENCES:
+        reference = built_in_reference(recipe.method, recipe.reference)
+        origin = f"{recipe.reference} ({BUILT_IN})"
     else:
+        assert recipe.reference
         reference, origin = _load("reference", recipe.reference, recipe, prior), _origin(recipe.reference)
     match = ColourMap(reference, reference, settings.match or (like.settings.match if like else None)).match
     return Manifest(
@@ -218,6 +230,12 @@ def _new_manifest(settings: Settings) -> Manifest | None:
         prior=prior,
         small_slides=bool(like and like.small_slides),
     )
+
+
+def _shares_reference(like: Manifest, recipe: Recipe, settings: Settings) -> bool:
+    """Return whether a new dataset can take the stored reference of --like, and need not fit it again."""
+    is_same_fit = Fitting.part_of(recipe) == Fitting.part_of(like.settings)
+    return not settings.reference and is_same_fit and recipe.match in like.reference.matches
 
 
 def _new_recipe(settings: Settings) -> Recipe:
@@ -276,7 +294,8 @@ def _gives_stored_profile(name: str, recipe: Recipe, manifest: Manifest) -> bool
     if origin == manifest.reference_origin or (not origin and url == getattr(manifest.settings, name)):
         return True
     profile = _load(name, url, recipe, manifest.prior)
-    parts = [(getattr(profile, part), getattr(stored, part)) for part in ("matrix", "p99", "structures")]
+    fields = "matrix", "p99", "structures", "tones"
+    parts = [(getattr(profile, field), getattr(stored, field)) for field in fields]
     limit = upgrades.refit_tolerance(stored, url)
     return all(old is None or (new is not None and np.allclose(new, old, atol=limit)) for new, old in parts)
 

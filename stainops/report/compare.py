@@ -23,7 +23,7 @@ from stainops.archive.listing import list_slides
 from stainops.archive.sources import SlideSource
 from stainops.errors import RejectedError, SetupError, StainopsError, UnreadableError
 from stainops.formats.slide import Slide, encode_image
-from stainops.settings import Fitting, Match, Method
+from stainops.settings import BUILT_IN, REFERENCES, Fitting, Match, Method
 from stainops.slides.fitting import ONE_STAIN, assess, fit_crops, full_crops
 from stainops.slides.sampling import Crops
 from stainops.stains.colour_map import ColourMap
@@ -92,10 +92,12 @@ def sampling_order(source: Location, centre_from: str | None, seed: int) -> list
 
 
 def load_references(url: str | None, match: Match | None = None) -> dict[Method, StainProfile]:
-    """Return each method's reference: its own fit of `url`, or else its built-in profile."""
+    """Return each method's reference: the built-in one that `url` names, or else its own fit of `url`."""
+    url = url or BUILT_IN
+    is_built_in = url in (BUILT_IN, *REFERENCES)
     try:
         found = {
-            name: load_profile(url, Fitting(method=name)) if url else built_in_reference(name)
+            name: built_in_reference(name, url) if is_built_in else load_profile(url, Fitting(method=name))
             for name in METHODS
         }
         # A reference that does not suit the match is refused here once, and not for every slide.
@@ -244,7 +246,7 @@ def _variants(
     default = Fitting().method
     reference = references[default]
     chosen = ColourMap(reference, reference, match).match
-    others = [] if reference.lab is None else [other for other in get_args(Match) if other != chosen]
+    others = [] if reference.lab is None else [other for other in reference.matches if other != chosen]
     return {method: (method, chosen) for method in references} | {other: (default, other) for other in others}
 
 

@@ -31,10 +31,11 @@ from stainops.stains.colour_map import ColourMap
 from stainops.stains.density import RGB, Estimate, Matrix, Sample, optical_density
 from stainops.stains.matches.structures import (
     assumed_structures,
-    measure_structures,
+    measure_tissue,
     reliable_sample,
     stained_pixels,
 )
+from stainops.stains.matches.tones import assumed_tones
 from stainops.stains.methods import StainEstimator, estimators
 from stainops.stains.methods.ruifrok import estimate_one_stain
 from stainops.stains.metrics import lab_moments, nmi, residual_share
@@ -144,12 +145,13 @@ def fit_crops(
 ) -> tuple[StainProfile, tuple[str, ...]]:
     """Return the profile of a slide's crops, and the flags that mark a doubtful fit.
 
-    Only clean tissue is used. Stain vectors and structures come from the reduced crops, and the other
-    statistics from the native ones. `one_stain` says that only one stain is visible, and `coarse` that the
-    pixels are too large to show nuclei. Either selects a fallback estimate.
+    Only clean tissue is used. Stain vectors, structures and tones come from the reduced crops, and the
+    other statistics from the native ones. `one_stain` says that only one stain is visible, and `coarse` that
+    the pixels are too large to show nuclei. Either selects a fallback estimate.
     """
     reduced, native = crops.reduced, crops.native
-    structures = measure_structures(reduced) if _has_tissue(reduced) and not (one_stain or coarse) else None
+    measured = measure_tissue(reduced) if _has_tissue(reduced) and not (one_stain or coarse) else None
+    structures, tones = measured or (None, None)
     attempts = _attempts(fitting, _prior_matrix(fitting, prior), one_stain, coarse)
     trusted = reduced if structures is None else reliable_sample(reduced, structures)
     estimate, flags = _first_valid_estimate(attempts, trusted)
@@ -159,11 +161,15 @@ def fit_crops(
     densities = optical_density(pixels, native.white)
     stained = densities[stained_pixels(densities, structures)]
     p99 = np.percentile(np.linalg.inv(matrix) @ stained.T, 99, axis=1)
+    if structures is None:
+        structures = assumed_structures(stained, estimate.matrix)
+        tones = assumed_tones(structures)
     profile = StainProfile(
         matrix=matrix[:, :channels],
         white=np.maximum(native.white, MIN_WHITE),
         p99=np.maximum(p99, [_MIN_P99, _MIN_P99, 0])[:channels],
-        structures=assumed_structures(stained, estimate.matrix) if structures is None else structures,
+        structures=structures,
+        tones=tones,
         lab=lab_moments(pixels),
         padded=crops.padded,
         method=fitting.method,

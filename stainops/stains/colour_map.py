@@ -18,20 +18,26 @@ from stainops.stains.matches import Matcher
 from stainops.stains.matches.p99 import P99, limit_gains
 from stainops.stains.matches.reinhard import Reinhard
 from stainops.stains.matches.structures import Structures
+from stainops.stains.matches.tones import Tones
 from stainops.stains.profile import StainProfile
 
 AnyPlanes = Any  # (..., c, y, x): a NumPy array, or a torch tensor on any device
 Jitter = NDArray[np.float64]
 """A linear map of the two concentrations at the reference's strengths: (2, 2), or (n, 2, 2) for n images."""
 
-MATCHERS: dict[Match, type[Matcher]] = {"structures": Structures, "p99": P99, "reinhard": Reinhard}
+MATCHERS: dict[Match, type[Matcher]] = {
+    "tones": Tones,
+    "structures": Structures,
+    "p99": P99,
+    "reinhard": Reinhard,
+}
 WHITE = np.full(3, 255.0)
 
 
 class ColourMap:
     """The per-pixel map from a slide with `profile` to its concentrations and the colours of `reference`.
 
-    The default `match` is "structures", or "p99" if either profile has no `structures`.
+    The default `match` is the first of "tones", "structures" and "p99" that suits both profiles.
 
     `fill`, `separate` and `normalize` are compiled, and take (y, x, 3) NumPy pixels. The other methods take
     (..., c, y, x) NumPy arrays or torch tensors, and return the same kind on the same device.
@@ -41,13 +47,12 @@ class ColourMap:
         if match is not None and match not in MATCHERS:
             raise SetupError(f"the match must be one of {', '.join(MATCHERS)}, not {match!r}")
         self._profile, self._reference = profile, reference
-        self.match = match or (
-            "p99" if profile.structures is None or reference.structures is None else "structures"
-        )
+        self.match = match or next(name for name in profile.matches if name in reference.matches)
         self._matcher = MATCHERS[self.match].between(profile, reference)
         self._kernel = Kernel.from_profile(profile)
         self._gain = limit_gains(reference.p99[:2] / profile.p99[:2])
         self.channels: int = profile.matrix.shape[1]
+        self.can_paint = can_paint(self.match, has_residual=self.channels == 3)
         self.flags = ("gain bounded",) if self._matcher.is_bounded else ()
 
     def fill(self, rgb: RGB, left: int, concentrations: NDArray[np.float16], normalized: RGB) -> None:
@@ -73,7 +78,7 @@ class ColourMap:
         return _transmit(self._matcher.recolour(self._raw_densities(raw)), WHITE.tolist())
 
     def paint(self, concentrations: AnyPlanes) -> AnyPlanes:
-        """Return normalised RGB planes, computed from stored concentrations.
+        """Return normalised RGB planes, computed from stored concentrations. Check `can_paint` first.
 
         Without a residual channel pigments cannot be recognised, so every pixel is painted as H&E.
         """
@@ -108,6 +113,15 @@ class ColourMap:
             return red, green, blue
         scanned = array_namespace(raw).any(raw > self._kernel.padding, axis=-3)
         return red * scanned, green * scanned, blue * scanned
+
+
+def can_paint(match: Match, has_residual: bool) -> bool:
+    """Return whether a dataset that stores concentrations and no RGB paints its RGB from them.
+
+    Two concentrations cannot hold a pigment, so "tones" reads the source instead. The other matches paint it
+    as H&E, which their datasets must go on doing.
+    """
+    return has_residual or match != "tones"
 
 
 def _jitter_planes(rgb: AnyPlanes, white: Matrix, profile: StainProfile, jitter: Jitter) -> AnyPlanes:

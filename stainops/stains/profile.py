@@ -1,7 +1,7 @@
 """Stain profiles, which describe one slide's colour, and the choice of a reference profile.
 
-The reference is the profile that slides are normalised to. Each method has a built-in one, in
-references.json.
+The reference is the profile that slides are normalised to. The built-in ones are in references/, with a
+file for each look and in it a profile for each method.
 """
 
 from collections.abc import Sequence
@@ -25,6 +25,7 @@ from pydantic import (
 
 from stainops.errors import RejectedError, SetupError
 from stainops.models import describe_invalid
+from stainops.settings import BUILT_IN, DEFAULT_REFERENCE, REFERENCES, Match
 from stainops.stains.density import Matrix
 from stainops.stains.vectors import STAIN_NAMES, angle, unit, validate_stains, with_residual
 
@@ -59,7 +60,10 @@ class StainProfile(BaseModel):
             and, if n is 3, their cross product, the residual.
         white: The (3,) colour of the glass, each from 32 to 255.
         p99: The (n,) 99th percentile of each concentration over the tissue.
-        structures: The (3, 2) typical optical densities of nuclei and of stroma, for the "structures" match.
+        structures: The (3, 2) typical optical densities of nuclei and of stroma, for the "structures" and
+            "tones" matches.
+        tones: The (3, 6) typical optical densities of the palest, middle and darkest third of the tissue
+            between nuclei, and then of the nuclei, for the "tones" match.
         lab: The (2, 3) mean and standard deviation of the tissue's CIELAB colour, for the "reinhard" match.
         padded: Whether the scanner filled unscanned areas with black, which then counts as glass.
         method: The name of the method that fitted the profile, or "given".
@@ -84,6 +88,7 @@ class StainProfile(BaseModel):
     white: Array
     p99: Array
     structures: Array | None = None
+    tones: Array | None = None
     lab: Array | None = None
     padded: bool = False
     method: str = "given"
@@ -118,21 +123,33 @@ class StainProfile(BaseModel):
         """The lower bound of a stain's concentration: 0 for the "scan" method, and otherwise -1e30."""
         return np.float32(0 if self.method == "scan" else -1e30)
 
-    def required(self, field: Literal["structures", "lab"]) -> Matrix:
+    @property
+    def matches(self) -> tuple[Match, ...]:
+        """The matches that this profile has the fields for, with the best first."""
+        fields: dict[Match, list[Matrix | None]] = {
+            "tones": [self.structures, self.tones],
+            "structures": [self.structures],
+            "p99": [],
+            "reinhard": [self.lab],
+        }
+        return tuple(match for match, needed in fields.items() if all(field is not None for field in needed))
+
+    def required(self, field: Literal["structures", "tones", "lab"]) -> Matrix:
         """Return an optional statistic that a match needs, or raise if this profile lacks it.
 
         Args:
             field: The name of the statistic.
 
         Returns:
-            The float64 array: (3, 2) for "structures", and (2, 3) for "lab".
+            The float64 array: (3, 2) for "structures", (3, 6) for "tones", and (2, 3) for "lab".
 
         Raises:
             SetupError: The field is None, as in a profile that holds only P99.
         """
         if (value := getattr(self, field)) is None:
             raise SetupError(
-                f"a profile without `{field}` can be matched only by p99; use that match, or fit it again"
+                f"a profile without `{field}` can be matched only by {' or '.join(self.matches)}; "
+                "use such a match, or fit it again"
             )
         return value
 
@@ -171,6 +188,13 @@ class StainProfile(BaseModel):
             raise ValueError("must be optical densities, with rows R, G, B and columns nuclei, stroma")
         return densities
 
+    @field_validator("tones")
+    @classmethod
+    def _check_tones(cls, densities: Matrix | None) -> Matrix | None:
+        if densities is not None and not (densities.shape == (3, 6) and densities.min() >= 0):
+            raise ValueError("must be optical densities, with rows R, G, B and six columns")
+        return densities
+
     @field_validator("lab")
     @classmethod
     def _check_lab(cls, lab: Matrix | None) -> Matrix | None:
@@ -192,9 +216,14 @@ class StainProfile(BaseModel):
 
 
 @cache
-def built_in_reference(method: str) -> StainProfile:
-    """Return the built-in reference profile of a method. scripts/build_references.py generates them."""
-    content = files(__package__).joinpath("references.json").read_bytes()
+def built_in_reference(method: str, name: str = BUILT_IN) -> StainProfile:
+    """Return a method's profile of the built-in reference `name`, where "built-in" means the default."""
+    if (name := DEFAULT_REFERENCE if name == BUILT_IN else name) not in REFERENCES:
+        raise SetupError(
+            f"there is no built-in reference {name!r}; give one of {', '.join(REFERENCES)}, "
+            "or a profile from stainops.load_profile"
+        )
+    content = files(__package__).joinpath(f"references/{name}.json").read_bytes()
     profiles = TypeAdapter(dict[str, StainProfile]).validate_json(content)
     if method not in profiles:
         raise SetupError(f"method {method!r} has no built-in reference; pass a reference of your own")

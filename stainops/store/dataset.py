@@ -43,7 +43,7 @@ class Manifest(Frozen):
     settings: Recipe
     reference: StainProfile
     reference_origin: str
-    """Where the reference came from: "built-in", a slide's ID, or a URL and its version."""
+    """Where the reference came from: "NAME (built-in)", a slide's ID, or a URL and its version."""
     prior: StainProfile | None = None
     """The profile that the Bayesian methods start from, if one was loaded from a file."""
     small_slides: bool = False

@@ -54,7 +54,13 @@ def image_conventions(format_version: int) -> ImageConventions:
 
 
 def manifest(fields: Fields) -> Fields:
-    """Upgrade dataset.json. Format 1 always matched P99, and stored settings that its method ignored."""
+    """Upgrade dataset.json. Format 1 always matched P99, and stored settings that its method ignored.
+
+    Formats 1 and 2 had one built-in reference, without a name. It had the look of `pale`.
+    """
+    if fields["reference_origin"] == "built-in":
+        settings = fields["settings"] | {"reference": "pale"}
+        fields = fields | {"settings": settings, "reference_origin": "pale (built-in)"}
     if fields["format_version"] > 1:
         return fields
     ignored = settings_ignored_by(fields["settings"]["method"])

@@ -27,7 +27,7 @@ from stainops.models import as_command_line
 from stainops.notices import Counting, collect_notices, notify
 from stainops.storage import Location, local_staging_path
 from stainops.store.dataset import Dataset
-from stainops.store.images.reading import TIFF_ADVICE, SlidePixels, needs_source
+from stainops.store.images.reading import TIFF_ADVICE, SlidePixels
 from stainops.store.index import Index
 from stainops.store.lease import Lease
 from stainops.store.ledger import Ledger
@@ -316,7 +316,7 @@ def _cut_in_threads(
         if slide.has_only_tiff:
             slide.read("tiff", 0, Box(0, 0, 1, 1))  # This raises if the TIFF is lost too.
             without_source.append(cells["slide_id"])
-        elif needs_source("normalized", slide.record.outputs):
+        elif slide.needs_source("normalized"):
             slide.record.unchanged_source()  # This raises if the tiles could not be read later.
         return slide.record, *cutter.cut(slide, target)
 

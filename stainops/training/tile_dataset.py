@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.errors import SetupError, outdated_index_error
+from stainops.stains.colour_map import can_paint
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels, needs_source, require_tiff
 from stainops.store.layout import Planes
@@ -170,7 +171,8 @@ class TileDataset:
     @cached_property
     def _open(self) -> Callable[[int], tuple[SlidePixels, int]]:
         """The function that opens a slide by its number, with a cache that is never pickled."""
-        from_sources = needs_source(self._image, self._dataset.manifest.settings.outputs)
+        recipe = self._dataset.manifest.settings
+        from_sources = needs_source(self._image, recipe.outputs, can_paint(recipe.match, recipe.residual))
         limit = _MAX_OPEN_SOURCES if from_sources or self._image == "tiff" else _MAX_OPEN_STORED
         # A slide may have been excluded since the TileDataset was made, which is long ago if it was pickled.
         excluded = excluded_source_keys(self._dataset.root)

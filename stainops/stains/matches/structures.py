@@ -1,7 +1,8 @@
-"""The default match: nuclei get the colour of the reference's nuclei, and stroma that of its stroma.
+"""The `structures` match: nuclei get the colour of the reference's nuclei, and stroma that of its stroma.
 
-A slide's "structures" are the typical optical densities of its nuclei and of its stroma. `measure_structures`
+A slide's "structures" are the typical optical densities of its nuclei and of its stroma. `measure_tissue`
 finds them while the slide is fitted, and `Structures` maps pixels by them. Colours that are not H&E are kept.
+Datasets keep their match, so the pixels that this one gives must never change. `tones` builds on it.
 
 In the plane of the two stains, a pixel has a strength, along the direction midway between nuclei and stroma,
 and a hue, across that direction. Hue is shifted but hardly stretched, so that colour noise is not amplified.
@@ -64,7 +65,9 @@ class Structures(NamedTuple):
 
     @classmethod
     def between(cls, profile: StainProfile, reference: StainProfile) -> Self:
-        slide, target = _Frame.from_profile(profile), _Frame.from_profile(reference)
+        slide, target = (
+            Frame.in_plane(each.matrix[:, :2], each.required("structures")) for each in (profile, reference)
+        )
         nuclear, stromal = target.strengths / slide.strengths
         gains = np.array([nuclear, nuclear * (stromal / nuclear) ** STROMAL_WEIGHT])
         stretch = min(target.hue / slide.hue, MAX_HUE_GAIN)
@@ -97,8 +100,8 @@ class Structures(NamedTuple):
         return stained[0] * gain, stained[1] * gain, stained[2] * gain
 
 
-def measure_structures(sample: Sample) -> Matrix | None:
-    """Return the (3, 2) typical optical densities of a sample's nuclei and stroma.
+def measure_tissue(sample: Sample) -> tuple[Matrix, Matrix] | None:
+    """Return the (3, 2) typical optical densities of a sample's nuclei and stroma, and its (3, 6) tones.
 
     Return None if the two have the same hue, as when no nuclei are visible. Pigments are excluded in two
     passes: first by fixed limits, and then by the colours that the first pass found.
@@ -111,17 +114,19 @@ def measure_structures(sample: Sample) -> Matrix | None:
     blurred = np.maximum(np.log10(sample.white.astype(np.float32) / np.maximum(colours, 1)), 1e-3)
     densities = blurred.reshape(-1, 3)[indices]
 
-    def measure_within(gamut: Gamut) -> Matrix:
+    def measure_within(gamut: Gamut) -> tuple[Matrix, Mask, Mask]:
         # The fringe of a pigment is as dark as nuclei, but is still inside the gamut.
         foreign = foreignness(gamut, tuple(np.moveaxis(blurred, -1, 0)))
         stained = _mask_or_all(ndimage.maximum_filter(foreign, FRINGE, axes=(1, 2)).ravel()[indices] < 0.5)
         threshold = _nuclear_threshold(red[stained])
-        nuclear = stained & (red >= threshold)
+        nuclear, other = stained & (red >= threshold), stained & (red <= threshold)
         nuclei = _bluer_hue(densities[nuclear]) * max(np.median(totals[nuclear]), 0.01)
-        return np.column_stack([nuclei, _stroma_density(densities[stained & (red <= threshold)], nuclei)])
+        return np.column_stack([nuclei, _stroma_density(densities[other], nuclei)]), other, nuclear
 
-    structures = measure_within(Gamut.around(measure_within(Gamut.around(None))))
-    return structures if angle(*structures.T) >= MIN_DEGREES else None
+    structures, *classes = measure_within(Gamut.around(measure_within(Gamut.around(None))[0]))
+    if angle(*structures.T) < MIN_DEGREES:
+        return None
+    return structures, np.hstack([_thirds(densities[pixels], totals[pixels]) for pixels in classes])
 
 
 def assumed_structures(densities: Floats, matrix: Matrix) -> Matrix:
@@ -152,7 +157,7 @@ def reliable_sample(sample: Sample, structures: Matrix) -> Sample:
     return replace(sample, tissue=tissue)
 
 
-class _Frame(NamedTuple):
+class Frame(NamedTuple):
     """The axes of strength (`along`) and of hue (`across`) in a profile's stain plane.
 
     The profile's nuclei have the hue `hue`, and its stroma has -`hue`.
@@ -164,9 +169,9 @@ class _Frame(NamedTuple):
     strengths: Floats  # of nuclei and stroma
 
     @classmethod
-    def from_profile(cls, profile: StainProfile) -> Self:
-        stains = profile.matrix[:, :2]
-        structures = stains @ np.linalg.pinv(stains) @ profile.required("structures")
+    def in_plane(cls, stains: Matrix, structures: Matrix) -> Self:
+        """Return the frame of (3, 2) `structures`, in the plane of the (3, 2) `stains`."""
+        structures = stains @ np.linalg.pinv(stains) @ structures
         along = unit(unit(structures).sum(axis=1))
         across = unit(np.cross(along, np.cross(stains[:, 0], stains[:, 1])))
         strengths = along @ structures
@@ -174,20 +179,26 @@ class _Frame(NamedTuple):
 
 
 @formula
-def _match_hue(match: Structures, density: Pixel) -> tuple[Pixel, Value, Value]:
-    """Return a pixel in the reference's hue, the gain to apply to it, and how nuclear it is from 0 to 1."""
+def hue_of(density: Pixel, along: Triple, across: Triple) -> Value:
+    """Return a pixel's hue in a `Frame` with these axes."""
     red, green, blue = density
     reliable = clip(red, ZERO, MAX_DENSITY), clip(green, ZERO, MAX_DENSITY), clip(blue, ZERO, MAX_DENSITY)
-    hue = dot(reliable, match.across) / (abs(dot(reliable, match.along)) + FAINT_STRENGTH)
+    return dot(reliable, across) / (abs(dot(reliable, along)) + FAINT_STRENGTH)
+
+
+@formula
+def _match_hue(match: Structures, density: Pixel) -> tuple[Pixel, Value, Value]:
+    """Return a pixel in the reference's hue, the gain to apply to it, and how nuclear it is from 0 to 1."""
+    hue = hue_of(density, match.along, match.across)
     nuclear = clip(hue * match.nuclear_by_hue + np.float32(0.5), ZERO, ONE)
     gain = match.gains[1] + (match.gains[0] - match.gains[1]) * nuclear
     strength = dot(density, match.along)
-    place = _soft_clip(hue * match.place_by_hue[0] + match.place_by_hue[1])
+    place = soft_clip(hue * match.place_by_hue[0] + match.place_by_hue[1])
     return mix(match.middle, strength, match.reach, strength * place), gain, nuclear
 
 
 @formula
-def _soft_clip(value: Value) -> Value:
+def soft_clip(value: Value) -> Value:
     """Limit a value smoothly to [-1, 1]. It is unchanged within ±0.7, and follows a parabola beyond."""
     value = clip(value, np.float32(-1.3), np.float32(1.3))
     over = value - clip(value, np.float32(-0.7), np.float32(0.7))
@@ -233,6 +244,13 @@ def _stroma_density(densities: Floats, nuclei: Floats) -> Floats:
     pinkness = (green - PAST_NUCLEI * red * nuclei[1] / nuclei[0])[bloodless]
     stroma = densities[bloodless][pinkness >= np.quantile(pinkness, 1 - PINKEST_SHARE)]
     return _median_hue(stroma) * np.median(stroma.sum(axis=1))
+
+
+def _thirds(densities: Floats, totals: Floats) -> Matrix:
+    """Return the typical densities of the palest, middle and darkest third of some pixels, as (3, 3)."""
+    order = np.argsort(totals).repeat(3 if len(totals) < 3 else 1)
+    thirds = np.array_split(order, 3)
+    return np.column_stack([_median_hue(densities[i]) * max(np.median(totals[i]), 0.01) for i in thirds])
 
 
 def _median_hue(densities: Floats) -> Floats:

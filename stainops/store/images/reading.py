@@ -45,9 +45,9 @@ TIFF_ADVICE = 'output="tiff" in a TileDataset, `--pixels tiff` in `stainops embe
 """The ways to read a slide's TIFF, for a message to a user who lacks its source."""
 
 
-def needs_source(image: ReadableImage, outputs: Collection[str]) -> bool:
+def needs_source(image: ReadableImage, outputs: Collection[str], can_paint: bool) -> bool:
     """Return whether reading `image` needs the slide's source, given the `outputs` that are stored."""
-    return image == "raw" or not (image in ("tiff", *outputs) or "concentrations" in outputs)
+    return image == "raw" or not (image in ("tiff", *outputs) or (can_paint and "concentrations" in outputs))
 
 
 def require_tiff(outputs: Collection[str], owner: object) -> None:
@@ -72,6 +72,10 @@ class SourcePixels:
         if image == "tiff":
             return self._compute_tiff(level, box)
         return self._compute(image, level, box, self._compute_level_0)
+
+    def needs_source(self, image: ReadableImage) -> bool:
+        """Return whether a dataset with this slide's outputs computes `image` from the source."""
+        return needs_source(image, self.record.outputs, self.colour_map.can_paint)
 
     @cached_property
     def has_only_tiff(self) -> bool:
@@ -130,8 +134,7 @@ class SourcePixels:
         return planes
 
     def _compute_level_0(self, pixels: PixelFormat, box: Box) -> Planes:
-        outputs = self.record.outputs
-        if pixels.name == "normalized" and "concentrations" in outputs and "normalized" not in outputs:
+        if pixels.name not in self.record.outputs and not self.needs_source(pixels.name):
             return self.colour_map.paint(self.read("concentrations", 0, box))
         return self._transform_source(pixels, box)
 
@@ -177,7 +180,7 @@ class SlidePixels(SourcePixels):
 
     @cached_property
     def has_only_tiff(self) -> bool:
-        if "tiff" not in self.record.outputs or not needs_source("normalized", self.record.outputs):
+        if "tiff" not in self.record.outputs or not self.needs_source("normalized"):
             return False
         try:
             self.record.unchanged_source()
@@ -186,7 +189,7 @@ class SlidePixels(SourcePixels):
         return False
 
     def url(self, image: ReadableImage) -> str:
-        if needs_source(image, self.record.outputs):
+        if self.needs_source(image):
             return super().url(image)
         return self._record_file.parent.url
 

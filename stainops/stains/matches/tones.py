@@ -1,0 +1,162 @@
+"""The default match: that of `structures`, refined by a tone curve and by a hue that depends on strength.
+
+A slide's "tones" are the typical optical densities of its pale, middling and dark nuclei, and likewise of its
+other tissue. Each class has its own three, so that they hardly depend on how many nuclei there are.
+
+Two curves are fitted, which bring the slide's tones toward the reference's: one of gain, and one of the shift
+in hue. Each is a quadratic Bézier curve in a pixel's "depth", which rises from 0 on glass to 1 at black.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from stainops.stains.density import Floats, Matrix
+from stainops.stains.formulas import (
+    HUGE,
+    ONE,
+    ZERO,
+    Pixel,
+    Triple,
+    Value,
+    clip,
+    dot,
+    ease,
+    formula,
+    mix,
+    triple,
+)
+from stainops.stains.gamut import Gamut, excess
+from stainops.stains.matches.p99 import limit_gains
+from stainops.stains.matches.structures import BEYOND_NUCLEI, BEYOND_STROMA, Frame, hue_of, soft_clip
+from stainops.stains.profile import StainProfile
+
+# The weights of the colours that the curves are fitted to: the two structures, and then the six tones.
+# The middling tones count for little, because they follow the kind of tissue more than its staining.
+GAIN_WEIGHTS = np.array([1, 0.8, 2.4, 0.4, 0.4, 0.3, 0.3, 1.2])
+HUE_WEIGHTS = np.array([1, 0.9, 0.15, 0.15, 0.15, 0.6, 0.6, 0.6])
+STIFFNESS = 0.15  # the weight of a difference between neighbouring control points
+HALF_DEPTH = 0.7  # A pixel with this share of the strength of nuclei has a depth of 1/2.
+TONE_SHARES = np.array([0.45, 0.3, 0.3])  # how much of its fitted value each control point of the gain takes
+MAX_TONE_GAIN = 1.5  # Within this limit and its inverse, a stronger pixel always comes out stronger.
+STROMAL_WEIGHT = 0.63  # Stroma differs between tissues, so the rest of its gain is taken from the nuclei's.
+
+# Beyond this density a channel has about 10 levels left. One level of noise would then make a black speck,
+# so only a share of any further density counts.
+DARK, DARK_SHARE = np.array([1.35, 0.2], np.float32)
+# A pixel regains its original strength at these rates as it leaves the colours of H&E. The rate is low beside
+# stroma, where a clot lies across the gamut's edge, and a steep change would mottle it.
+STROMAL_RATE, NUCLEAR_RATE = np.array([0.3, 0.7], np.float32)
+
+# The tones of usual tissue, as amounts of its nuclei (first row) and of its stroma.
+USUAL_TONES = np.array([[0.11, 0.2, 0.36, 0.75, 0.9, 1.25], [0.28, 0.48, 0.56, 0.17, 0.18, 0.05]])
+
+
+class Tones(NamedTuple):
+    """A `Matcher` that gives a slide's nuclei and other tissue the reference's colours, from pale to dark."""
+
+    along: Triple  # the slide's axis of strength
+    across: Triple  # the slide's axis of hue
+    nuclear_by_hue: np.float32  # a slope that takes stroma to -1/2 and nuclei to 1/2
+    gains: tuple[np.float32, np.float32]  # of nuclei and stroma
+    half_depth: np.float32  # the strength, after those gains, at which depth is 1/2
+    gain_by_depth: Triple  # the coefficients of a quadratic, from the constant up
+    place_by_depth: Triple  # the same, for the offset of a hue's place from -1 to 1
+    place_by_hue: np.float32  # the slope from hue to that place
+    middle: Triple  # the output's colour at place 0
+    reach: Triple  # the change in the output's colour from place 0 to place 1
+    gamut: Gamut
+    is_bounded: bool
+
+    @classmethod
+    def between(cls, profile: StainProfile, reference: StainProfile) -> Self:
+        colours, wanted = (
+            np.hstack([each.required("structures"), each.required("tones")]) for each in (profile, reference)
+        )
+        slide, target = (Frame.in_plane(each[:, :2], each[:, :2]) for each in (colours, wanted))
+        strengths, hues = _coordinates(slide, colours)
+        wanted_strengths, wanted_hues = _coordinates(target, wanted)
+
+        nuclear, stromal = target.strengths / slide.strengths
+        asked = np.array([nuclear, nuclear * (stromal / nuclear) ** STROMAL_WEIGHT])
+        gains = limit_gains(asked)
+        strengths = strengths * np.interp(hues, [-slide.hue, slide.hue], gains[::-1])
+        half_depth = HALF_DEPTH * target.strengths[0]
+        depths = strengths / (strengths + half_depth)
+        tone = np.exp(TONE_SHARES * _fit_curve(depths, np.log(wanted_strengths / strengths), GAIN_WEIGHTS))
+
+        # Hue is never stretched, which would amplify colour noise. The shift sets nuclei apart instead.
+        stretch = min(target.hue / slide.hue, 1)
+        shifts = _fit_curve(depths, wanted_hues - stretch * hues, HUE_WEIGHTS)
+        middle = target.hue * (BEYOND_NUCLEI - BEYOND_STROMA)
+        reach = target.hue * (1 + BEYOND_NUCLEI + BEYOND_STROMA)
+        return cls(
+            triple(slide.along),
+            triple(slide.across),
+            np.float32(0.5 / slide.hue),
+            (np.float32(gains[0]), np.float32(gains[1])),
+            np.float32(half_depth),
+            _coefficients(tone.clip(1 / MAX_TONE_GAIN, MAX_TONE_GAIN)),
+            _coefficients((shifts - middle) / reach),
+            np.float32(stretch / reach),
+            triple(target.along + middle * target.across),
+            triple(reach * target.across),
+            Gamut.around(profile.structures),
+            bool((gains != asked).any()),
+        )
+
+    def recolour(self, density: Pixel) -> Pixel:
+        hue = hue_of(density, self.along, self.across)
+        nuclear = clip(hue * self.nuclear_by_hue + np.float32(0.5), ZERO, ONE)
+        gain = self.gains[1] + (self.gains[0] - self.gains[1]) * nuclear
+        strength = clip(
+            dot((_damp(density[0]), _damp(density[1]), _damp(density[2])), self.along), ZERO, HUGE
+        )
+        depth = strength * gain / (strength * gain + self.half_depth)
+        gain = gain * _quadratic(self.gain_by_depth, depth)
+        place = soft_clip(hue * self.place_by_hue + _quadratic(self.place_by_depth, depth))
+
+        beyond_he, beyond_slide = excess(self.gamut, density)
+        foreign = ease(beyond_he + beyond_slide)
+        gain = gain + (ONE - gain) * ease(
+            beyond_he * (STROMAL_RATE + (NUCLEAR_RATE - STROMAL_RATE) * nuclear)
+        )
+        stained = mix(self.middle, ONE, self.reach, place)
+        return mix(stained, strength * gain * (ONE - foreign), density, gain * foreign)
+
+    def repaint(self, density: Pixel) -> Pixel:
+        return self.recolour(density)
+
+
+def assumed_tones(structures: Matrix) -> Matrix:
+    """Return the (3, 6) tones that usual tissue would have, given the (3, 2) densities of its structures."""
+    return structures @ USUAL_TONES
+
+
+def _coordinates(frame: Frame, colours: Matrix) -> tuple[Floats, Floats]:
+    """Return the strengths and the hues of (3, n) densities."""
+    hues = hue_of(tuple(colours), triple(frame.along), triple(frame.across))
+    return np.maximum(frame.along @ colours, 1e-3), hues
+
+
+def _fit_curve(depths: Floats, values: Floats, weights: Floats) -> Floats:
+    """Return the three control points of a stiff Bézier curve through `values`, by weighted least squares."""
+    basis = np.column_stack([(1 - depths) ** 2, 2 * depths * (1 - depths), depths**2])
+    rows = np.vstack([basis * weights[:, None], STIFFNESS * np.diff(np.eye(3), axis=0)])
+    return np.linalg.lstsq(rows, np.append(values * weights, [0, 0]))[0]
+
+
+def _coefficients(points: Floats) -> Triple:
+    """Convert the control points of a quadratic Bézier curve to the coefficients of its polynomial."""
+    first, second, third = points
+    return triple([first, 2 * (second - first), first - 2 * second + third])
+
+
+@formula
+def _quadratic(coefficients: Triple, value: Value) -> Value:
+    return (value * coefficients[2] + coefficients[1]) * value + coefficients[0]
+
+
+@formula
+def _damp(density: Value) -> Value:
+    return density - clip(density - DARK, ZERO, HUGE) * (ONE - DARK_SHARE)
