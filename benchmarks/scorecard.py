@@ -114,7 +114,7 @@ def score(fit: Fitter, data: Path) -> Score:
 
 
 def specks(before: RGB, after: RGB, nuclei: Mask) -> float:
-    """How many in 10,000 pixels of nuclei are much darker than those around them, and were not in the scan."""
+    """How many in 10,000 pixels of nuclei are much darker than their neighbours, and were not in the scan."""
     scan, output = before.mean(axis=2), after.mean(axis=2)
     # A median is slow, so it is taken only where the brightest neighbour allows a speck.
     possible = nuclei & (ndimage.maximum_filter(output, SPECK_WINDOW) - output > SPECK_DEPTH)

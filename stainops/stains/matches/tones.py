@@ -33,13 +33,20 @@ from stainops.stains.profile import StainProfile
 
 # The weights of the colours that the curves are fitted to: the two structures, and then the six tones.
 # The middling tones count for little, because they follow the kind of tissue more than its staining.
-GAIN_WEIGHTS = np.array([1, 0.8, 2.4, 0.4, 0.4, 0.3, 0.3, 1.2])
-HUE_WEIGHTS = np.array([1, 0.9, 0.15, 0.15, 0.15, 0.6, 0.6, 0.6])
-STIFFNESS = 0.15  # the weight of a difference between neighbouring control points
+GAIN_WEIGHTS = np.array([1, 1, 4, 0.3, 0.3, 0.1, 0.1, 3])
+HUE_WEIGHTS = np.array([1, 0.6, 0.1, 0.1, 0.1, 0.25, 0.25, 0.25])
+GAIN_STIFFNESS, HUE_STIFFNESS = 0.17, 0.08  # the weight of a difference between neighbouring control points
 HALF_DEPTH = 0.7  # A pixel with this share of the strength of nuclei has a depth of 1/2.
-TONE_SHARES = np.array([0.45, 0.3, 0.3])  # how much of its fitted value each control point of the gain takes
+# The gain's control points take these shares of their fitted values, since tone is partly biology.
+TONE_SHARES = np.array([0.33, 0.45, 0.27])
 MAX_TONE_GAIN = 1.5  # Within this limit and its inverse, a stronger pixel always comes out stronger.
-STROMAL_WEIGHT = 0.63  # Stroma differs between tissues, so the rest of its gain is taken from the nuclei's.
+STROMAL_WEIGHT = 0.55  # Stroma differs between tissues, so the rest of its gain is taken from the nuclei's.
+
+# Dense eosin is as deep as nuclei, and their shift would turn it lilac. So stroma aims to be no bluer than the
+# reference's, or than its own hue in the scan less a margin, and gives back a share of any shift beyond that.
+EOSIN_MARGIN = 0.22  # a fraction of the distance in hue between the reference's nuclei and stroma
+EOSIN_SHARE = np.float32(0.65)
+MAX_EOSIN_SHIFT = 2  # the most that is given back, in such distances of the slide's
 
 # Beyond this density a channel has about 10 levels left. One level of noise would then make a black speck,
 # so only a share of any further density counts.
@@ -63,6 +70,8 @@ class Tones(NamedTuple):
     gain_by_depth: Triple  # the coefficients of a quadratic, from the constant up
     place_by_depth: Triple  # the same, for the offset of a hue's place from -1 to 1
     place_by_hue: np.float32  # the slope from hue to that place
+    stromal_place: np.float32  # the bluest offset that stroma aims for
+    max_return: np.float32  # the most, as a negative number, by which it returns toward that
     middle: Triple  # the output's colour at place 0
     reach: Triple  # the change in the output's colour from place 0 to place 1
     gamut: Gamut
@@ -83,11 +92,16 @@ class Tones(NamedTuple):
         strengths = strengths * np.interp(hues, [-slide.hue, slide.hue], gains[::-1])
         half_depth = HALF_DEPTH * target.strengths[0]
         depths = strengths / (strengths + half_depth)
-        tone = np.exp(TONE_SHARES * _fit_curve(depths, np.log(wanted_strengths / strengths), GAIN_WEIGHTS))
+        tone = np.exp(
+            TONE_SHARES
+            * _fit_curve(depths, np.log(wanted_strengths / strengths), GAIN_WEIGHTS, GAIN_STIFFNESS)
+        )
 
         # Hue is never stretched, which would amplify colour noise. The shift sets nuclei apart instead.
         stretch = min(target.hue / slide.hue, 1)
-        shifts = _fit_curve(depths, wanted_hues - stretch * hues, HUE_WEIGHTS)
+        shifts = _fit_curve(depths, wanted_hues - stretch * hues, HUE_WEIGHTS, HUE_STIFFNESS)
+        scanned = _coordinates(target, colours)[1][1]
+        stromal_shift = max(-target.hue, scanned - 2 * EOSIN_MARGIN * target.hue) + stretch * slide.hue
         middle = target.hue * (BEYOND_NUCLEI - BEYOND_STROMA)
         reach = target.hue * (1 + BEYOND_NUCLEI + BEYOND_STROMA)
         return cls(
@@ -99,6 +113,8 @@ class Tones(NamedTuple):
             _coefficients(tone.clip(1 / MAX_TONE_GAIN, MAX_TONE_GAIN)),
             _coefficients((shifts - middle) / reach),
             np.float32(stretch / reach),
+            np.float32((stromal_shift - middle) / reach),
+            np.float32(-2 * MAX_EOSIN_SHIFT * slide.hue / reach),
             triple(target.along + middle * target.across),
             triple(reach * target.across),
             Gamut.around(profile.structures),
@@ -114,7 +130,11 @@ class Tones(NamedTuple):
         )
         depth = strength * gain / (strength * gain + self.half_depth)
         gain = gain * _quadratic(self.gain_by_depth, depth)
-        place = soft_clip(hue * self.place_by_hue + _quadratic(self.place_by_depth, depth))
+        offset = _quadratic(self.place_by_depth, depth)
+        offset = (
+            offset + clip(self.stromal_place - offset, self.max_return, ZERO) * (ONE - nuclear) * EOSIN_SHARE
+        )
+        place = soft_clip(hue * self.place_by_hue + offset)
 
         beyond_he, beyond_slide = excess(self.gamut, density)
         foreign = ease(beyond_he + beyond_slide)
@@ -139,10 +159,10 @@ def _coordinates(frame: Frame, colours: Matrix) -> tuple[Floats, Floats]:
     return np.maximum(frame.along @ colours, 1e-3), hues
 
 
-def _fit_curve(depths: Floats, values: Floats, weights: Floats) -> Floats:
+def _fit_curve(depths: Floats, values: Floats, weights: Floats, stiffness: float) -> Floats:
     """Return the three control points of a stiff Bézier curve through `values`, by weighted least squares."""
     basis = np.column_stack([(1 - depths) ** 2, 2 * depths * (1 - depths), depths**2])
-    rows = np.vstack([basis * weights[:, None], STIFFNESS * np.diff(np.eye(3), axis=0)])
+    rows = np.vstack([basis * weights[:, None], stiffness * np.diff(np.eye(3), axis=0)])
     return np.linalg.lstsq(rows, np.append(values * weights, [0, 0]))[0]
 
 
