@@ -68,12 +68,10 @@ class Structures(NamedTuple):
         slide, target = (
             Frame.in_plane(each.matrix[:, :2], each.required("structures")) for each in (profile, reference)
         )
-        nuclear, stromal = target.strengths / slide.strengths
-        gains = np.array([nuclear, nuclear * (stromal / nuclear) ** STROMAL_WEIGHT])
+        gains = slide.gains_to(target)
         stretch = min(target.hue / slide.hue, MAX_HUE_GAIN)
         shift = (2 * NUCLEAR_WEIGHT - 1) * (target.hue - stretch * slide.hue)
-        middle = target.hue * (BEYOND_NUCLEI - BEYOND_STROMA)
-        reach = target.hue * (1 + BEYOND_NUCLEI + BEYOND_STROMA)
+        middle, reach = target.hue_range
         return cls(
             triple(slide.along),
             triple(slide.across),
@@ -176,6 +174,16 @@ class Frame(NamedTuple):
         across = unit(np.cross(along, np.cross(stains[:, 0], stains[:, 1])))
         strengths = along @ structures
         return cls(along, across, max(across @ structures[:, 0] / strengths[0], 0.02), strengths)
+
+    @property
+    def hue_range(self) -> tuple[float, float]:
+        """The middle and the half-width of the hues that an output in this frame can have."""
+        return self.hue * (BEYOND_NUCLEI - BEYOND_STROMA), self.hue * (1 + BEYOND_NUCLEI + BEYOND_STROMA)
+
+    def gains_to(self, target: Self) -> Floats:
+        """Return the gains of nuclei and of stroma that lead to the strengths of `target`, unlimited."""
+        nuclear, stromal = target.strengths / self.strengths
+        return np.array([nuclear, nuclear * (stromal / nuclear) ** STROMAL_WEIGHT])
 
 
 @formula

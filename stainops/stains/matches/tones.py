@@ -28,22 +28,21 @@ from stainops.stains.formulas import (
 )
 from stainops.stains.gamut import Gamut, excess
 from stainops.stains.matches.p99 import limit_gains
-from stainops.stains.matches.structures import BEYOND_NUCLEI, BEYOND_STROMA, Frame, hue_of, soft_clip
+from stainops.stains.matches.structures import Frame, hue_of, soft_clip
 from stainops.stains.profile import StainProfile
 
 # The weights of the colours that the curves are fitted to: the two structures, and then the six tones.
 # The middling tones count for little, because they follow the kind of tissue more than its staining.
-GAIN_WEIGHTS = np.array([1, 1, 4, 0.3, 0.3, 0.1, 0.1, 3])
+GAIN_WEIGHTS = np.array([1, 1.5, 4, 0.3, 0.3, 0.1, 0.1, 3])
 HUE_WEIGHTS = np.array([1, 0.6, 0.1, 0.1, 0.1, 0.25, 0.25, 0.25])
 GAIN_STIFFNESS, HUE_STIFFNESS = 0.17, 0.08  # the weight of a difference between neighbouring control points
 HALF_DEPTH = 0.7  # A pixel with this share of the strength of nuclei has a depth of 1/2.
 # The gain's control points take these shares of their fitted values, since tone is partly biology.
-TONE_SHARES = np.array([0.33, 0.45, 0.27])
+TONE_SHARES = np.array([0.36, 0.5, 0.17])
 MAX_TONE_GAIN = 1.5  # Within this limit and its inverse, a stronger pixel always comes out stronger.
-STROMAL_WEIGHT = 0.55  # Stroma differs between tissues, so the rest of its gain is taken from the nuclei's.
 
-# Dense eosin is as deep as nuclei, and their shift would turn it lilac. So stroma aims to be no bluer than the
-# reference's, or than its own hue in the scan less a margin, and gives back a share of any shift beyond that.
+# Dense eosin is as deep as nuclei, and their shift would turn it lilac. So stroma gives back a share of any
+# shift that would make it bluer than both the reference's stroma and its own scanned hue, less a margin.
 EOSIN_MARGIN = 0.22  # a fraction of the distance in hue between the reference's nuclei and stroma
 EOSIN_SHARE = np.float32(0.65)
 MAX_EOSIN_SHIFT = 2  # the most that is given back, in such distances of the slide's
@@ -86,9 +85,7 @@ class Tones(NamedTuple):
         strengths, hues = _coordinates(slide, colours)
         wanted_strengths, wanted_hues = _coordinates(target, wanted)
 
-        nuclear, stromal = target.strengths / slide.strengths
-        asked = np.array([nuclear, nuclear * (stromal / nuclear) ** STROMAL_WEIGHT])
-        gains = limit_gains(asked)
+        gains = limit_gains(asked := slide.gains_to(target))
         strengths = strengths * np.interp(hues, [-slide.hue, slide.hue], gains[::-1])
         half_depth = HALF_DEPTH * target.strengths[0]
         depths = strengths / (strengths + half_depth)
@@ -102,8 +99,7 @@ class Tones(NamedTuple):
         shifts = _fit_curve(depths, wanted_hues - stretch * hues, HUE_WEIGHTS, HUE_STIFFNESS)
         scanned = _coordinates(target, colours)[1][1]
         stromal_shift = max(-target.hue, scanned - 2 * EOSIN_MARGIN * target.hue) + stretch * slide.hue
-        middle = target.hue * (BEYOND_NUCLEI - BEYOND_STROMA)
-        reach = target.hue * (1 + BEYOND_NUCLEI + BEYOND_STROMA)
+        middle, reach = target.hue_range
         return cls(
             triple(slide.along),
             triple(slide.across),
