@@ -52,7 +52,7 @@ MAX_EOSIN_SHIFT = 2  # the most that is given back, in such distances of the sli
 DARK, DARK_SHARE = np.array([1.35, 0.2], np.float32)
 # A pixel regains its original strength at these rates as it leaves the colours of H&E. The rate is low beside
 # stroma, where a clot lies across the gamut's edge, and a steep change would mottle it.
-STROMAL_RATE, NUCLEAR_RATE = np.array([0.3, 0.7], np.float32)
+STROMAL_RATE, NUCLEAR_RATE = np.array([0.38, 0.65], np.float32)
 
 # The tones of usual tissue, as amounts of its nuclei (first row) and of its stroma.
 USUAL_TONES = np.array([[0.11, 0.2, 0.36, 0.75, 0.9, 1.25], [0.28, 0.48, 0.56, 0.17, 0.18, 0.05]])
@@ -89,12 +89,10 @@ class Tones(NamedTuple):
         strengths = strengths * np.interp(hues, [-slide.hue, slide.hue], gains[::-1])
         half_depth = HALF_DEPTH * target.strengths[0]
         depths = strengths / (strengths + half_depth)
-        tone = np.exp(
-            TONE_SHARES
-            * _fit_curve(depths, np.log(wanted_strengths / strengths), GAIN_WEIGHTS, GAIN_STIFFNESS)
-        )
+        log_gains = _fit_curve(depths, np.log(wanted_strengths / strengths), GAIN_WEIGHTS, GAIN_STIFFNESS)
+        tone = np.exp(TONE_SHARES * log_gains)
 
-        # Hue is never stretched, which would amplify colour noise. The shift sets nuclei apart instead.
+        # Stretching the hue would amplify colour noise, so the shift sets nuclei apart instead.
         stretch = min(target.hue / slide.hue, 1)
         shifts = _fit_curve(depths, wanted_hues - stretch * hues, HUE_WEIGHTS, HUE_STIFFNESS)
         scanned = _coordinates(target, colours)[1][1]
@@ -121,22 +119,18 @@ class Tones(NamedTuple):
         hue = hue_of(density, self.along, self.across)
         nuclear = clip(hue * self.nuclear_by_hue + np.float32(0.5), ZERO, ONE)
         gain = self.gains[1] + (self.gains[0] - self.gains[1]) * nuclear
-        strength = clip(
-            dot((_damp(density[0]), _damp(density[1]), _damp(density[2])), self.along), ZERO, HUGE
-        )
+        damped = _damp(density[0]), _damp(density[1]), _damp(density[2])
+        strength = clip(dot(damped, self.along), ZERO, HUGE)
         depth = strength * gain / (strength * gain + self.half_depth)
         gain = gain * _quadratic(self.gain_by_depth, depth)
         offset = _quadratic(self.place_by_depth, depth)
-        offset = (
-            offset + clip(self.stromal_place - offset, self.max_return, ZERO) * (ONE - nuclear) * EOSIN_SHARE
-        )
-        place = soft_clip(hue * self.place_by_hue + offset)
+        returned = clip(self.stromal_place - offset, self.max_return, ZERO) * (ONE - nuclear) * EOSIN_SHARE
+        place = soft_clip(hue * self.place_by_hue + offset + returned)
 
-        beyond_he, beyond_slide = excess(self.gamut, density)
+        beyond_he, beyond_slide = excess(self.gamut, damped)
         foreign = ease(beyond_he + beyond_slide)
-        gain = gain + (ONE - gain) * ease(
-            beyond_he * (STROMAL_RATE + (NUCLEAR_RATE - STROMAL_RATE) * nuclear)
-        )
+        restored = ease(beyond_he * (STROMAL_RATE + (NUCLEAR_RATE - STROMAL_RATE) * nuclear))
+        gain = gain + (ONE - gain) * restored
         stained = mix(self.middle, ONE, self.reach, place)
         return mix(stained, strength * gain * (ONE - foreign), density, gain * foreign)
 
