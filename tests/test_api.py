@@ -65,10 +65,10 @@ def test_a_residual_channel_completes_the_pixel_and_changes_nothing_else(profile
 def test_a_profile_that_holds_only_p99_is_matched_by_it(profile):
     for pair in ((profile, TRUTH), (TRUTH, profile)):
         assert (stainops.normalize(IMAGE, *pair) == stainops.normalize(IMAGE, *pair, match="p99")).all()
-        for match in ("structures", "reinhard"):
+        for match in ("tones", "structures", "reinhard"):
             with pytest.raises(SetupError, match="only by p99"):
                 stainops.normalize(IMAGE, *pair, match=match)
-    with pytest.raises(SetupError, match="one of structures, p99, reinhard"):
+    with pytest.raises(SetupError, match="one of tones, structures, p99, reinhard"):
         stainops.normalize(IMAGE, profile, match="macenko")
 
 

@@ -6,6 +6,7 @@ import pytest
 
 import stainops
 from stainops.errors import SetupError
+from stainops.stains.profile import built_in_reference
 from stainops.store.dataset import Dataset
 from tests.support.archives import field, put_slide, stamps
 from tests.support.datasets import build_dataset, run_here
@@ -27,8 +28,9 @@ def save_profile(path, centre):
         ({"method": "macenko"}, "method sg-l1, not macenko"),
         ({"mpp": 2, "residual": True}, "residual False, not True; mpp left to its default, not 2.0"),
         ({"outputs": "none"}, "has concentrations and normalized, which --outputs leaves out"),
-        ({"match": "p99"}, "match structures, not p99"),
-        ({"reference": "cohort"}, "reference left to its default, not cohort"),
+        ({"match": "p99"}, "match tones, not p99"),
+        ({"reference": "cohort"}, "reference classic, not cohort"),
+        ({"reference": "pale"}, "reference classic, not pale"),
     ],
 )
 def test_a_conflicting_run_is_refused_naming_the_difference(source, tmp_path, other, named):
@@ -49,6 +51,15 @@ def test_a_profile_is_pinned_by_its_content_not_its_name(source, tmp_path, role)
         run_here(source, dest, **{role: save_profile(tmp_path / "first.json", "centre-c")})
     (tmp_path / "first.json").unlink()
     assert run_here(source, dest, **{role: first}).succeeded
+
+
+@pytest.mark.parametrize(("given", "name"), [("built-in", "classic"), ("deep", "deep")])
+def test_a_built_in_reference_is_chosen_and_recorded_by_name(source, tmp_path, given, name):
+    manifest = build_dataset(source, tmp_path / "out", reference=given, outputs="none").manifest
+    assert manifest.reference == built_in_reference("sg-l1", name)
+    assert (manifest.settings.reference, manifest.reference_origin) == (name, f"{name} (built-in)")
+    for again in ({}, {"reference": name}):
+        assert run_here(source, tmp_path / "out", **again).ended == []
 
 
 def test_a_newer_format_is_refused_clearly(source, tmp_path):

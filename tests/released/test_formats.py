@@ -19,12 +19,13 @@ from stainops.curation.verify import verify
 from stainops.errors import SetupError
 from stainops.pipeline.updates import edit_dataset
 from stainops.stains.metrics import psnr
+from stainops.stains.profile import built_in_reference
 from stainops.storage import Location
 from stainops.store.dataset import FORMAT_VERSION, Dataset
 from stainops.store.index import current_rows
 from stainops.synthetic import write_slide
 from tests.support.archives import contents, put_slide, stamps, table
-from tests.support.datasets import run_here
+from tests.support.datasets import build_dataset, run_here
 from tests.support.scene import Scene, killed_after
 
 DONE = ["a/small.tiff", "b/long.tiff"]
@@ -131,6 +132,36 @@ def test_migration_keeps_images_index_and_look(tmp_path, writes_before_a_kill, m
     old, new = (stainops.open_slide(dest, name).normalized[0][:] for name in ("a/small.tiff", "b/copy.tiff"))
     assert np.abs(old.astype(int) - new).mean() < 2
     assert not any(finding.damage for finding in verify(Dataset.open(dest)))
+
+
+def test_the_unnamed_built_in_reference_is_called_pale_and_is_kept(frozen, tmp_path):
+    source, dest = frozen / "in", frozen / "out"
+    before = Dataset.open(dest).manifest
+    assert (before.settings.reference, before.reference_origin) == ("pale", "pale (built-in)")
+    np.testing.assert_allclose(before.reference.p99, built_in_reference("sg-l1", "pale").p99, rtol=0.02)
+    with pytest.raises(SetupError, match="reference pale, not classic"):
+        run_here(source, dest, reference="built-in")
+    put_slide(one := tmp_path / "one/a.tiff")
+    like = build_dataset(one.parent, tmp_path / "like", like=str(dest), outputs="none").manifest
+    assert (like.reference, like.reference_origin) == (before.reference, "pale (built-in)")
+    assert like.settings.match == before.settings.match
+    toned = build_dataset(one.parent, tmp_path / "toned", like=str(dest), outputs="none", match="tones")
+    assert toned.manifest.reference == built_in_reference("sg-l1", "pale")
+
+
+def test_a_new_slide_gets_the_look_of_format_2_by_every_route(tmp_path):
+    folder = unpacked(2, tmp_path)
+    stored = stainops.open_slide(folder / "out", "a/small.tiff").normalized[0][:].astype(int)
+    slide = shutil.copy(folder / "in/a/small.tiff", folder / "in/b/copy.tiff")
+    run_here(folder / "in", folder / "out", moved_from="s3://format-2/in")
+    added = stainops.open_slide(folder / "out", "b/copy.tiff").normalized[0][:]
+    named = stainops.normalize(tifffile.imread(slide), stainops.fit(slide), "pale", match="structures")
+    for image in (added, named.transpose(2, 0, 1)):
+        assert np.abs(image - stored).mean() < 1
+
+    tiles = stainops.Preprocessor.load(Path(__file__).with_name("preprocessor.json")).tiles(slide)
+    at = tiles.tile(0)
+    assert np.abs(tiles[0][0] - stored[:, at.y : at.y + 64, at.x : at.x + 64]).mean() < 1
 
 
 def facts_and_tiles(dest):

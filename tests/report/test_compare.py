@@ -27,7 +27,7 @@ from stainops.storage import Location
 from stainops.synthetic import CENTRES
 from tests.support.archives import field
 
-NAMES = ["none", *METHODS, "structures", "p99", "reinhard"]
+NAMES = ["none", *METHODS, "tones", "structures", "p99", "reinhard"]
 
 
 def put(path, rgb):
@@ -58,7 +58,7 @@ def test_methods_are_scored_and_drawn_and_bad_slides_are_named(tmp_path):
     assert "4 of 6 slides" in output
     assert "Left out blank.png: blank" in output
     assert "Left out empty.svs: the file is empty" in output
-    assert list(table) == [name for name in NAMES if name != "structures"]
+    assert list(table) == [name for name in NAMES if name != "tones"]
     nmis = [nmi(image[image.mean(axis=-1) < 225]) for image in map(field, CENTRES)]
     assert float(table["none"]["NMI CV"]) == pytest.approx(np.std(nmis) / np.mean(nmis), rel=0.25)
     for measure in ("spread", "nuclei"):
@@ -83,7 +83,7 @@ def test_one_small_image_shows_no_figure_that_it_cannot_give(tmp_path):
         put(tmp_path / "target.png", field("centre-b")),
     )
     table, _ = compare(image, "--sheet", tmp_path / "sheet.png", "--reference", target, "--match", "p99")
-    assert list(table)[-2:] == ["structures", "reinhard"]
+    assert list(table)[-3:] == ["tones", "structures", "reinhard"]
     assert [table["sg-l1"][name] for name in ("NMI CV", "spread", "drift")] == ["-"] * 3
 
 

@@ -21,6 +21,7 @@ def random_profile(rng, **fields):
         white=rng.uniform(200, 255, 3),
         p99=rng.uniform(0.5, 2, 3),
         structures=stains @ rng.uniform([[0.3, 0], [0, 0.1]], [[1, 0.05], [0.2, 0.5]]),
+        tones=stains @ rng.uniform(0.01, 1, (2, 6)),
         lab=rng.uniform([[50, 10, -20], [8, 4, 4]], [[80, 30, 0], [16, 8, 8]]),
         **fields,
     )

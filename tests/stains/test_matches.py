@@ -62,8 +62,11 @@ def test_noise_between_two_close_stains_is_amplified_less_than_by_p99():
     close = replace(CENTRES["centre-a"], matrix=np.array([[0.42, 0.24], [0.8, 0.86], [0.43, 0.45]]), noise=4)
     image = render(AMOUNTS, close)
     profile, everywhere = stainops.fit(image, mpp=0.5), np.ones_like(NUCLEI)
-    structures, p99 = (stainops.normalize(image, profile, match=match) for match in ("structures", "p99"))
-    assert speckle(structures, everywhere) < 0.75 * speckle(p99, everywhere)
+    tones, structures, p99 = (
+        speckle(stainops.normalize(image, profile, match=match), everywhere)
+        for match in ("tones", "structures", "p99")
+    )
+    assert max(tones, structures) < 0.75 * p99
 
 
 @pytest.mark.parametrize("centre", CENTRES)
@@ -146,6 +149,18 @@ def test_a_run_to_a_reference_that_holds_only_p99_matches_by_it(tmp_path):
     for _ in range(2):
         dataset = build_dataset(tmp_path / "source", tmp_path / "dest", reference=str(reference))
         assert dataset.manifest.settings.match == "p99"
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_a_dataset_of_concentrations_alone_keeps_pigment(tmp_path, residual):
+    image = field().copy()
+    image[100:132, 100:132] = FOREIGN["melanin"]
+    write_slide(source := tmp_path / "source/a.tiff", image, compression="zlib")
+    build_dataset(source.parent, tmp_path / "dest", outputs="concentrations", residual=residual)
+    if residual:  # Three concentrations hold any colour, so they need no source.
+        source.unlink()
+    served = stainops.open_slide(tmp_path / "dest", "a.tiff").normalized[0][:, 116, 116]
+    assert colour_distance(lab(served), lab(image[116, 116])) < 5
 
 
 @pytest.mark.slow

@@ -62,6 +62,7 @@ def test_a_profile_equals_itself_after_being_saved_even_with_a_bom(changes):
         ({"p99": [1, 0]}, "p99"),
         ({"p99": [1, float("nan")]}, "finite"),
         ({"structures": [[0.2, 0], [0.3, 0], [0.2, 0]]}, "nuclei, stroma"),
+        ({"tones": [[0.2, 0.1], [0.3, 0.2], [0.2, 0.1]]}, "six columns"),
         ({"lab": [[70, 20, -10], [10, -5, 5]]}, "SDs"),
     ],
 )

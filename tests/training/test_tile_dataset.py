@@ -74,9 +74,7 @@ def test_what_is_not_stored_is_computed_to_match(built, dest, outputs, mpp):
             images(TileDataset(folder, output=output, tiles=dest / "tiles.parquet"), 7)
             for folder in (dest, built(outputs))
         )
-        # Two concentrations cannot tell what is not H&E, so RGB painted from them differs there.
-        share = 0.95 if outputs == "concentrations" else 1
-        assert np.quantile(np.abs(stored.astype(float) - computed), share) <= tolerance
+        assert np.abs(stored.astype(float) - computed).max() <= tolerance
 
 
 @pytest.mark.slow
