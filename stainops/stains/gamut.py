@@ -64,12 +64,18 @@ class Gamut(NamedTuple):
 
 
 @formula
+def inverse_total(density: Pixel) -> Value:
+    """Return the factor that turns a pixel's densities into shares of their total."""
+    return ONE / clip(density[0] + density[1] + density[2], np.float32(0.01), HUGE)
+
+
+@formula
 def excess(gamut: Gamut, density: Pixel) -> tuple[Value, Value]:
     """Return how far a pixel lies outside the colours of H&E in general, and outside this slide's stains.
 
     Each distance is 0 inside the gamut, and 1 or more for a pixel that is clearly foreign.
     """
-    scale = ONE / clip(density[0] + density[1] + density[2], np.float32(0.01), HUGE)
+    scale = inverse_total(density)
     beyond_he = _distance_beyond(gamut.green, density) + _distance_beyond(gamut.blue, density)
     return beyond_he * scale, _distance_beyond(gamut.plane, density) * scale
 

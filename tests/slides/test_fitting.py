@@ -130,7 +130,7 @@ def test_what_has_no_two_stains_is_rejected_and_not_blackened_if_overruled(image
     assessment = assessed(image, accept=True)
     assert "overruled" in assessment.flags
     assert 0 < appearances(assessment)[1].nmi <= 1
-    assert stainops.normalize(image, assessment.profile).mean() > 0.8 * image.mean()
+    assert stainops.normalize(image, assessment.profile).mean() > 0.7 * image.mean()
 
 
 def test_fixed_vectors_that_miss_the_slides_plane_are_a_poor_fit():

@@ -87,7 +87,9 @@ def test_more_stain_is_always_darker_whatever_the_tones(seed, reference):
         matrix=USUAL.matrix, white=[255] * 3, p99=[1, 1], structures=structures, tones=tones
     )
     ramps = transmitted_rgb(np.linspace(0, unit(structures).T, 9, axis=1))
-    totals = optical_density(stainops.normalize(ramps, profile, reference)).sum(axis=-1)
+    totals = optical_density(stainops.normalize(ramps, profile, built_in_reference("sg-l1", reference))).sum(
+        axis=-1
+    )
     assert (np.diff(totals) > 0).all()
 
 

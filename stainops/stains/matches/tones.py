@@ -26,7 +26,7 @@ from stainops.stains.formulas import (
     mix,
     triple,
 )
-from stainops.stains.gamut import Gamut, excess
+from stainops.stains.gamut import Gamut, excess, inverse_total
 from stainops.stains.matches.p99 import limit_gains
 from stainops.stains.matches.structures import Frame, hue_of, soft_clip
 from stainops.stains.profile import StainProfile
@@ -50,9 +50,9 @@ MAX_EOSIN_SHIFT = 2  # the most that is given back, in such distances of the sli
 # Beyond this density a channel has about 10 levels left. One level of noise would then make a black speck,
 # so only a share of any further density counts.
 DARK, DARK_SHARE = np.array([1.35, 0.2], np.float32)
-# A pixel regains its original strength at these rates as it leaves the colours of H&E. The rate is low beside
-# stroma, where a clot lies across the gamut's edge, and a steep change would mottle it.
-STROMAL_RATE, NUCLEAR_RATE = np.array([0.38, 0.65], np.float32)
+# A pixel regains its original strength as it leaves the colours of H&E, at a rate that grows with red's share
+# of its density. Blood absorbs little red, so it follows the tissue, and an even clot stays even.
+RATE_BY_RED, MAX_RATE = np.array([2.2, 0.7], np.float32)
 
 # The tones of usual tissue, as amounts of its nuclei (first row) and of its stroma.
 USUAL_TONES = np.array([[0.11, 0.2, 0.36, 0.75, 0.9, 1.25], [0.28, 0.48, 0.56, 0.17, 0.18, 0.05]])
@@ -129,7 +129,7 @@ class Tones(NamedTuple):
 
         beyond_he, beyond_slide = excess(self.gamut, damped)
         foreign = ease(beyond_he + beyond_slide)
-        restored = ease(beyond_he * (STROMAL_RATE + (NUCLEAR_RATE - STROMAL_RATE) * nuclear))
+        restored = ease(beyond_he * clip(damped[0] * inverse_total(damped) * RATE_BY_RED, ZERO, MAX_RATE))
         gain = gain + (ONE - gain) * restored
         stained = mix(self.middle, ONE, self.reach, place)
         return mix(stained, strength * gain * (ONE - foreign), density, gain * foreign)
