@@ -38,7 +38,7 @@ HUE_WEIGHTS = np.array([1, 0.6, 0.1, 0.1, 0.1, 0.25, 0.25, 0.25])
 GAIN_STIFFNESS, HUE_STIFFNESS = 0.17, 0.08  # the weight of a difference between neighbouring control points
 HALF_DEPTH = 0.7  # A pixel with this share of the strength of nuclei has a depth of 1/2.
 # The gain's control points take these shares of their fitted values, since tone is partly biology.
-TONE_SHARES = np.array([0.36, 0.5, 0.17])
+TONE_SHARES = np.array([0.42, 0.55, 0.18])
 MAX_TONE_GAIN = 1.5  # Within this limit and its inverse, a stronger pixel always comes out stronger.
 
 # Dense eosin is as deep as nuclei, and their shift would turn it lilac. So stroma gives back a share of any
