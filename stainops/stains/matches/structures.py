@@ -258,7 +258,7 @@ def _thirds(densities: Floats, totals: Floats) -> Matrix:
     """Return the typical densities of the palest, middle and darkest third of some pixels, as (3, 3)."""
     order = np.argsort(totals).repeat(3 if len(totals) < 3 else 1)
     thirds = np.array_split(order, 3)
-    return np.column_stack([_median_hue(densities[i]) * max(np.median(totals[i]), 0.01) for i in thirds])
+    return np.column_stack([_median_hue(densities[i]) * np.median(totals[i]).clip(0.01) for i in thirds])
 
 
 def _median_hue(densities: Floats) -> Floats:
