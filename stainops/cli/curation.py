@@ -109,13 +109,17 @@ def review(
         str | None,
         typer.Option(metavar="FOLDER", help="Edited masks: a QuPath GeoJSON file named after each slide."),
     ] = None,
+    keep_centre: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Keep this centre's slides that are held for their colours."),
+    ] = None,
 ) -> None:
     """Apply the decisions saved from the report, or edited masks. Later runs keep them."""
     from stainops.curation import review as reviewing
 
-    if file is None and masks is None:
-        raise SetupError("give FILE, the decisions that the report saves, or --masks FOLDER")
-    result = reviewing.review(dest, file, masks)
+    if file is None and masks is None and not keep_centre:
+        raise SetupError("give FILE, the decisions that the report saves, --masks FOLDER or --keep-centre NAME")
+    result = reviewing.review(dest, file, masks, keep_centre or ())
     if result.changes:
         show_table("Changed", ["slide", "change", "now"], result.changes, text_columns=3)
     advice = "; run `stainops tiles` to apply these decisions" if result.changes else ""

@@ -94,6 +94,9 @@ def _run(source: str, dest: str, settings: Settings) -> None:
             complain(line)
         current.process(watch)
         summary = current.summarize()
+    if held := summary.held_centres:
+        say(f"{held.finding} {held.advice}")
+        say(f"  {held.command}")
     if summary.centres:
         show_table("NMI by centre", [name.replace(" ", "\n") for name in NMI_HEADINGS], summary.nmi_table())
     problems = [f"{row.slide_id} {row.status}: {row.reason}" for row in summary.ended if row.reason]

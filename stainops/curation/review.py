@@ -7,7 +7,7 @@ or, if any of its input is wrong, not at all.
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -27,6 +27,7 @@ from stainops.pipeline.updates import edit_dataset
 from stainops.slides.annotations import Outlines
 from stainops.slides.annotations.drawing import IGNORE, qupath_origin
 from stainops.slides.annotations.formats import read_drawing
+from stainops.slides.stain_check import is_held_for_colour
 from stainops.storage import Entry, Location
 from stainops.store.dataset import Dataset
 from stainops.store.index import Index
@@ -67,8 +68,11 @@ class Review:
     """The number of slides that were named, but already had that decision, note and masks."""
 
 
-def review(dest: str, table: str | None = None, masks: str | None = None) -> Review:
-    """Apply a table of decisions, a folder of edited masks, or both, or raise `SetupError`."""
+def review(dest: str, table: str | None = None, masks: str | None = None, keep_centres: Collection[str] = ()) -> Review:
+    """Apply a table of decisions and a folder of edited masks, or raise `SetupError`.
+
+    The slides of `keep_centres` that are held for their colours are kept, unless the table decides otherwise.
+    """
     with edit_dataset(dest) as index:
         dataset, before = index.dataset, index.sorted_rows()
         rows = {row.slide_id: row for row in before}
@@ -77,7 +81,9 @@ def review(dest: str, table: str | None = None, masks: str | None = None) -> Rev
 
         today = datetime.now(UTC).date().isoformat()
         statements = index.statements.following(before).draft()
-        said = {i: statements.about(rows[i]) for i in (*decisions, *drawings)}
+        kept = _held_for_colour(keep_centres, before)
+        said = {i: statements.about(rows[i]) for i in (*kept, *decisions, *drawings)}
+        said |= {i: said[i].replace(decision="keep", decided=today) for i in kept}
         said |= {i: decision.apply(said[i], today) for i, decision in decisions.items()}
         said |= {i: said[i].replace(outlines=store_outlines(dataset, new)) for i, new in drawings.items()}
         changed = {i: new for i, new in said.items() if new != statements.about(rows[i])}
@@ -115,6 +121,17 @@ def write_masks(dataset: Dataset, folder: Location, only: str) -> Iterator[tuple
             yield file, None if is_written else "another file is there, and may hold your edits"
         except StainopsError as error:
             yield file, str(error)
+
+
+def _held_for_colour(centres: Collection[str], rows: Sequence[SlideRow]) -> list[str]:
+    """Return the IDs of the centres' slides that are held for their colours. Every centre must exist."""
+    known = {row.centre for row in rows}
+    if unknown := sorted(set(centres) - known):
+        raise SetupError(
+            f"no centre is named {quote_first(unknown)}. Nothing was changed; "
+            f"give one of the dataset's centres: {quote_first(sorted(known))}"
+        )
+    return [row.slide_id for row in rows if row.centre in centres and is_held_for_colour(row.held)]
 
 
 def _read_edited_masks(

@@ -12,6 +12,7 @@ import numpy as np
 
 from stainops.errors import StorageError
 from stainops.pipeline.erasure import erase_withdrawn
+from stainops.report.findings import HeldCentres, held_centres
 from stainops.slides.verdict import SCALE, describe_amount
 from stainops.stains.density import Floats
 from stainops.store.images.moves import place_tiffs
@@ -71,6 +72,8 @@ class Summary:
     drifts: list[Drift]
     unsaved: str | None
     """Why the tables or the report could not be written, or a TIFF moved, or None if all went well."""
+    held_centres: HeldCentres | None = None
+    """The centres of the whole dataset that the stain check mostly holds, with the command that keeps them."""
 
     @property
     def failures(self) -> list[SlideRow]:
@@ -115,7 +118,10 @@ def summarize(index: Index, ended: Sequence[str], unchanged: int) -> Summary:
         overall=CentreRow.of("all centres", usable) if usable else None,
         drifts=find_drift(usable, set(ended)),
         unsaved=unsaved,
+        held_centres=held_centres(list(rows.values()), index.dataset.root.url),
     )
+    if held := summary.held_centres:
+        log.warning("%s %s %s", held.finding, held.advice, held.command)
     for row in summary.ended:
         if row.held:
             log.warning("%s is held out of training: %s", row.slide_id, row.held)

@@ -1,10 +1,15 @@
 """The sentences in which the report sums up its statistics, and the thresholds that choose among them."""
 
 import math
+import os
+import shlex
+from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from stainops.report.statistics import BeforeAfter, Centre, Group, Grouping
+from stainops.slides.stain_check import is_held_for_colour
+from stainops.store.tables import SlideRow
 from stainops.tiles.confounding import Confounding
 
 # These are ratios of a measure after normalisation to the same measure before.
@@ -25,20 +30,56 @@ class Finding(NamedTuple):
     text: str
 
 
-def verdicts(slides: Group | None, centres: Sequence[Centre]) -> list[Finding]:
+class HeldCentres(NamedTuple):
+    """The centres of which the stain check holds most slides for their colours, which may bias the cohort."""
+
+    centres: list[str]
+    held: int
+    judged: int
+    """The number of slides of those centres that have output, not counting duplicates."""
+    command: str
+    """The shell command that keeps the held slides."""
+
+    @property
+    def finding(self) -> str:
+        return (
+            f"The stain check holds most slides from {_join_names(self.centres)} for their colours: "
+            f"{self.held:,} of {self.judged:,}."
+        )
+
+    @property
+    def advice(self) -> str:
+        """The sentence that leads up to the command."""
+        return "If they are H&E, leaving them out biases the cohort. Look at them, and keep them with:"
+
+
+def held_centres(rows: Sequence[SlideRow], dest: str) -> HeldCentres | None:
+    """Return the centres of the dataset at `dest` whose slides are mostly held for their colours, if any."""
+    judged = Counter(row.centre for row in rows if row.has_output and not row.duplicate_of)
+    held = Counter(row.centre for row in rows if is_held_for_colour(row.held))
+    if not (centres := sorted(centre for centre, count in held.items() if count > judged[centre] / 2)):
+        return None
+    options = " ".join(f"--keep-centre {_shell_word(centre)}" for centre in centres)
+    command = f"stainops review {_shell_word(dest)} {options}"
+    return HeldCentres(centres, sum(held[c] for c in centres), sum(judged[c] for c in centres), command)
+
+
+def verdicts(slides: Group | None, centres: Sequence[Centre], held: HeldCentres | None = None) -> list[Finding]:
     """Return the report's main findings, starting with its headline.
 
-    A centre with no usable slide makes the headline, however well the other centres came out.
+    A centre that is mostly held, or has no usable slide, makes the headline, however well the others came out.
     """
     colour = overall(slides, sum(centre.counts.total() for centre in centres))
     failed = [centre.name for centre in centres if centre.all_failed]
     unusable = [centre.name for centre in centres if not (centre.usable or centre.all_failed)]
+    unusable = [name for name in unusable if not (held and name in held.centres)]
     losses = []
     if failed:
         losses.append(Finding("doubt", f"Every slide from {_join_names(failed)} failed."))
     if unusable:
         losses.append(Finding("doubt", f"No slide from {_join_names(unusable)} is usable."))
-    return [*losses, colour] if slides else [colour, *losses]
+    rest = [*losses, colour] if slides else [colour, *losses]
+    return [Finding("doubt", held.finding), *rest] if held else rest
 
 
 def overall(slides: Group | None, total: int) -> Finding:
@@ -113,6 +154,14 @@ def change_in_words(before: float, after: float) -> str:
     if after > 2 * before:
         return "over twice as much"
     return f"{abs(after - before) / before:.0%} {'less' if after < before else 'more'}"
+
+
+def _shell_word(text: str) -> str:
+    """Quote text for a shell. Characters that cannot be printed or copied are spelled as escapes."""
+    if text.isprintable():
+        return shlex.quote(text)
+    letters = (chr(byte) if bytes([byte]).isalnum() else f"\\{byte:03o}" for byte in os.fsencode(text))
+    return f"$'{''.join(letters)}'"
 
 
 def _join_names(centres: Sequence[str]) -> str:

@@ -46,11 +46,13 @@ _PICTURES = {"thumbnail": THUMBNAIL, "normalized": NORMALIZED, "overlay": OVERLA
 def write_report(dataset: Dataset, rows: Sequence[SlideRow]) -> Location:
     """Write DEST/report.html, and return its location. It reads the previews of only a few slides."""
     slides, ranking = statistics.usable_slides(rows), statistics.ranked_centres(rows)
+    held = findings.held_centres(rows, dataset.root.url)
     page = _template().render(
         name=dataset.root.name,
         manifest=dataset.manifest,
         written=datetime.now(UTC),
-        verdicts=findings.verdicts(slides, ranking)
+        held=held,
+        verdicts=findings.verdicts(slides, ranking, held)
         + findings.about_confounding(dataset_confounding(dataset.root, rows)),
         counts=Counter(map(shown_status, rows)),
         flags=Counter(flag for row in rows for flag in row.flags),

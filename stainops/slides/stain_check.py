@@ -25,6 +25,9 @@ from stainops.slides.masks.artefacts import Hue
 from stainops.slides.survey import Survey
 from stainops.stains.density import RGB, Floats, Mask, Sample, optical_density
 
+IN_DOUBT = "stain in doubt: "
+"""The words that come before a doubt, in the reason why a slide is held."""
+
 _MAX_MEASURED_PIXELS = 40_000
 
 
@@ -195,6 +198,11 @@ def colour_doubts(
         None if highest <= 0 else doubts[family] + ("" if by_itself else ", unlike the rest of its centre")
         for family, highest, by_itself in zip(odds.argmax(axis=1), odds.max(axis=1), doubted, strict=True)
     ]
+
+
+def is_held_for_colour(held: str | None) -> bool:
+    """Return whether the reason why a slide is held is its colours, and not its name or anything else."""
+    return (held or "").startswith(tuple(IN_DOUBT + family.doubt for family in FAMILIES.values()))
 
 
 def is_he(text: str | None) -> bool:

@@ -13,7 +13,7 @@ from stainops.archive.cohort.cells import canonical_spelling, unique_spellings
 from stainops.archive.cohort.naming_rules import facts_from_paths, is_public_patient, patient_in_path
 from stainops.archive.cohort.table import OTHER_COLUMN_PREFIX, Cells
 from stainops.slides.fingerprint import find_rescans
-from stainops.slides.stain_check import stain_doubts
+from stainops.slides.stain_check import IN_DOUBT, stain_doubts
 from stainops.store.memory.forgotten import Forgotten
 from stainops.store.memory.scale_flags import with_scale_flags
 from stainops.store.memory.statements import FORGOTTEN_PATIENT, Statements, cells_for_slide, filled
@@ -289,7 +289,7 @@ def _hold_reason(
     if row.decided and OVERRULED in row.flags:
         return "rejected at first, and the decision on it has been withdrawn"
     if stain_doubt and (row.stain or OVERRULED not in row.flags):  # Whoever gave --accept has seen the stain.
-        return f"stain in doubt: {stain_doubt}"
+        return IN_DOUBT + stain_doubt
     return None
 
 
