@@ -5,45 +5,58 @@ It rewrites stainops/slides/stain_classifier.json, and prints the figures of doc
 """
 
 import csv
+import io
 import json
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
-from scipy.optimize import minimize
+from scipy import ndimage
+from sklearn.linear_model import LogisticRegression
 
 from stainops.errors import RejectedError
 from stainops.formats.slide import ArraySlide, Slide
 from stainops.slides import stain_check
 from stainops.slides.opening import open_slide
-from stainops.slides.sampling import sample_crops
-from stainops.slides.stain_check import (
-    FAMILIES,
-    WEIGHTS_FILE,
-    Evidence,
-    Weights,
-    colour_doubts,
-    stain_evidence,
-)
-from stainops.slides.survey import survey
+from stainops.slides.sampling import join_patches, sample_crops
+from stainops.slides.stain_check import WEIGHTS_FILE, Weights, colour_doubt, stain_evidence
+from stainops.slides.survey import Survey, survey
 from stainops.slides.verdict import judge_sample, judge_survey
+from stainops.stains.density import RGB, Sample
 from stainops.storage import Location
 from stainops.synthetic import CENTRES, render, tissue
 from stainops.synthetic.slides import restain
 
 HE = "H&E"
-PENALTY = 1  # This is the L2 penalty on the weights of the standardised features.
-# A family's examples together weigh this share of all the H&E, since holding a good slide has a cost too.
-OTHER_STAIN_WEIGHT = 0.25
+PENALTY = 3  # This is the L2 penalty on the weights of the standardised measures.
+# A family's examples together weigh one of these shares of all the H&E. Each fit takes the first, and so the
+# kindest to H&E, at which it holds MIN_HELD of those examples, the altered ones included.
+OTHER_STAIN_WEIGHTS = (0.05, 0.07, 0.1, 0.15)
+MIN_HELD = 0.75
 
-# Overviews do not state their scale. They are measured with it and without, as users may run them.
-SCALES = {"overviews/he": 16, "overviews/pen": 32, "overviews/other": 16}
+Measures = dict[str, tuple[str, ...]]
+"""The fields of `Evidence` that each family's regression uses."""
+MEASURES: Measures = {
+    "no eosin": ("median_green", "warm_green"),
+    "magenta": ("warmest", "dull_tilt", "nuclear_shift"),
+    "dull": ("median_tilt", "blue_green"),
+    "blue": ("dull_tilt", "pink_tilt", "nuclear_shift"),
+}
+FORMAT_2_MEASURES: Measures = {
+    "no eosin": ("pinkest", "dense_green", "nuclear_shift"),
+    "magenta": ("warmest", "nuclear_shift"),
+    "dull": ("pinkest", "median_tilt", "dense_green", "nuclear_shift"),
+    "blue": ("pinkest", "bluest", "dense_tilt"),
+}
+
+# These images do not state their scale in µm a pixel.
+SCALES = {"overviews/pen": 32, "overviews": 16, "unusual/frozen": 0.69, "unusual/visium": 14, "centres": 0.25}
 FAMILY_BY_NAME = {
     "magenta": "PAS|pas_",
     "dull": "CK7|EBER|mucicarmine|GFAP|MGG-1",
@@ -59,6 +72,8 @@ SAME_CASE = {
     "core": "pancreas",
     "chromogranin": "BS25",
 }
+AS_SCANNED, PIGMENT = "as scanned", "brown pigment"
+LARGE_GROUPS = ("overviews/he", "patches", "camelyon")  # Only every third slide of these is also altered.
 
 
 class Example(NamedTuple):
@@ -68,45 +83,57 @@ class Example(NamedTuple):
     name: str
     case: str
     family: str
+    condition: str
     rejected: bool
     evidence: dict[str, float]
 
+    @property
+    def source(self) -> str:
+        """The archive that the slide is from. Painted slides go with the slides that they were made of."""
+        if self.group.startswith("painted"):
+            return "centres" if self.name.startswith("TCGA") else "atlas"
+        if self.group in ("overviews/he", "overviews/other", "whole"):
+            return "atlas"
+        return self.case if self.group == "unusual" else self.group
+
 
 def main(data: Path) -> None:
-    examples = [measure(*labelled) for labelled in labelled_slides(data)]
-    report(examples)
-    target = Path(stain_check.__file__).with_name(WEIGHTS_FILE)
-    target.write_text(json.dumps(fit(examples), indent=2) + "\n")
+    examples = list(measured_examples(data))
+    for measures in (MEASURES, FORMAT_2_MEASURES):
+        report(examples, measures)
+    classifiers = [fit(examples, measures) for measures in (MEASURES, FORMAT_2_MEASURES)]
+    Path(stain_check.__file__).with_name(WEIGHTS_FILE).write_text(json.dumps(classifiers, indent=2) + "\n")
 
 
 def labelled_slides(data: Path) -> Iterator[tuple[str, str, str, Slide]]:
     """Yield the group, name, family of stain and opened slide of every training example."""
-    for folder in (*SCALES, "whole", "centres"):
-        for path in sorted((data / folder).rglob("*.*")):
+    for folder in ("overviews/he", "overviews/pen", "overviews/other", "whole", "centres", "unusual"):
+        for path in sorted(set((data / folder).rglob("*.*")) - set(data.glob("unusual/*_nuclei.png"))):
             other = folder == "overviews/other" or (folder == "whole" and not path.name.startswith("he_"))
             family = (
                 next(f for f, names in FAMILY_BY_NAME.items() if re.search(names, path.name)) if other else HE
             )
-            file = [Location.parse(path).entry()]
-            yield folder, path.stem, family, open_slide(file, SCALES.get(folder))
-            if folder in SCALES:
-                yield f"{folder}, scale unknown", path.stem, family, open_slide(file)
+            mpp = next(
+                (mpp for start, mpp in SCALES.items() if f"{folder}/{path.name}".startswith(start)), None
+            )
+            yield folder, path.stem, family, open_slide([Location.parse(path).entry()], mpp)
 
     for pattern in MORE_HE:
         for path in sorted(data.glob(pattern)):
             yield "more", path.stem, HE, open_slide([Location.parse(path).entry()])
 
     for path in sorted(data.glob("not-he/[ic]*")):
-        yield "more", path.stem, "no eosin", open_slide([Location.parse(path).entry()])
+        yield "not-he", path.stem, "no eosin", open_slide([Location.parse(path).entry()])
 
-    patches = defaultdict(list)
-    with (data / "patches/patches.csv").open() as table:
-        for row in csv.DictReader(table):
-            patches[row["slide"]].append(
-                Image.open(data / "patches" / row["patch"]).convert("RGB").resize((128, 128))
-            )
-    for name, images in patches.items():
-        yield "patches", name.replace("_", ""), HE, ArraySlide(np.hstack(images[:8]), 0.25)
+    for folder, mpp, count in (("patches", 0.25, 12), ("camelyon", 0.97, 25)):
+        patches = defaultdict(list)
+        with (data / folder / "patches.csv").open() as table:
+            for row in csv.DictReader(table):
+                patches[row["slide"]].append(data / folder / row["patch"])
+        for name, paths in patches.items():
+            images = [np.asarray(Image.open(path).convert("RGB")) for path in paths[:count]]
+            yield folder, name, HE, join_patches(images, mpp, seed=0)
+
     # The real slides have few whose eosin is darker than their nuclei.
     for (name, staining), balance in product(CENTRES.items(), [(1, 1), (1.4, 0.5), (0.6, 1.6), (0.4, 2)]):
         rgb = render(tissue(400, 300, seed=0, mpp=1, tumour=name < "centre-c") * balance, staining)
@@ -121,7 +148,50 @@ def labelled_slides(data: Path) -> Iterator[tuple[str, str, str, Slide]]:
             yield f"painted as {stain}", path.stem, "blue", ArraySlide(restain(rgb, stain, seed=number))
 
 
-def measure(group: str, name: str, family: str, slide: Slide) -> Example:
+def measured_examples(data: Path) -> Iterator[Example]:
+    """Yield every slide as it was scanned, and most also as they might have been."""
+    for number, (group, name, family, slide) in enumerate(labelled_slides(data)):
+        labels = group, name, case_of(group, name), family
+        surveyed, native, *result = measure(slide)
+        yield Example(*labels, AS_SCANNED, *result)
+        if group.startswith("painted") or (group in LARGE_GROUPS and number % 3):
+            continue
+        for condition, altered in alterations(surveyed, native, slide.mpp):
+            if family == HE or condition != PIGMENT:
+                yield Example(*labels, condition, *measure(altered)[2:])
+
+
+def alterations(surveyed: Survey, native: Sample, mpp: float | None) -> Iterator[tuple[str, Slide]]:
+    """Yield a slide's overview under each of several conditions, and single fields of a detailed scan."""
+    factor = max(surveyed.overview.shape) // 700 + 1
+    rgb = np.asarray(Image.fromarray(surveyed.overview).reduce(factor))
+    jpeg = io.BytesIO()
+    Image.fromarray(rgb).save(jpeg, "JPEG", quality=40)
+    images = {
+        "warm lamp": rgb * [1, 0.95, 0.85],
+        "cool lamp": rgb * [0.88, 0.95, 1],
+        "dimmed": rgb * 0.7,
+        "less saturated": 0.75 * rgb + 0.25 * rgb.mean(axis=2, keepdims=True),
+        "JPEG of quality 40": np.asarray(Image.open(jpeg)),
+        PIGMENT: with_pigment(rgb, surveyed.tissue[::factor, ::factor]),
+    }
+    for condition, image in images.items():
+        yield condition, ArraySlide(image.astype(np.uint8), surveyed.mpp and surveyed.mpp * factor)
+    if mpp and mpp < 3 and native.rgb.shape[1] > 200:
+        full = native.rgb[native.tissue.mean(axis=(1, 2)) > 0.4]
+        for crop in full[:: len(full) // 4 + 1]:
+            yield "one small field", ArraySlide(crop, mpp)
+
+
+def with_pigment(rgb: RGB, tissue: np.ndarray) -> np.ndarray:
+    """Return an image with grains of brown, like melanin or haemosiderin, on a sixth of its tissue."""
+    grains = ndimage.gaussian_filter(np.random.default_rng(0).standard_normal(tissue.shape), 2)
+    amount = (grains / grains.std() - 1).clip(0, 1) * tissue
+    return rgb * 10 ** -np.multiply.outer(amount, [0.3, 0.45, 0.6])
+
+
+def measure(slide: Slide) -> tuple[Survey, Sample, bool, dict[str, float]]:
+    """Return a slide's survey, its crops, whether it is rejected, and its evidence."""
     surveyed = survey(slide)
     native = sample_crops(slide, surveyed, surveyed.tissue, 0).native
     try:
@@ -130,7 +200,7 @@ def measure(group: str, name: str, family: str, slide: Slide) -> Example:
         rejected = False
     except RejectedError:
         rejected = True
-    return Example(group, name, case_of(group, name), family, rejected, stain_evidence(surveyed, native))
+    return surveyed, native, rejected, stain_evidence(surveyed, native)
 
 
 def case_of(group: str, name: str) -> str:
@@ -140,58 +210,66 @@ def case_of(group: str, name: str) -> str:
     """
     if group == "whole":
         return next(case for word, case in SAME_CASE.items() if word in name)
-    return name if name.startswith(("TCGA", "msk")) else name.split("-")[0]
+    if group == "unusual":
+        return name.split("_")[0]
+    return (
+        name if group in ("patches", "camelyon") or name.startswith(("TCGA", "msk")) else name.split("-")[0]
+    )
 
 
-def fit(examples: list[Example]) -> Weights:
-    """Fit a logistic regression for each family of stains against H&E."""
+def fit(examples: list[Example], measures: Measures) -> Weights:
+    """Fit a logistic regression against H&E for each family of stains that has examples."""
     weights = {}
-    for name, family in FAMILIES.items():
-        chosen = [e for e in examples if e.family in (HE, name) and e.evidence]
-        chosen = [e for e in chosen if family.possible(Evidence(**e.evidence))]
-        values = np.array([[e.evidence[feature] for feature in family.features] for e in chosen])
-        *slopes, bias = logistic_regression(values, np.array([e.family == name for e in chosen]))
-        weights[name] = dict(zip(family.features, slopes, strict=True)) | {"bias": bias}
+    for family, names in measures.items():
+        chosen = [e for e in examples if e.family in (HE, family) and e.evidence]
+        other = np.array([e.family == family for e in chosen])
+        if other.any():
+            values = np.array([[e.evidence[name] for name in names] for e in chosen])
+            weights[family] = dict(zip((*names, "bias"), logistic_regression(values, other), strict=True))
     return weights
 
 
 def logistic_regression(values: np.ndarray, other: np.ndarray) -> list[float]:
     """Return the slopes, then the bias, of the log-odds that a row of (n, features) `values` is `other`."""
     mean, sd = values.mean(axis=0), values.std(axis=0)
-    standard, sign = (values - mean) / sd, np.where(other, -1, 1)
-    importance = np.where(other, OTHER_STAIN_WEIGHT * (~other).sum() / other.sum(), 1)
-
-    def loss(w: np.ndarray) -> float:
-        slopes, bias = w[:-1], w[-1]
-        return importance @ np.logaddexp(0, sign * (standard @ slopes + bias)) + PENALTY / 2 * slopes @ slopes
-
-    *slopes, bias = minimize(loss, np.zeros(values.shape[1] + 1)).x
+    standard = (values - mean) / sd
+    for weight in OTHER_STAIN_WEIGHTS:
+        importance = np.where(other, weight * (~other).sum() / other.sum(), 1)
+        model = LogisticRegression(C=1 / PENALTY, solver="newton-cholesky").fit(standard, other, importance)
+        if model.predict(standard[other]).mean() >= MIN_HELD:
+            break
+    slopes, bias = model.coef_[0], model.intercept_[0]
     return np.round([*slopes / sd, bias - mean @ (slopes / sd)], 2).tolist()
 
 
-def report(examples: list[Example]) -> None:
-    """Print the results of leave-one-case-out cross-validation.
-
-    Each slide is judged twice: by itself, and with its group of examples as its centre.
-    """
-    evidence = [None if e.rejected else e.evidence for e in examples]
-    centres = {
-        "alone": [str(number) for number in range(len(examples))],
-        "in its centre": [e.group.replace("other", "he") for e in examples],
+def cross_validate(examples: list[Example], measures: Measures, unit: Callable[[Example], str]) -> list[bool]:
+    """Return whether each example is usable, by a classifier that was fitted without any of its `unit`."""
+    units = [unit(e) for e in examples]
+    fitted = {
+        left_out: fit([e for e, own in zip(examples, units, strict=True) if own != left_out], measures)
+        for left_out in set(units)
     }
-    usable = {way: Counter[tuple[str, bool]]() for way in centres}
-    for case in sorted({e.case for e in examples}):
-        weights = fit([e for e in examples if e.case != case])
-        for way, labels in centres.items():
-            for example, doubt in zip(examples, colour_doubts(labels, evidence, weights), strict=True):
-                if example.case == case:
-                    passed = not (doubt or example.rejected)
-                    usable[way][example.group, example.family == HE] += passed
-                    if passed != (example.family == HE):
-                        print(f"wrong {way}: {example.group}: {example.name}: {doubt or passed}")
-    for key, count in Counter((e.group, e.family == HE) for e in examples).items():
-        counts = ", ".join(f"{usable[way][key]} {way}" for way in centres)
-        print(f"{key[0]} ({HE if key[1] else 'other stains'}): of {count}, usable are {counts}")
+    return [
+        not (e.rejected or colour_doubt(e.evidence, [fitted[own]]))
+        for e, own in zip(examples, units, strict=True)
+    ]
+
+
+def report(examples: list[Example], measures: Measures) -> None:
+    """Print how many examples are usable when each case, and when each source, is left out of the fit."""
+    by_case = cross_validate(examples, measures, lambda e: e.case)
+    by_source = cross_validate(examples, measures, lambda e: e.source)
+    counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    print(f"With the measures {measures}:")
+    for e, case, source in zip(examples, by_case, by_source, strict=True):
+        key = HE if e.family == HE else "other stains", e.group if e.condition == AS_SCANNED else e.condition
+        counts[key].update(total=1, case=int(case), source=int(source))
+        if e.condition == AS_SCANNED and case != (e.family == HE):
+            print(f"  wrong: {e.group}: {e.name}")
+    for (stain, group), count in counts.items():
+        print(
+            f"  {stain}, {group}: of {count['total']}, {count['case']} by case, {count['source']} by source"
+        )
 
 
 if __name__ == "__main__":

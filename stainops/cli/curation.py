@@ -118,7 +118,9 @@ def review(
     from stainops.curation import review as reviewing
 
     if file is None and masks is None and not keep_centre:
-        raise SetupError("give FILE, the decisions that the report saves, --masks FOLDER or --keep-centre NAME")
+        raise SetupError(
+            "give FILE, the decisions that the report saves, --masks FOLDER or --keep-centre NAME"
+        )
     result = reviewing.review(dest, file, masks, keep_centre or ())
     if result.changes:
         show_table("Changed", ["slide", "change", "now"], result.changes, text_columns=3)

@@ -68,7 +68,9 @@ class Review:
     """The number of slides that were named, but already had that decision, note and masks."""
 
 
-def review(dest: str, table: str | None = None, masks: str | None = None, keep_centres: Collection[str] = ()) -> Review:
+def review(
+    dest: str, table: str | None = None, masks: str | None = None, keep_centres: Collection[str] = ()
+) -> Review:
     """Apply a table of decisions and a folder of edited masks, or raise `SetupError`.
 
     The slides of `keep_centres` that are held for their colours are kept, unless the table decides otherwise.

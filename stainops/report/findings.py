@@ -64,7 +64,9 @@ def held_centres(rows: Sequence[SlideRow], dest: str) -> HeldCentres | None:
     return HeldCentres(centres, sum(held[c] for c in centres), sum(judged[c] for c in centres), command)
 
 
-def verdicts(slides: Group | None, centres: Sequence[Centre], held: HeldCentres | None = None) -> list[Finding]:
+def verdicts(
+    slides: Group | None, centres: Sequence[Centre], held: HeldCentres | None = None
+) -> list[Finding]:
     """Return the report's main findings, starting with its headline.
 
     A centre that is mostly held, or has no usable slide, makes the headline, however well the others came out.

@@ -2,7 +2,7 @@
 
 `stain_doubts` consults the cohort table first, then the file's name, and last the slide's colours, which
 `stain_evidence` sums up in a few numbers. Other stains differ from H&E in different directions, so each
-family of them has its own logistic regression on two to four of those numbers.
+family of them has its own logistic regression on a few of those numbers.
 scripts/fit_stain_classifier.py fits the regressions.
 
 A colour is described by two shares of its total optical density. Green's share is a third in grey, about 0.43
@@ -13,8 +13,7 @@ and -0.2 in eosin.
 import json
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
@@ -23,7 +22,7 @@ import numpy as np
 
 from stainops.slides.masks.artefacts import Hue
 from stainops.slides.survey import Survey
-from stainops.stains.density import RGB, Floats, Mask, Sample, optical_density
+from stainops.stains.density import RGB, Floats, Sample, optical_density
 
 IN_DOUBT = "stain in doubt: "
 """The words that come before a doubt, in the reason why a slide is held."""
@@ -54,49 +53,29 @@ class Evidence(NamedTuple):
     """The median tilt of the densest tenth of the tissue, minus that of the paler half."""
     strength: float
     """The 90th percentile of the tissue's optical density, summed over the three channels."""
+    median_green: float
+    """The median of green's share on the overview. Pigment and a few dark nuclei do not move it."""
+    warm_green: float
+    """Green's share in the warmest twentieth of the overview, which is high in eosin and low in DAB."""
+    blue_green: float
+    """Green's share in the bluest twentieth of the overview. In H&E, even nuclei take up some eosin."""
+    pink_tilt: float
+    """The tilt of the pinkest twentieth of the overview."""
+    dull_tilt: float
+    """The tilt of the least pink twentieth of the overview, which in H&E is haematoxylin."""
 
 
-class Family(NamedTuple):
-    """A group of stains that differ from H&E in the same way, and so share a logistic regression."""
-
-    doubt: str
-    """The reason that is reported for a slide that seems to be of this family."""
-    features: tuple[str, ...]
-    """The fields of `Evidence` that the regression uses."""
-    possible: Callable[[Evidence], bool]
-    """The test of whether a slide could be of this family. The regression is unreliable for other slides."""
-
-
-_MIN_STRENGTH = 0.3  # A weaker slide is too noisy for the finer differences.
 FAMILIES = {
-    "no eosin": Family(
-        "it shows little eosin, as in immunohistochemistry", ("pinkest", "dense_green"), lambda _: True
-    ),
-    "magenta": Family(
-        "it is purple or magenta throughout, as in PAS",
-        ("warmest", "nuclear_shift"),
-        lambda e: e.strength > _MIN_STRENGTH and e.nuclear_shift < 0.1,
-    ),
-    "dull": Family(
-        "its darkest parts are duller than nuclei, as with a chromogen or silver",
-        ("pinkest", "median_tilt", "dense_green", "nuclear_shift"),
-        lambda e: e.strength > _MIN_STRENGTH and e.dense_green < 0.47 and e.nuclear_shift < 0.15,
-    ),
-    "blue": Family(
-        "it has blue that is not in its darkest parts, as with a trichrome or a red chromogen",
-        ("bluest", "dense_green", "dense_tilt", "nuclear_shift"),
-        lambda e: e.strength > 1.5 * _MIN_STRENGTH and e.bluest > 0.12,
-    ),
+    "no eosin": "it shows little eosin, as in immunohistochemistry",
+    "magenta": "it is purple or magenta throughout, as in PAS",
+    "dull": "it is red with no violet nuclei, as with a chromogen or silver",
+    "blue": "it has blue that is not in its darkest parts, as with a trichrome or a red chromogen",
 }
+"""The groups of stains that differ from H&E in the same way, each with the doubt that is reported."""
+
 WEIGHTS_FILE = "stain_classifier.json"
 Weights = Mapping[str, Mapping[str, float]]
-"""The coefficients of the regressions: for each family, a weight for each feature, and a `bias`."""
-
-_MIN_PEERS = 8  # Fewer slides do not show what is usual at a centre.
-_USUAL_SDS = 3  # Each SD beyond this many above the centre's median adds one to a slide's log-odds,
-_MAX_PENALTY = 3  # up to this. Resembling the centre subtracts nothing, since that would let PAS pass.
-_MAD_TO_SD = 1.4826
-_FIELDS = set(Evidence._fields)  # Evidence that was stored with other fields is ignored.
+"""A classifier: for each family, a `bias`, and a weight for each measure that its regression uses."""
 
 
 def _whole_words(pattern: str) -> re.Pattern[str]:
@@ -140,23 +119,34 @@ def stain_evidence(survey: Survey, native: Sample) -> dict[str, float]:
         return {}
     total, green, tilt = _total_green_tilt(survey.pixels(survey.tissue, _MAX_MEASURED_PIXELS), survey)
     dark_enough = total >= np.quantile(total, 0.3)  # The colour of a pale pixel is mostly noise.
-    pinkest = float(np.quantile(green[dark_enough], 0.95))
-    warmest, median, bluest = np.quantile(tilt[dark_enough], [0.002, 0.5, 0.95])
+    green, tilt = green[dark_enough], tilt[dark_enough]
+    dullest, median_green, pinkest = np.quantile(green, [0.05, 0.5, 0.95])
+    warmest, warm, median_tilt, bluest = np.quantile(tilt, [0.002, 0.05, 0.5, 0.95])
+    overview = {
+        "pinkest": pinkest,
+        "median_green": median_green,
+        "warmest": warmest,
+        "median_tilt": median_tilt,
+        "bluest": bluest,
+        "warm_green": np.median(green[tilt <= warm]),
+        "blue_green": np.median(green[tilt >= bluest]),
+        "pink_tilt": np.median(tilt[green >= pinkest]),
+        "dull_tilt": np.median(tilt[green <= dullest]),
+    }
 
     total, green, tilt = _total_green_tilt(native.colours(_MAX_MEASURED_PIXELS), survey)
     median_total, strength = np.quantile(total, [0.5, 0.9])
     dense, pale = total >= strength, total <= median_total
     dense_green, dense_tilt = np.median(green[dense]), np.median(tilt[dense])
     shift = dense_tilt - np.median(tilt[pale])
-    evidence = Evidence(pinkest, warmest, median, bluest, dense_green, dense_tilt, shift, strength)
+    evidence = Evidence(
+        **overview, dense_green=dense_green, dense_tilt=dense_tilt, nuclear_shift=shift, strength=strength
+    )
     return {name: round(float(value), 4) for name, value in evidence._asdict().items()}
 
 
 def stain_doubts(
-    slide_ids: Sequence[str],
-    centres: Sequence[str],
-    evidence: Sequence[Mapping[str, float] | None],
-    stains: Sequence[str | None],
+    slide_ids: Sequence[str], evidence: Sequence[Mapping[str, float] | None], stains: Sequence[str | None]
 ) -> list[str | None]:
     """Return, for each slide, the reason to doubt that it is H&E, or None if there is no doubt.
 
@@ -165,44 +155,32 @@ def stain_doubts(
     """
     by_table = {s: None if is_he(s) else f"the cohort table says {s}" for s in set(stains) if _is_stated(s)}
     by_name = [stain and f"its name says {stain}" for stain in named_stains(slide_ids)]
-    by_colour = colour_doubts(centres, evidence, _load_weights())
+    by_colour = [colour_doubt(slide or {}, _load_classifiers()) for slide in evidence]
     return [
         by_table.get(stain, name or colour)
         for stain, name, colour in zip(stains, by_name, by_colour, strict=True)
     ]
 
 
-def colour_doubts(
-    centres: Sequence[str], evidence: Sequence[Mapping[str, float] | None], weights: Weights
-) -> list[str | None]:
-    """Return, for each slide, the reason why its colours do not look like H&E, or None if they do.
+def colour_doubt(evidence: Mapping[str, float], classifiers: Sequence[Weights]) -> str | None:
+    """Return the reason why a slide's colours do not look like H&E, or None if they do.
 
-    A slide is judged both by itself and against the other slides of its centre.
+    The first classifier whose measures the slide has is used, since a record of format 2 has fewer of them.
     """
-    known = [Evidence(**slide) if slide and slide.keys() == _FIELDS else None for slide in evidence]
-    alone = _log_odds(known, weights)
-    tests = [bool(slide and family.possible(slide)) for slide in known for family in FAMILIES.values()]
-    possible = np.array(tests, bool).reshape(alone.shape)
-    doubted = (possible & (alone > 0)).any(axis=1)
-
-    odds = alone.copy()
-    members = defaultdict(list)
-    for number, (centre, slide) in enumerate(zip(centres, known, strict=True)):
-        if slide:
-            members[centre].append(number)
-    for slides in members.values():
-        odds[slides] += _outlier_penalty(alone[slides], doubted[slides])
-    odds[~possible] = -np.inf
-    doubts = [family.doubt for family in FAMILIES.values()]
-    return [
-        None if highest <= 0 else doubts[family] + ("" if by_itself else ", unlike the rest of its centre")
-        for family, highest, by_itself in zip(odds.argmax(axis=1), odds.max(axis=1), doubted, strict=True)
-    ]
+    values = {"bias": 1.0, **evidence}
+    for weights in classifiers:
+        if all(terms.keys() <= values.keys() for terms in weights.values()):
+            log_odds, family = max(
+                (sum(weight * values[name] for name, weight in terms.items()), family)
+                for family, terms in weights.items()
+            )
+            return FAMILIES[family] if log_odds > 0 else None
+    return None
 
 
 def is_held_for_colour(held: str | None) -> bool:
     """Return whether the reason why a slide is held is its colours, and not its name or anything else."""
-    return (held or "").startswith(tuple(IN_DOUBT + family.doubt for family in FAMILIES.values()))
+    return (held or "").startswith(tuple(IN_DOUBT + doubt for doubt in FAMILIES.values()))
 
 
 def is_he(text: str | None) -> bool:
@@ -229,31 +207,10 @@ def _total_green_tilt(pixels: RGB, survey: Survey) -> tuple[Floats, Floats, Floa
     return total, hue.green / total, hue.tilt / total
 
 
-def _log_odds(evidence: Sequence[Evidence | None], weights: Weights) -> Floats:
-    """Return the (slide, family) log-odds of each family against H&E, which are NaN without evidence."""
-    blank = (np.nan,) * len(_FIELDS)
-    values = np.array([slide or blank for slide in evidence]).reshape(-1, len(_FIELDS))
-    slopes = [[weights[family].get(name, 0) for family in FAMILIES] for name in Evidence._fields]
-    return values @ np.array(slopes) + np.array([weights[family]["bias"] for family in FAMILIES])
-
-
-def _outlier_penalty(odds: Floats, doubted: Mask) -> Floats:
-    """Return what to add to the (slide, family) log-odds of one centre's slides for being unusual there.
-
-    The slides that are not already `doubted` define what is usual. If they are too few, nothing is added.
-    """
-    peers = odds[~doubted]
-    if len(peers) < max(_MIN_PEERS, len(odds) / 2):
-        return np.zeros_like(odds)
-    usual = np.median(peers, axis=0)
-    spread = np.maximum(_MAD_TO_SD * np.median(abs(peers - usual), axis=0), 1)
-    return np.clip((odds - usual) / spread - _USUAL_SDS, 0, _MAX_PENALTY)
-
-
 @cache
-def _load_weights() -> Weights:
-    weights: Weights = json.loads((files(__package__) / WEIGHTS_FILE).read_text())
-    return weights
+def _load_classifiers() -> list[Weights]:
+    classifiers: list[Weights] = json.loads((files(__package__) / WEIGHTS_FILE).read_text())
+    return classifiers
 
 
 def _is_stated(text: str | None) -> bool:

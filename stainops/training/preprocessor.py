@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Self, cast
 from pydantic import ValidationError
 
 from stainops.api import slide_files
-from stainops.archive.cohort.naming_rules import UNKNOWN_CENTRE
 from stainops.errors import RejectedError, SetupError, UnreadableError
 from stainops.models import Frozen
 from stainops.slides.opening import open_slide
@@ -174,7 +173,7 @@ class Preprocessor(Frozen):
         except (RejectedError, UnreadableError) as error:
             error.args = (f"{location}: {error}",)
             raise
-        (doubt,) = stain_doubts([location.name], [UNKNOWN_CENTRE], [assessment.stain_evidence], [None])
+        (doubt,) = stain_doubts([location.name], [assessment.stain_evidence], [None])
         if doubt and not accept:
             log.warning("A run would hold %s out of training, as %s", location, doubt)
         return SlideTiles(slide, TilePositions.from_table(tiles, span, tiling.size), output)

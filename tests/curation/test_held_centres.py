@@ -21,8 +21,8 @@ from tests.support.commands import stainops
 from tests.support.datasets import run_here
 from tests.support.slide_rows import slide_row
 
-CENTRE = "-St Mary's  \"*\" $HOME & <é>"
-FOR_COLOUR = IN_DOUBT + FAMILIES["no eosin"].doubt
+CENTRE = '-St Mary\'s  "*" $HOME & <é>'
+FOR_COLOUR = IN_DOUBT + FAMILIES["no eosin"]
 
 
 def shell_words(command):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import ndimage
 
 from stainops.errors import RejectedError
 from stainops.formats.slide import ArraySlide
@@ -20,7 +21,7 @@ def evidence_of(rgb):
 
 
 def doubt(evidence, name="a.svs", stain=None):
-    return stain_doubts([name], ["leeds"], [evidence], [stain])[0]
+    return stain_doubts([name], [evidence], [stain])[0]
 
 
 @pytest.mark.parametrize("centre", CENTRES)
@@ -56,25 +57,30 @@ def test_the_table_overrules_a_rejection_for_colour_but_not_for_a_blank():
 def test_without_evidence_only_the_name_can_raise_a_doubt(evidence):
     assert doubt(evidence) is None
     assert doubt(evidence, "b1_PAS.svs") == "its name says PAS"
-    assert stain_doubts([], [], [], []) == []
+    assert stain_doubts([], [], []) == []
 
 
-def test_a_borderline_slide_is_doubted_only_at_a_centre_that_it_is_unlike():
-    usual = evidence_of(HE)
-    purpler = (
-        usual | {"warmest": tilt, "median_tilt": 0, "bluest": 0.1, "nuclear_shift": 0}
-        for tilt in np.arange(0, -0.2, -0.005)
-    )
-    borderline = next(evidence for evidence in purpler if not doubt(evidence))
-    evidence = [borderline, *[usual] * 10, *[borderline] * 11]
-    doubts = stain_doubts(["a.svs"] * 22, ["leeds"] * 11 + ["york"] * 11, evidence, [None] * 22)
-    assert doubts[0].endswith("unlike the rest of its centre")
-    assert not any(doubts[1:])
+@pytest.mark.parametrize("lamp", [(1, 0.95, 0.85), (0.88, 0.95, 1), (0.85, 1, 0.95), (0.6, 0.6, 0.6)])
+def test_a_photographs_cast_and_haze_neither_hold_he_nor_pass_another_stain(lamp):
+    def photographed(rgb):
+        return evidence_of(((0.8 * rgb + 0.2 * rgb.mean(axis=2, keepdims=True)) * lamp).astype(np.uint8))
+
+    assert doubt(photographed(HE)) is None
+    assert doubt(photographed(restain(HE, "trichrome")))
 
 
-def test_a_centre_of_other_stains_does_not_vouch_for_itself():
-    evidence = [evidence_of(restain(HE, "trichrome"))] * 30
-    assert all(stain_doubts(["a.svs"] * 30, ["leeds"] * 30, evidence, [None] * 30))
+@pytest.mark.parametrize("pigment", [(0.3, 0.45, 0.6), (0.6, 0.6, 0.6)], ids=["melanin", "carbon"])
+def test_he_with_much_pigment_is_not_doubted(pigment):
+    grains = ndimage.gaussian_filter(np.random.default_rng(1).standard_normal(HE.shape[:2]), 1.5)
+    amount = (grains / grains.std() - 1).clip(0, 1) * (SECTION.sum(axis=2) > 0.1)
+    assert doubt(evidence_of((HE * 10 ** -np.multiply.outer(amount, pigment)).astype(np.uint8))) is None
+
+
+def test_a_record_of_format_2_is_judged_by_the_measures_that_it_has():
+    stored = "pinkest warmest median_tilt bluest dense_green dense_tilt nuclear_shift strength"
+    for rgb in (HE, restain(HE, "trichrome")):
+        evidence = evidence_of(rgb)
+        assert bool(doubt({name: evidence[name] for name in stored.split()})) == (rgb is not HE)
 
 
 def test_he_is_known_in_its_spellings():
@@ -144,4 +150,5 @@ def test_real_stains_are_told_apart(data):
 
     assert usable("overviews/other/*") <= 0.15
     assert usable("whole/pas_*", "whole/ihc_*") == 0
-    assert usable("overviews/he/*", "centres/*/*", every=6) >= 0.9
+    assert usable("overviews/he/*", "centres/*/*", every=6) >= 0.95
+    assert usable("unusual/frozen_*", "unusual/photograph_*", "unusual/visium*", "pigment/*") == 1

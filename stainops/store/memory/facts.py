@@ -22,7 +22,7 @@ from stainops.store.tables import SlideRow
 
 T = TypeVar("T")
 
-STAIN_CHECK_FIELDS = ("slide_id", "centre", "stain_evidence", "stain")
+STAIN_CHECK_FIELDS = ("slide_id", "stain_evidence", "stain")
 """The fields of a slide that `stain_doubts` takes, in the order of its arguments."""
 OF_FORGOTTEN_PATIENT = "it is listed under a forgotten patient; if that is right, forget it too"
 _CONTRADICTED = "its file was replaced by one that failed, and that a table describes otherwise"
