@@ -46,7 +46,7 @@ MEASURES: Measures = {
     "no eosin": ("median_green", "warm_green"),
     "magenta": ("warmest", "dull_tilt", "nuclear_shift"),
     "dull": ("median_tilt", "blue_green"),
-    "blue": ("dull_tilt", "pink_tilt", "nuclear_shift"),
+    "blue": ("bluest", "pink_tilt", "nuclear_shift"),
 }
 FORMAT_2_MEASURES: Measures = {
     "no eosin": ("pinkest", "dense_green", "nuclear_shift"),

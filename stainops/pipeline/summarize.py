@@ -73,7 +73,7 @@ class Summary:
     unsaved: str | None
     """Why the tables or the report could not be written, or a TIFF moved, or None if all went well."""
     held_centres: HeldCentres | None = None
-    """The centres of the whole dataset that the stain check mostly holds, with the command that keeps them."""
+    """The centres of the dataset that the stain check mostly holds, with the command that keeps them."""
 
     @property
     def failures(self) -> list[SlideRow]:

@@ -69,7 +69,7 @@ def verdicts(
 ) -> list[Finding]:
     """Return the report's main findings, starting with its headline.
 
-    A centre that is mostly held, or has no usable slide, makes the headline, however well the others came out.
+    A centre that is mostly held, or has no usable slide, makes the headline, however the others came out.
     """
     colour = overall(slides, sum(centre.counts.total() for centre in centres))
     failed = [centre.name for centre in centres if centre.all_failed]
