@@ -6,7 +6,9 @@ import typer
 
 from stainops.cli.options import Dest, with_settings
 from stainops.cli.terminal import complain, progress_bar, say, show_table
+from stainops.features.encoders.options import EncoderOptions
 from stainops.features.options import AuditOptions, EmbedOptions
+from stainops.models import as_command_line
 from stainops.tiles.options import TileOptions
 
 
@@ -51,18 +53,33 @@ def embed(dest: Dest, settings: EmbedOptions) -> None:
 
 @with_settings(AuditOptions)
 def audit(dest: Dest, settings: AuditOptions) -> None:
-    """Measure whether normalising helps an encoder, on a balanced sample of the indexed tiles."""
+    """Compare raw tiles with one or more matches for an encoder, and recommend which to use."""
     from stainops.features.audit import audit
+    from stainops.store.dataset import Dataset
+    from stainops.store.index import current_rows
 
     with progress_bar("tiles encoded") as progress:
         result = audit(dest, progress=progress, **dict(settings))
     for notice in result.notices:
         complain(notice)
     title = f"{result.tiles:,} tiles of {result.patients:,} patients at {result.centres:,} centres"
-    rows = ([name, *measure.formatted_scores(), measure.effect] for name, measure in result.measures())
-    show_table(title, ["with 95% intervals", "raw", "normalised", "change", "effect"], rows)
-    for sentence in (result.headline, *result.findings):
+    headings, *rows = result.table()
+    show_table(title, headings, rows, text_columns=2)
+    for comparison in result.comparisons.values():
+        say(" ".join([comparison.headline, *comparison.findings]))
+    for sentence in filter(None, (*result.not_measured, result.confounding)):
         say(sentence)
+
+    recommendation = result.recommendation
+    assert recommendation
+    say("")
+    say(" ".join(["Recommendation:", recommendation.advice, *recommendation.reasons]))
+    encoder = as_command_line(
+        settings.model_dump(include=set(EncoderOptions.model_fields), exclude_unset=True)
+    )
+    sources = sorted({row.root for row in current_rows(Dataset.open(dest)) if row.usable})
+    for command in dict.fromkeys(recommendation.command(source, dest, encoder) for source in sources):
+        say(f"  {command}")
 
 
 def export(

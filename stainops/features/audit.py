@@ -1,11 +1,11 @@
-"""`stainops audit`: encode a sample of tiles raw and normalised, and compare what the features reveal.
+"""`stainops audit`: encode a sample of tiles under several preprocessings, and say which of them to use.
 
-`draw_sample` chooses tiles that are balanced over centres and labels, and `compare_features` applies the
-probes of `report.probes` to both sets of features. The result is a `report.audit.Audit`.
+`draw_sample` chooses tiles that are balanced over centres and labels. Each is read once, raw, and mapped with
+every match from its slide's stored profile. `features.comparisons` then probes the features.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -13,15 +13,18 @@ import numpy as np
 import pandas as pd
 
 from stainops.engine import Failure
-from stainops.errors import SetupError, UnreadableError, counted
+from stainops.errors import SetupError, UnreadableError
 from stainops.features.batches import Batch, EncoderPool, SlidePass, start_encoders
+from stainops.features.comparisons import compare, estimate_measures, explain_missing, recommend
 from stainops.features.encoders.finding import find_encoder, require_extra
 from stainops.features.encoders.tiling import require_suitable_index
-from stainops.features.options import AuditOptions, EncoderInput
+from stainops.features.options import AuditOptions
 from stainops.notices import Counting, collect_notices, notify
 from stainops.report import probes
-from stainops.report.audit import Audit, Measure
+from stainops.report.audit import NORMALIZED, RAW, Audit, store_audit
 from stainops.report.page import write_report
+from stainops.settings import Match
+from stainops.stains.colour_map import MATCHERS, ColourMap
 from stainops.stains.density import Floats
 from stainops.store.dataset import Dataset
 from stainops.store.index import current_rows
@@ -40,35 +43,41 @@ def audit(
     progress: Counting | None = None,
     **values: Any,
 ) -> Audit:
-    """Measure whether normalising helps an encoder on a dataset's own tiles, as `stainops audit` does.
+    """Find which preprocessing suits an encoder on a dataset's own tiles, as `stainops audit` does.
 
-    The result is also written to DEST/audit.json, and shown in the report. See docs/audit.md for the method.
+    The result is also written to DEST/audit.json, and shown in the report with the earlier audits. See
+    docs/audit.md for the method.
 
     Args:
         dest: The path or URL of a dataset that has a tile index. Its source slides must be readable.
         encoder: A preset, a Hugging Face or timm name, a local folder, or "module:function".
         progress: A function that is called with the number of tiles encoded so far, and their total.
-        **values: The command's options: `sample` (the most tiles to use), `seed`, `index`, `batch_size`,
-            `weights`, `precision`, `any_tiles`, `trust_remote_code`, `engine`, `address`, `workers` and
-            `task_timeout`.
+        **values: The command's options: `compare` (any of "raw", "normalized" and the names of the matches),
+            `sample` (the most tiles to use), `seed`, `index`, `batch_size`, `weights`, `precision`,
+            `any_tiles`, `trust_remote_code`, `engine`, `address`, `workers` and `task_timeout`.
 
     Returns:
-        The audit. Its `verdict` is "helped", "hurt", "mixed" or "no difference", and its `findings` are
-        sentences. Its measures are `centre_guessed`, `robustness` and `label_auc`; the last two are None
-        if the labels do not allow them. Each measure has the scores `raw`, `normalized` and `change`, and
-        each score has the floats `value`, `low` and `high`, the last two being its 95% interval.
+        The audit. Its `recommendation` has a `choice`, the `advice`, the `reasons` and a `command()`.
+        `comparisons` holds each preprocessing's result against raw tiles, by name, and the audit itself has
+        the fields of the first. A result's `verdict` is "helped", "hurt", "mixed" or "no difference", and its
+        `findings` are sentences. Its measures are `shortcut_auc`, `fair_auc`, `label_auc`, `robustness` and
+        `centre_guessed`. One that could not be taken is None, and `not_measured` says why. Each measure has
+        the scores `raw`, `normalized` and `change`, and each score has the floats `value`, `low` and `high`,
+        the last two being its 95% interval.
 
     Raises:
         SetupError: An option is invalid, the extra `embed` or the index is missing, the encoder does not
-            work or is a preset for other tiles, or fewer than two centres have two patients.
+            work or is a preset for other tiles, fewer than two centres have two patients, or the stored
+            profiles allow none of the matches.
         UnreadableError: The tiles of a slide cannot be read or encoded.
 
     Example:
         >>> _ = stainops.write_tiles("demo", size=56, stride=512)  # Small tiles keep this quick.
-        >>> result = stainops.audit("demo", "facebook/dinov2-small", sample=16, engine="inline")
-        >>> result.tiles, result.centres
-        (16, 4)
-        >>> score = result.centre_guessed.normalized
+        >>> options = {"compare": ["normalized", "p99"], "sample": 16, "engine": "inline"}
+        >>> result = stainops.audit("demo", "facebook/dinov2-small", **options)
+        >>> result.tiles, result.centres, list(result.comparisons)
+        (16, 4, ['normalized', 'p99'])
+        >>> score = result.comparisons["p99"].centre_guessed.normalized
         >>> score.low <= score.value <= score.high
         True
     """
@@ -79,23 +88,37 @@ def audit(
     with collect_notices() as notices:
         require_suitable_index(found, index, str(dataset.root), options)
         tiles = draw_sample(dataset, index, options.sample, options.seed)
-        confounding = dataset_confounding(dataset.root, current_rows(dataset))
-        if confounding and confounding.is_confounded:
-            notify(confounding.finding)
+    matches, not_compared = _possible_matches(dataset, tiles, options.compare)
     with start_encoders(dataset, found.pin(None), int(tiles["size"].iloc[0]), options) as encoders:
-        features = _encode_sample(dataset, tiles, encoders, options, progress or (lambda *_: None))
+        distinct = tuple(dict.fromkeys(matches.values()))
+        features = _encode_sample(dataset, tiles, distinct, encoders, options, progress or (lambda *_: None))
+
+    design = design_of(tiles)
+    raw, *by_match = (estimate_measures(part, design) for part in features)
+    estimates = {name: by_match[distinct.index(match)] for name, match in matches.items()}
+    comparisons = {name: compare(name, raw, each) for name, each in estimates.items()}
+    first, *others = comparisons.values()
+    rows = current_rows(dataset)
+    confounding = dataset_confounding(dataset.root, rows)
     result = Audit(
+        **dict(first),
+        others=others,
         encoder=encoders.record.preset or encoders.record.name,
         revision=encoders.record.revision,
         encoder_record=encoders.record,
         index=str(file.path_under(dataset.root)),
         seed=options.seed,
         made=datetime.now(UTC).isoformat(),
+        tiles=len(tiles),
+        patients=tiles["patient"].nunique(),
+        classes=tiles["label"].nunique() if design.label.any() else 0,
+        not_measured=not_compared + explain_missing(first, design),
+        confounding=confounding.finding if confounding and confounding.is_confounded else None,
+        recommendation=recommend(comparisons, estimates),
         notices=notices,
-        **compare_features(features["raw"], features["normalized"], design_of(tiles)),
     )
-    result.write(dataset.root)
-    write_report(dataset, current_rows(dataset))
+    store_audit(dataset.root, result)
+    write_report(dataset, rows)
     return result
 
 
@@ -127,26 +150,28 @@ def design_of(tiles: pd.DataFrame) -> probes.Design:
     return probes.Design(*columns)
 
 
-def compare_features(raw: Floats, normalized: Floats, design: probes.Design) -> dict[str, Any]:
-    """Probe two (tiles, d) sets of features of the same tiles, and return those fields of an `Audit`."""
-    both = [probes.standardise(features) for features in (raw, normalized)]
-    accuracies = [probes.centre_accuracy(features, design) for features in both]
-    robustness = [probes.robustness_index(features, design) for features in both]
-    aucs = [probes.mean_auc(probes.label_probabilities(features, design), design) for features in both]
-    # If the features do not reveal the centre, there is nothing to hide, and a change in the first two
-    # measures is noise.
-    shows_centre = any(accuracy.score().low > 1 / design.centres for accuracy in accuracies)
-    classes = int(design.label.max()) + 1
-    return {
-        "tiles": len(raw),
-        "patients": int(design.patient.max()) + 1,
-        "centres": design.centres,
-        "classes": classes if classes > 1 else 0,
-        "shows_centre": shows_centre,
-        "centre_guessed": Measure.of(accuracies[0], accuracies[1], better=-1 if shows_centre else 0),
-        "robustness": Measure.of(robustness[0], robustness[1], better=1 if shows_centre else 0),
-        "label_auc": Measure.of(aucs[0], aucs[1], better=1),
-    }
+def _possible_matches(
+    dataset: Dataset, tiles: pd.DataFrame, names: Sequence[str]
+) -> tuple[dict[str, Match], list[str]]:
+    """Return the match of each preprocessing that the stored profiles allow, and why they allow no other."""
+    manifest, slides = dataset.manifest, tiles[["slide_id", "key"]].drop_duplicates().to_numpy().tolist()
+    records = dataset.root.each(lambda slide: SlidePass(dataset, *slide).record(), slides)
+    known = {NORMALIZED: manifest.settings.match} | {str(match): match for match in MATCHERS}
+    matches, refusals = {}, []
+    for name in (name for name in names if name != RAW):
+        try:
+            for profile in (record.profile for record in records if record.profile):
+                ColourMap(profile, manifest.reference, known[name])
+            matches[name] = known[name]
+        except SetupError:
+            refusals.append(
+                f"--match {name} was not compared, because the stored profiles lack what it needs. Fit them "
+                f"again with `stainops run SOURCE NEW --like DEST --match {name} --reference built-in "
+                "--outputs none`, and audit NEW."
+            )
+    if not matches:
+        raise SetupError(" ".join(refusals))
+    return matches, refusals
 
 
 def _runs(selection: Selection, current: CurrentSlides) -> tuple[pd.DataFrame, probes.Indices]:
@@ -171,7 +196,6 @@ def _drop_unlabelled(runs: pd.DataFrame) -> pd.DataFrame:
     labelled = runs[runs["label"] != UNLABELLED]
     if labelled["label"].nunique() > 1 and labelled["centre"].nunique() > 1:
         return labelled
-    notify("without two classes, and labels at two centres, only the guess of the centre is measured")
     return runs.assign(label=UNLABELLED)
 
 
@@ -184,7 +208,8 @@ def _drop_small_centres(runs: pd.DataFrame) -> pd.DataFrame:
             f"{len(patients) - len(small)}; name the centres with --table or --centre-from in `stainops run`"
         )
     if small:
-        notify(f"{counted(small, 'centres')} have a single patient, and are left out")
+        # An audit is kept for good, and the name of such a centre could identify its patient.
+        notify(f"centres with a single patient are left out: {len(small):,} of {len(patients):,}")
     return runs[~runs["centre"].isin(small)]
 
 
@@ -207,24 +232,26 @@ def _draw_by_patient(
 
 
 def _encode_sample(
-    dataset: Dataset, tiles: pd.DataFrame, encoders: EncoderPool, options: AuditOptions, progress: Counting
-) -> dict[EncoderInput, Floats]:
-    """Return the (tiles, d) features of the sample's raw pixels, and of its normalised pixels."""
-    size, done = int(tiles["size"].iloc[0]), 0
-    parts: dict[EncoderInput, list[Floats]] = {pixels: [] for pixels in ("normalized", "raw")}
+    dataset: Dataset,
+    tiles: pd.DataFrame,
+    matches: tuple[Match, ...],
+    encoders: EncoderPool,
+    options: AuditOptions,
+    progress: Counting,
+) -> Floats:
+    """Return the (1 + matches, tiles, d) features of the sample's raw pixels, and then of each match's."""
+    length, versions = options.tiles_per_batch(int(tiles["size"].iloc[0])), 1 + len(matches)
 
     def batches() -> Iterator[Batch]:
         by_slide = tiles.groupby(["slide_id", "key", "span", "size"], sort=False)
         for (slide_id, key, span, side), slide in by_slide:
-            slide_pass = SlidePass(dataset, slide_id, key)
             positions = TilePositions(slide[["x", "y"]].to_numpy(np.int32), int(span), int(side))
-            for pixels in parts:
-                yield from slide_pass.batches(positions, pixels, options.tiles_per_batch(size))
+            yield from SlidePass(dataset, slide_id, key).batches(positions, "raw", length, matches)
 
+    parts, done = [], 0
     for batch, features in encoders.encode(batches()):
         if isinstance(features, Failure):
-            slide_id = batch.slide_pass.slide_id
-            raise UnreadableError(f"the {batch.pixels} tiles of {slide_id} failed: {features.reason}")
-        parts[batch.pixels].append(features)
-        progress(done := done + len(features), len(parts) * len(tiles))
-    return {pixels: np.concatenate(features) for pixels, features in parts.items()}
+            raise UnreadableError(f"the tiles of {batch.slide_pass.slide_id} failed: {features.reason}")
+        parts.append(features.reshape(versions, -1, encoders.width))
+        progress(done := done + len(features), versions * len(tiles))
+    return np.concatenate(parts, axis=1)

@@ -19,6 +19,8 @@ from stainops.features.encoders.finding import Encoder, EncoderOutput
 from stainops.features.encoders.options import PrecisionChoice
 from stainops.features.options import AuditOptions, EmbedOptions, EncoderInput
 from stainops.notices import notify
+from stainops.settings import Match
+from stainops.stains.colour_map import ColourMap
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels
 from stainops.store.records import Record
@@ -44,9 +46,13 @@ class SlidePass:
             raise outdated_index_error(self.slide_id, "has been replaced or removed")
         return record
 
-    def batches(self, positions: TilePositions, pixels: EncoderInput, length: int) -> Iterator["Batch"]:
+    def batches(
+        self, positions: TilePositions, pixels: EncoderInput, length: int, matches: tuple[Match, ...] = ()
+    ) -> Iterator["Batch"]:
+        """Yield batches of about `length` images, of which each tile gives one and another for each match."""
+        length = max(length // (1 + len(matches)), 1)
         for start in range(0, len(positions.xy), length):
-            yield Batch(self, replace(positions, xy=positions.xy[start : start + length]), pixels)
+            yield Batch(self, replace(positions, xy=positions.xy[start : start + length]), pixels, matches)
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,8 @@ class Batch:
     slide_pass: SlidePass
     positions: TilePositions
     pixels: EncoderInput
+    matches: tuple[Match, ...] = ()
+    """Raw tiles are followed by a copy of them all in each of these matches, so that they are read once."""
 
 
 @dataclass(frozen=True)
@@ -106,8 +114,14 @@ class _EncoderActor:
 
 def _read_batch(batch: Batch) -> NDArray[np.uint8]:
     """Return the pixels of a batch as an (n, 3, y, x) array."""
-    tiles = SlideTiles(_open_slide(batch.slide_pass), batch.positions, batch.pixels)
-    return np.stack(tiles.images(range(len(tiles))), dtype=np.uint8)
+    slide, reference = _open_slide(batch.slide_pass), batch.slide_pass.dataset.manifest.reference
+    tiles = SlideTiles(slide, batch.positions, batch.pixels).images(range(len(batch.positions.xy)))
+    images = list(tiles)
+    for match in batch.matches:
+        assert slide.record.profile
+        colours = ColourMap(slide.record.profile, reference, match)
+        images += [colours.normalize(np.dstack(list(tile))).transpose(2, 0, 1) for tile in tiles]
+    return np.stack(images, dtype=np.uint8)
 
 
 @lru_cache(2)

@@ -12,6 +12,7 @@ from stainops.archive.names import path_fault
 from stainops.archive.patches.source import PatchSource
 from stainops.errors import DamagedError, counted
 from stainops.notices import notify
+from stainops.report.audit import forget_in_audits
 from stainops.storage import Location, remove_partial_files
 from stainops.store.dataset import FORGOTTEN, Dataset
 from stainops.store.images.moves import erase, prune
@@ -88,6 +89,8 @@ def finish_deletion(index: Index) -> None:
     masks = [entry.location for entry in dataset.ledger.outlines.entries()]
     dataset.root.each(Location.delete, [file for file in masks if file.name not in kept_masks])
     (dataset.root / "before-after.png").delete()
+    centres = {row.centre for row in index.published if row.source_key in deletion.source_keys}
+    forget_in_audits(dataset.root, lambda notice: any(_mentions(notice, centre) for centre in centres))
 
     _drop_former_names(index, names - {row.slide_id for row in remaining})
     manifest, sources = dataset.manifest, [slide.source for slide in deletion.slides]

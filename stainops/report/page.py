@@ -21,7 +21,7 @@ from PIL import Image
 from stainops.errors import StorageError
 from stainops.formats.slide import encode_image
 from stainops.report import charts, findings, statistics
-from stainops.report.audit import Audit
+from stainops.report.audit import read_audits
 from stainops.report.probes import MIN_PATIENTS
 from stainops.report.statistics import BeforeAfter, Group, Grouping, shown_status, why_unusable
 from stainops.slides.verdict import FLAG_MEANINGS, describe_amount
@@ -55,7 +55,7 @@ def write_report(dataset: Dataset, rows: Sequence[SlideRow]) -> Location:
         counts=Counter(map(shown_status, rows)),
         flags=Counter(flag for row in rows for flag in row.flags),
         ranking=ranking,
-        audit=Audit.read(dataset.root),
+        audits=read_audits(dataset.root),
         catalogue=_catalogue(dataset, rows, slides),
         problem_lists=statistics.problem_lists(rows),
         decided=[row for row in rows if row.decision],

@@ -2,12 +2,12 @@
 
 The report probes the colour of slides (`predict`), and the audit probes an encoder's features of tiles
 (`centre_accuracy`). Both use `_cross_validate`, which holds out whole patients, and differ only in their
-classifier. The audit has two more measures, `robustness_index` and `mean_auc`.
+classifier. The audit's other measures are `robustness_index`, `mean_auc`, and the test in `shortcut.py`.
 
 Every measure is an `Estimate`, whose interval comes from a jackknife over patients.
 
-The report is written after every run, so scikit-learn, which is optional, and scipy.stats, which is slow to
-import, are imported only inside the audit's functions.
+The report is written after every run, so scikit-learn, which is optional and slow to import, is imported only
+inside the audit's functions.
 """
 
 from collections import Counter
@@ -22,6 +22,8 @@ from scipy.special import stdtrit
 from stainops.stains.density import Floats, Mask
 
 Indices = NDArray[np.intp]
+Learner = Callable[[Mask, Mask], Floats]
+"""It trains on the tiles of the first mask, and returns (tiles, labels) probabilities for the second's."""
 
 MIN_PATIENTS = 3  # With one patient held out, two are left to show how much the group varies.
 _FOLDS = 10
@@ -42,6 +44,10 @@ class Score:
     low: float
     high: float
 
+    def __format__(self, spec: str) -> str:
+        """Format all three numbers alike, as in "0.80 (0.75 to 0.85)"."""
+        return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
+
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
@@ -54,13 +60,17 @@ class Estimate:
     min_reach: float = 0
     """The least share of the way from the value to 0, and to 1, that the interval covers."""
 
-    def score(self, lowest: float = 0) -> Score:
-        """Return the value with its Student's t interval, clipped to lie between `lowest` and 1."""
+    @property
+    def value(self) -> float:
+        return float(self.jackknife[0])
+
+    def score(self, lowest: float = 0, highest: float = 1) -> Score:
+        """Return the value with its Student's t interval, clipped to lie between `lowest` and `highest`."""
         value, replicates = self.jackknife[0], self.jackknife[1:][np.isfinite(self.jackknife[1:])]
         standard_error = np.sqrt((len(replicates) - 1) * replicates.var())
         margin = stdtrit(max(len(replicates) - self.groups, 1), 0.975) * standard_error
         below, above = max(margin, self.min_reach * value), max(margin, self.min_reach * (1 - value))
-        return Score(float(value), float(max(value - below, lowest)), float(min(value + above, 1)))
+        return Score(float(value), float(max(value - below, lowest)), float(min(value + above, highest)))
 
     def change_from(self, before: "Estimate") -> Score:
         """Return the difference from another estimate on the same patients, with a paired interval."""
@@ -107,7 +117,13 @@ class Design:
     def centres(self) -> int:
         return int(self.centre.max()) + 1
 
-    def jackknife_sum(self, values: Mask | Indices) -> Floats:
+    @property
+    def has_rival_label(self) -> Mask:
+        """Whether each tile's centre also has tiles of another label."""
+        centres = np.unique(np.column_stack([self.centre, self.label]), axis=0)[:, 0]
+        return np.bincount(centres)[self.centre] > 1
+
+    def jackknife_sum(self, values: Mask | Indices | Floats) -> Floats:
         """Return the sum of a value of each tile: over all patients, and then without each in turn."""
         return values.sum() - np.r_[0, np.bincount(self.patient, values)]
 
@@ -133,7 +149,7 @@ def centre_accuracy(features: Floats, design: Design) -> Estimate:
     """Measure how well (tiles, d) features predict the centre of unseen patients' tiles."""
 
     def classify(held_out: Mask) -> Indices:
-        return logistic_regression(features, design.centre, held_out).argmax(axis=1)
+        return logistic_regression(features, design.centre, ~held_out, held_out).argmax(axis=1)
 
     return _cross_validate(classify, design.centre, design.patient, np.ones(len(features)))
 
@@ -161,11 +177,11 @@ def robustness_index(features: Floats, design: Design) -> Estimate | None:
     return Estimate(index, design.centres) if np.isfinite(index).sum() > 2 else None
 
 
-def label_probabilities(features: Floats, design: Design) -> Floats:
-    """Return (tiles, labels) probabilities, each from a probe that was trained at the other centres."""
-    probabilities = np.empty((len(features), design.label.max() + 1))
+def label_probabilities(learn: Learner, design: Design) -> Floats:
+    """Return (tiles, labels) probabilities, each from a model that was trained at the other centres."""
+    probabilities = np.empty((len(design.label), design.label.max() + 1))
     for held_out in _masks(design.centre):
-        probabilities[held_out] = logistic_regression(features, design.label, held_out)
+        probabilities[held_out] = learn(~held_out, held_out)
     return probabilities
 
 
@@ -179,7 +195,9 @@ def mean_auc(scores: Floats, design: Design) -> Estimate | None:
     for centre in _masks(design.centre):
         tested, taught = set(design.label[centre]), set(design.label[~centre])
         if len(tested) > 1 and len(taught) > 1 and (shared := sorted(tested & taught)):
-            by_label = [_auc(scores[:, label], design.label == label, centre, design) for label in shared]
+            by_label = [
+                jackknife_auc(scores[:, label], design.label == label, centre, design) for label in shared
+            ]
             aucs.append(np.mean(by_label, axis=0))
     return Estimate(np.mean(aucs, axis=0), design.centres) if aucs else None
 
@@ -190,19 +208,46 @@ def standardise(features: Floats) -> Floats:
     return centred / np.maximum(centred.std(axis=0), 1e-6 * np.abs(features).max() + 1e-30)
 
 
-def logistic_regression(features: Floats, target: Indices, held_out: Mask) -> Floats:
-    """Return (held-out rows, classes) probabilities from a logistic regression on all other rows.
+def logistic_regression(features: Floats, target: Indices, training: Mask, tested: Mask) -> Floats:
+    """Return (tested rows, classes) probabilities from a logistic regression on the training rows.
 
-    Every class weighs the same. If the other rows have only one class, all probabilities are zero.
+    Every class weighs the same. If the training rows have only one class, all probabilities are zero.
     """
     from sklearn.linear_model import LogisticRegression
 
-    probabilities, seen = np.zeros((held_out.sum(), target.max() + 1)), np.unique(target[~held_out])
+    probabilities, seen = np.zeros((tested.sum(), target.max() + 1)), np.unique(target[training])
     if len(seen) > 1:
         model = LogisticRegression(C=1 / _L2_PENALTY, class_weight="balanced", max_iter=2000)
-        model.fit(features[~held_out], target[~held_out])
-        probabilities[:, seen] = model.predict_proba(features[held_out])
+        model.fit(features[training], target[training])
+        probabilities[:, seen] = model.predict_proba(features[tested])
     return probabilities
+
+
+def jackknife_auc(score: Floats, is_positive: Mask, among: Mask, design: Design) -> Floats:
+    """Return the jackknife of the AUC of the tiles `among`. It is 0.5 wherever only one class is left."""
+    positive, negative = is_positive & among, ~is_positive & among
+    rank = np.unique(score, return_inverse=True)[1]
+
+    def pairs_in_order(group: Indices) -> Floats:
+        """Count each tile's pairs with the other class in its group, in which the positive is higher."""
+        start, counts = group * len(rank), np.zeros(len(rank))
+        key = start + rank
+        for own, other, end in ((positive, negative, start), (negative, positive, start + len(rank))):
+            place = partial(np.searchsorted, np.sort(key[other]))
+            counts[own] = np.abs((place(key[own]) + place(key[own], "right")) / 2 - place(end[own]))
+        return counts
+
+    # Leaving out a patient removes each pair that has a tile of theirs. A pair of two is removed only once.
+    pairs, own_pairs = pairs_in_order(np.zeros_like(rank)), pairs_in_order(design.patient)
+    wins = pairs.sum() / 2 - np.r_[0, np.bincount(design.patient, pairs - own_pairs / 2)]
+    return _ratio(wins, design.jackknife_sum(positive) * design.jackknife_sum(negative), undefined=0.5)
+
+
+def patient_folds(group: Indices, patient: Indices, count: int) -> Indices:
+    """Return each row's fold. Patients are dealt out one group after another, which stratifies the folds."""
+    first_rows = np.unique(patient, return_index=True)[1]
+    turn = np.argsort(np.argsort(group[first_rows], kind="stable"))
+    return turn[patient] % count
 
 
 def _cross_validate(
@@ -215,7 +260,7 @@ def _cross_validate(
     out a patient's guesses, and does not train the classifier again.
     """
     is_right = np.empty(len(group), bool)
-    for held_out in _masks(_folds(group, patient)):
+    for held_out in _masks(patient_folds(group, patient, _FOLDS)):
         is_right[held_out] = classify(held_out) == group[held_out]
     right, total = np.bincount(group, weight * is_right), np.bincount(group, weight)
     recall, groups = right / total, len(total)
@@ -234,13 +279,6 @@ def _cross_validate(
     effective_patients = groups**2 / np.sum(1 / np.bincount(pair_group))
     min_reach = _UNSEEN_PATIENTS / (effective_patients + _UNSEEN_PATIENTS)
     return Estimate(recall.mean() + np.r_[0, shifts], groups, min_reach)
-
-
-def _folds(group: Indices, patient: Indices) -> Indices:
-    """Return each row's fold. Patients are dealt out one group after another, which stratifies the folds."""
-    first_rows = np.unique(patient, return_index=True)[1]
-    turn = np.argsort(np.argsort(group[first_rows], kind="stable"))
-    return turn[patient] % _FOLDS
 
 
 def _discriminant(features: Floats, group: Indices, weight: Floats, held_out: Mask) -> Indices:
@@ -270,22 +308,6 @@ def _neighbours(features: Floats, patient: Indices) -> tuple[Indices, Indices]:
         distance = np.where(patient[queries, None] == patient, np.inf, -units[queries] @ units.T)
         nearest.append(np.argpartition(distance, count - 1, axis=1)[:, :count].flatten())
     return np.arange(len(units)).repeat(count), np.concatenate(nearest)
-
-
-def _auc(score: Floats, is_positive: Mask, among: Mask, design: Design) -> Floats:
-    """Return the jackknife of the AUC of the tiles `among`. It is 0.5 wherever only one class is left."""
-    from scipy.stats import rankdata
-
-    positive, negative = is_positive & among, ~is_positive & among
-
-    def mann_whitney_u(kept: Mask) -> float:
-        ranks, count = rankdata(score[kept]), positive[kept].sum()
-        return ranks[positive[kept]].sum() - count * (count + 1) / 2
-
-    wins = np.full(design.patient.max() + 2, mann_whitney_u(among))
-    for patient in np.unique(design.patient[among]):
-        wins[1 + patient] = mann_whitney_u(among & (design.patient != patient))
-    return _ratio(wins, design.jackknife_sum(positive) * design.jackknife_sum(negative), undefined=0.5)
 
 
 def _factorize(names: Sequence[Hashable]) -> Indices:
