@@ -1,10 +1,10 @@
-"""Two ways to tell two classes of patches apart: a probe of frozen features, and a small CNN.
+"""Two ways to tell two classes of patches apart: frozen features for a probe, and a small CNN.
 
 Images are (n, c, y, x): uint8 RGB, or two concentrations.
 """
 
 import itertools
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import torch
@@ -29,11 +29,6 @@ def frozen_features(images: np.ndarray) -> np.ndarray:
         densities = np.stack([haematoxylin, eosin, (haematoxylin + eosin) / 2], axis=1)
         images = np.rint(255 * 10**-densities).astype(np.uint8)
     return np.concatenate([dinov2()(batch).features for batch in np.array_split(images, len(images) // 32)])
-
-
-def linear_probe(features: np.ndarray, labels: np.ndarray) -> probes.Learner:
-    """Return the audit's probe."""
-    return partial(probes.logistic_regression, probes.standardise(features), labels)
 
 
 def small_cnn(images: np.ndarray, labels: np.ndarray) -> probes.Learner:

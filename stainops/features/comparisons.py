@@ -17,6 +17,7 @@ Estimates = dict[str, Estimate]
 """The measures that could be taken on one set of features, by their keys in `TITLES`."""
 
 _OF_ACCURACY = ("shortcut_auc", "fair_auc", "label_auc")
+_LEAST_GAIN_WITHOUT_CENTRE = 0.01  # in AUC
 _NEEDS = {
     "The shortcut test": ("shortcut_auc", "two centres that each have two classes"),
     "The label AUC at a centre left out": ("label_auc", "a centre with two classes, and two at the others"),
@@ -43,16 +44,20 @@ def compare(name: str, raw: Estimates, normalized: Estimates) -> Comparison:
     """Return the effect of the preprocessing `name` on each measure."""
     centres = raw["centre_guessed"].groups
     shows_centre = any(both["centre_guessed"].score().low > 1 / centres for both in (raw, normalized))
-    measures = {}
-    for field in raw.keys() & normalized.keys():
-        # Features that do not reveal the centre have none to hide, so a gain is not counted, and nor is a
-        # change in how they group. A loss of the label always counts.
-        is_loss = field in _OF_ACCURACY and normalized[field].value < raw[field].value
-        measures[field] = Measure.of(
-            raw[field], normalized[field], _better(field) * (shows_centre or is_loss)
-        )
+    # Features that do not reveal the centre have none to hide. A change in how they group is then noise, and
+    # only a sizeable gain in accuracy is a reason to normalise.
+    least_gain = 0 if shows_centre else _LEAST_GAIN_WITHOUT_CENTRE
+    better = {field: _better(field) * (shows_centre or field in _OF_ACCURACY) for field in TITLES}
+    measures = {
+        field: Measure.of(raw[field], normalized[field], better[field], least_gain)
+        for field in raw.keys() & normalized.keys()
+    }
     regained = None
-    if "fair_auc" in raw and Measure.of(raw["shortcut_auc"], raw["fair_auc"], 1).effect == "helped":
+    if (
+        shows_centre
+        and "fair_auc" in raw
+        and Measure.of(raw["shortcut_auc"], raw["fair_auc"], 1).effect == "helped"
+    ):
         regained = share_regained(raw["shortcut_auc"], normalized["shortcut_auc"], normalized["fair_auc"])
     return Comparison(name=name, centres=centres, shows_centre=shows_centre, regained=regained, **measures)
 
@@ -99,7 +104,7 @@ def recommend(comparisons: Mapping[str, Comparison], estimates: Mapping[str, Est
         "No preprocessing did clearly better than raw tiles, though more patients might show a difference."
     )
     if not any(comparison.shows_centre for comparison in comparisons.values()):
-        reason = "The features do not clearly reveal the centre, so normalising has nothing to hide."
+        reason = "The features do not clearly reveal the centre, and no AUC rose by much."
     advice = "This sample gives no reason to change the preprocessing."
     return Recommendation(choice=None, advice=advice, reasons=[reason, *warnings])
 

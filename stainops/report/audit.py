@@ -50,15 +50,17 @@ class Measure(Frozen):
     effect: Effect
 
     @classmethod
-    def of(cls, raw: Estimate, normalized: Estimate, better: int) -> Self:
+    def of(cls, raw: Estimate, normalized: Estimate, better: int, least_gain: float = 0) -> Self:
         """Compare two estimates on the same patients.
 
         `better` is 1 if a higher value is better, -1 if a lower one is, and 0 if any change is to be ignored.
+        A change for the better counts only if its whole interval lies beyond `least_gain`.
         """
         change = normalized.change_from(raw)
         effect: Effect = "no difference"
-        if (change.low > 0 or change.high < 0) and abs(change.value * better) >= _MIN_CHANGE:
-            effect = "helped" if change.value * better > 0 else "hurt"
+        worst, best = sorted((change.low * better, change.high * better))
+        if abs(change.value) >= _MIN_CHANGE:
+            effect = "helped" if worst > least_gain else "hurt" if best < 0 else effect
         return cls(raw=raw.score(), normalized=normalized.score(), change=change, effect=effect)
 
 
@@ -118,15 +120,10 @@ class Comparison(Frozen):
         how = {"helped": "better", "hurt": "worse", "no difference": "neither clearly better nor worse"}
         if self.label_auc:
             yield f"At a centre left out, the label is predicted {how[self.label_auc.effect]}."
-        if self.shortcut_auc and (share := self.regained):
-            effect = self.shortcut_auc.effect
-            regained = f": {share.value:.0%} of the loss is regained ({share.low:.0%} to {share.high:.0%})"
-            yield (
-                "A probe that is trained with the label tied to the centre takes the shortcut. "
-                f"Normalised, it does {how[effect]}{regained if effect == 'helped' else ''}."
-            )
-        elif self.shortcut_auc:
-            yield "On raw tiles, a probe loses nothing clearly when the label is tied to the centre."
+        if shortcut := self.shortcut_auc:
+            yield f"If it goes with the centre in training, it is predicted {how[shortcut.effect]}."
+            if shortcut.effect == "helped" and self.regained:
+                yield f"That regains {self.regained:.0%} of what such training costs."
 
 
 class Recommendation(Frozen):

@@ -6,7 +6,6 @@ label's tiles then come from one centre. *Fair* training keeps as many tiles, wh
 are tested on other patients, whose labels are balanced in every centre, so knowing the centre is no help.
 """
 
-
 import numpy as np
 
 from stainops.report.probes import Design, Estimate, Indices, Learner, Score, jackknife_auc, patient_folds

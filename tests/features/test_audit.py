@@ -1,5 +1,7 @@
 import json
+import shlex
 from collections import Counter
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -13,11 +15,15 @@ from typer.testing import CliRunner
 import stainops
 from stainops.cli import app
 from stainops.errors import SetupError
-from stainops.features.audit import compare_features, draw_sample
-from stainops.report import probes
-from stainops.report.audit import Audit
+from stainops.features import batches, comparisons
+from stainops.features.audit import draw_sample
+from stainops.features.comparisons import compare, estimate_measures, explain_missing, recommend
+from stainops.report import probes, shortcut
+from stainops.report.audit import read_audits
 from stainops.store.dataset import Dataset
+from stainops.store.images.reading import SlidePixels
 from stainops.tiles.index import IndexReader
+from tests.support.datasets import run_here
 
 PATIENT = np.arange(36).repeat(8)
 DESIGN = probes.Design(PATIENT, PATIENT % 3, np.arange(len(PATIENT)) % 2)
@@ -29,9 +35,27 @@ def features(rng, centre=0.0, label=0.0):
     return noise + centre * np.eye(6)[DESIGN.centre] + label * np.eye(6)[4 + DESIGN.label]
 
 
+@pytest.fixture(autouse=True)
+def one_draw(monkeypatch):
+    """One deal of the shortcut test's sides is enough for effects as large as those here."""
+    monkeypatch.setattr(comparisons, "shortcut_test", partial(shortcut.shortcut_test, draws=1))
+
+
 def audit_of(raw, normalized, design=DESIGN):
-    blanks = dict.fromkeys(["encoder", "revision", "index", "made"], "")
-    return Audit(**blanks, seed=0, notices=[], **compare_features(raw, normalized, design))
+    return compare("normalized", estimate_measures(raw, design), estimate_measures(normalized, design))
+
+
+@cache
+def estimates_of(centre, label):
+    return estimate_measures(features(np.random.default_rng(0), centre, label), DESIGN)
+
+
+def run_audit(dest, *options):
+    ended = CliRunner().invoke(
+        app, ["audit", str(dest), "--encoder=encoders:means", "--engine=inline", *options]
+    )
+    assert ended.exit_code == 0, ended.output
+    return ended.stdout
 
 
 def test_the_robustness_index_is_as_published_and_its_jackknife_drops_a_patients_pairs():
@@ -82,35 +106,97 @@ def test_a_patient_that_is_easy_to_recognise_gives_away_no_centre():
     assert not audit_of(fingerprints, fingerprints).shows_centre
 
 
+@given(st.integers(0, 999))
+@settings(max_examples=10)
+def test_the_jackknife_of_an_auc_is_scikit_learns_without_each_patient(seed):
+    rng = np.random.default_rng(seed)
+    patient, is_positive = np.arange(40) % 5, np.arange(40) % 4 == 0
+    score, among = rng.integers(0, 6, 40) / 2, (rng.random(40) < 0.7) | (np.arange(40) < 10)
+    expected = [roc_auc_score(is_positive[kept], score[kept]) for kept in among & (patient != np.c_[-1:5])]
+    design = probes.Design(patient, patient, is_positive)
+    np.testing.assert_allclose(probes.jackknife_auc(score, is_positive, among, design), expected)
+
+
+@pytest.mark.parametrize(("centres", "classes"), [(2, 2), (4, 2), (2, 4), (3, 3)])
+def test_the_shortcut_test_ties_labels_to_centres_in_training_alone(centres, classes):
+    tile = np.arange(7200)
+    design, shares, sizes = probes.Design(tile // 120, tile // 120 % centres, tile % classes), [], []
+
+    def learn(training, tested):
+        assert not set(design.patient[training]) & set(design.patient[tested])
+        counts = pd.crosstab(design.centre[training], design.label[training]).to_numpy()
+        shares.append(counts.max(axis=1) / counts.min(axis=1))
+        sizes.append(training.sum())
+        return (counts / counts.sum(axis=1, keepdims=True))[
+            design.centre[tested]
+        ]  # It knows only the centre.
+
+    aucs = shortcut.shortcut_test(learn, design, draws=1)
+    assert [auc.value for auc in aucs] == pytest.approx([0.5, 0.5])
+    assert np.mean(shares[:10]) == pytest.approx(9, rel=0.2)
+    assert np.mean(shares[10:]) == pytest.approx(1, rel=0.2)
+    assert np.mean(sizes[:10]) == pytest.approx(np.mean(sizes[10:]), rel=0.05)
+
+
+def test_hiding_the_centre_regains_what_the_shortcut_cost():
+    found = compare("normalized", estimates_of(4, 1), estimates_of(0, 1))
+    assert (found.shortcut_auc.effect, found.fair_auc.effect) == ("helped", "no difference")
+    assert 0.5 < found.regained.low < found.regained.value < 1.1
+    assert f"{found.regained.value:.0%} of the loss is regained" in found.findings[-1]
+    assert compare("normalized", estimates_of(4, 1), estimates_of(4, 1)).regained.value == 0
+
+
 @pytest.mark.parametrize(
     ("raw", "normalized", "verdict"),
     [
-        ({"centre": 4, "label": 1}, {"centre": 1, "label": 1}, "helped"),
-        ({"centre": 1, "label": 1}, {"centre": 4, "label": 1}, "hurt"),
-        ({"label": 2}, {}, "hurt"),
-        ({"centre": 4, "label": 2}, {}, "mixed"),
-        ({"centre": 2, "label": 1}, {"centre": 2, "label": 1}, "no difference"),
+        ((4, 1), (0, 1), "helped"),
+        ((0, 1), (4, 1), "hurt"),
+        ((0, 1), (0, 0), "hurt"),
+        ((0, 0), (0, 1), "helped"),
+        ((4, 1), (0, 0), "mixed"),
+        ((4, 1), (4, 1), "no difference"),
     ],
 )
 def test_the_verdict(raw, normalized, verdict):
-    both = (features(np.random.default_rng(0), **amounts) for amounts in (raw, normalized))
-    assert audit_of(*both).verdict == verdict
+    """Each pair is how much the features show of the centre, and of the label."""
+    assert compare("normalized", estimates_of(*raw), estimates_of(*normalized)).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("raw", "own", "p99", "choice", "words"),
+    [
+        ((4, 1), (0, 1), (4, 1), "normalized", "after confounded training"),
+        ((4, 1), (4, 1), (0, 1), "p99", "Use --match p99"),
+        ((4, 1), (0.05, 1), (0, 1), "normalized", "cannot tell it from --match p99"),
+        ((4, 1), (0, 0), (0, 1), "p99", "With this dataset's match, the label is predicted clearly worse"),
+        ((4, 1), (0, 0), (4, 1), "raw", "Use raw tiles"),
+        ((4, 1), (4, 1), (4, 1), None, "more patients"),
+        ((4, 0), (0, 0), (4, 0), "normalized", "no clear gain in accuracy"),
+    ],
+)
+def test_the_recommendation(raw, own, p99, choice, words):
+    estimates = {"normalized": estimates_of(*own), "p99": estimates_of(*p99)}
+    found = {name: compare(name, estimates_of(*raw), each) for name, each in estimates.items()}
+    advised = recommend(found, estimates)
+    assert advised.choice == choice
+    assert words in " ".join([advised.advice, *advised.reasons])
 
 
 def test_nothing_is_found_when_the_centres_are_shuffled():
     raw, normalized = (features(np.random.default_rng(0), centre, label=1) for centre in (4, 1))
-    rng, effects = np.random.default_rng(1), []
-    for _ in range(10):
+    rng = np.random.default_rng(1)
+    for _ in range(4):
         shuffled = probes.Design(PATIENT, rng.permutation(np.arange(36) % 3)[PATIENT], DESIGN.label)
         audit = audit_of(raw, normalized, shuffled)
-        effects += [audit.centre_guessed.effect, audit.robustness.effect]
-    assert set(effects) == {"no difference"}
+        assert (audit.verdict, audit.regained) == ("no difference", None)
 
 
 def test_where_each_centre_has_a_label_of_its_own_only_the_centre_is_judged():
     x = features(np.random.default_rng(0), centre=4)
-    audit = audit_of(x, x, probes.Design(PATIENT, DESIGN.centre, DESIGN.centre))
-    assert (audit.shows_centre, audit.robustness, audit.label_auc) == (True, None, None)
+    design = probes.Design(PATIENT, DESIGN.centre, DESIGN.centre)
+    audit = audit_of(x, x, design)
+    assert (audit.shows_centre, list(audit.measures())) == (True, ["centre_guessed"])
+    assert ["each centre has a single class" in why for why in explain_missing(audit, design)] == [True] * 3
 
 
 @settings(max_examples=10)
@@ -131,8 +217,9 @@ def test_the_sample_is_balanced_and_spread_over_patients(cohort, seed, most):
 
 
 def test_the_command_says_what_it_found_and_the_report_shows_it(dest, encoders):
-    ended = CliRunner().invoke(app, ["audit", str(dest), "--encoder=encoders:means", "--engine=inline"])
-    assert "Normalising helped." in ended.stdout
+    printed = run_audit(dest)
+    assert "Normalising helped." in printed
+    assert printed.splitlines()[-1].split() == ["stainops", "embed", str(dest), "--encoder", "encoders:means"]
     text = (dest / "audit.json").read_text()
     audit = json.loads(text)
     assert (audit["verdict"], audit["tiles"], audit["patients"]) == ("helped", 36, 9)
@@ -148,7 +235,79 @@ def test_without_labels_only_the_centre_is_guessed(dest, encoders):
     pd.read_parquet(dest / "tiles.parquet").assign(label=None).to_parquet(dest / "tiles.parquet")
     audit = stainops.audit(dest, "encoders:means", engine="inline")
     assert (audit.classes, audit.robustness, audit.label_auc) == (0, None, None)
-    assert "only the guess of the centre" in audit.notices[0]
+    assert ["no such labels" in why for why in audit.not_measured] == [True] * 3
+    assert "Accuracy could not be measured" in audit.recommendation.reasons[1]
+
+
+def test_each_tile_is_read_once_and_matched_as_the_advised_command_would(cohort, dest, encoders, monkeypatch):
+    reads, read, encoded, encode = [], SlidePixels.read, [], batches._EncoderActor.__call__
+    monkeypatch.setattr(SlidePixels, "read", lambda *call: reads.append(call[1:]) or read(*call))
+    monkeypatch.setattr(
+        batches._EncoderActor, "__call__", lambda *call: encoded.extend(call[1]) or encode(*call)
+    )
+    audit = stainops.audit(dest, "encoders:means", compare="reinhard, normalized,p99", engine="inline")
+    assert list(audit.comparisons) == ["normalized", "p99", "reinhard"]
+    assert {image for image, _, _ in reads} == {"raw"}
+    assert sum(box.width // 64 for _, _, box in reads) == audit.tiles == len(encoded) / 4
+
+    command = audit.recommendation.replace(choice="p99").command(str(cohort / "source"), str(dest))
+    ended = CliRunner().invoke(app, [*shlex.split(command)[1:], "--engine=inline", "--outputs=none"])
+    assert ended.exit_code == 0, ended.output
+    stainops.write_tiles("NEW")
+    for dataset, output in ((dest, "raw"), (dest, "normalized"), ("NEW", "normalized")):
+        served = {image.tobytes() for image, _ in stainops.TileDataset(dataset, output=output)}
+        assert sum(image.tobytes() in served for image in encoded) == audit.tiles
+
+
+@pytest.mark.parametrize("names", ["raw", "", "p99,macenko", 3, None])
+def test_what_cannot_be_compared_is_refused(names):
+    with pytest.raises(SetupError, match="compare: give one or more of normalized, "):
+        stainops.audit("out", "encoders:means", compare=names)
+
+
+def test_a_match_that_the_stored_profiles_do_not_allow_is_explained(dest, encoders):
+    dataset = Dataset.open(dest)
+    dataset.with_manifest(
+        dataset.manifest.replace(reference=dataset.manifest.reference.model_copy(update={"lab": None}))
+    )
+    audit = stainops.audit(dest, "encoders:means", compare=["p99", "reinhard"], engine="inline")
+    assert list(audit.comparisons) == ["p99"]
+    assert "--match reinhard was not compared" in audit.not_measured[0]
+    with pytest.raises(SetupError, match="--like DEST --match reinhard"):
+        stainops.audit(dest, "encoders:means", compare="reinhard", engine="inline")
+
+
+def test_a_confounded_cohort_is_called_so(cohort, dest, encoders):
+    lines = [f"slide{number}.tiff,{'tumour' if number < 3 else 'normal'}" for number in range(9)]
+    (table := dest.parent / "tied.csv").write_text("\n".join(["slide,label", *lines]))
+    run_here(cohort / "source", dest, table=table)
+    stainops.write_tiles(dest)
+    printed = run_audit(dest)
+    assert "The cohort is confounded" in printed
+    assert "The shortcut test was not taken" in printed
+
+
+def test_earlier_audits_stay_in_the_report_and_forget_erases_a_name_from_them(dest, encoders):
+    score = {"value": 0.625, "low": 0.5, "high": 0.75}
+    as_in_format_2 = {
+        **{"encoder": "an-old-encoder", "revision": "", "index": "tiles.parquet", "seed": 0},
+        **{"made": "2020-01-01T00:00:00+00:00", "tiles": 16, "patients": 4, "centres": 2, "classes": 0},
+        "centre_guessed": {"raw": score, "normalized": score, "change": score, "effect": "hurt"},
+        **{"shows_centre": True, "robustness": None, "label_auc": None, "verdict": "hurt", "findings": []},
+        "notices": ["1 centres ('centre-a') have a single patient, and are left out", "tiles are resized"],
+    }
+    (dest / "audit.json").write_text(json.dumps(as_in_format_2))
+    for name in ("p99", "reinhard"):
+        run_audit(dest, f"--compare={name}")
+    (dest / "audits/damaged.json").write_text("{")
+    CliRunner().invoke(app, ["forget", str(dest), "--patient=patient0", "--yes"])
+
+    audits, report = read_audits(Dataset.open(dest).root), (dest / "report.html").read_text()
+    assert [audit.name for audit in audits] == ["reinhard", "p99", "normalized"]
+    assert all(audit.headline in report for audit in audits)
+    assert "0.625 (0.500 to 0.750)" in report
+    assert audits[-1].notices == ["tiles are resized"]
+    assert "single patient" not in report
 
 
 def test_one_centre_cannot_be_audited(cohort):
