@@ -3,11 +3,12 @@
     python -m benchmarks.evidence PATCHES WORK [frozen] [cnn] [looks] [shuffles]
 
 PATCHES is a folder with a patches.csv of patch, slide, patient, centre and label, and perhaps a split. WORK
-keeps the dataset, whose profiles serve every match, and the features, so a second call does not encode again.
+keeps the dataset, whose profiles serve every match, and the costly results, so a second call resumes.
 Nothing here is tuned: each learner has one setting.
 """
 
 import argparse
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,7 +28,9 @@ from stainops.stains.profile import built_in_reference
 from stainops.store.dataset import Dataset
 from stainops.tiles.index import IndexReader
 
-# An input is a TileDataset's `output`, or else a match with the default reference or with a named one.
+Input = str | tuple[str, str | None]
+"""A TileDataset's `output`, or else a match with the name of a reference, which is None for the default."""
+
 INPUTS = {
     "Raw": "raw",
     "Reinhard": ("reinhard", None),
@@ -38,12 +41,12 @@ INPUTS = {
 LOOKS = {
     "Raw": "raw",
     "`structures`, pale": ("structures", "pale"),
-    "`structures`, default": ("structures", None),
-    "`tones`, pale": ("tones", "pale"),
-    "`tones`, default": "normalized",
+    "`structures`, classic": ("structures", None),
+    "`tones`, classic": "normalized",
 }
 PARTS = ("frozen", "cnn", "looks", "shuffles")
-CNN_DRAWS, SHUFFLES = 2, 20
+AUCS = ("Fair AUC", "Confounded AUC", "AUC at a centre left out")
+CNN_DRAWS, SHUFFLES = 2, 10
 
 
 class Patches:
@@ -64,7 +67,7 @@ class Patches:
         if "split" in pd.read_csv(folder / "patches.csv"):
             self.folds = pd.factorize(index["split"].iloc[self.sample["row"]])[0]
 
-    def images(self, kind: str | tuple[str, str | None]) -> np.ndarray:
+    def images(self, kind: Input) -> np.ndarray:
         """Return the (n, channels, y, x) images of one of `INPUTS` or `LOOKS`."""
         if isinstance(kind, str):
             tiles = stainops.TileDataset(self.dest, output=kind)
@@ -77,37 +80,42 @@ class Patches:
                 images[row] = colours.normalize(np.dstack(list(images[row]))).transpose(2, 0, 1)
         return images
 
-    def features(self, kind: str | tuple[str, str | None]) -> np.ndarray:
-        """Return DINOv2's features. They are saved under a digest of the pixels, so they cannot go stale."""
+    def cached(self, name: str, kind: Input, compute: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Return `compute` of an input's images. It is saved under their digest, so new pixels are noticed."""
         images = self.images(kind)
-        file = self.work / f"features-{digest(images.tobytes(), 'sha256')[:16]}.npy"
+        file = self.work / f"{name}-{digest(images.tobytes(), 'sha256')[:16]}.npy"
         if not file.exists():
-            np.save(file, learners.frozen_features(images))
+            np.save(file, compute(images))
         return np.load(file)
 
+    def features(self, kind: Input) -> np.ndarray:
+        return self.cached("features", kind, learners.frozen_features)
 
-def frozen(patches: Patches, kind: str | tuple[str, str | None]) -> dict[str, probes.Estimate]:
+    def aucs(self, learn: probes.Learner, **draws: int) -> list[probes.Estimate]:
+        """Return a learner's three `AUCS`."""
+        confounded, fair = shortcut_test(learn, self.design, self.folds, **draws)
+        return [
+            fair,
+            confounded,
+            probes.mean_auc(probes.label_probabilities(learn, self.design), self.design),
+        ]
+
+
+def frozen(patches: Patches, kind: Input) -> dict[str, probes.Estimate]:
     features, design = probes.standardise(patches.features(kind)), patches.design
-    learn = partial(probes.logistic_regression, features, design.label)
-    confounded, fair = shortcut_test(learn, design, patches.folds)
-    return {
-        "Fair AUC": fair,
-        "Confounded AUC": confounded,
-        "AUC at a centre left out": probes.mean_auc(probes.label_probabilities(learn, design), design),
-        "Robustness index": probes.robustness_index(features, design),
+    aucs = patches.aucs(partial(probes.logistic_regression, features, design.label))
+    return dict(zip(AUCS, aucs, strict=True)) | {
+        "Robustness index": probes.robustness_index(features, design)
     }
 
 
-def cnn(patches: Patches, kind: str | tuple[str, str | None]) -> dict[str, probes.Estimate]:
-    design = patches.design
-    learn = learners.small_cnn(patches.images(kind), design.label)
-    confounded, fair = shortcut_test(learn, design, patches.folds, CNN_DRAWS)
-    left_out = np.mean([probes.label_probabilities(learn, design) for _ in range(CNN_DRAWS)], axis=0)
-    return {
-        "Fair AUC": fair,
-        "Confounded AUC": confounded,
-        "AUC at a centre left out": probes.mean_auc(left_out, design),
-    }
+def cnn(patches: Patches, kind: Input) -> dict[str, probes.Estimate]:
+    def jackknives(images: np.ndarray) -> np.ndarray:
+        aucs = patches.aucs(learners.small_cnn(images, patches.design.label), draws=CNN_DRAWS)
+        return np.array([auc.jackknife for auc in aucs])
+
+    rows = zip(AUCS, patches.cached("cnn", kind, jackknives), strict=True)
+    return {name: probes.Estimate(jackknife, patches.design.centres) for name, jackknife in rows}
 
 
 def print_table(title: str, results: dict[str, dict[str, probes.Estimate]]) -> None:

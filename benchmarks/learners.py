@@ -14,7 +14,7 @@ from stainops.features.encoders.finding import find_encoder
 from stainops.features.encoders.networks import Network
 from stainops.report import probes
 
-STEPS, BATCH, SIDE = 250, 48, 64
+STEPS, BATCH, SIDE = 200, 32, 64
 
 
 @cache

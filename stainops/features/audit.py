@@ -24,7 +24,7 @@ from stainops.report import probes
 from stainops.report.audit import NORMALIZED, RAW, Audit, store_audit
 from stainops.report.page import write_report
 from stainops.settings import Match
-from stainops.stains.colour_map import MATCHERS, ColourMap
+from stainops.stains.colour_map import MATCHERS
 from stainops.stains.density import Floats
 from stainops.store.dataset import Dataset
 from stainops.store.index import current_rows
@@ -156,19 +156,17 @@ def _possible_matches(
     """Return the match of each preprocessing that the stored profiles allow, and why they allow no other."""
     manifest, slides = dataset.manifest, tiles[["slide_id", "key"]].drop_duplicates().to_numpy().tolist()
     records = dataset.root.each(lambda slide: SlidePass(dataset, *slide).record(), slides)
-    known = {NORMALIZED: manifest.settings.match} | {str(match): match for match in MATCHERS}
-    matches, refusals = {}, []
-    for name in (name for name in names if name != RAW):
-        try:
-            for profile in (record.profile for record in records if record.profile):
-                ColourMap(profile, manifest.reference, known[name])
-            matches[name] = known[name]
-        except SetupError:
-            refusals.append(
-                f"--match {name} was not compared, because the stored profiles lack what it needs. Fit them "
-                f"again with `stainops run SOURCE NEW --like DEST --match {name} --reference built-in "
-                "--outputs none`, and audit NEW."
-            )
+    profiles = [manifest.reference, *(record.profile for record in records if record.profile)]
+    possible = [match for match in MATCHERS if all(match in profile.matches for profile in profiles)]
+    known = {NORMALIZED: manifest.settings.match} | {str(match): match for match in possible}
+    matches = {name: known[name] for name in names if name in known}
+    refusals = [
+        f"--match {name} was not compared, because the stored profiles lack the statistics that it needs. "
+        f"Fit them again with `stainops run SOURCE NEW --like DEST --match {name} --outputs none`, and then "
+        "run `stainops tiles` and the audit on NEW."
+        for name in names
+        if name not in (RAW, *known)
+    ]
     if not matches:
         raise SetupError(" ".join(refusals))
     return matches, refusals
