@@ -81,7 +81,7 @@ class Patches:
         return images
 
     def cached(self, name: str, kind: Input, compute: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """Return `compute` of an input's images. It is saved under their digest, so new pixels are noticed."""
+        """Return `compute` of an input's images. It is saved under their digest, so a change is noticed."""
         images = self.images(kind)
         file = self.work / f"{name}-{digest(images.tobytes(), 'sha256')[:16]}.npy"
         if not file.exists():
@@ -130,6 +130,7 @@ def print_table(title: str, results: dict[str, dict[str, probes.Estimate]]) -> N
             cells = [
                 f"{cell} ({c.low:+.2f} to {c.high:+.2f})" for cell, c in zip(cells, changes, strict=True)
             ]
+        if result["Confounded AUC"].change_from(raw["Confounded AUC"]).low > 0:
             share = share_regained(raw["Confounded AUC"], result["Confounded AUC"], result["Fair AUC"])
         print(f"| {name} | {' | '.join(cells)} | {f'{share:.0%}' if share else ''} |", flush=True)
 
