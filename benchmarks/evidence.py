@@ -45,8 +45,9 @@ LOOKS = {
     "`tones`, classic": "normalized",
 }
 PARTS = ("frozen", "cnn", "looks", "shuffles")
-AUCS = ("Fair AUC", "Confounded AUC", "AUC at a centre left out")
-CNN_DRAWS, SHUFFLES = 2, 10
+AUCS = ("AUC at a centre left out", "Confounded AUC", "Fair AUC")
+PROBE_DRAWS, CNN_DRAWS, SHUFFLES = 5, 2, 10
+CNN_SHORTCUT_PATCHES = 2000  # With fewer, the shortcut test leaves the CNN too few to learn from.
 
 
 class Patches:
@@ -91,19 +92,15 @@ class Patches:
     def features(self, kind: Input) -> np.ndarray:
         return self.cached("features", kind, learners.frozen_features)
 
-    def aucs(self, learn: probes.Learner, **draws: int) -> list[probes.Estimate]:
-        """Return a learner's three `AUCS`."""
-        confounded, fair = shortcut_test(learn, self.design, self.folds, **draws)
-        return [
-            fair,
-            confounded,
-            probes.mean_auc(probes.label_probabilities(learn, self.design), self.design),
-        ]
+    def aucs(self, learn: probes.Learner, draws: int) -> list[probes.Estimate]:
+        """Return a learner's `AUCS`, or only the first of them if the shortcut test gets no `draws`."""
+        left_out = probes.mean_auc(probes.label_probabilities(learn, self.design), self.design)
+        return [left_out, *(shortcut_test(learn, self.design, self.folds, draws) if draws else ())]
 
 
 def frozen(patches: Patches, kind: Input) -> dict[str, probes.Estimate]:
     features, design = probes.standardise(patches.features(kind)), patches.design
-    aucs = patches.aucs(partial(probes.logistic_regression, features, design.label))
+    aucs = patches.aucs(partial(probes.logistic_regression, features, design.label), PROBE_DRAWS)
     return dict(zip(AUCS, aucs, strict=True)) | {
         "Robustness index": probes.robustness_index(features, design)
     }
@@ -111,10 +108,11 @@ def frozen(patches: Patches, kind: Input) -> dict[str, probes.Estimate]:
 
 def cnn(patches: Patches, kind: Input) -> dict[str, probes.Estimate]:
     def jackknives(images: np.ndarray) -> np.ndarray:
-        aucs = patches.aucs(learners.small_cnn(images, patches.design.label), draws=CNN_DRAWS)
+        draws = CNN_DRAWS if len(images) >= CNN_SHORTCUT_PATCHES else 0
+        aucs = patches.aucs(learners.small_cnn(images, patches.design.label), draws)
         return np.array([auc.jackknife for auc in aucs])
 
-    rows = zip(AUCS, patches.cached("cnn", kind, jackknives), strict=True)
+    rows = zip(AUCS, patches.cached("cnn", kind, jackknives), strict=False)
     return {name: probes.Estimate(jackknife, patches.design.centres) for name, jackknife in rows}
 
 
@@ -130,7 +128,7 @@ def print_table(title: str, results: dict[str, dict[str, probes.Estimate]]) -> N
             cells = [
                 f"{cell} ({c.low:+.2f} to {c.high:+.2f})" for cell, c in zip(cells, changes, strict=True)
             ]
-        if result["Confounded AUC"].change_from(raw["Confounded AUC"]).low > 0:
+        if "Confounded AUC" in raw and result["Confounded AUC"].change_from(raw["Confounded AUC"]).low > 0:
             share = share_regained(raw["Confounded AUC"], result["Confounded AUC"], result["Fair AUC"])
         print(f"| {name} | {' | '.join(cells)} | {f'{share:.0%}' if share else ''} |", flush=True)
 

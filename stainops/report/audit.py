@@ -121,7 +121,7 @@ class Comparison(Frozen):
         if self.label_auc:
             yield f"At a centre left out, the label is predicted {how[self.label_auc.effect]}."
         if shortcut := self.shortcut_auc:
-            yield f"If it goes with the centre in training, it is predicted {how[shortcut.effect]}."
+            yield f"After confounded training, the label is predicted {how[shortcut.effect]}."
             if shortcut.effect == "helped" and self.regained:
                 yield f"That regains {self.regained:.0%} of what such training costs."
 

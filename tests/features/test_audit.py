@@ -142,7 +142,7 @@ def test_hiding_the_centre_regains_what_the_shortcut_cost():
     found = compare("normalized", estimates_of(4, 1), estimates_of(0, 1))
     assert (found.shortcut_auc.effect, found.fair_auc.effect) == ("helped", "no difference")
     assert 0.5 < found.regained.low < found.regained.value < 1.1
-    assert f"{found.regained.value:.0%} of the loss is regained" in found.findings[-1]
+    assert f"regains {found.regained.value:.0%}" in found.findings[-1]
     assert compare("normalized", estimates_of(4, 1), estimates_of(4, 1)).regained.value == 0
 
 
