@@ -55,6 +55,7 @@ _GAP_MICRONS = 100  # Narrower gaps are closed.
 _HOLE_MICRONS = 250  # Enclosed holes of up to the square of this are filled.
 _LOBULE_MICRONS = 3000  # Holes of up to the square of this are filled if speckled, as the palest fat is.
 _FRAGMENT_MICRONS = 150  # A smaller piece must be stained to count.
+_NET_SHARE = 0.2  # The walls of fat cross more than this share of its cells. Dust and JPEG's ripples do not.
 _JPEG_BLOCK = 16  # Within this many pixels of tissue, compression tints the glass
 _JPEG_BLEED = 0.08  # with up to this share of the tissue's pinkness.
 
@@ -112,18 +113,19 @@ def content_mask(overview: RGB, white: ArrayLike, mpp: float) -> Mask:
 
 
 def find_section(
-    overview: RGB, white: ArrayLike, mpp: float, stained: Mask, foreign: Mask
+    overview: RGB, white: ArrayLike, mpp: float, stained: Mask, foreign: Mask, glass: Mask
 ) -> tuple[Mask, Mask]:
     """Return masks of the whole section and of its fat, by joining up the faintest traces of stain.
 
     Args:
-        overview: A (y, x, 3) image of the slide.
+        overview: A (y, x, 3) image of the slide, without the tint of its glass.
         white: The (R, G, B) colour of the glass.
         mpp: The overview's micrometres per pixel.
         stained: A mask of the clean, clearly stained tissue.
         foreign: A mask of what hides the slide, such as ink, the coverslip's edge and padding.
+        glass: A mask of the open glass, on which nothing counts as a trace.
     """
-    side = max(round(_SECTION_CELL_MICRONS / mpp), math.ceil(math.sqrt(stained.size / _MAX_SECTION_CELLS)))
+    side = cell_side(overview, mpp)
     cell = side * mpp
     cells = block_mean(overview, side)
     green, pink = _green_and_pink(cells, white)
@@ -135,23 +137,35 @@ def find_section(
 
     darkness = 255 - green
     traces, specks = _stain_traces(darkness, pink, solid, math.ceil(_JPEG_BLOCK / side))
-    traces &= ~covered
+    traces &= ~covered & ~block_max(glass, side)
 
-    whole = padded_closing(large_parts(traces, 2), round(_GAP_MICRONS / 2 / cell))
+    radius = max(round(_GAP_MICRONS / 2 / cell), 1)
+    whole = padded_closing(large_parts(traces, 2), radius)
     whole |= small_holes(whole | covered, (_HOLE_MICRONS / cell) ** 2)
     whole |= parts_overlapping(small_holes(whole, (_LOBULE_MICRONS / cell) ** 2), specks, share=0.1)
+
+    # A gap that opens to the outside is glass, as between two biopsy cores, unless a net of walls crosses it.
+    dense = opening(solid, 1)
+    loose = ~dilate(dense, 1)
+    wall_share = share_nearby((traces | specks) & loose, radius)
+    clear = darkness < _TRACE_FILM + _JPEG_BLEED * dilate(darkness, radius)
+    gaps = clear & ~traces & (wall_share <= _NET_SHARE * share_nearby(loose, radius))
+    whole &= ~propagate(gaps, opening(~whole & ~covered, radius))
     large = large_parts(opening(whole, 1), (_FRAGMENT_MICRONS / cell) ** 2)
     whole = large | parts_overlapping(whole, solid, share=0.25)
 
     # Fat is mostly empty, unlike faint tissue, and is crossed by thin walls, unlike a lumen.
     strongest = np.percentile(darkness[whole], 95) if whole.any() else 0
     empty = whole & (darkness < min(_EMPTY_DARKER, strongest / 4))
-    dense = opening(solid, 1)
-    walls = (traces | specks) & ~dilate(dense, 1)
-    radius = max(round(_GAP_MICRONS / 2 / cell), 1)
-    fat = whole & (share_nearby(empty, radius) > 0.4) & (share_nearby(walls, radius) > 0.05)
+    fat = whole & (share_nearby(empty, radius) > 0.4) & (wall_share > 0.05)
     fat = dilate(opening(fat, radius), radius // 2) & whole & ~dense
     return enlarge(whole, side, overview.shape), enlarge(fat, side, overview.shape)
+
+
+def cell_side(overview: RGB, mpp: float) -> int:
+    """Return the width in pixels of the cells by which the section is decided."""
+    pixels = overview.shape[0] * overview.shape[1]
+    return max(round(_SECTION_CELL_MICRONS / mpp), math.ceil(math.sqrt(pixels / _MAX_SECTION_CELLS)))
 
 
 def _green_and_pink(rgb: RGB, white: ArrayLike) -> tuple[Floats, Floats]:
