@@ -44,10 +44,8 @@ from stainops.store.tables import SlideRow, read_slides
 log = logging.getLogger(__name__)
 
 _COHORT = "cohort"
-_KEYWORDS = {
-    "reference": (None, _COHORT, *REFERENCES),
-    "prior": ("scan", "ruifrok"),
-}  # Any other value names a file.
+# Any other value of these options names a file.
+_KEYWORDS = {"reference": (None, _COHORT, *REFERENCES), "prior": ("scan", "ruifrok")}
 _SUMMARY_FILES = ("slides.parquet", "centres.parquet", "report.html")
 _MAX_CANDIDATES = 200
 
@@ -216,6 +214,11 @@ def _new_manifest(settings: Settings) -> Manifest | None:
     prior = load_prior(recipe)
     if recipe.reference == _COHORT:
         return None
+    if recipe.reference == FORGOTTEN and not settings.reference:
+        raise SetupError(
+            f"the reference of {settings.like} would have to be fitted again for these options, and its "
+            "slide is forgotten; give --reference"
+        )
     if recipe.reference in REFERENCES:
         reference = built_in_reference(recipe.method, recipe.reference)
         origin = f"{recipe.reference} ({BUILT_IN})"
@@ -251,7 +254,9 @@ def _check_recipe(settings: Settings, manifest: Manifest, dest: Location) -> Non
     """Raise if the run would mix settings or references in one dataset, and name every difference."""
     recipe = settings.recipe(manifest.settings)
     asked, stored = (model.model_dump(exclude={"outputs"}) for model in (recipe, manifest.settings))
-    if manifest.reference_origin == FORGOTTEN:
+    # "built-in" names no particular look, so a dataset keeps whichever built-in one it has.
+    is_any_built_in = settings.reference == BUILT_IN and stored["reference"] in REFERENCES
+    if is_any_built_in or manifest.reference_origin == FORGOTTEN:
         asked["reference"] = stored["reference"] = None
     files = [name for name, keywords in _KEYWORDS.items() if {asked[name], stored[name]}.isdisjoint(keywords)]
     differences = [
@@ -310,7 +315,9 @@ def _load(role: str, url: str, recipe: Recipe, prior: StainProfile | None) -> St
     try:
         return load_profile(url, recipe, prior)
     except StainopsError as error:
-        raise SetupError(f"cannot use {url} as the {role}: {error}") from None
+        names = ", ".join(filter(None, _KEYWORDS[role]))
+        hint = f". If you meant a name, give one of {names}" if re.fullmatch(r"[\w-]+", url) else ""
+        raise SetupError(f"cannot use {url} as the {role}: {error}{hint}") from None
 
 
 def _format_setting(value: object) -> str:

@@ -7,7 +7,7 @@ import pytest
 import stainops
 from stainops.errors import SetupError
 from stainops.stains.profile import built_in_reference
-from stainops.store.dataset import Dataset
+from stainops.store.dataset import FORGOTTEN, Dataset
 from tests.support.archives import field, put_slide, stamps
 from tests.support.datasets import build_dataset, run_here
 
@@ -60,6 +60,20 @@ def test_a_built_in_reference_is_chosen_and_recorded_by_name(source, tmp_path, g
     assert (manifest.settings.reference, manifest.reference_origin) == (name, f"{name} (built-in)")
     for again in ({}, {"reference": name}):
         assert run_here(source, tmp_path / "out", **again).ended == []
+
+
+def test_a_mistyped_reference_is_answered_with_the_names(source, tmp_path):
+    with pytest.raises(SetupError, match="give one of cohort, classic, deep, pale"):
+        run_here(source, tmp_path / "out", reference="Deep")
+
+
+def test_a_forgotten_reference_is_not_fitted_again(source, tmp_path):
+    dataset = build_dataset(source, dest := tmp_path / "out", reference="cohort", outputs="none")
+    settings = dataset.manifest.settings.replace(reference=FORGOTTEN)
+    forgotten = dataset.manifest.replace(settings=settings, reference_origin=FORGOTTEN)
+    (dest / "dataset.json").write_text(forgotten.model_dump_json())
+    with pytest.raises(SetupError, match="its slide is forgotten; give --reference"):
+        run_here(source, tmp_path / "new", like=str(dest), method="macenko")
 
 
 def test_a_newer_format_is_refused_clearly(source, tmp_path):

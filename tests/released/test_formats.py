@@ -140,7 +140,9 @@ def test_the_unnamed_built_in_reference_is_called_pale_and_is_kept(frozen, tmp_p
     assert (before.settings.reference, before.reference_origin) == ("pale", "pale (built-in)")
     np.testing.assert_allclose(before.reference.p99, built_in_reference("sg-l1", "pale").p99, rtol=0.02)
     with pytest.raises(SetupError, match="reference pale, not classic"):
-        run_here(source, dest, reference="built-in")
+        run_here(source, dest, reference="classic")
+    run_here(source, dest, reference="built-in")
+    assert Dataset.open(dest).manifest.reference == before.reference
     put_slide(one := tmp_path / "one/a.tiff")
     like = build_dataset(one.parent, tmp_path / "like", like=str(dest), outputs="none").manifest
     assert (like.reference, like.reference_origin) == (before.reference, "pale (built-in)")
