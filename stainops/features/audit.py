@@ -112,9 +112,9 @@ def audit(
         tiles=len(tiles),
         patients=tiles["patient"].nunique(),
         classes=tiles["label"].nunique() if design.label.any() else 0,
-        not_measured=not_compared + explain_missing(first, design),
+        not_measured=not_compared + _explain_target(index) + explain_missing(first, design),
         confounding=confounding.finding if confounding and confounding.is_confounded else None,
-        recommendation=recommend(comparisons, estimates),
+        recommendation=recommend(comparisons, estimates, dataset.manifest.settings.match),
         notices=notices,
     )
     store_audit(dataset.root, result)
@@ -170,6 +170,16 @@ def _possible_matches(
     if not matches:
         raise SetupError(" ".join(refusals))
     return matches, refusals
+
+
+def _explain_target(index: IndexReader) -> list[str]:
+    """Return a sentence if the index's target is a number or a time, which the probes cannot learn."""
+    if all(batch["value"].null_count == len(batch) for batch in index.batches(["value"])):
+        return []
+    return [
+        "The index's target is a number or a time, and the audit does not measure how well it is predicted. "
+        "Any label here is the index's column `label`."
+    ]
 
 
 def _runs(selection: Selection, current: CurrentSlides) -> tuple[pd.DataFrame, probes.Indices]:

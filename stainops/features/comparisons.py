@@ -6,12 +6,16 @@ raw tiles, and `recommend` chooses among the preprocessings by the measure that 
 
 from collections.abc import Mapping
 from functools import partial
+from typing import TypeVar
 
 from stainops.report import probes
 from stainops.report.audit import NORMALIZED, RAW, TITLES, Comparison, Measure, Recommendation
 from stainops.report.probes import Design, Estimate
 from stainops.report.shortcut import share_regained, shortcut_test
+from stainops.settings import Match
 from stainops.stains.density import Floats
+
+T = TypeVar("T")
 
 Estimates = dict[str, Estimate]
 """The measures that could be taken on one set of features, by their keys in `TITLES`."""
@@ -75,15 +79,20 @@ def explain_missing(comparison: Comparison, design: Design) -> list[str]:
     ]
 
 
-def recommend(comparisons: Mapping[str, Comparison], estimates: Mapping[str, Estimates]) -> Recommendation:
+def recommend(
+    comparisons: Mapping[str, Comparison], estimates: Mapping[str, Estimates], match: Match
+) -> Recommendation:
     """Choose among the preprocessings, by the first measure in `TITLES` that a harmless one improves.
 
     A preprocessing is harmless if it lowers no AUC clearly. The dataset's own is kept unless another is
-    clearly better, because a change costs a new run.
+    clearly better, because a change costs a new run. `match` is the dataset's own, under either of its names.
     """
+    comparisons, estimates = _own_as_normalized(comparisons, match), _own_as_normalized(estimates, match)
     harmful = [name for name, comparison in comparisons.items() if _lowers_an_auc(comparison)]
     warnings = [f"With {_listed(harmful)}, the label is predicted clearly worse than from raw tiles."]
     warnings = warnings if harmful else []
+    if NORMALIZED not in comparisons:
+        warnings.append("This dataset's own match was not compared; add normalized to --compare.")
     for field in TITLES:
         harmless = {
             name: each.measures().get(field) for name, each in comparisons.items() if name not in harmful
@@ -98,7 +107,7 @@ def recommend(comparisons: Mapping[str, Comparison], estimates: Mapping[str, Est
                 "Keep this dataset's normalisation." if choice == NORMALIZED else f"Use --match {choice}."
             )
             return Recommendation(choice=choice, advice=advice, reasons=reasons + warnings)
-    if NORMALIZED in harmful or len(harmful) == len(comparisons):
+    if NORMALIZED in harmful:
         return Recommendation(choice=RAW, advice="Use raw tiles with this encoder.", reasons=warnings)
     reason = (
         "No preprocessing did clearly better than raw tiles, though more patients might show a difference."
@@ -107,6 +116,10 @@ def recommend(comparisons: Mapping[str, Comparison], estimates: Mapping[str, Est
         reason = "The features do not clearly reveal the centre, and no AUC rose by much."
     advice = "This sample gives no reason to change the preprocessing."
     return Recommendation(choice=None, advice=advice, reasons=[reason, *warnings])
+
+
+def _own_as_normalized(by_name: Mapping[str, T], match: Match) -> dict[str, T]:
+    return {NORMALIZED if name == match else name: each for name, each in by_name.items()}
 
 
 def _reasons(chosen: Comparison, field: str, rivals: list[str]) -> list[str]:

@@ -177,9 +177,25 @@ def test_the_verdict(raw, normalized, verdict):
 def test_the_recommendation(raw, own, p99, choice, words):
     estimates = {"normalized": estimates_of(*own), "p99": estimates_of(*p99)}
     found = {name: compare(name, estimates_of(*raw), each) for name, each in estimates.items()}
-    advised = recommend(found, estimates)
+    advised = recommend(found, estimates, "tones")
     assert advised.choice == choice
     assert words in " ".join([advised.advice, *advised.reasons])
+
+
+@pytest.mark.parametrize(("own", "choice"), [("p99", "normalized"), ("tones", "p99")])
+def test_a_new_run_is_never_advised_for_the_match_that_the_dataset_has(own, choice):
+    estimates = {"p99": estimates_of(0, 1)}
+    advised = recommend({"p99": compare("p99", estimates_of(4, 1), estimates["p99"])}, estimates, own)
+    assert advised.choice == choice
+    assert ("stainops run" in advised.command()) == (own != "p99")
+    assert ("own match was not compared" in " ".join(advised.reasons)) == (own != "p99")
+
+
+def test_raw_tiles_are_not_advised_because_another_match_hurts():
+    estimates = {"p99": estimates_of(0, 0)}
+    advised = recommend({"p99": compare("p99", estimates_of(4, 1), estimates["p99"])}, estimates, "tones")
+    assert advised.choice is None
+    assert "With --match p99, the label is predicted clearly worse" in advised.reasons[1]
 
 
 def test_nothing_is_found_when_the_centres_are_shuffled():
@@ -237,6 +253,12 @@ def test_without_labels_only_the_centre_is_guessed(dest, encoders):
     assert (audit.classes, audit.robustness, audit.label_auc) == (0, None, None)
     assert ["no such labels" in why for why in audit.not_measured] == [True] * 3
     assert "Accuracy could not be measured" in audit.recommendation.reasons[1]
+
+
+def test_a_target_that_is_a_time_is_said_not_to_be_measured(dest, encoders):
+    pd.read_parquet(dest / "tiles.parquet").assign(value=12.0, event=True).to_parquet(dest / "tiles.parquet")
+    (why,) = stainops.audit(dest, "encoders:means", engine="inline").not_measured
+    assert "target is a number or a time" in why
 
 
 def test_each_tile_is_read_once_and_matched_as_the_advised_command_would(cohort, dest, encoders, monkeypatch):
