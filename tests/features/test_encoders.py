@@ -182,12 +182,12 @@ def test_a_saved_model_gets_tiles_at_their_own_size_with_its_own_mean(dest, torc
     features = embedded(dest, saved(model, tmp_path / "model"))
     require_equal(features, model(inputs(torch, dest)).pooler_output.detach())
 
-    write_tiles(dest, size=8, stride=64)
-    with pytest.raises(SetupError, match="cannot take tiles of 8 px"):
-        embedded(dest, tmp_path / "model")
     torch.nn.init.normal_(model.layernorm.weight)
     with pytest.raises(SetupError, match="at revision"):
         embedded(dest, saved(model, tmp_path / "model"))
+    write_tiles(dest, size=8, stride=64)
+    with pytest.raises(SetupError, match="cannot take tiles of 8 px"):
+        stainops.embed(dest, tmp_path / "model", engine="inline", name="tiny")
 
 
 def test_a_classifier_of_one_size_gets_that_size_and_no_random_pooler(

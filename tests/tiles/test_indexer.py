@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tifffile
 from scipy import ndimage
 from typer.testing import CliRunner
 
@@ -51,7 +52,7 @@ def test_the_command_needs_no_options(dest):
         ({"size": 64, "mpp": 0.75}, 96, 96),
     ],
 )
-def test_tiles_cover_a_slide_and_know_their_share_of_tissue(dest, options, span, step):
+def test_tiles_cover_a_slide_and_know_their_share_of_tissue(archive, dest, options, span, step):
     write_tiles(dest, reset=True, min_tissue=0, **options)
     tiles = read_index(dest).query("slide_id == @LARGE")
     assert set(tiles.span) == {span}
@@ -60,9 +61,11 @@ def test_tiles_cover_a_slide_and_know_their_share_of_tissue(dest, options, span,
     ]
     truth = np.zeros((1103, 4701), bool)
     truth[:300, :400] = truth[400:700, 3900:4300] = truth[803:, 4301:] = True
+    # A lumen counts as tissue, unless the edge of its island cuts it open.
+    enclosed = ndimage.binary_fill_holes(tifffile.imread(archive / LARGE)[..., 1] < 220) & truth
     least, most = (
         np.array([mask[t.y : t.y + span, t.x : t.x + span].mean() for t in tiles.itertuples()])
-        for mask in (truth, ndimage.maximum_filter(truth, 81))  # the section's outline is known to 20 µm
+        for mask in (enclosed, ndimage.maximum_filter(truth, 81))  # the section's outline is known to 20 µm
     )
     assert tiles.tissue.between(least - 0.05, most + 0.05).all()
 
