@@ -13,7 +13,7 @@ from stainops.archive.cohort.cells import canonical_spelling, unique_spellings
 from stainops.archive.cohort.naming_rules import facts_from_paths, is_public_patient, patient_in_path
 from stainops.archive.cohort.table import OTHER_COLUMN_PREFIX, Cells
 from stainops.slides.fingerprint import find_rescans
-from stainops.slides.stain_check import stain_doubts
+from stainops.slides.stain_check import IN_DOUBT, stain_doubts
 from stainops.store.memory.forgotten import Forgotten
 from stainops.store.memory.scale_flags import with_scale_flags
 from stainops.store.memory.statements import FORGOTTEN_PATIENT, Statements, cells_for_slide, filled
@@ -22,7 +22,7 @@ from stainops.store.tables import SlideRow
 
 T = TypeVar("T")
 
-STAIN_CHECK_FIELDS = ("slide_id", "centre", "stain_evidence", "stain")
+STAIN_CHECK_FIELDS = ("slide_id", "stain_evidence", "stain")
 """The fields of a slide that `stain_doubts` takes, in the order of its arguments."""
 OF_FORGOTTEN_PATIENT = "it is listed under a forgotten patient; if that is right, forget it too"
 _CONTRADICTED = "its file was replaced by one that failed, and that a table describes otherwise"
@@ -289,7 +289,7 @@ def _hold_reason(
     if row.decided and OVERRULED in row.flags:
         return "rejected at first, and the decision on it has been withdrawn"
     if stain_doubt and (row.stain or OVERRULED not in row.flags):  # Whoever gave --accept has seen the stain.
-        return f"stain in doubt: {stain_doubt}"
+        return IN_DOUBT + stain_doubt
     return None
 
 
