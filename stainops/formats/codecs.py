@@ -1,12 +1,13 @@
 """Decoding of JPEG and JPEG 2000 streams, and conversion of decoded samples to 8-bit RGB.
 
 The decoders treat damage as an error, and check a stream's size first so that it cannot exhaust memory. They
-return `Samples`, which a `ColourSpace` converts.
+return `Samples`, which a `ColourSpace` converts. Both codecs can decode at half size for less work.
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import imagecodecs
@@ -28,14 +29,20 @@ _NEUTRAL_YCBCR = np.array([0, 128, 128], np.float32)
 _FROM_YCBCR = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
 
 Stream = bytes | memoryview
+Decoder = Callable[[memoryview], Samples]
 
 _START_OF_IMAGE, END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _LOSSLESS_FRAME, _START_OF_SCAN = 0xC3, 0xDA
 _ADOBE_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
+_MIN_SCALED_SIDE = 8  # Below this, a smaller scale than a half may round to the same size, and be chosen.
 _OUTPUT_MODES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 _DAMAGE_WARNINGS = ("Corrupt JPEG data", "Premature end")
 _CODESTREAM, _CODING_STYLE = b"\xff\x4f\xff\x51", b"\xff\x52"
+_START_OF_TILE, _START_OF_DATA = b"\xff\x90", b"\xff\x93"
+_SIZE, _QUANTIZATION, _COMMENT = b"\xff\x51", (b"\xff\x5c", b"\xff\x5d"), b"\xff\x64"
+_HAS_PRECINCTS = 1
+_BY_LAYER, _BY_RESOLUTION = 0, (1, 2)  # These are the progression orders LRCP, and RLCP and RPCL.
 
 _T = TypeVar("_T")
 
@@ -91,6 +98,13 @@ class ColourSpace:
         return np.minimum(colour + (255 - opacity), 255)
 
 
+def at_half_size(decode: Decoder) -> Decoder | None:
+    """Return a decoder of the same streams at half size, or None unless `decode` is JPEG's or JPEG 2000's."""
+    if isinstance(decode, partial) and decode.func in (decode_jpeg, decode_jpeg2000):
+        return partial(decode, half=True)
+    return None
+
+
 def bits_in_use(brightest: int) -> int:
     """Return the bit depth of the camera, given the brightest of some samples that are stored as 16 bits.
 
@@ -113,12 +127,13 @@ def in_rgb_order(channels: Sequence[_T], names: Sequence[str]) -> Sequence[_T]:
 
 
 def decode_jpeg(
-    stream: Stream, max_shape: tuple[int, int], tables: bytes = b"", is_rgb: bool = False
+    stream: Stream, max_shape: tuple[int, int], tables: bytes = b"", is_rgb: bool = False, half: bool = False
 ) -> Samples:
     """Decode a JPEG stream whose (height, width) is at most `max_shape`.
 
     `tables` is the stream that holds the tables shared by all tiles. `is_rgb` means that the container
-    declares the components to be RGB; the stream's own markers take precedence.
+    declares the components to be RGB; the stream's own markers take precedence. `half` gives the mean of
+    each 2 x 2 pixels, which libjpeg computes from the coefficients.
     """
     *segments, scan = _jpeg_segments(stream)
     frame = next(segment for segment in segments if segment[1] in _FRAME_MARKERS)
@@ -130,14 +145,19 @@ def decode_jpeg(
     if bits == 8 and frame[1] != _LOSSLESS_FRAME:
         # On damaged data libjpeg only warns, and invents pixels. simplejpeg raises the warning.
         try:
-            return simplejpeg.decode_jpeg(complete, _OUTPUT_MODES[components], strict=True)
+            if not half or min(height, width) < _MIN_SCALED_SIDE:
+                samples = simplejpeg.decode_jpeg(complete, _OUTPUT_MODES[components], strict=True)
+                return _halved(samples) if half else samples
+            size = {"min_height": -(-height // 2), "min_width": -(-width // 2)}
+            return simplejpeg.decode_jpeg(complete, _OUTPUT_MODES[components], strict=True, **size)
         except ValueError as error:
             if any(words in str(error) for words in _DAMAGE_WARNINGS):
                 raise
     # imagecodecs decodes the rare but valid variants, such as 12 bits or an unusual subsampling.
     if not _has_end_marker(scan):
         raise ValueError("ends early")
-    return np.atleast_3d(imagecodecs.jpeg8_decode(complete))
+    samples = np.atleast_3d(imagecodecs.jpeg8_decode(complete))
+    return _halved(samples) if half else samples
 
 
 def is_complete_jpeg(stream: Stream) -> bool:
@@ -145,11 +165,14 @@ def is_complete_jpeg(stream: Stream) -> bool:
     return _has_end_marker(scan)
 
 
-def decode_jpeg2000(stream: Stream, max_shape: tuple[int, int], is_ycbcr: bool = False) -> Samples:
+def decode_jpeg2000(
+    stream: Stream, max_shape: tuple[int, int], is_ycbcr: bool = False, half: bool = False
+) -> Samples:
     """Decode a JPEG 2000 stream whose (height, width) is at most `max_shape`.
 
     `is_ycbcr` means that the components are YCbCr although the stream does not declare it, as in Aperio's
-    compression 33003.
+    compression 33003. `half` gives the stream's own image of half the size, whose pixels are centred on the
+    even rows and columns. A stream that is not laid out for that is decoded whole and averaged.
     """
     stream = bytes(stream)
     start = stream.index(_CODESTREAM)
@@ -158,7 +181,10 @@ def decode_jpeg2000(stream: Stream, max_shape: tuple[int, int], is_ycbcr: bool =
     _check_size(bottom - top, right - left, max_shape)
     if components > 4 or not _has_end_marker(stream):
         raise ValueError("not a whole colour image")
-    samples = np.atleast_3d(imagecodecs.jpeg2k_decode(stream, planar=False, numthreads=1))
+    reduced = _without_finest_resolution(stream, start) if half else None
+    samples = np.atleast_3d(imagecodecs.jpeg2k_decode(reduced or stream, planar=False, numthreads=1))
+    if half and not reduced:
+        samples = _halved(samples)
     # The codec has already converted YCbCr if it is subsampled, or if a JP2 wrapper declares it.
     is_converted = start > 0 or max(stream[start + 43 : start + 42 + 3 * components : 3]) > 1
     return ColourSpace("ycbcr").to_rgb(samples) if is_ycbcr and not is_converted else samples
@@ -167,10 +193,54 @@ def decode_jpeg2000(stream: Stream, max_shape: tuple[int, int], is_ycbcr: bool =
 def has_colour_transform(stream: Stream) -> bool:
     """Return whether a JPEG 2000 stream declares YCbCr components, which its decoder then converts."""
     stream = bytes(stream)
+    return bool(stream[dict(_jpeg2000_markers(stream))[_CODING_STYLE] + 8])
+
+
+def _jpeg2000_markers(stream: bytes) -> Iterator[tuple[bytes, int]]:
+    """Yield each marker of a JPEG 2000 stream's headers with its offset, up to the first compressed data."""
     offset = stream.index(_CODESTREAM) + 2
-    while stream[offset : offset + 2] != _CODING_STYLE:
+    while (marker := stream[offset : offset + 2]) != _START_OF_DATA:
+        yield marker, offset
         offset += 2 + struct.unpack_from(">H", stream, offset + 2)[0]
-    return bool(stream[offset + 8])
+
+
+def _without_finest_resolution(stream: bytes, start: int) -> bytes | None:
+    """Return a JPEG 2000 stream whose header declares half the size and one wavelet level fewer.
+
+    The decoder then stops before the finest level, which is most of the work. That needs a stream of one
+    tile in one part, with one coding style, whose finest level comes last. For any other, return None.
+
+    imagecodecs has no option to reduce. Pillow has, but it holds the GIL, and hides damage in a program that
+    sets `LOAD_TRUNCATED_IMAGES`.
+    """
+    markers = dict(_jpeg2000_markers(stream))
+    style, tile = markers[_CODING_STYLE], markers[_START_OF_TILE]
+    width, height, left, top, tile_width, tile_height = struct.unpack_from(">6I", stream, start + 8)
+    flags, order, layers, _, levels = struct.unpack_from(">BBHBB", stream, style + 4)
+    if not (
+        markers.keys() <= {_SIZE, _CODING_STYLE, *_QUANTIZATION, _COMMENT, _START_OF_TILE}
+        and (left, top) == (0, 0)
+        and width <= tile_width
+        and height <= tile_height
+        and stream.count(_START_OF_TILE, tile) == 1
+        and (order in _BY_RESOLUTION or (order, layers) == (_BY_LAYER, 1))
+        and levels
+        and not flags & _HAS_PRECINCTS
+    ):
+        return None
+    reduced, width, height = bytearray(stream), -(-width // 2), -(-height // 2)
+    struct.pack_into(">6I", reduced, start + 8, width, height, 0, 0, width, height)
+    reduced[style + 9] = levels - 1
+    if start:  # A JP2 wrapper repeats the size.
+        struct.pack_into(">2I", reduced, stream.index(b"ihdr") + 4, height, width)
+    return bytes(reduced)
+
+
+def _halved(samples: Samples) -> Samples:
+    """Return the mean of each 2 x 2 pixels. A last odd row or column is averaged with itself."""
+    even = np.pad(samples, ((0, len(samples) % 2), (0, samples.shape[1] % 2), (0, 0)), "edge")
+    rows = even[::2].astype(np.float32) + even[1::2]
+    return np.rint((rows[:, ::2] + rows[:, 1::2]) / 4).astype(samples.dtype)
 
 
 def _jpeg_segments(stream: Stream) -> Iterator[Stream]:

@@ -55,6 +55,12 @@ def scaled_size(slide: Slide, downsample: float) -> tuple[int, int]:
     return max(round(slide.width / downsample), 1), max(round(slide.height / downsample), 1)
 
 
+def source_level(slide: Slide, downsample: float) -> int:
+    """Return the index of the coarsest level that is fine enough for `downsample`."""
+    fine_enough = [i for i, level in enumerate(slide.levels) if level.downsample <= downsample * _SAME_SCALE]
+    return max(fine_enough, default=0)
+
+
 def read_scaled(
     slide: Slide, downsample: float, boxes: Sequence[Box], filter: Filter = "area"
 ) -> Iterator[RGB]:
@@ -63,11 +69,13 @@ def read_scaled(
     Boxes are in scaled pixels, and are 255 beyond `scaled_size`. A pixel's value does not depend on the box
     it is read in. Memory stays bounded at any `downsample`.
     """
-    fine_enough = [i for i, level in enumerate(slide.levels) if level.downsample <= downsample * _SAME_SCALE]
-    index = max(fine_enough, default=0)
+    index = source_level(slide, downsample)
     level, (width, height) = slide.levels[index], scaled_size(slide, downsample)
     step = downsample / level.downsample
-    if step == 1 and (width, height) == (level.width, level.height):
+    # A level's size may be rounded the other way, which matters only to a box that reaches the edge.
+    right, bottom = min(width, level.width), min(height, level.height)
+    is_inside = all(box.x + box.width <= right and box.y + box.height <= bottom for box in boxes)
+    if step == 1 and (is_inside or (width, height) == (level.width, level.height)):
         return slide.read_boxes(index, boxes)
     x_filter = _AxisFilter(filter, step, level.width, width)
     y_filter = _AxisFilter(filter, step, level.height, height)

@@ -91,6 +91,11 @@ class Slide(ABC):
         Pixels that are outside the image, or were never scanned, are 255. Raises `UnreadableError`.
         """
 
+    @property
+    def with_half_levels(self) -> "Slide":
+        """This slide with a level added wherever its codec can decode a stored level at half size."""
+        return self
+
     def tile_digest(self) -> str | None:
         """Return a hash of every tile's offset and length, which almost any edit of the pixels changes.
 
@@ -162,7 +167,7 @@ class Mosaic:
         rows = cells_under(box.y, box.height, self.height, self.rows * self.height)
         columns = cells_under(box.x, box.width, self.width, self.columns * self.width)
         cells = [n for row in rows for column in columns if (n := row * self.columns + column) < self.count]
-        return [n for n in cells if min(_overlap(self.box(n), box)[2:]) > 0] if self.sizes else cells
+        return [n for n in cells if min(overlap(self.box(n), box)[2:]) > 0] if self.sizes else cells
 
     def stored_chunks(self, side: int) -> Mask:
         """Return a (rows, columns) mask of the chunks of `side` pixels, but for those between regions."""
@@ -200,7 +205,7 @@ class MosaicSlide(Slide):
         last_box = {number: step for step, numbers in enumerate(numbers_by_box) for number in numbers}
         # A region may be far larger than the boxes, so only the part of it within their bounds is kept.
         bounds = _bounds(boxes)
-        places = {number: _overlap(self.mosaic.box(number), bounds) for number in last_box}
+        places = {number: overlap(self.mosaic.box(number), bounds) for number in last_box}
         cache: dict[int, RGB] = {}
         for step, (box, numbers) in enumerate(zip(boxes, numbers_by_box, strict=True)):
             missing = [number for number in numbers if number not in cache]
@@ -219,7 +224,7 @@ def _bounds(boxes: Sequence[Box]) -> Box:
     return Box(x, y, right - x, max((box.y + box.height for box in boxes), default=0) - y)
 
 
-def _overlap(a: Box, b: Box) -> Box:
+def overlap(a: Box, b: Box) -> Box:
     """Return the box that two boxes share. If there is none, its width or height is not positive."""
     x, y = max(a.x, b.x), max(a.y, b.y)
     return Box(x, y, min(a.x + a.width, b.x + b.width) - x, min(a.y + a.height, b.y + b.height) - y)

@@ -3,12 +3,19 @@
 A reader describes each stored image as a `TileGrid`, in which a strip, or a whole PNG, is one wide tile.
 `TiledSlide` fetches, decodes and assembles the tiles. `ChannelSlide` combines three slides into one, for
 brightfield that a converter has stored as grey channels.
+
+Decoded tiles are kept in one cache of bounded size for the whole process, so that neighbouring reads share
+them, and an open slide costs no memory for pixels.
 """
 
+import copy
 import hashlib
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import os
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +23,7 @@ from numpy.typing import NDArray
 
 from stainops.errors import StainopsError, UnreadableError
 from stainops.formats import faults
-from stainops.formats.codecs import ColourSpace, Samples, is_brightfield
+from stainops.formats.codecs import ColourSpace, Decoder, Samples, at_half_size, is_brightfield
 from stainops.formats.header_file import read_whole_ranges
 from stainops.formats.slide import ICC_TREATMENT, Box, Level, Slide, cells_under, paste
 from stainops.stains.density import RGB
@@ -27,10 +34,11 @@ _SAMPLED_SIDE = 256
 
 _FETCH_BYTES = 24 << 20
 """The most compressed bytes to fetch in one round trip."""
-_CACHE_BYTES = 64 << 20
-"""The most bytes of decoded tiles to keep for later boxes."""
-_MAX_SHARED_TILES = 32
-"""The most tiles in the process-wide cache, which matters for small images such as patches."""
+_AHEAD_BYTES = 64 << 20
+"""The room for tiles that reach beyond their last box. It holds a row of 340 tiles of 256 px."""
+_BEHIND_BYTES = 16 << 20
+"""The room for other tiles, which only a box that overlaps an earlier one needs again."""
+_MIN_ENTRY_BYTES = 16 << 10  # A tile counts as at least this large, which bounds the number of entries.
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,12 +54,14 @@ class TileGrid:
     """The byte offset of each tile, as (row, column, plane). Planar files have a plane per sample."""
     sizes: NDArray[np.int64]
     """The byte length of each tile, shaped like `offsets`. It is 0 where nothing was scanned."""
-    decode: Callable[[memoryview], Samples]
+    decode: Decoder
     colours: ColourSpace
     x: int = 0
     """The left edge of the image in its level, in pixels."""
     y: int = 0
     """The top edge of the image in its level, in pixels."""
+    token: Hashable = field(default_factory=object, init=False)
+    """The grid's name in the cache. A file that is opened again gets a new one, as it may have changed."""
 
     def __post_init__(self) -> None:
         if min(self.offsets.min(), self.sizes.min()) < 0:
@@ -59,9 +69,15 @@ class TileGrid:
         if (self.sizes > np.maximum(self.file.size - self.offsets, 0)).any():
             raise faults.truncated()
 
-    @property
-    def tile_bytes(self) -> int:
-        return self.tile_width * self.tile_height * 3
+    def halved(self) -> "TileGrid | None":
+        """Return this image as its codec decodes it at half size, or None if it cannot."""
+        decode = at_half_size(self.decode)
+        is_even = not any(length % 2 for length in (self.x, self.y, self.tile_width, self.tile_height))
+        # A palette's indices cannot be averaged, and neither can colours that have an alpha.
+        if not (decode and is_even) or self.colours.model == "palette" or self.colours.alpha:
+            return None
+        lengths = ("x", "y", "width", "height", "tile_width", "tile_height")
+        return replace(self, decode=decode, **{name: (getattr(self, name) + 1) // 2 for name in lengths})
 
     def window(self, box: Box) -> tuple[range, range]:
         """Return the rows and the columns of the tiles that a box of the level touches."""
@@ -71,8 +87,9 @@ class TileGrid:
 
     def fetch(self, tiles: Sequence[tuple[int, int]]) -> list[list[memoryview]]:
         """Return the compressed planes of each tile, given as (row, column)."""
-        index = tuple(np.transpose(tiles))
-        starts, stops = self.offsets[index].ravel(), (self.offsets[index] + self.sizes[index]).ravel()
+        index = tuple(np.array(tiles).T)
+        starts = self.offsets[index].ravel()
+        stops = starts + self.sizes[index].ravel()
         parts = read_whole_ranges(self.file, list(zip(starts.tolist(), stops.tolist(), strict=True)))
         planes = self.offsets.shape[2]
         return [parts[first : first + planes] for first in range(0, len(parts), planes)]
@@ -117,6 +134,20 @@ class TiledSlide(Slide):
     def read_boxes(self, level: int, boxes: Sequence[Box]) -> Iterator[RGB]:
         return iter(_BoxReader(self.grids[level], boxes))
 
+    @cached_property
+    def with_half_levels(self) -> Slide:
+        pyramid: Pyramid = list(zip(self.levels, self.grids, strict=True))
+        for level, grids in pyramid.copy():
+            half = Level((level.width + 1) // 2, (level.height + 1) // 2, 2 * level.downsample)
+            halves = [halved for grid in grids if (halved := grid.halved())]
+            is_stored = any(abs(other.downsample / half.downsample - 1) < 0.1 for other in self.levels)
+            if len(halves) == len(grids) and not is_stored:
+                pyramid.append((half, halves))
+        pyramid.sort(key=lambda level: level[0].downsample)
+        slide = copy.copy(self)
+        slide.levels, slide.grids = zip(*pyramid, strict=True)
+        return slide
+
     def tile_digest(self) -> str | None:
         lengths = np.unique(np.concatenate([grid.sizes[grid.sizes > 0] for grid in self.grids[0]]))
         # So few lengths mean a single tile, or uncompressed tiles or strips, of which the last may be short.
@@ -159,20 +190,80 @@ class _GridTile(NamedTuple):
     row: int
     column: int
 
+    @property
+    def key(self) -> Hashable:
+        """The tile's key in the cache, which must not keep the grid's table of offsets in memory."""
+        return self.grid.token, self.row, self.column
+
+
+class _Shelf:
+    """Decoded tiles by key, of which the oldest are dropped beyond `room` bytes. The newest always stays."""
+
+    def __init__(self, room: int) -> None:
+        self.tiles: OrderedDict[Hashable, RGB] = OrderedDict()
+        self._free = room
+
+    def add(self, key: Hashable, rgb: RGB) -> None:
+        self.make_room(cost := self._cost(rgb))
+        self.tiles[key] = rgb
+        self._free -= cost
+
+    def make_room(self, size: int) -> None:
+        while self._free < size and self.tiles:
+            self.remove(next(iter(self.tiles)))
+
+    def remove(self, key: Hashable) -> None:
+        if (rgb := self.tiles.pop(key, None)) is not None:
+            self._free += self._cost(rgb)
+
+    @staticmethod
+    def _cost(rgb: RGB) -> int:
+        # A tile at the image's edge is a view, which keeps the whole decoded tile in memory.
+        return max(rgb.nbytes, getattr(rgb.base, "nbytes", 0), _MIN_ENTRY_BYTES)
+
+
+class _TileCache:
+    """The decoded tiles of all slides in this process.
+
+    Reading goes from left to right and from top to bottom. So a tile that reaches beyond its box to the right
+    or below is still ahead of the reader, and has a shelf of its own. It lasts there until the next row,
+    however many other tiles are decoded meanwhile.
+    """
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """Start empty with a new lock. A forked child must, because another thread may hold the old one."""
+        self._lock, self._ahead, self._behind = threading.Lock(), _Shelf(_AHEAD_BYTES), _Shelf(_BEHIND_BYTES)
+
+    def get(self, key: Hashable) -> RGB | None:
+        with self._lock:
+            return self._ahead.tiles.get(key, self._behind.tiles.get(key))
+
+    def make_room(self, size: int) -> None:
+        """Drop tiles before one of `size` bytes is decoded, so that two huge ones are never held at once."""
+        with self._lock:
+            self._ahead.make_room(size)
+            self._behind.make_room(size)
+
+    def put(self, key: Hashable, rgb: RGB, is_ahead: bool) -> None:
+        with self._lock:
+            self._ahead.remove(key)
+            self._behind.remove(key)
+            (self._ahead if is_ahead else self._behind).add(key, rgb)
+
+
+_cache = _TileCache()
+os.register_at_fork(after_in_child=_cache.clear)
+
 
 class _BoxReader:
-    """An iterable over the pixels of boxes, which fetches ahead and caches a tile until its last box."""
+    """An iterable over the pixels of boxes, which fetches ahead the tiles that are not in the cache."""
 
     def __init__(self, grids: Sequence[TileGrid], boxes: Sequence[Box]) -> None:
         self.grids, self.boxes = grids, boxes
-        self.last_box = {grid: np.zeros(grid.sizes.shape[:2], np.int32) for grid in grids}
-        for number, box in enumerate(boxes):
-            for grid in grids:
-                rows, columns = grid.window(box)
-                self.last_box[grid][rows.start : rows.stop, columns.start : columns.stop] = number
         self.fetched: dict[_GridTile, list[memoryview]] = {}
-        self.decoded: dict[_GridTile, RGB] = {}
-        self.cached_bytes = 0
 
     def __iter__(self) -> Iterator[RGB]:
         tiles_by_box: deque[list[_GridTile]] = deque()
@@ -183,9 +274,7 @@ class _BoxReader:
             if not self._is_covered(box, len(tiles)):
                 pixels.fill(255)
             for tile in tiles:
-                grid, row, column = tile
-                x, y = grid.x + column * grid.tile_width, grid.y + row * grid.tile_height
-                paste(self._pixels_of(tile, number), x - box.x, y - box.y, pixels)
+                self._paste(tile, box, pixels)
             yield pixels
 
     def _is_covered(self, box: Box, tile_count: int) -> bool:
@@ -222,7 +311,7 @@ class _BoxReader:
             tiles_by_box.append(list(sizes))
             needed |= sizes
         self.fetched = {tile: self.fetched[tile] for tile in needed if tile in self.fetched}
-        self._fetch([tile for tile in needed if tile not in self.decoded and not _is_shared(tile.grid)])
+        self._fetch([tile for tile in needed if _cache.get(tile.key) is None])
         return tiles_by_box
 
     def _fetch(self, tiles: Sequence[_GridTile]) -> None:
@@ -230,43 +319,13 @@ class _BoxReader:
             if missing := [tile for tile in tiles if tile.grid is grid and tile not in self.fetched]:
                 self.fetched.update(zip(missing, grid.fetch([tile[1:] for tile in missing]), strict=True))
 
-    def _pixels_of(self, tile: _GridTile, box_number: int) -> RGB:
-        """Return a tile's pixels, and cache them if a later box needs them and there is room."""
+    def _paste(self, tile: _GridTile, box: Box, pixels: RGB) -> None:
+        """Copy a tile into the `pixels` of a box, decoding it unless it is in the cache."""
         grid, row, column = tile
-        if _is_shared(grid):
-            return _shared_tile(tile)
-        if (rgb := self.decoded.pop(tile, None)) is not None:
-            self.cached_bytes -= rgb.nbytes
-        else:
-            self._fetch([tile])
+        if (rgb := _cache.get(tile.key)) is None:
+            self._fetch([tile])  # It may have left the cache since the others were fetched.
+            _cache.make_room(grid.tile_width * grid.tile_height * 3)
             rgb = grid.colours.to_rgb(grid.samples(row, column, self.fetched[tile]))
-        if self.last_box[grid][row, column] > box_number and self.cached_bytes < _CACHE_BYTES:
-            self.decoded[tile] = rgb
-            self.cached_bytes += rgb.nbytes
-        return rgb
-
-
-def _is_shared(grid: TileGrid) -> bool:
-    """Return whether a grid's tiles belong in the process-wide cache.
-
-    They do if the image is a single tile, or if its tiles are so large that every task needs the same ones.
-    """
-    return grid.sizes.shape[:2] == (1, 1) or grid.tile_bytes > _CACHE_BYTES // 2
-
-
-_shared_tiles: dict[_GridTile, RGB] = {}
-"""The most recently decoded shared tiles. The cache is per process, so an open slide costs no memory."""
-
-
-def _shared_tile(tile: _GridTile) -> RGB:
-    """Return a tile's pixels from the process-wide cache, evicting the oldest tiles to make room for it."""
-    grid, row, column = tile
-    if (rgb := _shared_tiles.get(tile)) is None:
-        cached_bytes = grid.tile_bytes
-        for other in reversed(list(_shared_tiles)):
-            cached_bytes += max(other.grid.tile_bytes, _CACHE_BYTES // _MAX_SHARED_TILES)
-            if cached_bytes > _CACHE_BYTES:
-                _shared_tiles.pop(other, None)
-        rgb = grid.colours.to_rgb(grid.samples(row, column, *grid.fetch([(row, column)])))
-        _shared_tiles[tile] = rgb
-    return rgb
+        x, y = grid.x + column * grid.tile_width - box.x, grid.y + row * grid.tile_height - box.y
+        paste(rgb, x, y, pixels)
+        _cache.put(tile.key, rgb, is_ahead=x + rgb.shape[1] > box.width or y + len(rgb) > box.height)

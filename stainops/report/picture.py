@@ -8,7 +8,6 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from scipy import ndimage
 
 from stainops.errors import StainopsError
-from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box
 from stainops.report.page import PICTURE_ERRORS, preview_pair
 from stainops.report.statistics import BeforeAfter, typical_slides, usable_slides
@@ -77,7 +76,7 @@ def _full_resolution_fields(
     record = plan.record
     box = _richest_box(dataset, record, width, height)
     source = dataset.open_source(record)
-    before = next(read_scaled(source, record.downsample, [box], record.conventions.filter))
+    before = next(record.read_source(source, [box]))
     if stored := stored_images(dataset.folder(slide_id), plan).get("normalized"):
         after = np.moveaxis(stored.read(0, box), 0, -1)
     else:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import pyarrow as pa
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 
 from stainops.archive.patches.source import PatchSource
 from stainops.archive.sources import SlideSource
@@ -52,6 +52,10 @@ class Manifest(Frozen):
     """The URL of the table that was last given as --patches."""
     group_patches: str | None = None
     """The rule that was last given as --group-patches. Either of the two options replaces the other."""
+    half_levels: bool = True
+    """Whether --mpp may read a source's tiles at half size. An upgrade does not change this."""
+
+    _upgraded = model_validator(mode="before")(staticmethod(upgrades.decoding))
 
     @classmethod
     def read(cls, root: Location) -> Self | None:

@@ -1,7 +1,7 @@
 """Fit a slide and make the plan for writing it. Nothing is stored here, so inference can use it too."""
 
 from stainops.errors import UnreadableError
-from stainops.formats.resampling import scaled_size, snap_to_level
+from stainops.formats.resampling import scaled_size, snap_to_level, source_level
 from stainops.formats.slide import Slide
 from stainops.slides.annotations import Outlines
 from stainops.slides.fingerprint import fingerprint
@@ -30,7 +30,8 @@ def plan_slide(
     The plan holds `record`, completed with the results of the fit, and the chunks to write.
     """
     recipe = manifest.settings
-    downsample = _downsample(slide, recipe.mpp)
+    source = slide.with_half_levels if manifest.half_levels and recipe.mpp else slide
+    downsample = _downsample(source, recipe.mpp)
     width, height = scaled_size(slide, downsample)
     assessment = assess(slide, recipe, manifest.prior, accept=accept, known_he=known_he, outlines=outlines)
     colour_map, survey = manifest.colour_map(assessment.profile), assessment.survey
@@ -53,6 +54,7 @@ def plan_slide(
         height=height,
         mpp=slide.mpp and slide.mpp * downsample,
         downsample=downsample,
+        from_half_level=source.levels[source_level(source, downsample)] not in slide.levels,
         origin=slide.origin,
         profile=assessment.profile,
         before=before,

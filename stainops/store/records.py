@@ -7,7 +7,7 @@ zarr.json, next to the attributes that make its arrays OME-Zarr 0.5 images.
 import base64
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from typing import Any, Literal, Self
 
@@ -18,11 +18,12 @@ from stainops.archive.cohort.naming_rules import UNKNOWN_CENTRE
 from stainops.archive.cohort.table import OTHER_COLUMN_PREFIX, Cells
 from stainops.archive.identity import Identity
 from stainops.errors import UnreadableError
-from stainops.formats.slide import Mosaic
+from stainops.formats.resampling import read_scaled
+from stainops.formats.slide import Box, Mosaic, Slide
 from stainops.models import Frozen
 from stainops.settings import Output
 from stainops.slides.fitting import Appearance
-from stainops.stains.density import Mask, transmitted_rgb
+from stainops.stains.density import RGB, Mask, transmitted_rgb
 from stainops.stains.profile import STAIN_NAMES, StainProfile
 from stainops.storage import Entry, Location
 from stainops.store import upgrades
@@ -141,6 +142,8 @@ class Record(Result):
     height: int = 0
     downsample: float = 1
     """The width of a stored pixel, in pixels of the source's level 0."""
+    from_half_level: bool = False
+    """Whether the stored pixels come from source tiles that were decoded at half size."""
     origin: tuple[int, int] = (0, 0)
     """The (x, y) at which the scanned area begins, in level-0 source pixels. QuPath counts from there."""
     patch_sizes: tuple[tuple[int, int], ...] | None = None
@@ -166,6 +169,12 @@ class Record(Result):
     def levels(self) -> int:
         """The number of pyramid levels in the slide's images."""
         return 1 if self.mosaic else level_count(self.width, self.height)
+
+    def read_source(self, slide: Slide, boxes: Sequence[Box], level: int = 0) -> Iterator[RGB]:
+        """Yield boxes of a stored level as they were scanned, given the slide's open source."""
+        filter = "area" if level else self.conventions.filter  # The stored levels are made so too.
+        source = slide.with_half_levels if self.from_half_level else slide
+        return read_scaled(source, self.downsample * 2**level, boxes, filter)
 
     def unchanged_source(self, files: Sequence[Location] | None = None) -> tuple[Entry, ...]:
         """Return the slide's input files, or raise `UnreadableError` if they have changed or are gone.

@@ -68,6 +68,13 @@ def manifest(fields: Fields) -> Fields:
     return fields | {"settings": settings | {"match": "p99"}}
 
 
+def decoding(fields: Any) -> Any:
+    """Upgrade a manifest, also one in a saved `Preprocessor`. Before format 3, tiles were decoded whole."""
+    if isinstance(fields, dict) and fields.get("format_version") in (1, 2):
+        return {"half_levels": False} | fields
+    return fields
+
+
 def slide(fields: Any) -> Any:
     """Upgrade what a record, a plan, a failure and a table's row share.
 

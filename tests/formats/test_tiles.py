@@ -50,7 +50,9 @@ def test_any_boxes_in_any_order(path, boxes, is_short_of_memory):
     with pytest.MonkeyPatch.context() as patch:
         if is_short_of_memory:
             patch.setattr(tiles, "_FETCH_BYTES", 20_000)
-            patch.setattr(tiles, "_CACHE_BYTES", 30_000)
+            patch.setattr(tiles, "_AHEAD_BYTES", 30_000)
+            patch.setattr(tiles, "_BEHIND_BYTES", 0)
+            patch.setattr(tiles, "_cache", tiles._TileCache())
         ours = list(opened(path).read_boxes(0, boxes))
     for pixels, expected in zip(ours, ArraySlide(RGB).read_boxes(0, boxes), strict=True):
         assert np.array_equal(pixels, expected)

@@ -23,8 +23,7 @@ from stainops.errors import (
     UnreadableError,
     outdated_index_error,
 )
-from stainops.formats.resampling import read_scaled
-from stainops.formats.slide import Box, Slide
+from stainops.formats.slide import Box, Slide, overlap
 from stainops.slides import opening
 from stainops.stains.colour_map import ColourMap
 from stainops.storage import Location, concurrently
@@ -40,6 +39,10 @@ ReadableImage = Literal["normalized", "concentrations", "raw", "tiff"]
 T = TypeVar("T")
 R = TypeVar("R")
 _WINDOW = 2048  # the side in pixels of the largest square of level 0 that is in memory at once
+# The colour map's loops are vectorised, and may round their last few pixels differently. In a box that is
+# widened to multiples of this, each pixel takes the same path through them as it does in its chunk.
+_LANES = 32
+_DTYPES = {"concentrations": np.float16, "normalized": np.uint8}
 _SOURCE_ERRORS = (SetupError, StorageError, UnreadableError)
 TIFF_ADVICE = 'output="tiff" in a TileDataset, `--pixels tiff` in `stainops embed`, or `open_slide(...).tiff`'
 """The ways to read a slide's TIFF, for a message to a user who lacks its source."""
@@ -68,7 +71,7 @@ class SourcePixels:
     def read(self, image: ReadableImage, level: int, box: Box) -> Planes:
         """Return the (c, y, x) pixels of `image` in a box that lies within a level."""
         if image == "raw":
-            return _read_and_check(lambda: self._read_raw(level, box), self.record.unchanged_source)
+            return _read_and_check(lambda: self._read_raw(level, box), self._check_source)
         if image == "tiff":
             return self._compute_tiff(level, box)
         return self._compute(image, level, box, self._compute_level_0)
@@ -95,8 +98,7 @@ class SourcePixels:
         return opening.open_slide(self.record.unchanged_source())
 
     def _read_raw(self, level: int, box: Box) -> Planes:
-        filter = "area" if level else self.record.conventions.filter  # The stored levels are made so too.
-        rgb = next(read_scaled(self._source, self.record.downsample * 2**level, [box], filter))
+        rgb = next(self.record.read_source(self._source, [box], level))
         return np.ascontiguousarray(rgb.transpose(2, 0, 1))
 
     def _compute_tiff(self, level: int, box: Box) -> Planes:
@@ -139,15 +141,28 @@ class SourcePixels:
         return self._transform_source(pixels, box)
 
     def _transform_source(self, pixels: PixelFormat, box: Box) -> Planes:
-        def transform() -> Planes:
-            planes, cells = pixels.blank(box.width, box.height), _kept_chunks(self.layout, 0, box)
-            for cell, chunks in transformed_chunks(
-                self._source, self.record, self.colour_map, self.layout, cells, [pixels]
-            ):
-                _paste_chunk(chunks[pixels.name], cell, planes, box)
-            return planes
+        return _read_and_check(lambda: self._transform(pixels, box), self._check_source)
 
-        return _read_and_check(transform, self.record.unchanged_source)
+    def _transform(self, pixels: PixelFormat, box: Box) -> Planes:
+        """Return a box of level 0, reading and transforming only what lies in both it and written chunks."""
+        left = box.x // _LANES * _LANES
+        wider = Box(left, box.y, -((left - box.x - box.width) // _LANES) * _LANES, box.height)
+        parts = [overlap(wider, kept) for kept in _kept_boxes(self.layout, box)]
+        planes = pixels.blank(box.width, box.height)
+        for part, rgb in zip(parts, self.record.read_source(self._source, parts), strict=True):
+            images = {name: np.empty((0, part.height, part.width), dtype) for name, dtype in _DTYPES.items()}
+            image = images[pixels.name] = np.empty((pixels.channels, part.height, part.width), pixels.dtype)
+            self.colour_map.fill(rgb, 0, images["concentrations"], images["normalized"])
+            _paste(image, part.x - box.x, part.y - box.y, planes)
+        return planes
+
+    def _check_source(self) -> None:
+        """Raise if the source has changed. Tiles that were decoded meanwhile are then never used again."""
+        try:
+            self.record.unchanged_source()
+        except StainopsError:
+            vars(self).pop("_source", None)
+            raise
 
 
 class SlidePixels(SourcePixels):
@@ -299,9 +314,7 @@ def transformed_chunks(
     normalized = chunks.get("normalized", np.empty((0, CHUNK, CHUNK), np.uint8))
     runs = _row_runs(cells)
     boxes = [layout.box(0, run[0], len(run)) for run in runs]
-    for run, rgb in zip(
-        runs, read_scaled(slide, record.downsample, boxes, record.conventions.filter), strict=True
-    ):
+    for run, rgb in zip(runs, record.read_source(slide, boxes), strict=True):
         for left, cell in zip(range(0, rgb.shape[1], CHUNK), run, strict=True):
             if min(rgb.shape[0], rgb.shape[1] - left) < CHUNK:
                 for pixels in images:
@@ -318,11 +331,27 @@ def _kept_chunks(layout: Layout, level: int, box: Box) -> list[Cell]:
     return [cell for cell in itertools.product(rows, columns) if kept[cell]]
 
 
+def _kept_boxes(layout: Layout, box: Box) -> list[Box]:
+    """Return rectangles of level 0 that together are the written chunks that a box touches."""
+    boxes: list[Box] = []
+    for run in _row_runs(_kept_chunks(layout, 0, box)):
+        new = layout.box(0, run[0], len(run))
+        if boxes and (last := boxes[-1])._replace(y=last.y + last.height, height=new.height) == new:
+            boxes[-1] = last._replace(height=last.height + new.height)
+        else:
+            boxes.append(new)
+    return boxes
+
+
 def _paste_chunk(chunk: Planes, cell: Cell, planes: Planes, box: Box) -> None:
     """Copy the part of a chunk that lies in `box` to `planes`, which holds the pixels of that box."""
-    y, x = cell[0] * CHUNK - box.y, cell[1] * CHUNK - box.x
-    target = planes[:, max(y, 0) : y + CHUNK, max(x, 0) : x + CHUNK]
-    target[:] = chunk[:, max(-y, 0) :, max(-x, 0) :][:, : target.shape[1], : target.shape[2]]
+    _paste(chunk, cell[1] * CHUNK - box.x, cell[0] * CHUNK - box.y, planes)
+
+
+def _paste(image: Planes, x: int, y: int, planes: Planes) -> None:
+    """Copy `image` onto `planes`, which it must overlap, with its top left corner at (x, y)."""
+    target = planes[:, max(y, 0) : y + image.shape[1], max(x, 0) : x + image.shape[2]]
+    target[:] = image[:, max(-y, 0) :, max(-x, 0) :][:, : target.shape[1], : target.shape[2]]
 
 
 def _row_runs(cells: Sequence[Cell]) -> list[list[Cell]]:
