@@ -4,6 +4,7 @@ The decoders treat damage as an error, and check a stream's size first so that i
 return `Samples`, which a `ColourSpace` converts. Both codecs can decode at half size for less work.
 """
 
+import inspect
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -99,10 +100,8 @@ class ColourSpace:
 
 
 def at_half_size(decode: Decoder) -> Decoder | None:
-    """Return a decoder of the same streams at half size, or None unless `decode` is JPEG's or JPEG 2000's."""
-    if isinstance(decode, partial) and decode.func in (decode_jpeg, decode_jpeg2000):
-        return partial(decode, half=True)
-    return None
+    """Return a decoder of the same streams at half size, or None if `decode` has no argument `half`."""
+    return partial(decode, half=True) if "half" in inspect.signature(decode).parameters else None
 
 
 def bits_in_use(brightest: int) -> int:

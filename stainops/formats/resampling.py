@@ -7,6 +7,7 @@ horizontally. The weights are integers, so the sums are exact however the work i
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -36,6 +37,8 @@ SCALE_TOLERANCE = 0.02
 _PANEL_WIDTH = 32_768
 """The widest band in source pixels, so that a row of decoded tiles stays cached for the next one."""
 _BAND_PIXELS = 1 << 21
+_GROUP_ROWS = 16
+_MAX_CACHED_SPAN = 1024
 _SAME_SCALE = 1.001  # A level this much coarser than requested is still fine enough.
 
 
@@ -141,6 +144,16 @@ class _AxisFilter(NamedTuple):
         return np.clip(edges.astype(np.int64), [0, 1], [end - 1, end])
 
 
+_cached_taps = lru_cache(512)(_AxisFilter.taps)
+_source_range = lru_cache(512)(_AxisFilter.source_range)
+
+
+def _taps(axis: _AxisFilter, scaled: range) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+    """Return `axis.taps`. Those of a short range are cached, as they recur along a row or column of tiles."""
+    is_short = len(scaled) * max(axis.step, 1) <= _MAX_CACHED_SPAN
+    return _cached_taps(axis, scaled) if is_short else axis.taps(scaled)
+
+
 class _Band(NamedTuple):
     """A part of an output box, with the source boxes that it is computed from.
 
@@ -160,10 +173,9 @@ def _resample(
     for box, plan in zip(boxes, plans, strict=True):
         pixels = white_canvas(box)
         for columns, rows, parts in plan:
-            (lefts, x_weights), (tops, y_weights) = x_filter.taps(columns), y_filter.taps(rows)
-            # Numba skips its check for negative indices if they are unsigned.
-            starts = ((lefts - parts[0].x) * 3).astype(np.uint64)
-            sums = np.zeros(parts[0].width * 3, np.int32)
+            (lefts, x_weights), (tops, y_weights) = _taps(x_filter, columns), _taps(y_filter, rows)
+            starts = lefts - parts[0].x
+            sums = np.zeros((min(len(rows), _GROUP_ROWS), parts[0].width * 3), np.int32)
             corner = columns.start - box.x, rows.start - box.y
             for part in parts:
                 source = next(sources).reshape(part.height, -1)
@@ -173,10 +185,10 @@ def _resample(
 
 def _bands(box: Box, x_filter: _AxisFilter, y_filter: _AxisFilter) -> Iterator[_Band]:
     for columns in _split(x_filter.clip_to_image(box.x, box.width), _PANEL_WIDTH / x_filter.step):
-        panel = x_filter.source_range(columns)
+        panel = _source_range(x_filter, columns)
         max_rows = _BAND_PIXELS / len(panel)
         for rows in _split(y_filter.clip_to_image(box.y, box.height), max_rows / y_filter.step):
-            source_rows = y_filter.source_range(rows)
+            source_rows = _source_range(y_filter, rows)
             parts = _split(source_rows, max_rows) if len(rows) == 1 else [source_rows]
             sources = [Box(panel.start, part.start, len(panel), len(part)) for part in parts]
             yield _Band(columns, rows, sources)
@@ -192,7 +204,7 @@ def _filter_band(
     source: NDArray[np.uint8],
     tops: NDArray[np.int64],
     y_weights: NDArray[np.int32],
-    starts: NDArray[np.uint64],
+    lefts: NDArray[np.int64],
     x_weights: NDArray[np.int32],
     sums: NDArray[np.int32],
     pixels: RGB,
@@ -201,31 +213,56 @@ def _filter_band(
 ) -> None:
     """Filter `source` vertically and then horizontally, and write the result to `pixels` at (left, top).
 
-    `source` is (rows, 3 * columns). If an output row needs more rows than `source` has, its partial sums stay
-    in `sums` for the next call.
+    `source` is (rows, 3 * columns). `sums` has a row as long for each output row of a group. If the only
+    output row needs more rows than `source` has, its partial sums stay there for the next call.
     """
-    per_width = np.repeat(1 / x_weights.sum(axis=1), 3)
-    totals = np.empty((len(starts), 3))
-    one, two, three = np.uint64(1), np.uint64(2), np.uint64(3)
-    for y in range(len(tops)):
-        stop = tops[y] + y_weights.shape[1]
-        for row in range(max(tops[y], 0), min(stop, len(source))):
-            weight, line = y_weights[y, row - tops[y]], source[row]
-            for i in range(len(sums)):
-                sums[i] += np.int32(weight * line[i])
-        if stop > len(source):
-            return
-        for x in range(len(starts)):
-            red = green = blue = 0
-            position = starts[x]
-            for tap in range(x_weights.shape[1]):
-                red += x_weights[x, tap] * sums[position]
-                green += x_weights[x, tap] * sums[position + one]
-                blue += x_weights[x, tap] * sums[position + two]
-                position += three
-            totals[x, 0], totals[x, 1], totals[x, 2] = red, green, blue
-        per_height = (1 + 1e-12) / y_weights[y].sum()  # The excess makes an exact half round up.
-        out, flat = pixels[top + y].reshape(-1)[3 * left :], totals.reshape(-1)
-        for i in range(len(flat)):  # This loop is separate so that it is vectorised.
-            out[i] = np.int32(min(max(flat[i] * (per_width[i] * per_height) + 0.5, 0.0), 255.0))
+    per_width, per_height = 1 / x_weights.sum(axis=1), np.ones(3 * len(sums))
+    for first in range(0, len(tops), len(sums)):
+        rows = range(first, min(first + len(sums), len(tops)))
+        for y in rows:
+            stop, total = tops[y] + y_weights.shape[1], sums[y - first]
+            for row in range(max(tops[y], 0), min(stop, len(source))):
+                weight, line = y_weights[y, row - tops[y]], source[row]
+                for i in range(len(total)):
+                    total[i] += np.int32(weight * line[i])
+            if stop > len(source):
+                return
+            # The excess makes an exact half round up.
+            per_height[y - first :: len(sums)] = (1 + 1e-12) / y_weights[y].sum()
+        levels = _filter_across(sums, lefts, x_weights, per_width, per_height)
+        for y in rows:
+            out = pixels[top + y, left:]
+            for x in range(len(lefts)):
+                for channel in range(3):
+                    out[x, channel] = levels[x, np.uint64(channel * len(sums) + y - first)]
         sums[:] = 0
+
+
+@compiler()
+def _filter_across(
+    sums: NDArray[np.int32],
+    lefts: NDArray[np.int64],
+    weights: NDArray[np.int32],
+    per_width: NDArray[np.float64],
+    per_height: NDArray[np.float64],
+) -> NDArray[np.uint8]:
+    """Filter a group of rows horizontally, and return the scaled result as (x, 3 * rows).
+
+    The rows are transposed first, so that the loop over one column's values is vectorised. Its totals are
+    whole numbers below 2^53, which float64 holds exactly.
+    """
+    rows, count = len(sums), 3 * len(sums)
+    columns, totals = np.empty(sums.size, np.int32), np.empty(count)
+    levels = np.empty((len(lefts), count), np.uint8)
+    for i in range(sums.shape[1]):
+        for row in range(rows):
+            columns[np.uint64(i * rows + row)] = sums[row, i]  # Numba checks only signed indices for sign.
+    for x in range(len(lefts)):
+        totals[:] = 0
+        for tap in range(weights.shape[1]):
+            weight, start = np.float64(weights[x, tap]), np.uint64((lefts[x] + tap) * count)
+            for i in range(count):
+                totals[i] += weight * columns[start + np.uint64(i)]
+        for i in range(count):
+            levels[x, i] = np.int32(min(max(totals[i] * (per_width[x] * per_height[i]) + 0.5, 0.0), 255.0))
+    return levels

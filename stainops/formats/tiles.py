@@ -70,14 +70,18 @@ class TileGrid:
             raise faults.truncated()
 
     def halved(self) -> "TileGrid | None":
-        """Return this image as its codec decodes it at half size, or None if it cannot."""
+        """Return this image as its codec decodes it at half size, or None if it cannot.
+
+        An odd last row or column is left out, because the codec would average it with the tile's padding.
+        """
         decode = at_half_size(self.decode)
         is_even = not any(length % 2 for length in (self.x, self.y, self.tile_width, self.tile_height))
         # A palette's indices cannot be averaged, and neither can colours that have an alpha.
-        if not (decode and is_even) or self.colours.model == "palette" or self.colours.alpha:
+        can_average = self.colours.model != "palette" and not self.colours.alpha
+        if not (decode and is_even and can_average and min(self.width, self.height) > 1):
             return None
         lengths = ("x", "y", "width", "height", "tile_width", "tile_height")
-        return replace(self, decode=decode, **{name: (getattr(self, name) + 1) // 2 for name in lengths})
+        return replace(self, decode=decode, **{name: getattr(self, name) // 2 for name in lengths})
 
     def window(self, box: Box) -> tuple[range, range]:
         """Return the rows and the columns of the tiles that a box of the level touches."""
@@ -138,7 +142,7 @@ class TiledSlide(Slide):
     def with_half_levels(self) -> Slide:
         pyramid: Pyramid = list(zip(self.levels, self.grids, strict=True))
         for level, grids in pyramid.copy():
-            half = Level((level.width + 1) // 2, (level.height + 1) // 2, 2 * level.downsample)
+            half = Level(level.width // 2, level.height // 2, 2 * level.downsample)
             halves = [halved for grid in grids if (halved := grid.halved())]
             is_stored = any(abs(other.downsample / half.downsample - 1) < 0.1 for other in self.levels)
             if len(halves) == len(grids) and not is_stored:

@@ -4,11 +4,11 @@
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import chain, zip_longest
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from stainops.archive.cohort.naming_rules import UNKNOWN_CENTRE
 from stainops.errors import SetupError
@@ -17,11 +17,10 @@ from stainops.stains.colour_map import Jitter
 from stainops.store.images.reading import ReadableImage, SourcePixels
 from stainops.store.layout import Planes
 from stainops.tiles.grid import TilePositions, level_for
+from stainops.training.resizing import resize
 from stainops.training.selection import UNLABELLED
 
 TileOutput = Literal["normalized", "concentrations", "scaled", "raw", "tiff"]
-# Pillow widens a filter when it shrinks an image, so even the bilinear one does not alias.
-_FILTERS = {"area": Image.Resampling.BILINEAR, "lanczos": Image.Resampling.LANCZOS}
 
 
 class Tile(NamedTuple):
@@ -61,8 +60,8 @@ class SlideTiles:
         for start in range(0, len(self), size):
             yield np.stack(self.images(range(start, min(start + size, len(self)))))
 
-    def images(self, indices: Sequence[int], jitter: Jitter | None = None) -> list[Planes]:
-        """Return the (c, y, x) images of these tiles, with the (2, 2) map `jitter` applied if given.
+    def images(self, indices: Sequence[int], jitters: Sequence[Jitter | None] = ()) -> list[Planes]:
+        """Return the (c, y, x) images of these tiles, each with its (2, 2) map of `jitters` applied, if any.
 
         Tiles that follow one another along a row are fetched in one read.
         """
@@ -72,7 +71,7 @@ class SlideTiles:
                 runs.append(([], y))
             runs[-1][0].append(x)
         read = self._slide.each(self._image, lambda run: self._read_run(*run), runs)
-        return [self._postprocess(planes, jitter) for run in read for planes in run]
+        return [self._postprocess(*pair) for pair in zip_longest(chain.from_iterable(read), jitters)]
 
     def _read_run(self, xs: Sequence[int], y: int) -> list[Planes]:
         """Read adjacent tiles of one row, at the coarsest pyramid level that is fine enough for them."""
@@ -94,11 +93,8 @@ class SlideTiles:
             planes = jitter_functions.get(self._image, colours.jitter_normalized)(planes, jitter)
         if self._output == "scaled":
             planes = colours.scale(planes)
-        planes = np.ascontiguousarray(planes, np.float32 if self._image == "concentrations" else np.uint8)
-        if planes.shape[1] == size:
-            return planes
-        resampling = _FILTERS[self.record.conventions.filter]
-        return np.array([Image.fromarray(plane).resize((size, size), resampling) for plane in planes])
+        planes = planes.astype(np.float32 if self._image == "concentrations" else np.uint8, order="C")
+        return planes if planes.shape[1] == size else resize(planes, size, self.record.conventions.filter)
 
 
 def image_for_output(output: TileOutput) -> ReadableImage:

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stainops.errors import SetupError, outdated_index_error
-from stainops.stains.colour_map import can_paint
+from stainops.stains.colour_map import Jitter, can_paint
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels, needs_source, require_tiff
 from stainops.store.layout import Planes
@@ -157,9 +158,14 @@ class TileDataset:
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Any, Any]]:
         """Return a batch of items. A DataLoader calls this, so that requests to remote storage overlap."""
         indices = [range(len(self))[index] for index in indices]
-        first, *others = [(index, self._draw_jitter(index)) for index in indices]
-        slide, _ = self._open(self._selection.tiles[first[0]]["slide"])
-        images = [self._read(*first), *slide.each(self._image, lambda other: self._read(*other), others)]
+        jitters = [self._draw_jitter(index) for index in indices]
+        first, *others = self._runs(indices)
+
+        def read(run: slice) -> list[Planes]:
+            return self._read(indices[run], jitters[run])
+
+        slide, _ = self._open(self._selection.tiles[indices[0]]["slide"])
+        images = [image for run in (read(first), *slide.each(self._image, read, others)) for image in run]
         if self._transform:  # It may draw random numbers, so it runs in order and in this thread.
             images = [self._transform(image) for image in images]
         labels = self._selection.targets(indices)
@@ -184,11 +190,19 @@ class TileDataset:
         epoch = self._epochs.next_epoch(index)
         return self._jitter.matrix(np.random.default_rng([self._seed, epoch, index]))
 
-    def _read(self, index: int, jitter: NDArray[np.float64] | None) -> Planes:
-        number, x, y, span, _ = self._selection.tiles[index].item()
+    def _runs(self, indices: Sequence[int]) -> list[slice]:
+        """Split a batch into runs of tiles that follow one another in one slide, and are read together."""
+        tiles = self._selection.tiles
+        kinds = [(index - n, tiles["slide"][index], tiles["span"][index]) for n, index in enumerate(indices)]
+        starts = [n for n in range(len(kinds)) if n == 0 or kinds[n] != kinds[n - 1]]
+        return [slice(*ends) for ends in pairwise([*starts, len(kinds)])]
+
+    def _read(self, run: Sequence[int], jitters: Sequence[Jitter | None]) -> list[Planes]:
+        rows = self._selection.tiles[run[0] : run[-1] + 1].tolist()
+        number, _, _, span, _ = rows[0]
         slide, size = self._open(number)
-        tiles = SlideTiles(slide, TilePositions(np.array([[x, y]]), span, size), self._output)
-        return tiles.images([0], jitter)[0]
+        positions = TilePositions(np.array([(x, y) for _, x, y, _, _ in rows]), span, size)
+        return SlideTiles(slide, positions, self._output).images(range(len(run)), jitters)
 
 
 def _open_slide(

@@ -227,14 +227,14 @@ def _decoder(reader: WsiDicomReader) -> tuple[Callable[[memoryview], Samples], C
     return lambda stream: decoder.decode(bytes(stream)), ColourSpace()
 
 
-def _decode_jpeg2000(stream: memoryview, shape: tuple[int, int], model: str) -> Samples:
+def _decode_jpeg2000(stream: memoryview, shape: tuple[int, int], model: str, half: bool = False) -> Samples:
     """Decode a JPEG 2000 frame whose photometric interpretation is `model`.
 
     Converters label Aperio's YCbCr tiles YBR_ICT although their streams declare no such transform, so the
     stream is checked.
     """
     is_mislabelled = model == "YBR_ICT" and not codecs.has_colour_transform(stream)
-    return codecs.decode_jpeg2000(stream, shape, is_ycbcr=model.startswith("YBR_FULL") or is_mislabelled)
+    return codecs.decode_jpeg2000(stream, shape, model.startswith("YBR_FULL") or is_mislabelled, half)
 
 
 def _frames(reader: WsiDicomReader, grid: TileGrid) -> NDArray[Any]:

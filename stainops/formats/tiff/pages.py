@@ -234,7 +234,9 @@ def _decoder(page: TiffPage, tile_height: int) -> Callable[[memoryview], Samples
     )
 
 
-def _decode_restart_interval(stream: memoryview, header: bytes, shape: tuple[int, int]) -> Samples:
+def _decode_restart_interval(
+    stream: memoryview, header: bytes, shape: tuple[int, int], half: bool = False
+) -> Samples:
     """Decode one tile of an NDPI level.
 
     The level is a single JPEG that is too large to decode, so the runs between its restart markers serve as
@@ -242,7 +244,7 @@ def _decode_restart_interval(stream: memoryview, header: bytes, shape: tuple[int
     """
     if stream[-2] != 0xFF or not 0xD0 <= stream[-1] <= 0xD9:
         raise ValueError("no restart marker where the table has one")
-    return codecs.decode_jpeg(b"".join((header, stream[:-2], codecs.END_OF_IMAGE)), shape)
+    return codecs.decode_jpeg(b"".join((header, stream[:-2], codecs.END_OF_IMAGE)), shape, half=half)
 
 
 def _decode_whole_level(stream: memoryview, max_shape: tuple[int, int]) -> Samples:

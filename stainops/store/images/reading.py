@@ -26,6 +26,7 @@ from stainops.errors import (
 from stainops.formats.slide import Box, Slide, overlap
 from stainops.slides import opening
 from stainops.stains.colour_map import ColourMap
+from stainops.stains.density import RGB
 from stainops.storage import Location, concurrently
 from stainops.store.dataset import Dataset
 from stainops.store.images.halving import halve
@@ -148,13 +149,20 @@ class SourcePixels:
         left = box.x // _LANES * _LANES
         wider = Box(left, box.y, -((left - box.x - box.width) // _LANES) * _LANES, box.height)
         parts = [overlap(wider, kept) for kept in _kept_boxes(self.layout, box)]
+        images = (self._mapped(rgb, pixels) for rgb in self.record.read_source(self._source, parts))
+        if parts == [box]:
+            return next(images)
         planes = pixels.blank(box.width, box.height)
-        for part, rgb in zip(parts, self.record.read_source(self._source, parts), strict=True):
-            images = {name: np.empty((0, part.height, part.width), dtype) for name, dtype in _DTYPES.items()}
-            image = images[pixels.name] = np.empty((pixels.channels, part.height, part.width), pixels.dtype)
-            self.colour_map.fill(rgb, 0, images["concentrations"], images["normalized"])
+        for part, image in zip(parts, images, strict=True):
             _paste(image, part.x - box.x, part.y - box.y, planes)
         return planes
+
+    def _mapped(self, rgb: RGB, pixels: PixelFormat) -> Planes:
+        """Return scanned (y, x, 3) pixels as the planes of a stored image."""
+        images = {name: np.empty((0, *rgb.shape[:2]), dtype) for name, dtype in _DTYPES.items()}
+        images[pixels.name] = np.empty((pixels.channels, *rgb.shape[:2]), pixels.dtype)
+        self.colour_map.fill(rgb, 0, images["concentrations"], images["normalized"])
+        return images[pixels.name]
 
     def _check_source(self) -> None:
         """Raise if the source has changed. Tiles that were decoded meanwhile are then never used again."""
