@@ -2,6 +2,7 @@
 
 import multiprocessing
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -59,16 +60,50 @@ def test_any_boxes_in_any_order(path, boxes, is_short_of_memory):
         assert pixels.flags.c_contiguous
 
 
-def test_a_tile_that_straddles_boxes_is_decoded_once(path, monkeypatch):
-    decodings, samples = Counter(), TileGrid.samples
+@pytest.fixture
+def decodings(monkeypatch):
+    """Return a counter of how often each tile is decoded, with room for 12 tiles ahead and 2 behind."""
+    counts, samples = Counter(), TileGrid.samples
 
     def counting(grid, row, column, planes):
-        decodings[row, column] += 1
+        counts[row, column] += 1
         return samples(grid, row, column, planes)
 
     monkeypatch.setattr(TileGrid, "samples", counting)
-    list(opened(path).read_boxes(0, [Box(x, y, 300, 64) for y in range(0, 440, 64) for x in (0, 300)]))
+    monkeypatch.setattr(tiles, "_AHEAD_BYTES", 12 * tiles._MIN_ENTRY_BYTES)
+    monkeypatch.setattr(tiles, "_BEHIND_BYTES", 2 * tiles._MIN_ENTRY_BYTES)
+    monkeypatch.setattr(tiles, "_cache", tiles._TileCache())
+    return counts
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_boxes_in_order_decode_each_tile_once_with_room_for_one_row(path, decodings, at_once):
+    slide = opened(path)
+    grid = [Box(x, y, 150, 110) for y in range(0, 440, 110) for x in range(0, 600, 150)]
+    for some in [grid] if at_once else [[box] for box in grid]:
+        list(slide.read_boxes(0, some))
     assert decodings == Counter((row, column) for row in range(10) for column in range(8))
+
+
+def test_threads_and_slides_share_one_bounded_cache(path, decodings):
+    slides, expected = [opened(path) for _ in range(5)], ArraySlide(RGB)
+
+    def is_right(seed):
+        box = Box(*np.random.default_rng(seed).integers(1, 300, 4).tolist())
+        return np.array_equal(slides[seed % 5].read(0, box), expected.read(0, box))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(is_right, range(200)))
+    assert len(tiles._cache._ahead.tiles) + len(tiles._cache._behind.tiles) <= 14
+
+
+def test_a_fork_does_not_inherit_a_held_lock(path):
+    slide = opened(path)
+    child = multiprocessing.get_context("fork").Process(target=whole, args=[slide], daemon=True)
+    with tiles._cache._lock:
+        child.start()
+    child.join(30)
+    assert child.exitcode == 0
 
 
 def test_changing_a_result_changes_no_later_one(tmp_path):
