@@ -99,7 +99,7 @@ class ColourSpace:
         return np.minimum(colour + (255 - opacity), 255)
 
 
-def at_half_size(decode: Decoder) -> Decoder | None:
+def at_half_size(decode: Callable[..., Samples]) -> Decoder | None:
     """Return a decoder of the same streams at half size, or None if `decode` has no argument `half`."""
     return partial(decode, half=True) if "half" in inspect.signature(decode).parameters else None
 

@@ -3,7 +3,8 @@
 `TileDataset`, `Preprocessor` and the encoders all read through `SlideTiles`, so they get identical pixels.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, zip_longest
 from typing import Literal, NamedTuple, get_args
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.archive.cohort.naming_rules import UNKNOWN_CENTRE
-from stainops.errors import SetupError
+from stainops.errors import SetupError, UnreadableError
 from stainops.formats.slide import Box
 from stainops.stains.colour_map import Jitter
 from stainops.store.images.reading import ReadableImage, SourcePixels
@@ -21,6 +22,7 @@ from stainops.training.resizing import resize
 from stainops.training.selection import UNLABELLED
 
 TileOutput = Literal["normalized", "concentrations", "scaled", "raw", "tiff"]
+_AHEAD_PIXELS = 12 * 224**2
 
 
 class Tile(NamedTuple):
@@ -35,6 +37,39 @@ class Tile(NamedTuple):
     label: str | None
 
 
+class ReadAhead:
+    """The next few images for a caller who takes tiles one by one, in order.
+
+    Reading neighbours together spares most requests to the source. Threads may share this object, since each
+    image is kept under its index and given out once.
+    """
+
+    def __init__(self) -> None:
+        self._next: int | None = None
+        self._images: dict[int, Planes] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return ReadAhead, ()
+
+    def image(
+        self, index: int, size: int, slide: SourcePixels, read: Callable[[range], list[Planes]]
+    ) -> Planes:
+        """Return the image at `index`, which is `size` pixels square and comes from the source of `slide`.
+
+        `read` returns the images of a range of indices. It may stop early, after the first.
+        """
+        is_in_order, self._next = index == self._next, index + 1
+        if (image := self._images.pop(index, None)) is not None:
+            slide.check_source()
+            return image
+        if is_in_order and (count := _AHEAD_PIXELS // size**2) > 1:
+            with suppress(UnreadableError, SetupError):  # A later tile's fault is raised in its own turn.
+                image, *later = read(range(index, index + count))
+                self._images = dict(enumerate(later, index + 1))
+                return image
+        return read(range(index, index + 1))[0]
+
+
 class SlideTiles:
     """The tiles of one slide, as a sequence of (image, -100) like a `TileDataset` without labels."""
 
@@ -43,12 +78,19 @@ class SlideTiles:
     ) -> None:
         self.record, self.positions = slide.record, positions
         self._slide, self._output, self._image = slide, output, image_for_output(output)
+        self._ahead = ReadAhead()
 
     def __len__(self) -> int:
         return len(self.positions.xy)
 
     def __getitem__(self, index: int) -> tuple[Planes, int]:
-        return self.images([index])[0], UNLABELLED
+        def read(wanted: range) -> list[Planes]:
+            return self.images(range(wanted.start, min(wanted.stop, len(self))))
+
+        index = range(len(self))[index]
+        if not self._slide.needs_source(self._image):
+            return self.images([index])[0], UNLABELLED
+        return self._ahead.image(index, self.positions.size, self._slide, read), UNLABELLED
 
     def tile(self, index: int) -> Tile:
         """Return the slide and position of the tile at `index`."""

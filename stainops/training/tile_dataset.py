@@ -18,7 +18,7 @@ from stainops.tiles.grid import TilePositions
 from stainops.tiles.index import CurrentSlides, IndexReader, index_file
 from stainops.training.augmentation import EpochCounter, StainJitter, as_jitter
 from stainops.training.selection import UNLABELLED, Selection, TileFilter, excluded_source_keys, select_tiles
-from stainops.training.slide_tiles import SlideTiles, Tile, TileOutput, image_for_output
+from stainops.training.slide_tiles import ReadAhead, SlideTiles, Tile, TileOutput, image_for_output
 
 # Each process keeps this many slides open. A source or a TIFF takes more memory, for its table of offsets.
 _MAX_OPEN_STORED = 512
@@ -100,6 +100,7 @@ class TileDataset:
         index = IndexReader(index_file(self._dataset.root, name) if tiles is None else tiles)
         self._selection = select_tiles(index, wanted, CurrentSlides(self._dataset))
         self._epochs = EpochCounter(len(self) if self._jitter else 0)
+        self._ahead = ReadAhead()
 
     @property
     def classes(self) -> list[str]:
@@ -164,8 +165,11 @@ class TileDataset:
         def read(run: slice) -> list[Planes]:
             return self._read(indices[run], jitters[run])
 
-        slide, _ = self._open(self._selection.tiles[indices[0]]["slide"])
-        images = [image for run in (read(first), *slide.each(self._image, read, others)) for image in run]
+        slide, size = self._open(self._selection.tiles[indices[0]]["slide"])
+        if len(indices) == 1 and not self._jitter and slide.needs_source(self._image):
+            images = [self._ahead.image(indices[0], size, slide, self._read_first_run)]
+        else:
+            images = [image for run in (read(first), *slide.each(self._image, read, others)) for image in run]
         if self._transform:  # It may draw random numbers, so it runs in order and in this thread.
             images = [self._transform(image) for image in images]
         labels = self._selection.targets(indices)
@@ -196,6 +200,10 @@ class TileDataset:
         kinds = [(index - n, tiles["slide"][index], tiles["span"][index]) for n, index in enumerate(indices)]
         starts = [n for n in range(len(kinds)) if n == 0 or kinds[n] != kinds[n - 1]]
         return [slice(*ends) for ends in pairwise([*starts, len(kinds)])]
+
+    def _read_first_run(self, wanted: range) -> list[Planes]:
+        indices = range(wanted.start, min(wanted.stop, len(self)))
+        return self._read(indices[self._runs(indices)[0]], ())
 
     def _read(self, run: Sequence[int], jitters: Sequence[Jitter | None]) -> list[Planes]:
         rows = self._selection.tiles[run[0] : run[-1] + 1].tolist()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -96,3 +97,16 @@ def test_cached_tiles_neither_hide_a_replacement_nor_outlive_it(scan, tmp_path):
             level[box]
     (tmp_path / "kept").replace(slide)
     assert np.array_equal(level[:], expected)
+
+
+def test_tiles_that_are_read_ahead_are_right_and_are_refused_once_the_source_changes(slide, tmp_path):
+    build_dataset(slide, dest := tmp_path / "dest", method="macenko", outputs="none")
+    stainops.write_tiles(dest, size=64, mpp=0.55)
+    for tiles in (stainops.TileDataset(dest), stainops.Preprocessor.from_dataset(dest).tiles(slide)):
+        backwards = [tiles[index][0] for index in reversed(range(len(tiles)))]
+        assert np.array_equal([image for image, _ in tiles], backwards[::-1])
+        assert np.array_equal(pickle.loads(pickle.dumps(tiles))[2][0], backwards[-3])
+    tiles[0], tiles[1]
+    os.utime(slide, (0, 0))
+    with pytest.raises(UnreadableError, match="has changed"):
+        tiles[2]

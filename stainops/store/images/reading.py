@@ -43,6 +43,7 @@ _WINDOW = 2048  # the side in pixels of the largest square of level 0 that is in
 # The colour map's loops are vectorised, and may round their last few pixels differently. In a box that is
 # widened to multiples of this, each pixel takes the same path through them as it does in its chunk.
 _LANES = 32
+_PART_WIDTH = 512  # A row of tiles is transformed in parts that stay in the CPU's cache.
 _DTYPES = {"concentrations": np.float16, "normalized": np.uint8}
 _SOURCE_ERRORS = (SetupError, StorageError, UnreadableError)
 TIFF_ADVICE = 'output="tiff" in a TileDataset, `--pixels tiff` in `stainops embed`, or `open_slide(...).tiff`'
@@ -72,7 +73,7 @@ class SourcePixels:
     def read(self, image: ReadableImage, level: int, box: Box) -> Planes:
         """Return the (c, y, x) pixels of `image` in a box that lies within a level."""
         if image == "raw":
-            return _read_and_check(lambda: self._read_raw(level, box), self._check_source)
+            return _read_and_check(lambda: self._read_raw(level, box), self.check_source)
         if image == "tiff":
             return self._compute_tiff(level, box)
         return self._compute(image, level, box, self._compute_level_0)
@@ -142,13 +143,17 @@ class SourcePixels:
         return self._transform_source(pixels, box)
 
     def _transform_source(self, pixels: PixelFormat, box: Box) -> Planes:
-        return _read_and_check(lambda: self._transform(pixels, box), self._check_source)
+        return _read_and_check(lambda: self._transform(pixels, box), self.check_source)
 
     def _transform(self, pixels: PixelFormat, box: Box) -> Planes:
         """Return a box of level 0, reading and transforming only what lies in both it and written chunks."""
         left = box.x // _LANES * _LANES
         wider = Box(left, box.y, -((left - box.x - box.width) // _LANES) * _LANES, box.height)
-        parts = [overlap(wider, kept) for kept in _kept_boxes(self.layout, box)]
+        parts = [
+            part._replace(x=part.x + start, width=min(_PART_WIDTH, part.width - start))
+            for part in (overlap(wider, kept) for kept in _kept_boxes(self.layout, box))
+            for start in range(0, part.width, _PART_WIDTH)
+        ]
         images = (self._mapped(rgb, pixels) for rgb in self.record.read_source(self._source, parts))
         if parts == [box]:
             return next(images)
@@ -164,7 +169,7 @@ class SourcePixels:
         self.colour_map.fill(rgb, 0, images["concentrations"], images["normalized"])
         return images[pixels.name]
 
-    def _check_source(self) -> None:
+    def check_source(self) -> None:
         """Raise if the source has changed. Tiles that were decoded meanwhile are then never used again."""
         try:
             self.record.unchanged_source()
