@@ -61,6 +61,14 @@ def lax_bucket(moto, monkeypatch):
 
 
 @pytest.fixture
+def lax_proxy(moto, lax_bucket, monkeypatch):
+    """A proxy before the lax bucket, whose server checks no signature, so that headers can be dropped."""
+    with proxy_to(moto) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy
+
+
+@pytest.fixture
 def bucket(s3, monkeypatch):
     """The s3:// URL of a new bucket, with the environment set to reach it."""
     for name, value in s3.environment.items():

@@ -181,7 +181,8 @@ def _export_patches(slide: SlidePixels, dataset: Dataset, folder: Location, qual
 
     def write(path: str, image: Image.Image) -> None:
         content = _encode_patch(image, PurePosixPath(path).suffix.lower(), quality)
-        if not (file := folder / path).create(content):
+        found = (file := folder / path).read_if_present()  # Some stores let `create` replace a file.
+        if not (file.create(content) if found is None else found == content):
             raise SetupError(f"{file} exists, and an export replaces nothing; give another folder")
 
     paths, mosaic = iter(read_patch_facts(dataset, slide.record)["patch"].to_pylist()), slide.record.mosaic

@@ -18,6 +18,7 @@ CONNECTIONS = 16
 
 _MAX_GAP = 16 << 10  # Fetching this many unwanted bytes costs less than a second request.
 _MAX_SPAN = 16 << 20  # Ranges are not merged into a request for more bytes than this.
+_MAX_UNASKED = 64 << 20  # A larger file is not downloaded whole for the sake of its first bytes.
 
 
 class Stat(NamedTuple):
@@ -74,6 +75,18 @@ class Backend(ABC):
     @abstractmethod
     def files(self, folder: str, *, deep: bool, on_error: OnError | None) -> Iterator[Stat]:
         """Yield the metadata of the files in a folder, and with `deep` those in its subfolders too."""
+
+
+def require_usable_whole(start: int, size: int | None) -> None:
+    """Raise unless a whole file of `size` bytes can stand in for the range from `start` that was asked for.
+
+    A server may ignore the Range header. Its answer must then not be mistaken for a part of the file.
+    """
+    if size is None or size > _MAX_UNASKED or slice(start, None).indices(size)[0]:
+        raise OSError(
+            "its server ignores the Range header, and sends the whole file when asked for a part; "
+            "download the file first, or use a server that supports range requests"
+        )
 
 
 def concurrently(function: Callable[[T], R], items: Iterable[T]) -> list[R]:

@@ -20,7 +20,7 @@ import fsspec
 from stainops.errors import MissingError, SetupError, StorageError
 from stainops.storage import local
 from stainops.storage.backend import Backend, Buffer, OnError, R, Stat, T, concurrently, merge_ranges
-from stainops.storage.remote import AZURE_PROTOCOLS, Azure, Remote
+from stainops.storage.remote import AZURE_PROTOCOLS, GOOGLE_PROTOCOLS, remote_backend
 from stainops.storage.retry import request, storage_error
 from stainops.storage.s3.access import Access, Role
 from stainops.storage.s3.client import S3
@@ -28,7 +28,7 @@ from stainops.storage.s3.client import S3
 # The three alternatives match a login before the host, a login whose password contains a slash (as half of
 # all AWS secrets do), and a signed link. Azure's abfs://container@account is not a login.
 CREDENTIALS_IN_URL = r"(?<!abfs)(?<!abfss)://[^/]*@|://[^/:\[]*:(?!\d+/)[^@]*@|https?://.*\?"
-_EXTRA_BY_PROTOCOL = dict.fromkeys(("gs", "gcs"), "gcs") | dict.fromkeys(AZURE_PROTOCOLS, "azure")
+_EXTRA_BY_PROTOCOL = dict.fromkeys(GOOGLE_PROTOCOLS, "gcs") | dict.fromkeys(AZURE_PROTOCOLS, "azure")
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,7 @@ class Location:
             return local.Disk()
         if self.protocol == "s3":
             return S3(self.access)
-        backend = Azure if self.protocol in AZURE_PROTOCOLS else Remote
-        return backend(self.protocol, self.path.partition("/")[0])
+        return remote_backend(self.protocol, self.path)
 
     def __str__(self) -> str:
         return self.url

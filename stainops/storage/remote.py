@@ -1,9 +1,11 @@
 """The backends for stores that are reached through fsspec, such as gs://, https:// and az://.
 
-`Remote` works with any fsspec file system. `Azure` adds what Azure Blob Storage and adlfs need beyond that.
+`Remote` works with any fsspec file system. `Google`, `Azure` and `Web` add what their stores need beyond
+that, and `remote_backend` chooses among them.
 """
 
 import base64
+import importlib
 import os
 import tempfile
 import time
@@ -11,14 +13,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from http import HTTPStatus
 from typing import Any
 
 import fsspec
 from fsspec.asyn import sync
 
-from stainops.storage.backend import Backend, Buffer, OnError, Stat
+from stainops.storage.backend import Backend, Buffer, OnError, Stat, require_usable_whole
 from stainops.storage.retry import http_status, request
 
+GOOGLE_PROTOCOLS = ("gs", "gcs")
 AZURE_PROTOCOLS = ("az", "abfs", "abfss")
 
 
@@ -34,7 +38,7 @@ class Remote(Backend):
         if start < 0:  # Some stores, such as Azure, cannot count a range from the end.
             start = max(self._fs.size(self._url(path)) + start, 0)
         try:
-            return self._fs.cat_file(self._url(path), start=start or None, end=stop)
+            return self._fetch(self._url(path), start, stop)
         except Exception as error:
             if http_status(error) == 416:  # The object ends before the range starts.
                 return b""
@@ -76,6 +80,9 @@ class Remote(Backend):
             if info["type"] == "file" and info["name"].startswith(root) and not info["name"].endswith("/"):
                 yield _stat(f"{folder}/{info['name'].removeprefix(root)}", info)
 
+    def _fetch(self, url: str, start: int, stop: int | None) -> bytes:
+        return self._fs.cat_file(url, start=start or None, end=stop)
+
     def _url(self, path: str) -> str:
         return f"{self.protocol}://{path}"
 
@@ -85,6 +92,31 @@ class Remote(Backend):
     @property
     def _fs(self) -> fsspec.AbstractFileSystem:
         return _filesystem(self._filesystem_class(), self._url(self.host), os.getpid())
+
+
+@dataclass(frozen=True)
+class Web(Remote):
+    """The backend for one HTTP server."""
+
+    def _fetch(self, url: str, start: int, stop: int | None) -> bytes:
+        if not start and stop is None:
+            return super()._fetch(url, start, stop)
+
+        # aiohttp calls this before it reads the body, so a large file is refused without downloading it.
+        async def check(response: Any) -> None:
+            if response.status == HTTPStatus.OK:
+                require_usable_whole(start, response.content_length)
+
+        return self._fs.cat_file(url, start=start, end=stop, raise_for_status=check)[:stop]
+
+
+@dataclass(frozen=True)
+class Google(Remote):
+    """The backend for one bucket of Google Cloud Storage."""
+
+    def _filesystem_class(self) -> Any:
+        # By default gcsfs gives fsspec an experimental subclass, whose gRPC calls no emulator answers.
+        return importlib.import_module("gcsfs.core").GCSFileSystem
 
 
 @dataclass(frozen=True)
@@ -106,6 +138,18 @@ class Azure(Remote):
 
     def _filesystem_class(self) -> Any:
         return _literal_azure_class()
+
+
+_BACKENDS: dict[str, type[Remote]] = {
+    **dict.fromkeys(("http", "https"), Web),
+    **dict.fromkeys(GOOGLE_PROTOCOLS, Google),
+    **dict.fromkeys(AZURE_PROTOCOLS, Azure),
+}
+
+
+def remote_backend(protocol: str, path: str) -> Remote:
+    """Return the backend for the bucket or server that holds a path of this protocol."""
+    return _BACKENDS.get(protocol, Remote)(protocol, path.partition("/")[0])
 
 
 @cache

@@ -1,9 +1,9 @@
 """The lease that lets only one command write a dataset at a time.
 
-It needs nothing from storage but "create if absent". Leases are numbered files, and the highest number is the
-current one. Its holder rewrites it as a heartbeat. Another process takes the next number once the lease is
-released, the holder is known to be dead, or it has watched the heartbeat stop. The clocks of two machines are
-never compared.
+It needs nothing from storage but "create if absent", which it tests each time. Leases are numbered files, and
+the highest number is the current one. Its holder rewrites it as a heartbeat. Another process takes the next
+number once the lease is released, the holder is known to be dead, or it has watched the heartbeat stop. The
+clocks of two machines are never compared.
 """
 
 import logging
@@ -69,8 +69,7 @@ class Lease:
     def __exit__(self, *_: object) -> None:
         self._stopping.set()
         self._heartbeat_thread.join()
-        with suppress(StorageError):  # A lease that cannot be released expires by itself.
-            self._file(self.number).write(b"")
+        self._release()
 
     @property
     def is_held(self) -> bool:
@@ -120,16 +119,30 @@ class Lease:
             time.sleep(min(1, self._silence / 10))
 
     def _take(self, number: int) -> bool:
-        """Try to create the lease with this number, and return whether this process now holds it."""
+        """Try to create the lease with this number, and return whether this process now holds it.
+
+        Raise `SetupError` if the store lets the same lease be created twice.
+        """
         self.number, self._renewed_at = number, time.time()
-        if not self._file(number).create(_Holder.now().model_dump_json().encode()):
+        if not self._file(number).create(_Holder.now().encode()):
             return False
+        was_created_twice = self._file(number).create(_Holder.now().encode())
         numbers = _lease_numbers(self._root)
         if max(numbers) > number:  # Another process has used and deleted this number in the meantime.
             return False
+        if was_created_twice:
+            self._release()
+            raise SetupError(
+                f"the store of {self._root} ignores conditional writes (If-None-Match), so two runs could "
+                "write it at once; upgrade the store, or use one that honours them, such as AWS S3 or MinIO"
+            )
         for old in set(numbers) - {number}:
             self._file(old).delete()
         return True
+
+    def _release(self) -> None:
+        with suppress(StorageError):  # A lease that cannot be released expires by itself.
+            self._file(self.number).write(b"")
 
     def _keep_renewing(self) -> None:
         while not self._stopping.wait(self._interval):
@@ -139,7 +152,7 @@ class Lease:
     def _renew(self) -> bool:
         """Write a heartbeat, and return whether this lease is still the latest."""
         now = time.time()
-        self._file(self.number).write(_Holder.now().model_dump_json().encode())
+        self._file(self.number).write(_Holder.now().encode())
         held = latest_lease(self._root) == self.number
         self._renewed_at = now if held else 0.0
         return held
@@ -170,6 +183,9 @@ class _Holder(BaseModel):
     def now(cls) -> Self:
         beat = uuid.uuid4().hex
         return cls(host=socket.gethostname(), pid=os.getpid(), pid_space=_pid_space(), beat=beat)
+
+    def encode(self) -> bytes:
+        return self.model_dump_json().encode()
 
     def is_known_dead(self) -> bool:
         """Return whether the holder ran on this machine, in this PID namespace, and has exited."""

@@ -80,3 +80,21 @@ def test_a_holder_that_was_displaced_finds_out(root):
         time.sleep(0.5)
         with pytest.raises(StainopsError, match="took over"):
             lease.check()
+
+
+def test_a_store_that_ignores_conditional_writes_gives_nobody_the_lease(lax_bucket, lax_proxy):
+    root, start = Location.parse(lax_bucket), threading.Barrier(2)
+    with Lease(root):
+        pass
+    lax_proxy.dropped_headers.add("if-none-match")
+
+    def contend(_):
+        start.wait()
+        with pytest.raises(SetupError, match="ignores conditional writes"), Lease(root, silence=2):
+            pass
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(contend, range(2)))
+    lax_proxy.dropped_headers.remove("if-none-match")
+    with Lease(root, patience=0) as lease:
+        assert not lease.has_waited

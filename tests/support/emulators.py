@@ -28,7 +28,6 @@ def google():
     ):
         patch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
         patch.setenv("NO_GCE_CHECK", "true")
-        patch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
         patch.setitem(fsspec.config.conf, "gs", {"token": "anon"})
         yield "gs://slides"
 

@@ -31,6 +31,7 @@ class Proxy(ThreadingHTTPServer):
         self.faults = []
         self.refuse = lambda method, path: None  # or a (status, S3 error code)
         self.before = lambda method, path: None
+        self.dropped_headers = {"expect"}  # in lower case
         self.random = random.Random(0)
 
     @property
@@ -91,7 +92,8 @@ class _Handler(BaseHTTPRequestHandler):
         upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream_port)
         try:
             # Host is passed on as it came, because the signature covers it.
-            headers = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
+            dropped = self.server.dropped_headers
+            headers = {name: value for name, value in self.headers.items() if name.lower() not in dropped}
             upstream.request(self.command, self.path, body, headers)
             answer = upstream.getresponse()
             content = answer.read()

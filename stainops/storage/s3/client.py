@@ -2,24 +2,23 @@
 
 botocore costs half the CPU time of s3fs and, unlike obstore, survives a fork. Its exceptions are translated
 into built-in ones, which tell `retry.request` whether to retry and tell the user what to do. Content that is
-given in parts is sent without joining them, because that copy would cost as much as the sending.
+given in parts is never joined as a whole, because that copy would cost as much as the sending.
 """
 
 import base64
 import errno
 import io
 import uuid
-import zlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, cast
 
 from stainops.errors import MissingError, StorageError
-from stainops.storage.backend import Backend, Buffer, OnError, Stat
+from stainops.storage.backend import Backend, Buffer, OnError, Stat, require_usable_whole
 from stainops.storage.retry import TRANSIENT_STATUS, Throttled, request
 from stainops.storage.s3.access import Access, store_name
 from stainops.storage.s3.connection import connect, is_aws
@@ -69,8 +68,10 @@ class S3(Backend):
             if _status_of(error) == 416:  # The object ends before the range starts.
                 return b""
             raise
-        with self._translate_errors():
-            return response["Body"].read()
+        with self._translate_errors(), closing(response["Body"]) as body:
+            if span != "0-" and "ContentRange" not in response:
+                require_usable_whole(start, response.get("ContentLength"))
+            return body.read()[:stop]
 
     def write(self, path: str, parts: Sequence[Buffer], *, exclusive: bool) -> None:
         condition = {"IfNoneMatch": "*"} if exclusive else {}
@@ -178,7 +179,9 @@ class S3(Backend):
         """Return the request parameters that send the parts, with their CRC32 if checksums are enabled."""
         if not connect(self.access).sends_checksums:
             return {"Body": _PartsReader(parts)}
-        crc = reduce(lambda crc, part: zlib.crc32(part, crc), parts, 0)
+        from imagecodecs import deflate_crc32  # It is eight times as fast as zlib's.
+
+        crc = reduce(lambda crc, part: deflate_crc32(cast(bytes, part), crc), parts, 0)
         return {"Body": _PartsReader(parts), "ChecksumCRC32": base64.b64encode(crc.to_bytes(4)).decode()}
 
     @property
@@ -274,7 +277,10 @@ def _explain_refusal(status: int, code: str, detail: str, access: Access, signed
 
 
 class _PartsReader(io.RawIOBase):
-    """A seekable, read-only file over several buffers. A sized read stops at the end of a buffer."""
+    """A seekable, read-only file over several buffers.
+
+    A read joins small buffers, because each read becomes one system call and at least one packet.
+    """
 
     def __init__(self, parts: Sequence[Buffer]) -> None:
         self._parts = [memoryview(part) for part in parts]
@@ -291,18 +297,15 @@ class _PartsReader(io.RawIOBase):
         self._position = offset + (0, self._position, len(self))[whence]
         return self._position
 
-    def read(self, size: int = -1) -> memoryview | bytes:
-        if size < 0:
-            return self.readall()
-        if self._position >= len(self):
-            return b""
-        index = bisect_right(self._starts, self._position) - 1
-        view = self._parts[index][self._position - self._starts[index] :][:size]
-        self._position += len(view)
-        return view
-
-    def readall(self) -> bytes:
-        return b"".join(iter(lambda: self.read(len(self)), b""))
+    def read(self, size: int = -1) -> bytes:
+        stop = len(self) if size < 0 else min(self._position + size, len(self))
+        views = []
+        while self._position < stop:
+            index = bisect_right(self._starts, self._position) - 1
+            start = self._starts[index]
+            views.append(self._parts[index][self._position - start : stop - start])
+            self._position += len(views[-1])
+        return b"".join(views)
 
 
 def _regroup(chunks: Iterable[Buffer], size: int) -> Iterator[list[memoryview]]:

@@ -119,3 +119,12 @@ def test_an_etag_counts_as_a_checksum_only_where_it_is_one(moto, lax_bucket, mon
     parts, secret = (entry.checksum() for entry in root.entries())
     assert parts == f"parts-1:{hashlib.md5(hashlib.md5(b'content').digest()).hexdigest()}"
     assert secret in ("crc32:cbf43926", None)
+
+
+def test_a_store_that_ignores_range_is_not_believed(lax_bucket, lax_proxy):
+    (file := Location.parse(f"{lax_bucket}/a.svs")).write(b"content")
+    lax_proxy.dropped_headers.add("range")
+    assert (file.read_range(0, 3), file.read_tail(99)) == (b"con", b"content")
+    for read in (lambda: file.read_range(2, 99), lambda: file.read_tail(3)):
+        with pytest.raises(StorageError, match="ignores the Range header"):
+            read()
