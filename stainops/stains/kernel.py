@@ -13,7 +13,7 @@ from numba.extending import overload
 from numpy.typing import NDArray
 
 from stainops.stains.density import RGB, Matrix, density_table
-from stainops.stains.formulas import FAST, HUGE, Pixel, compiler, dot, triple
+from stainops.stains.formulas import FAST, HUGE, Pixel, compiler, dot, formula, triple
 from stainops.stains.gamut import Gamut, foreignness
 from stainops.stains.matches import Matcher
 from stainops.stains.profile import StainProfile
@@ -88,7 +88,9 @@ def float16_bits(value: float) -> np.uint16:
     The conversion is done by hand because Numba has no float16.
     """
     on_grid = np.float32(np.rint(np.float32(value) * np.float32(GRID)) * np.float32(1 / GRID))
-    magnitude = np.int32((np.float32(abs(on_grid)).view(np.int32) + 0x1000) >> 13)
+    magnitude = np.int32(
+        np.uint32(np.float32(abs(on_grid)).view(np.uint32) + np.uint32(0x1000)) >> np.uint32(13)
+    )
     sign = np.int32(0x8000 if on_grid < 0 else 0)
     return np.uint16(sign | max(np.int32(magnitude - _EXPONENT_BIAS), np.int32(0)))
 
@@ -129,6 +131,14 @@ def _recolour_compiled(self, density):  # type: ignore[no-untyped-def]
 
 
 @compiled
+def _aligned_rows(rows: int, width: int) -> Float32:
+    """Return an empty (rows, width) array that starts on a cache line, so that no vector straddles two."""
+    spare = np.empty(rows * width + 16, np.float32)
+    start = -np.int64(spare.ctypes.data) % 64 // 4
+    return spare[start : start + rows * width].reshape(rows, width)
+
+
+@formula
 def _look_up(kernel: Kernel, pixels: RGB, densities: Float32) -> None:
     """Write the optical densities of one row of interleaved pixels into the (3, x) array `densities`."""
     red, green, blue = densities[0], densities[1], densities[2]
@@ -145,7 +155,7 @@ def _look_up(kernel: Kernel, pixels: RGB, densities: Float32) -> None:
             red[x], green[x], blue[x] = red[x] * scanned, green[x] * scanned, blue[x] * scanned
 
 
-@compiled
+@formula
 def _unmix(kernel: Kernel, channel: int, densities: Float32, amounts: Float32) -> None:
     """Write one concentration channel of a row of (3, x) `densities` into `amounts`."""
     red, green, blue = densities[0], densities[1], densities[2]
@@ -173,7 +183,7 @@ def _fill(
     normalized: RGB,
 ) -> None:
     width = min(rows.shape[1] // 3 - left, normalized.shape[2])
-    densities, amounts = np.empty((3, width), np.float32), np.empty(width, np.float32)
+    densities, amounts = _aligned_rows(3, width), _aligned_rows(1, width)[0]
     red, green, blue = densities[0], densities[1], densities[2]
     for y in range(len(rows)):
         _look_up(kernel, rows[y, 3 * left :], densities)
