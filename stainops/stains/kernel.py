@@ -104,7 +104,8 @@ def float16_value(bits: np.uint16) -> np.float32:
 
 def _flatten_rows(rgb: RGB) -> NDArray[np.uint8]:
     """Return (y, x, 3) pixels as a contiguous, writable (y, 3x) array, so that Numba compiles only once."""
-    return np.require(rgb, np.uint8, ["C", "W"]).reshape(rgb.shape[0], 3 * rgb.shape[1])
+    rows = np.ascontiguousarray(rgb, np.uint8).reshape(rgb.shape[0], 3 * rgb.shape[1])
+    return rows if rows.flags.writeable else rows.copy()
 
 
 @compiled
@@ -139,20 +140,23 @@ def _aligned_rows(rows: int, width: int) -> Float32:
 
 
 @formula
-def _look_up(kernel: Kernel, pixels: RGB, densities: Float32) -> None:
-    """Write the optical densities of one row of interleaved pixels into the (3, x) array `densities`."""
-    red, green, blue = densities[0], densities[1], densities[2]
-    reds, greens, blues = kernel.table[0], kernel.table[1], kernel.table[2]
-    for x in range(len(red)):
-        offset = np.uint64(3 * x)  # An unsigned index spares Numba its test for negative ones.
-        red[x] = reds[pixels[offset]]
-        green[x] = greens[pixels[offset + np.uint64(1)]]
-        blue[x] = blues[pixels[offset + np.uint64(2)]]
-    if kernel.padding >= 0:
-        r, g, b = reds[kernel.padding], greens[kernel.padding], blues[kernel.padding]
-        for x in range(len(red)):
-            scanned = np.float32((red[x] < r) | (green[x] < g) | (blue[x] < b))
-            red[x], green[x], blue[x] = red[x] * scanned, green[x] * scanned, blue[x] * scanned
+def _look_up(kernel: Kernel, rows: RGB, y: int, left: int, densities: Float32) -> None:
+    """Write the optical densities of row `y`, from column `left` on, into the (3, x) array `densities`.
+
+    It indexes the arrays without slicing them, because each slice costs Numba an atomic reference count.
+    """
+    table, padding = kernel.table, kernel.padding
+    for x in range(densities.shape[1]):
+        offset = np.uint64(3 * (left + x))  # An unsigned index spares Numba its test for negative ones.
+        densities[0, x] = table[0, rows[y, offset]]
+        densities[1, x] = table[1, rows[y, offset + np.uint64(1)]]
+        densities[2, x] = table[2, rows[y, offset + np.uint64(2)]]
+    if padding >= 0:
+        r, g, b = table[0, padding], table[1, padding], table[2, padding]
+        for x in range(densities.shape[1]):
+            red, green, blue = densities[0, x], densities[1, x], densities[2, x]
+            scanned = np.float32((red < r) | (green < g) | (blue < b))
+            densities[0, x], densities[1, x], densities[2, x] = red * scanned, green * scanned, blue * scanned
 
 
 @formula
@@ -168,7 +172,7 @@ def _unmix(kernel: Kernel, channel: int, densities: Float32, amounts: Float32) -
 def _separate(kernel: Kernel, rows: RGB, planes: Float32) -> None:
     densities = np.empty((3, planes.shape[2]), np.float32)
     for y in range(len(rows)):
-        _look_up(kernel, rows[y], densities)
+        _look_up(kernel, rows, y, 0, densities)
         for channel in range(len(planes)):
             _unmix(kernel, channel, densities, planes[channel, y])
 
@@ -186,7 +190,7 @@ def _fill(
     densities, amounts = _aligned_rows(3, width), _aligned_rows(1, width)[0]
     red, green, blue = densities[0], densities[1], densities[2]
     for y in range(len(rows)):
-        _look_up(kernel, rows[y, 3 * left :], densities)
+        _look_up(kernel, rows, y, left, densities)
         for channel in range(len(concentrations)):
             _unmix(kernel, channel, densities, amounts)
             stored = concentrations[channel, y]

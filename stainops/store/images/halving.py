@@ -4,20 +4,22 @@ from collections.abc import Callable
 
 import numpy as np
 
+from stainops.formats.slide import Box
 from stainops.stains.kernel import compiled, float16_bits, float16_value
 from stainops.store.layout import CHUNK, Block, Cell, Layout, PixelFormat, Planes
+
+Emit = Callable[[int, Cell, Planes, Box], None]
 
 
 class BlockPyramid:
     """A builder of the pyramid levels of one block, which passes each finished chunk to `emit`.
 
     It takes the chunks of the block's first level in row-major order, and halves each at once, while it is
-    still in the CPU cache. `emit` is called with the level, the cell and the chunk.
+    still in the CPU cache. `emit` is called with the level, the cell, the chunk and the part of it
+    that lies inside the image.
     """
 
-    def __init__(
-        self, layout: Layout, block: Block, pixels: PixelFormat, emit: Callable[[int, Cell, Planes], None]
-    ) -> None:
+    def __init__(self, layout: Layout, block: Block, pixels: PixelFormat, emit: Emit) -> None:
         self._layout = layout
         self._pixels = pixels
         self._emit = emit
@@ -36,7 +38,8 @@ class BlockPyramid:
         return next(iter(self._open_rows[self._levels.stop].values()), self._pixels.blank(1, 1))
 
     def _add(self, level: int, cell: Cell, chunk: Planes) -> None:
-        self._emit(level, cell, chunk)
+        box = self._layout.box(level, cell)
+        self._emit(level, cell, chunk, box)
         if level + 1 == self._layout.levels:
             return
         (row, lower), (column, right) = divmod(cell[0], 2), divmod(cell[1], 2)
@@ -45,7 +48,6 @@ class BlockPyramid:
             self._close_row(level + 1)
         if (row, column) not in parents:
             parents[row, column] = self._pixels.blank()
-        box = self._layout.box(level, cell)
         halve_into(chunk, box.width, box.height, parents[row, column], right * CHUNK // 2, lower * CHUNK // 2)
 
     def _close_row(self, level: int) -> None:

@@ -174,9 +174,10 @@ class JpegTiles:
         """Compress a (3, y, x) chunk, of which the top left `width` x `height` pixels are in the image."""
         rgb = np.empty((CHUNK, CHUNK, 3), np.uint8)
         _interleave(chunk, rgb)
-        # The edge is repeated, because a flat border would cause ringing in the last pixels of the image.
-        rgb[:, width:] = rgb[:, width - 1 : width]
-        rgb[height:] = rgb[height - 1]
+        if min(width, height) < CHUNK:
+            # The edge is repeated, because a flat border would cause ringing in the image's last pixels.
+            rgb[:, width:] = rgb[:, width - 1 : width]
+            rgb[height:] = rgb[height - 1]
         return self._frame + self._stream(rgb)[self._scan :]
 
     def decode(self, tile: bytes) -> Planes:

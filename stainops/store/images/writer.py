@@ -17,7 +17,7 @@ from stainops.storage import Location
 from stainops.store.images.halving import BlockPyramid
 from stainops.store.images.reading import Chunks
 from stainops.store.images.shards import Checksummed, Shard, seal_of, with_checksum
-from stainops.store.layout import Block, Cell, Layout, PixelFormat, Planes
+from stainops.store.layout import Block, Cell, ImageName, Layout, PixelFormat, Planes
 from stainops.store.records import Record
 
 Files = dict[Location, list[bytes]]  # Each file's content is a list of pieces to concatenate.
@@ -144,13 +144,13 @@ def encode_chunks(
         writer: {level: {} for level in layout.levels_of(block)} for writer in writers
     }
 
-    def emit(pixels: PixelFormat, level: int, cell: Cell, chunk: Planes) -> None:
+    def emit(image: ImageName, level: int, cell: Cell, chunk: Planes, box: Box) -> None:
         for writer, levels in encoded.items():
-            if writer.pixels == pixels:
-                levels[level][cell] = with_checksum(writer.encode(chunk, layout.box(level, cell)))
+            if writer.pixels.name == image:
+                levels[level][cell] = with_checksum(writer.encode(chunk, box))
 
     pyramids = {
-        writer.pixels.name: BlockPyramid(layout, block, writer.pixels, partial(emit, writer.pixels))
+        writer.pixels.name: BlockPyramid(layout, block, writer.pixels, partial(emit, writer.pixels.name))
         for writer in writers
     }
     for cell, chunk in chunks:
