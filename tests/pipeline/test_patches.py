@@ -112,6 +112,14 @@ def test_an_export_never_replaces_the_originals(built):
     assert stamps(built.source) == before
 
 
+def test_an_export_replaces_nothing_where_conditional_writes_are_ignored(built, lax_bucket, lax_proxy):
+    lax_proxy.dropped_headers.add("if-none-match")
+    (theirs := Location.parse(lax_bucket) / built.rows[0]["patch"]).write(b"theirs")
+    first, second = export(built.dest, ["*"], lax_bucket, quality=90)
+    assert "replaces nothing" in first.failure
+    assert (theirs.read(), second.failure) == (b"theirs", None)
+
+
 def test_several_blocks_become_one_shard_that_zarr_reads_and_a_repair_restores(tall):
     tall.run()
     assert len(stamps(tall.dest / "slides")) + len(stamps(tall.dest / "ledger/slides")) == 14
