@@ -89,7 +89,9 @@ def write_aperio(path: Path, side: int, codec: str = "JPEG", tissue_share: float
             )
             if shrink == 1:  # Readers take the second page for the thumbnail.
                 description = f"{header} -> {_THUMBNAIL}x{_THUMBNAIL} - "
-                tiff.write(_thumbnail(side, margin), compression="jpeg", description=description, metadata=None)
+                tiff.write(
+                    _thumbnail(side, margin), compression="jpeg", description=description, metadata=None
+                )
     return (side - 2 * margin) ** 2 / 1e6
 
 

@@ -9,11 +9,11 @@ from stainops.cli.terminal import complain, progress_bar, say, show_table
 from stainops.features.encoders.options import EncoderOptions
 from stainops.features.options import AuditOptions, EmbedOptions
 from stainops.models import as_command_line
-from stainops.tiles.options import TileOptions
+from stainops.tiles.options import TilesCommand
 
 
-@with_settings(TileOptions)
-def tiles(dest: Dest, settings: TileOptions) -> None:
+@with_settings(TilesCommand)
+def tiles(dest: Dest, settings: TilesCommand) -> None:
     """Write DEST/tiles.parquet: the position, scores, label and split of every tile."""
     from stainops.tiles.indexer import write_tiles
 

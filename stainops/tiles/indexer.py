@@ -25,6 +25,7 @@ from stainops.errors import (
 from stainops.formats.slide import Box
 from stainops.models import as_command_line
 from stainops.notices import Counting, collect_notices, notify
+from stainops.settings import Computing
 from stainops.storage import Location, local_staging_path
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import TIFF_ADVICE, SlidePixels
@@ -37,6 +38,7 @@ from stainops.tiles.bags.folders import update_bag_tables
 from stainops.tiles.confounding import measure_confounding
 from stainops.tiles.cutting import Cutter, SlideCutter
 from stainops.tiles.erasure import erase_values
+from stainops.tiles.focus import measure_focus
 from stainops.tiles.index import (
     Provenance,
     fill_columns,
@@ -48,7 +50,7 @@ from stainops.tiles.index import (
 )
 from stainops.tiles.labels import AnnotationFiles
 from stainops.tiles.memory import TileMemory
-from stainops.tiles.options import WHOLE_SLIDE_OPTIONS, TileOptions
+from stainops.tiles.options import WHOLE_SLIDE_OPTIONS, TileOptions, TilesCommand, Tiling
 from stainops.tiles.patches import PatchCutter
 from stainops.tiles.splits import Splits, group_slides, hold_out_centres
 from stainops.tiles.summary import IndexSummary
@@ -81,7 +83,7 @@ def write_tiles(
         dest: The dataset's path or URL.
         progress: A function that is called with the number of slides done and their total.
         **values: The command's options, with underscores, such as `size`, `mpp`, `min_tissue`,
-            `annotations`, `target`, `folds` and `name`. See docs/tiles.md and docs/splits.md.
+            `annotations`, `target`, `folds`, `name` and `workers`. See docs/tiles.md and docs/splits.md.
 
     Returns:
         A summary with the index's `file`, the count of `tiles` by (split, label), the number of `slides`,
@@ -99,7 +101,10 @@ def write_tiles(
         >>> sorted({split for split, label in summary.tiles})
         ['test', 'train', 'val']
     """
-    given, dataset = TileOptions.checked(**values), Dataset.open(dest)
+    computing, dataset = Computing.part_of(TilesCommand.checked(**values)), Dataset.open(dest)
+    given = TileOptions.checked(**{name: values[name] for name in values.keys() - Computing.model_fields})
+    if not given.focus_search and (given.reset or not index_files(dataset.root)):
+        given = given.replace(focus_search="quick")
     result = IndexSummary(index_file(dataset.root, given.name))
     # Indexing has a separate lease, so that it need not wait for a run that takes all night.
     with (
@@ -157,6 +162,10 @@ def write_tiles(
             made=datetime.now(UTC).isoformat(),
         )
         result.options = _options_in_force(provenance.options, is_of_patches=isinstance(cutter, PatchCutter))
+        if isinstance(cutter, SlideCutter):
+            measure_focus(
+                dataset, [row.slide_id for row in usable], Tiling.part_of(options), computing, progress
+            )
         cuts = _cut_in_threads(dataset, slides, cutter, target, progress)
         parts = _index_rows(cuts, annotations, cutter, result)
         write_index(path, parts, provenance, cutter.schema)
@@ -282,6 +291,7 @@ def _options_in_force(options: TileOptions, *, is_of_patches: bool) -> str:
     """Return the tiles' geometry, the splits' proportions and all other options that are not at defaults."""
     shown = options.model_dump(include={"size", "mpp"}) | options.model_dump(exclude_defaults=True)
     shown["splits"] = ",".join(f"{100 * share:.3g}" for share in options.splits or ())
+    shown["focus_search"] = None if is_of_patches or options.focus_search == "quick" else "full"
     hidden = {"reset", "reshuffle", *(WHOLE_SLIDE_OPTIONS if is_of_patches else ())}
     return as_command_line({name: value for name, value in shown.items() if name not in hidden})
 

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from stainops.errors import SetupError
 from stainops.models import Options, Text, Texts
-from stainops.settings import COARSEST_MPP, FINEST_MPP, ColumnRoles, Sheets
+from stainops.settings import COARSEST_MPP, FINEST_MPP, ColumnRoles, Computing, Sheets
 
 MIN_SIZE = 8
 WHOLE_SLIDE_OPTIONS = {
@@ -95,10 +95,16 @@ class Tiling(Limits, _Geometry):
     """The options that decide which tiles one slide gives: their geometry and the limits on their scores."""
 
     focus_samples: int = Field(1024, ge=0, description="The most places per slide to measure sharpness at.")
+    # An index or a preprocessor that does not record this option was made by a full search.
+    focus_search: Literal["quick", "full"] | None = Field(
+        None,
+        description="quick measures fewer and smaller places, except at the border of a blur. "
+        "Default: as in DEST, or quick.",
+    )
 
 
 class TileOptions(Tiling):
-    """The options of `stainops tiles`. Those that are left out keep their earlier values."""
+    """The options that decide an index. Those that are left out keep their earlier values."""
 
     name: Annotated[str, AfterValidator(validate_name)] | None = Field(
         None, description="Write a frozen index, DEST/tiles/NAME.parquet.", title="NAME"
@@ -186,3 +192,7 @@ class TileOptions(Tiling):
             raise SetupError("--target-kind and --event apply to a column; give --target too")
         if self.min_sharpness and not self.focus_samples:
             raise SetupError("--min-sharpness needs sharpness to be measured; raise --focus-samples")
+
+
+class TilesCommand(Computing, TileOptions):
+    """All options of `stainops tiles`: those that decide the index, and where sharpness is measured."""

@@ -76,6 +76,7 @@ class FeatureRecipe(Frozen):
         changed = {name: ours[name] for name in ours if name in tiling and ours[name] != tiling[name]}
         if not ours.get("min_sharpness"):
             changed.pop("focus_samples", None)
+            changed.pop("focus_search", None)
         if "stride" in changed:
             changed["stride"] = ours["stride"] or ours["size"]
             if changed["stride"] == (tiling["stride"] or ours["size"]):
