@@ -1,7 +1,7 @@
 """Gigapixel test slides, built in seconds: a mosaic of tissue repeats, and each tile is encoded once.
 
-`write_aperio` writes a 40x slide as an Aperio scanner does, which is the common workload. `write_mosaic` writes
-one whose tiles lie on stainops' own grid, which is the easiest case.
+`write_aperio` writes a 40x slide as an Aperio scanner does, which is the common workload. `write_mosaic`
+writes one whose tiles lie on stainops' own grid, which is the easiest case.
 """
 
 import io

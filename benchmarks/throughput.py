@@ -1,4 +1,4 @@
-"""Speed, memory, requests and bytes, each beside its yardstick from the same run. Linux only.
+"""Memory, requests, bytes and growth, with the real command on Ray. Linux only.
 
     python -m benchmarks.throughput [SECTION ... | all]
 
@@ -13,49 +13,22 @@ from pathlib import Path
 
 import numpy as np
 import tifffile
+from PIL import Image
 
 from benchmarks import processes, scaling, slides, yardsticks
 from benchmarks.bench import OUTPUTS, SIDES, WORKERS, Bench, show
 from stainops.store.dataset import Dataset
 from stainops.store.layout import CHUNK
+from tests.support.patches import cut_patches, put_table
 
-PEER_SIDE = 4096
-ROUNDS = 3
-
-
-def speed(bench: Bench) -> None:
-    """CPU ms per megapixel of a 1 Gpx slide, in rounds, because a shared machine's speed drifts"""
-    idle = bench.start_up(WORKERS)
-    show("start-up, left out of all below", f"{idle.wall:.1f} s, {idle.cpu:.1f} CPU s")
-    (path, megapixels), (small, few) = bench.slide(SIDES["1"]), bench.slide(PEER_SIDE)
-    rounds = []
-    for number in range(1, ROUNDS + 1):
-        tiff = bench.run(path, "tiff")
-        tiff_bytes = _bytes(bench.dest)
-        default, dataset = bench.run(path), Dataset.open(bench.dest)
-        floors = yardsticks.floor_seconds(path, dataset)
-        figures = {
-            "default": bench.per_megapixel(default, megapixels),
-            "its floor": 1000 * floors["default"] / megapixels,
-            "peer": 1000 * yardsticks.peer_seconds(small, bench.folder / "peer", dataset) / few,
-            "tiff": bench.per_megapixel(tiff, megapixels),
-            "tiff's floor": 1000 * floors["tiff"] / megapixels,
-        }
-        show(f"round {number}", ", ".join(f"{name} {value:.1f}" for name, value in figures.items()))
-        rounds.append(list(figures.values()))
-    ours, floor, peer, ours_tiff, tiff_floor = np.transpose(rounds)
-    show(
-        "medians", ", ".join(f"{name} {m:.1f}" for name, m in zip(figures, np.median(rounds, 0), strict=True))
-    )
-    show("peer / default", f"{np.median(peer / ours):.1f}")
-    show("default / floor", f"{np.median(ours / floor):.2f}")
-    show("tiff / floor", f"{np.median(ours_tiff / tiff_floor):.2f}")
-    show("share of the CPU in the command's own processes", f"{default.process_cpu / default.cpu:.0%}")
-    for name, cost, size in (("default", default, _bytes(bench.dest)), ("tiff", tiff, tiff_bytes)):
-        show(
-            name,
-            f"{bench.described(cost, megapixels)}, DEST {size / path.stat().st_size:.2f} × the source",
-        )
+WARM_UP_SIDE = 4096
+PATCH_COUNTS = (10_000, 100_000)
+PATCH_SHARES = {
+    "centre-a": 0.56,
+    "centre-b": 0.44,
+}  # The larger slide is as large as any in Camelyon17-WILDS.
+PATCH_SIZE = (64, 64)
+DIFFERENT_PATCHES = 500  # of a slide, which are then repeated
 
 
 def real(bench: Bench) -> None:
@@ -70,11 +43,15 @@ def real(bench: Bench) -> None:
         costs[outputs], sizes[outputs] = bench.run(source, outputs), _bytes(bench.dest)
     dataset, paths = Dataset.open(bench.dest), sorted(source.iterdir())
     megapixels = sum(dataset.finished_plan(path.name).layout().kept.sum() for path in paths) * CHUNK**2 / 1e6
-    floors = [yardsticks.floor_seconds(path, dataset) for path in paths]
+    floors = [yardsticks.Floors(path, dataset) for path in paths]
     show("slides, megapixels written", f"{len(paths)}, {megapixels:.0f}")
     for outputs in OUTPUTS:
         ours = bench.per_megapixel(costs[outputs], megapixels)
-        floor = 1000 * sum(seconds[outputs] for seconds in floors) / megapixels
+        floor = (
+            1000
+            * sum(f.decode() + sum(map(f.encode, OUTPUTS[outputs].split(","))) for f in floors)
+            / megapixels
+        )
         size = f"DEST {sizes[outputs] / _bytes(source):.2f} × the source"
         show(outputs, f"{ours:.1f} CPU ms/Mpx / floor {floor:.1f} = {ours / floor:.2f}, {size}")
     return None
@@ -114,12 +91,36 @@ def sparse(bench: Bench) -> None:
         show(outputs, f"{bench.described(cost, megapixels)}, DEST {_bytes(bench.dest) / 1e6:,.0f} MB")
 
 
+def patches(bench: Bench) -> None:
+    """Many tiny patches, with one worker and with start-up"""
+    for count in PATCH_COUNTS:
+        source, dest = bench.folder / f"patches-{count}", bench.folder / f"patches-{count}-out"
+        run = "run", source, dest, "--patches", _write_patches(source, count), "--workers", 1
+        for name, arguments in {"run": run, "run again": run, "tiles": ("tiles", dest)}.items():
+            cost, objects = processes.stainops(*arguments), sum(path.is_file() for path in dest.rglob("*"))
+            memory = f"driver {cost.driver_mib:.0f} MiB, worker {cost.worker_mib:.0f} MiB"
+            show(f"{count:,} patches, {name}", f"{cost.process_cpu:.1f} CPU s, {memory}, {objects} objects")
+
+
+def _write_patches(source: Path, count: int) -> Path:
+    rows = []
+    for seed, (centre, share) in enumerate(PATCH_SHARES.items()):
+        (source / centre).mkdir(parents=True)
+        paths = [f"{centre}/{number}.png" for number in range(round(share * count))]
+        for path, patch in zip(paths, cut_patches(centre, seed, PATCH_SIZE, DIFFERENT_PATCHES), strict=False):
+            Image.fromarray(patch).save(source / path)
+        for path, earlier in zip(paths[DIFFERENT_PATCHES:], paths, strict=False):
+            (source / path).hardlink_to(source / earlier)
+        rows += ({"patch": path, "slide": centre, "label": n % 2} for n, path in enumerate(paths))
+    return put_table(source / "patches.csv", rows)
+
+
 def _bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-MAIN = (speed, real, s3, sparse)
-SECTIONS = {section.__name__: section for section in (*MAIN, *scaling.SECTIONS)}
+MAIN = (real, s3, sparse)
+SECTIONS = {section.__name__: section for section in (*MAIN, patches, *scaling.SECTIONS)}
 
 
 def main() -> None:
@@ -129,7 +130,7 @@ def main() -> None:
     print(f"{'Real' if slides.DATA else 'Synthetic'} tissue, {os.cpu_count()} CPUs, NumPy {np.__version__}")
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder))
-        warm = bench.slide(PEER_SIDE)[0]  # so that no timed run compiles anything
+        warm = bench.slide(WARM_UP_SIDE)[0]  # so that no timed run compiles anything
         processes.stainops(
             "run", warm, bench.dest, "--engine=inline", "--outputs=concentrations,normalized,tiff"
         )

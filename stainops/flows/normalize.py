@@ -87,7 +87,7 @@ def normalize_archive(
     try:
         with log_to_prefect():
             if summary.overall and (tiles or features):
-                failures = _run_stage("tiles", lambda: _update_index(dest, tiles))
+                failures = _run_stage("tiles", lambda: _update_index(dest, tiles, settings))
                 errors += describe_failures("tiles", failures)
             if summary.overall and features:
                 failures = _run_stage("embed", lambda: _update_features(dest, features, settings))
@@ -123,7 +123,7 @@ def _run_stage(name: str, work: Callable[[], T]) -> T:
     return stage()
 
 
-def _update_index(dest: str, changes: TileOptions | None) -> dict[str, str]:
+def _update_index(dest: str, changes: TileOptions | None, settings: Settings) -> dict[str, str]:
     """Rewrite the tile index, and return the reason for each slide that failed, by slide ID.
 
     The index keeps its options except for `changes`. It also keeps a scale that was chosen for it, so that
@@ -134,6 +134,7 @@ def _update_index(dest: str, changes: TileOptions | None) -> dict[str, str]:
         if not (earlier := (index := IndexReader(file)).provenance):
             raise SetupError(f"{file} does not record its options; run `stainops tiles` once")
         options = earlier.options.model_dump(include={"table"} if index.is_of_patches() else {"table", "mpp"})
+    options |= settings.model_dump(include=set(Computing.model_fields))
     result = write_tiles(dest, **options | (changes.model_dump(exclude_unset=True) if changes else {}))
     for line in result.understood:
         log.info("%s", line)

@@ -163,7 +163,7 @@ def measure_focus(
         return
     waiting = list(itertools.compress(slide_ids, left))
     done = len(slide_ids) - len(waiting)
-    with open_engine(computing, remote="://" in dataset.root.url) as engine:
+    with open_engine(computing, remote=not dataset.root.is_local) as engine:
         for finished in engine.map(engine.actors(_measurer, dataset.root.url, tiling), waiting):
             done += len(finished)
             if progress:

@@ -103,8 +103,6 @@ def write_tiles(
     """
     computing, dataset = Computing.part_of(TilesCommand.checked(**values)), Dataset.open(dest)
     given = TileOptions.checked(**{name: values[name] for name in values.keys() - Computing.model_fields})
-    if not given.focus_search and (given.reset or not index_files(dataset.root)):
-        given = given.replace(focus_search="quick")
     result = IndexSummary(index_file(dataset.root, given.name))
     # Indexing has a separate lease, so that it need not wait for a run that takes all night.
     with (
@@ -120,6 +118,9 @@ def write_tiles(
         recorded = _load_slides(index)
         earlier = _load_memory(dataset.root, recorded, given)
         earlier.take_over_index(index)
+        # An indexed dataset keeps its search, because another would move tiles across a limit on sharpness.
+        if not given.focus_search and (given.reset or not (earlier.options or index_files(dataset.root))):
+            given = given.replace(focus_search="quick")
         memory = earlier.model_copy(update={"splits": earlier.splits.model_copy(deep=True)})
         options = memory.apply_options(given)
         if memory.splits.slides and memory.splits.proportions != earlier.splits.proportions:
