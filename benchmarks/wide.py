@@ -33,11 +33,11 @@ from stainops.store.dataset import Dataset
 from tests.support.datasets import run_here
 from tests.support.s3 import MINIO, S3Server, s3_server
 
-MEGAPIXELS = {"JPEG": 400, "JPEG 2000": 160}  # of tissue
+MEGAPIXELS = {"JPEG": 320, "JPEG 2000": 110}  # of tissue
 TISSUE_SHARE = 0.8
 SIZE, MPP = 224, 0.5
 DEFAULT = "concentrations,normalized"
-READS = {"in order": 200, "at random": 50}  # tiles in one try
+READS = {"in order": 120, "at random": 40}  # tiles in one try
 READ_TRIES = 2
 
 _WARM_UP_SIDE = 1200
@@ -117,14 +117,14 @@ class Workload:
                 numbers = np.arange(start, start + count) if in_order else rng.permutation(total)[:count]
                 corners = self.corners[numbers]
                 ours = [_read_tiles(f"{place}/out", numbers.tolist()) for place in self.places]
-                floor = self.floors.decode_under(corners, self.span, once=in_order)
+                floor = self.floors.decode_under(corners, self.span)
                 peer = self.peers.read_tiles(corners, self.span, SIZE)
                 tries.append([*ours, floor if outputs == "none" else math.nan, peer])
             task = f"{pixels}{f', `--mpp {mpp}`' if mpp else ''}, {order}"
             yield Row(task, *1000 * np.min(tries, axis=0) / count)
 
     def embed(self) -> None:
-        floor = self.floors.decode_under(self.corners, self.span, once=True)
+        floor = self.floors.decode_under(self.corners, self.span)
         peer = self.tile_rows[0].peer / 1000 * len(self.corners)
         self.slide_rows.append(Row("`embed`, nothing stored", *self._time(self._embed), floor, peer))
 

@@ -73,16 +73,16 @@ class Floors:
         side = CHUNK * self._slide.record.downsample / self._tile_side
         return self._slide.layout.kept.sum() * side**2 * self._decode_tile
 
-    def decode_under(self, corners: np.ndarray, span: int, *, once: bool) -> float:
-        """Decode the source under squares at these (x, y) of the stored level 0, `once` or for each."""
+    def decode_under(self, corners: np.ndarray, span: int) -> float:
+        """Decode the source under squares at these (x, y) of the stored level 0, each tile once."""
         edges = np.stack([corners, corners + span - 1]) * self._slide.record.downsample // self._tile_side
-        touched = [
+        touched = {
             (x, y)
             for (left, top), (right, bottom) in zip(*edges.astype(int), strict=True)
             for x in range(left, right + 1)
             for y in range(top, bottom + 1)
-        ]
-        return len(set(touched) if once else touched) * self._decode_tile
+        }
+        return len(touched) * self._decode_tile
 
     def encode(self, output: str, quality: int = QUALITY) -> float:
         """Compress an output's chunks of all levels."""
