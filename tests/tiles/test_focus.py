@@ -21,7 +21,7 @@ BORDER = 768  # The slide is blurred to the left of this, which is between two o
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("focus")
     rgb = np.tile(field(size=(1024, 768)), (2, 2, 1))
     rgb[:, :BORDER] = ndimage.gaussian_filter(rgb[:, :BORDER], (3, 3, 0))
@@ -31,8 +31,8 @@ def built(tmp_path_factory):
 
 
 @pytest.fixture
-def blurred(built, tmp_path):
-    return shutil.copytree(built / "dest", tmp_path / "blurred")
+def blurred(folder, tmp_path):
+    return shutil.copytree(folder / "dest", tmp_path / "blurred")
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_a_quick_search_finds_the_border_of_a_blur_with_few_samples_of_one_scann
 
 
 @pytest.mark.parametrize("search", ["quick", "full"])
-def test_a_preprocessor_gives_the_tiles_of_the_index(built, blurred, tmp_path, search):
+def test_a_preprocessor_gives_the_tiles_of_the_index(folder, blurred, tmp_path, search):
     write_tiles(blurred, focus_samples=48, focus_search=search)
     write_tiles(blurred, min_sharpness=float(read_index(blurred).sharpness.quantile(0.7)))
     Preprocessor.from_dataset(blurred).save(file := tmp_path / "saved.json")
@@ -66,7 +66,7 @@ def test_a_preprocessor_gives_the_tiles_of_the_index(built, blurred, tmp_path, s
         saved = json.loads(file.read_text())
         del saved["tiling"]["focus_search"]
         file.write_text(json.dumps(saved))
-    tiles = Preprocessor.load(file).tiles(built / "source/a.tiff")
+    tiles = Preprocessor.load(file).tiles(folder / "source/a.tiff")
     assert positions(tiles) == positions(TileDataset(blurred))
 
 
