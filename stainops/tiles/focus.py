@@ -108,8 +108,8 @@ class FocusMap:
 
     def _cache_key(self, image: ReadableImage) -> bytes:
         variants = ["quick"] * self._is_quick + ["tiff"] * (image == "tiff")
-        inputs = self._slide.record.fitted_version, self._level, self._cells, *variants
-        return bytes.fromhex(digest(inputs, "sha256"))
+        version = self._slide.record.fitted_version
+        return bytes.fromhex(digest((version, self._level, self._cells, *variants), "sha256"))
 
     def _read_cache(self) -> Floats | None:
         # JPEG changes the sharpness a little, so the TIFF's values serve only while there is no source.
