@@ -8,12 +8,14 @@ ENV UV_PROJECT_ENVIRONMENT=/opt/venv \
     UV_COMPILE_BYTECODE=1 \
     UV_NO_CACHE=1 \
     UV_PYTHON_DOWNLOADS=never
+# Any of azure, czi, embed and gcs, separated by spaces.
+ARG EXTRAS="czi"
 WORKDIR /src
 COPY pyproject.toml uv.lock ./
-RUN uv sync --locked --no-default-groups --extra czi --no-install-project
+RUN uv sync --locked --no-default-groups $(for extra in $EXTRAS; do echo "--extra=$extra"; done) --no-install-project
 COPY README.md ./
 COPY stainops stainops
-RUN uv sync --locked --no-default-groups --extra czi --no-editable
+RUN uv sync --locked --no-default-groups $(for extra in $EXTRAS; do echo "--extra=$extra"; done) --no-editable
 
 
 FROM base

@@ -45,8 +45,10 @@ until [[ -e $folder/ray_current_cluster ]]; do
   kill -0 $! && sleep 1 || exit 2
 done
 
-srun --ntasks-per-node=1 --kill-on-bad-exit=0 \
-  ray start --address="$head:$port" "${node[@]}" --num-cpus="${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" &
+# From Slurm 22.05 to 23.02, srun does not inherit --cpus-per-task, and would give each node one core.
+cpus=${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}
+srun --ntasks-per-node=1 --cpus-per-task="$cpus" --kill-on-bad-exit=0 \
+  ray start --address="$head:$port" "${node[@]}" --num-cpus="$cpus" &
 
 stainops run "$@" --address="$head:$port" &
 run=$!

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from stainops.engine.base import Engine, Failure, InlineEngine
+from stainops.engine.base import Actors, Engine, Failure, InlineEngine
 from stainops.settings import Computing
 
-__all__ = ["Engine", "Failure", "open_engine"]
+__all__ = ["Actors", "Engine", "Failure", "open_engine"]
 
 
 @contextmanager
@@ -17,7 +17,7 @@ def open_engine(settings: Computing, *, remote: bool = False, gpus: bool = False
         settings: Which engine to use and, for Ray, its cluster, CPUs and timeout. With no address, Ray uses
             the caller's connection, then RAY_ADDRESS, and otherwise starts an embedded cluster.
         remote: Whether tasks mostly wait for remote storage. If so, two of them share each CPU.
-        gpus: Whether to give each actor a GPU of its own, if the cluster has any.
+        gpus: Whether to ask for GPUs, and give each actor its own whenever the cluster has any.
     """
     if settings.engine == "inline":
         with closing(InlineEngine()) as inline:

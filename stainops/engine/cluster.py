@@ -65,14 +65,14 @@ class Cluster:
             if not _is_running(process):
                 raise _cluster_lost_error(f"Ray's {name} process has died, perhaps because memory ran out")
 
-    def resources(self) -> Counter[str]:
-        """Return the total resources of the live nodes. Raise if this process's own node has died."""
+    def survey(self) -> tuple[Counter[str], set[str]]:
+        """Return the live nodes' total resources, and their IDs. Raise if this process's node has died."""
         import ray
 
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         if self._node not in nodes:
             raise _cluster_lost_error("the Ray node that this run is connected to has died")
-        return sum(map(Counter, nodes.values()), Counter())
+        return sum(map(Counter, nodes.values()), Counter()), set(nodes)
 
 
 @contextmanager

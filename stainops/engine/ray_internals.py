@@ -1,5 +1,6 @@
 """Every use of Ray's private interfaces. pyproject.toml limits Ray to the releases tested with them."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -7,11 +8,42 @@ from typing import Any
 from ray._private import node, parameter, ray_constants, services
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._raylet import GcsClient  # type: ignore[attr-defined]
+from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
+from ray.experimental import internal_kv
 
 ON_HEAD = {"node:__internal_head__": 0.001}
 """The resource request that makes a task run on the head node."""
 
 _DRIVER_NODE = "stainops-driver"
+_NAMESPACE = b"stainops"
+_STATUS_SECONDS = 60
+
+
+def put_key(key: str) -> None:
+    """Add a key, without a value, to the cluster's key-value store."""
+    internal_kv._internal_kv_put(key, b"", namespace=_NAMESPACE)
+
+
+def has_key(key: str) -> bool:
+    return bool(internal_kv._internal_kv_exists(key, namespace=_NAMESPACE))
+
+
+def take_keys(prefix: str) -> list[str]:
+    """Delete the keys that begin with `prefix`, and return the rest of each. One added meanwhile is lost."""
+    if keys := internal_kv._internal_kv_list(prefix, namespace=_NAMESPACE):
+        internal_kv._internal_kv_del(prefix, del_by_prefix=True, namespace=_NAMESPACE)
+    return [key.decode().removeprefix(prefix) for key in keys]
+
+
+def refused_request() -> Counter[str]:
+    """Return the resources of the last request that the autoscaler found it can never meet, if any."""
+    refused = Counter[str]()
+    if client := internal_kv.internal_kv_get_gcs_client():  # There is none with a ray:// address.
+        status = GetClusterStatusReply.FromString(client.get_cluster_status(timeout_s=_STATUS_SECONDS))
+        for constraint in status.autoscaling_state.infeasible_cluster_resource_constraints:
+            for group in constraint.resource_requests:
+                refused.update(dict.fromkeys(group.request.resources_bundle, group.count))
+    return refused
 
 
 def loopback_only() -> AbstractContextManager[None]:

@@ -5,7 +5,7 @@ normalise its pixels, and actors that hold the encoder turn them into features. 
 """
 
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -13,7 +13,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from stainops.engine import Engine, Failure, open_engine
+from stainops.engine import Actors, Engine, Failure, open_engine
 from stainops.errors import outdated_index_error
 from stainops.features.encoders.finding import Encoder, EncoderOutput
 from stainops.features.encoders.options import PrecisionChoice
@@ -71,7 +71,7 @@ class EncoderPool:
     """The running actors of one encoder, which has passed a trial."""
 
     engine: Engine
-    call: Callable[[NDArray[np.uint8]], EncoderOutput]
+    call: Actors[NDArray[np.uint8], EncoderOutput]
     record: EncoderRecord
     """Which encoder this is, and how the trial ran it."""
     width: int
@@ -95,6 +95,8 @@ def start_encoders(
         call = engine.actors(_EncoderActor, encoder, options.precision, options.trust_remote_code)
         # An empty batch runs only the trial, which the network does on tiles of its own.
         trial = call(np.empty((0, 3, size, size), np.uint8))
+        # Actors that start later may get other hardware, on which `auto` would choose differently.
+        call.arguments = encoder, trial.usage.precision, options.trust_remote_code
         for notice in trial.notices:
             notify(notice)
         yield EncoderPool(engine, call, encoder.record(trial.usage), trial.features.shape[1])

@@ -37,6 +37,7 @@ from stainops.tiles.index import CurrentSlides
 log = logging.getLogger(__name__)
 
 _MAX_DISAGREEMENT = 0.06  # Another precision moves features by up to this share of their length.
+_TILES_PER_ACTOR = 5000  # Fewer tiles do not repay starting a node and loading the encoder.
 
 
 @dataclass
@@ -117,6 +118,8 @@ def embed(
         try:
             if update.pending:
                 size = next(iter(update.pending.values())).cells["size"]
+                if options.precision == "auto" and features.recipe.used:  # A folder has one precision.
+                    options = options.model_copy(update={"precision": features.recipe.used.precision})
                 # Nothing is changed until the encoder has proved to work.
                 with start_encoders(dataset, features.encoder, size, options) as encoders:
                     update.adopt(encoders)
@@ -219,6 +222,7 @@ class _Update:
         recipe, failures = self._features.recipe, self.result.failures
         in_flight: dict[SlidePass, tuple[TilePositions, BagProvenance]] = {}
         done, total = 0, sum(slide.tiles for slide in self.pending.values())
+        encoders.engine.expect(total // _TILES_PER_ACTOR)
 
         def batches() -> Iterator[Batch]:
             for row, slide, positions in self._with_positions(self.pending):
@@ -233,6 +237,7 @@ class _Update:
                 if isinstance(features, Failure):
                     raise UnreadableError(features.reason)
                 progress(count := count + len(features), total)
+                encoders.engine.expect((total - count) // _TILES_PER_ACTOR)
                 yield features
 
         by_slide = itertools.groupby(encoders.encode(batches()), lambda result: result[0].slide_pass)

@@ -14,7 +14,6 @@ from stainops.features.encoders.finding import Encoder, Hub, find_encoder, other
 from stainops.features.encoders.tiling import require_suitable_index
 from stainops.features.options import EmbedOptions, FeatureOptions
 from stainops.models import as_command_line
-from stainops.notices import notify
 from stainops.storage import Location
 from stainops.store.records import SOFTWARE
 from stainops.tiles.bags.encoder_record import EncoderRecord
@@ -78,12 +77,10 @@ class FeatureSet:
         if self.recipe.used and (difference := self.recipe.used.difference(used)):
             raise SetupError(f"{self.folder} was made with {difference}; give another --name, or delete it")
         if self.recipe.used and (earlier := self.recipe.used.precision) != used.precision:
-            notify(
-                f"{self.folder} was begun in {earlier}, and its new bags are made in {used.precision}; "
-                "for features of one precision, give --precision and another --name"
+            raise SetupError(
+                f"{self.folder} was begun in {earlier}, not {used.precision}; "
+                f"give --precision {earlier}, or another --name"
             )
-            # A record of float32 says that all bags are exact.
-            used = used.replace(precision=earlier) if used.precision == "float32" else used
         return replace(self, recipe=self.recipe.replace(used=used))
 
     @property

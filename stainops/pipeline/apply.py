@@ -4,7 +4,8 @@ A task is given only URLs and numbers, and is safe to run twice. The only pixels
 block's coarse chunks: the block at 1/16 of its width, which is one chunk of a coarser block.
 """
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -45,15 +46,20 @@ class SlideWork:
         self.plan.record.unchanged_source([file.location for file in self.source.files])
 
 
-def apply_block(work: SlideWork, block: Block, *children: Chunks) -> Chunks:
+def apply_block(work: SlideWork, block: Block, children: Iterable[Chunks] = ()) -> Chunks:
     """Write a block other than the top one, unless an earlier try did, and return its coarse chunks.
 
-    `children` are the coarse chunks of the blocks that it merges.
+    `children` are the coarse chunks of the blocks that it merges. Iterating over them may be what writes
+    those blocks, so it is done even if this one needs no work.
     """
     writers, names = work.writers(), ",".join(work.plan.missing).encode()
+    coarse = None
     if work.receipt(block).read_if_present() == names:
         with suppress(DamagedError):
-            return read_coarse_chunks(writers, block)
+            coarse = read_coarse_chunks(writers, block)
+    if coarse is not None:
+        deque(children, maxlen=0)
+        return coarse
     files, coarse = encode_block(work, writers, block, children)
     work.dataset.require_lease()
     write_files(files)
@@ -61,9 +67,13 @@ def apply_block(work: SlideWork, block: Block, *children: Chunks) -> Chunks:
     return coarse
 
 
-def finish_slide(work: SlideWork, *children: Chunks) -> None:
-    """Write the top block, which for a small slide is the only one, and mark the slide complete."""
-    writers, top, record = work.writers(), work.plan.layout().top, work.plan.record
+def finish_slide(work: SlideWork, children: Iterable[Chunks] = ()) -> None:
+    """Write the top block, which for a small slide is the only one, and mark the slide complete.
+
+    `children` are as for `apply_block`, but are left alone if an earlier try has completed the slide.
+    """
+    layout, record = work.plan.layout(), work.plan.record
+    writers, top = work.writers(), layout.top
     if work.plan.replaces:
         work.dataset.require_lease()
         if finish_commit(work.dataset, record):
@@ -71,13 +81,15 @@ def finish_slide(work: SlideWork, *children: Chunks) -> None:
     # A slide that is redone may have this very record already, so only the end of its attempt shows a commit.
     is_under_way = work.plan.replaces and work.dataset.ledger.plan_under_way(record.slide_id).entry()
     if (
-        (top.tier or children)
+        (top.tier or (writers and layout.children(top)))
         and not is_under_way
         and work.dataset.in_place().record(record.slide_id) == record
     ):
         work.dataset.require_lease()  # An earlier try wrote the record, and died before it cleaned up.
         work.dataset.ledger.attempt(record.slide_id).delete_tree()
         return
+    if not top.tier:  # The top block of a slide of patches merges nothing, but is still written last.
+        deque(children, maxlen=0)
     files = encode_block(work, writers, top, children)[0] if writers else {}
     if top.tier or not writers:  # `encode_block` has not read the source, so it has not checked it.
         work.require_unchanged_source()
@@ -91,7 +103,7 @@ def finish_slide(work: SlideWork, *children: Chunks) -> None:
 
 
 def encode_block(
-    work: SlideWork, writers: Sequence[Writer], block: Block, children: Sequence[Chunks]
+    work: SlideWork, writers: Sequence[Writer], block: Block, children: Iterable[Chunks]
 ) -> tuple[Files, Chunks]:
     """Return a block's files and coarse chunks, without writing anything.
 

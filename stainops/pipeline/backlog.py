@@ -103,20 +103,20 @@ class Progress:
     blocks_written: int = 0
 
     @contextmanager
-    def writing(self, blocks: int) -> Iterator[Callable[[], None]]:
-        """Add a slide's blocks to the total, and yield a function to call as each is written.
+    def writing(self, blocks: int) -> Iterator[Callable[[int], None]]:
+        """Add a slide's blocks to the total, and yield a function that counts those that are written.
 
         On exit, any blocks that were not written are taken off the total again.
         """
         self.blocks += blocks
 
-        def count_block() -> None:
+        def count_blocks(written: int) -> None:
             nonlocal blocks
-            blocks -= 1
-            self.blocks_written += 1
+            blocks -= written
+            self.blocks_written += written
 
         try:
-            yield count_block
+            yield count_blocks
         finally:
             self.blocks -= blocks
 

@@ -1,22 +1,25 @@
 """Run estimate and apply on the engine: an actor plans each slide, and a Dask graph writes its blocks."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 
 from dask.task_spec import Task, TaskRef
 
 from stainops.engine import Failure, open_engine
+from stainops.engine.watchdog import block_done
 from stainops.pipeline.apply import SlideWork, apply_block, finish_slide
 from stainops.pipeline.backlog import Job, Progress
 from stainops.pipeline.estimate import estimate
 from stainops.pipeline.restore import add_fingerprint, restore_ledger
 from stainops.settings import Settings
 from stainops.store.dataset import Dataset
-from stainops.store.layout import Block
+from stainops.store.images.reading import Chunks
+from stainops.store.layout import Block, Layout
 from stainops.store.records import Plan, Record
 
 _Outcomes = Generator[list[tuple[Job, Record | Failure | None]]]
+_LAST_TASK = "slide"
 
 
 def process(dataset: Dataset, jobs: Sequence[Job], settings: Settings, progress: Progress) -> _Outcomes:
@@ -25,23 +28,23 @@ def process(dataset: Dataset, jobs: Sequence[Job], settings: Settings, progress:
     The result is None for a slide that shows forgotten tissue.
     """
 
-    def process_slide(job: Job) -> Record | None:
+    async def process_slide(job: Job) -> Record | None:
         try:
-            plan = estimators(job)
+            plan, blocks = await estimators.ask(job)
         finally:
             progress.estimated += 1
         if not isinstance(plan, Plan):
             return plan
         target = dataset.for_replacement(job.slide.id) if plan.replaces else dataset
-        graph = _slide_graph(SlideWork(target, job.slide, plan))
-        with progress.writing(len(graph)) as on_block:
-            engine.compute(graph, _key(plan.layout().top), on_block)
+        cut = partial(slide_graph, SlideWork(target, job.slide, plan), blocks)
+        with progress.writing(blocks) as on_blocks:
+            await engine.compute(cut, _LAST_TASK, blocks, on_blocks)
         return plan.record
 
     is_local = dataset.root.is_local and jobs[0].slide.location.is_local
     with open_engine(settings, remote=not is_local) as engine:
         estimators = engine.actors(Estimator, dataset, settings.task_timeout)
-        yield from engine.map(process_slide, jobs)
+        yield from engine.map(process_slide, jobs, weight=lambda job: max(job.slide.size, 1))
 
 
 def restore_ledgers(dataset: Dataset, slide_ids: Sequence[str], settings: Settings) -> dict[str, str]:
@@ -67,24 +70,79 @@ class Estimator:
         self._dataset = dataset
         self._timeout = timeout
 
-    def __call__(self, job: Job) -> Plan | Record | None:
-        return estimate(self._dataset, job, self._timeout)
+    def __call__(self, job: Job) -> tuple[Plan | Record | None, int]:
+        """Return the result of `estimate`, and the number of blocks to write, at least the top one."""
+        plan = estimate(self._dataset, job, self._timeout)
+        if not (isinstance(plan, Plan) and plan.missing):
+            return plan, 1
+        layout = plan.layout()
+        return plan, _tree_size(layout, layout.top)
 
 
-def _slide_graph(work: SlideWork) -> dict[str, Task]:
-    """Return a slide's Dask graph: a tree with a task for each block, fed by its children's coarse chunks."""
-    layout = work.plan.layout()
-    graph = {}
+def slide_graph(work: SlideWork, blocks: int, length: int) -> dict[str, Task]:
+    """Return the Dask graph of a slide of `blocks` blocks, in which no task writes more than `length`.
 
-    def add_children(block: Block) -> list[TaskRef]:
-        children = layout.children(block) if work.plan.missing else []
-        for child in children:
-            graph[_key(child)] = Task(_key(child), apply_block, work, child, *add_children(child))
-        return [TaskRef(_key(child)) for child in children]
+    The blocks form a tree. A task takes a run of siblings with all that is under them. A block that has too
+    much under it gets a task of its own, which is fed the coarse chunks of its children.
+    """
+    if blocks <= length:
+        return {_LAST_TASK: Task(_LAST_TASK, _write_slide, work)}
+    layout, graph = work.plan.layout(), dict[str, Task]()
 
-    graph[_key(layout.top)] = Task(_key(layout.top), finish_slide, work, *add_children(layout.top))
+    def add(task: Task) -> TaskRef:
+        graph[str(task.key)] = task
+        return TaskRef(task.key)
+
+    def add_children(parent: Block) -> Iterator[TaskRef]:
+        for run, size in _runs(layout, layout.children(parent), length):
+            key = f"block-{run[0].name}"
+            if size > length:
+                yield add(Task(key, _merge, work, run[0], *add_children(run[0])))
+            else:
+                yield add(Task(key, _write_run, work, tuple(run)))
+
+    add(Task(_LAST_TASK, _write_slide, work, *add_children(layout.top)))
     return graph
 
 
-def _key(block: Block) -> str:
-    return f"block-{block.name}"
+def _runs(layout: Layout, siblings: Iterable[Block], length: int) -> Iterator[tuple[list[Block], int]]:
+    """Yield consecutive siblings with the size of their trees, which exceeds `length` only for a lone one."""
+    run, total = list[Block](), 0
+    for block in siblings:
+        size = _tree_size(layout, block)
+        if run and total + size > length:
+            yield run, total
+            run, total = [], 0
+        run.append(block)
+        total += size
+    if run:
+        yield run, total
+
+
+def _tree_size(layout: Layout, block: Block) -> int:
+    return 1 + sum(_tree_size(layout, child) for child in layout.children(block))
+
+
+def _write_trees(work: SlideWork, layout: Layout, blocks: Iterable[Block]) -> Iterator[Chunks]:
+    """Write each block and all that is under it, and yield its coarse chunks before the next is begun."""
+    for block in blocks:
+        coarse = apply_block(work, block, _write_trees(work, layout, layout.children(block)))
+        block_done()
+        yield coarse
+
+
+def _write_run(work: SlideWork, blocks: Sequence[Block]) -> list[Chunks]:
+    return list(_write_trees(work, work.plan.layout(), blocks))
+
+
+def _merge(work: SlideWork, block: Block, *runs: list[Chunks]) -> list[Chunks]:
+    coarse = apply_block(work, block, chain.from_iterable(runs))
+    block_done()
+    return [coarse]
+
+
+def _write_slide(work: SlideWork, *runs: list[Chunks]) -> None:
+    """Finish a slide from the results of its other tasks or, if it has none, write all of it."""
+    layout = work.plan.layout()
+    own = layout.children(layout.top) if work.plan.missing and not runs else []
+    finish_slide(work, chain(*runs, _write_trees(work, layout, own)))

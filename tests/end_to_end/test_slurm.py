@@ -22,7 +22,9 @@ pytestmark = [
 ]
 
 # srun runs its command once on each node, and passes on a signal. On one machine, nodes must start in turn.
+# As in Slurm 22.05, it takes the number of CPUs only from its own arguments.
 SRUN = """#!/usr/bin/env bash
+[[ " $* " == *" --cpus-per-task=$SLURM_CPUS_PER_TASK "* ]] || exit 1
 while [[ $1 == --* ]]; do shift; done
 trap 'kill $(jobs -p); wait; exit' TERM
 for node in ${SLURM_JOB_NODELIST//,/ }; do

@@ -1,5 +1,6 @@
 """One contract for both engines, and what only Ray can do."""
 
+import asyncio
 import itertools
 import shutil
 import subprocess
@@ -11,8 +12,9 @@ from functools import partial
 import pytest
 
 from stainops.engine import Failure, open_engine
+from stainops.engine.watchdog import block_done
 from stainops.settings import Computing
-from tests.engine.workloads import Caller, Tally, crash, crowd, hang, noted, refuse, tree, wait_for
+from tests.engine.workloads import Caller, Tally, crash, crowd, hang, noted, refuse, runs_of, tree, wait_for
 from tests.support.commands import wait_until
 
 LOST = Failure("its worker crashed, ran out of memory or hung, 3 times")
@@ -20,6 +22,21 @@ LOST = Failure("its worker crashed, ran out of memory or hung, 3 times")
 
 def results(engine, steps, items):
     return dict(itertools.chain.from_iterable(engine.map(steps, items)))
+
+
+def summed(engine, leaves):
+    return engine.compute(lambda _: tree(leaves), "top", len(leaves))
+
+
+def each_summed(engine, leaves_by_item):
+    async def steps(item):
+        return await summed(engine, leaves_by_item[item])
+
+    return engine.map(steps, leaves_by_item)
+
+
+def sums(engine, leaves_by_item):
+    return dict(itertools.chain.from_iterable(each_summed(engine, leaves_by_item)))
 
 
 def count(folder):
@@ -36,27 +53,30 @@ def test_actors_keep_their_state(engine):
 
 
 def test_each_graph_is_resolved_and_each_task_runs_once(engine, tmp_path):
-    counted = []
-
-    def steps(size):
-        graph = tree([partial(noted, tmp_path, number) for number in range(size)])
-        return engine.compute(graph, "top", lambda: counted.append(size))
-
-    assert results(engine, steps, [1, 7, 12]) == {1: 0, 7: 21, 12: 66}
+    graphs = {size: [partial(noted, tmp_path, number) for number in range(size)] for size in [1, 7, 12]}
+    assert sums(engine, graphs) == {1: 0, 7: 21, 12: 66}
     assert count(tmp_path) == 20
-    assert counted.count(12) == 12 + 4 + 1
+
+
+def test_a_plain_function_may_call_actors(engine):
+    call = engine.actors(Tally, 2)
+    assert results(engine, lambda number: call(number)["value"] + 1, range(3)) == {0: 1, 1: 3, 2: 5}
 
 
 def test_an_error_fails_its_item_alone(engine):
     call = engine.actors(Caller)
     ways = {
-        "actor": lambda: call(refuse),
-        "factory": lambda: engine.actors(refuse)(0),
-        "task": lambda: engine.compute(tree([int, refuse]), "top"),
-        "bug": lambda: engine.compute(tree([partial(divmod, 1, 0)]), "top"),
-        "sound": lambda: call(int),
+        "actor": lambda: call.ask(refuse),
+        "factory": lambda: engine.actors(refuse).ask(0),
+        "task": lambda: summed(engine, [int, refuse]),
+        "bug": lambda: summed(engine, [partial(divmod, 1, 0)]),
+        "sound": lambda: call.ask(int),
     }
-    assert results(engine, lambda name: ways[name](), ways) == {
+
+    async def steps(name):
+        return await ways[name]()
+
+    assert results(engine, steps, ways) == {
         **dict.fromkeys(["actor", "factory", "task"], Failure("a reason")),
         "bug": Failure("unexpected ZeroDivisionError: integer division or modulo by zero"),
         "sound": 0,
@@ -75,15 +95,16 @@ def test_an_item_that_cannot_be_loaded_fails_alone(engine):
     assert (fed[0]["value"], fed[1], fed[2]["value"]) == (0, Failure("a reason"), 0)
 
 
-def test_inline_a_closed_engine_starts_no_further_task(tmp_path):
+def test_inline_a_closed_engine_starts_no_further_block(tmp_path):
     done = []
 
     def leaf():
         done.append(wait_for(tmp_path / "go"))
+        block_done()
         return 1
 
     with open_engine(Computing(engine="inline")) as engine:
-        assert next(engine.map(lambda _: engine.compute(tree([leaf] * 5), "top"), [0])) == []
+        assert next(each_summed(engine, {0: [leaf] * 5})) == []
         threading.Timer(0.2, (tmp_path / "go").touch).start()
     assert done == [1]
 
@@ -98,10 +119,13 @@ class TestOnRay:
         monkeypatch.setattr(
             scheduler.dask_task_wrapper, "options", lambda **o: submitted.append(o["name"]) or options(**o)
         )
-        graph = tree([partial(wait_for, tmp_path / "go")] * 15)
         with open_engine(Computing()) as engine:
-            items = (taken.append(number) or number for number in range(6))
-            ended = engine.map(lambda _: engine.compute(graph, "top"), items)
+
+            async def steps(item):
+                taken.append(item)
+                return await summed(engine, [partial(wait_for, tmp_path / "go")] * 15)
+
+            ended = engine.map(steps, range(6))
             wait_until(lambda: next(ended) == [] and len(submitted) >= 4)
             assert next(ended) == []
             assert sum("leaf" in name for name in submitted) == len(taken) == 4  # twice the CPUs
@@ -112,7 +136,11 @@ class TestOnRay:
         look = partial(crowd, tmp_path)
         with open_engine(Computing(workers=1)) as engine:
             call = engine.actors(Caller)
-            seen = results(engine, lambda _: call(look) + engine.compute(tree([look] * 3), "top"), range(3))
+
+            async def steps(_):
+                return await call.ask(look) + await summed(engine, [look] * 3)
+
+            seen = results(engine, steps, range(3))
         assert set(seen.values()) == {4}
 
     def test_the_rest_of_a_failed_graph_is_not_run(self, tmp_path):
@@ -121,7 +149,7 @@ class TestOnRay:
             refuse()
 
         with open_engine(Computing()) as engine:
-            ended = results(engine, lambda _: engine.compute(tree([leaf] * 50), "top"), [0])
+            ended = sums(engine, {0: [leaf] * 50})
         assert ended == {0: Failure("a reason")}
         assert count(tmp_path) <= 4
 
@@ -131,9 +159,12 @@ class TestOnRay:
     )
     def test_a_worker_that_crashes_or_hangs_gets_three_tries(self, place, fault, times, result, tmp_path):
         with open_engine(Computing()) as engine:
-            run = engine.actors(Caller) if place == "actor" else lambda f: engine.compute(tree([f]), "top")
             faulty = partial(fault, tmp_path, times)
-            assert results(engine, run, [faulty, int]) == {faulty: result, int: 0}
+            if place == "actor":
+                ended = results(engine, engine.actors(Caller), [faulty, int])
+            else:
+                ended = sums(engine, {faulty: [faulty], int: [int]})
+        assert ended == {faulty: result, int: 0}
         assert count(tmp_path) == min(times + 1, 3)
 
     def test_the_timeout_ends_work_that_never_asks_for_time(self, tmp_path):
@@ -143,8 +174,29 @@ class TestOnRay:
             return 1
 
         with open_engine(Computing(task_timeout=1)) as engine:
-            assert results(engine, lambda _: engine.compute(tree([hang_once]), "top"), [0]) == {0: 1}
+            assert sums(engine, {0: [hang_once]}) == {0: 1}
         assert count(tmp_path) == 2
+
+    def test_a_long_task_shows_progress_outlasts_the_timeout_and_is_cut_again_when_late(self, tmp_path):
+        """The other items look heavy and prove empty, so the first is begun as one task."""
+        lengths, counts, blocks = [], [], 80
+
+        def cut(length):
+            lengths.append(length)
+            return runs_of(tmp_path, blocks, 0.1, length)
+
+        async def steps(item):
+            if item == 0:
+                return await engine.compute(cut, "top", blocks, counts.append)
+            while sum(counts) < 25:
+                await asyncio.sleep(0.05)
+            return 0
+
+        with open_engine(Computing(task_timeout=2)) as engine:
+            assert results(engine, steps, range(20))[0] == blocks
+        assert lengths[0] == blocks > 4 * lengths[1]
+        assert sum(counts) == count(tmp_path) == blocks
+        assert len({file.read_text() for file in tmp_path.iterdir()}) > 1
 
     def test_each_gpu_gets_one_actor_and_is_given_back(self):
         import ray

@@ -3,11 +3,12 @@
 import os
 import time
 import uuid
+from functools import partial
 from pathlib import Path
 
 from dask.task_spec import Task, TaskRef
 
-from stainops.engine.watchdog import restart_timeout
+from stainops.engine.watchdog import block_done, restart_timeout
 from stainops.errors import UnreadableError
 
 
@@ -41,6 +42,22 @@ def tree(leaves):
     refs = list(map(TaskRef, graph))
     sums = {f"sum-{i}": Task(f"sum-{i}", add, *refs[i : i + 3]) for i in range(0, len(refs), 3)}
     return graph | sums | {"top": Task("top", add, *map(TaskRef, sums))}
+
+
+def saved_blocks(folder, numbers, seconds):
+    """Work through blocks, skipping those that are saved. Each leaves a file with the ID of its process."""
+    for number in numbers:
+        if not (file := Path(folder) / str(number)).exists():
+            time.sleep(seconds)
+            file.write_text(str(os.getpid()))
+        block_done()
+    return len(numbers)
+
+
+def runs_of(folder, blocks, seconds, length):
+    """The graph of some blocks, in runs of `length`."""
+    starts = range(0, blocks, length)
+    return tree([partial(saved_blocks, folder, range(blocks)[i : i + length], seconds) for i in starts])
 
 
 def noted(folder, value=1):

@@ -17,7 +17,6 @@ from typer.testing import CliRunner
 from stainops import BagDataset, TileDataset, load_encoder, write_tiles
 from stainops.cli import app
 from stainops.errors import SetupError
-from stainops.notices import collect_notices
 from tests.support.archives import stamps
 from tests.support.bags import (
     assert_same_features,
@@ -236,13 +235,14 @@ def test_another_function_of_the_same_module_is_another_encoder(scene):
         load_encoder(embed("out").encoder, weights="encoders:undefined")
 
 
-def test_a_folder_of_two_precisions_says_so_and_is_not_recorded_as_exact(scene):
-    folder = Path(embed("out", "encoders:tiny", precision="bfloat16").folder.path)
-    (folder / f"{A}.h5").unlink()
-    with collect_notices() as notices:
-        assert embed("out", "encoders:tiny", precision="float32").written == 1
-    assert any("was begun in bfloat16" in notice for notice in notices)
-    assert BagDataset("out", "tiny").recipe.used.precision == "bfloat16"
+def test_a_folder_keeps_its_precision(scene):
+    bag = Path(embed("out", "encoders:tiny", precision="bfloat16").folder.path) / f"{A}.h5"
+    first = bag.read_bytes()
+    bag.unlink()
+    with pytest.raises(SetupError, match="was begun in bfloat16"):
+        embed("out", "encoders:tiny", precision="float32")
+    assert embed("out", "encoders:tiny", precision="auto").encoder.precision == "bfloat16"
+    assert bag.read_bytes() == first
 
 
 def test_other_commands_may_run_during_embed(scene):

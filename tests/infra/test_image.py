@@ -1,5 +1,8 @@
 """What goes into the image. The build context is worked out by Docker's own Python client."""
 
+import re
+import subprocess
+
 import pytest
 from docker.utils.build import exclude_paths
 
@@ -46,6 +49,18 @@ def test_no_slide_dataset_or_secret_enters_the_context(context_of, tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert context_of(tmp_path) == {"stainops/api.py"}
+
+
+@pytest.mark.parametrize("extras", ["", "czi", "azure embed gcs"])
+def test_a_build_argument_chooses_the_extras(project, extras):
+    assert ['EXTRAS="czi"'] in instructions(project / "Dockerfile", "ARG")
+    steps = [words for words in instructions(project / "Dockerfile", "RUN") if words[:2] == ["uv", "sync"]]
+    assert len(steps) == 2
+    for words in steps:
+        expanded = subprocess.check_output(
+            ["/bin/sh", "-c", " ".join(["echo", *words])], env={"EXTRAS": extras}
+        )
+        assert re.findall(r"--extra\W(\S*)", expanded.decode()) == extras.split()
 
 
 @pytest.mark.parametrize("name", ["Dockerfile", "infra/s3.Dockerfile"])
