@@ -22,8 +22,11 @@ class Request(NamedTuple):
 class Proxy(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, upstream_port):
+    def __init__(self, upstream_port, listener=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        if listener:
+            self.socket.close()
+            self.socket = listener
         self.upstream_port = upstream_port
         self.requests = []
         self.delay = 0.0
@@ -35,15 +38,15 @@ class Proxy(ThreadingHTTPServer):
 
     @property
     def endpoint(self):
-        return f"http://127.0.0.1:{self.server_port}"
+        return "http://{}:{}".format(*self.socket.getsockname())
 
     def handle_error(self, request, client_address):
         """Clients get killed in these tests."""
 
 
 @contextmanager
-def proxy_to(server):
-    with Proxy(server.port) as proxy:
+def proxy_to(server, listener=None):
+    with Proxy(server.port, listener) as proxy:
         threading.Thread(target=proxy.serve_forever, args=(0.05,), daemon=True).start()
         try:
             yield proxy
