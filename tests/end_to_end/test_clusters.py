@@ -61,9 +61,14 @@ def test_an_autoscaler_learns_the_demand_and_its_gpus_are_used_as_they_come(node
         "max_workers": 2,
         "idle_timeout_minutes": 10,
         "auth": {},
+        "file_mounts": {},
+        "cluster_synced_files": [],
+        **{f"{kind}_start_ray_commands": [] for kind in ("head", "worker")},
+        **{f"{kind}_commands": [] for kind in ("setup", "head_setup", "worker_setup", "initialization")},
         "head_node_type": "ray.head.default",
         "provider": {
-            "type": "fake_multinode",
+            "type": "external",
+            "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
             "use_node_id_as_ip": True,
             "disable_node_updaters": True,
             "disable_launch_config_check": True,
@@ -76,6 +81,7 @@ def test_an_autoscaler_learns_the_demand_and_its_gpus_are_used_as_they_come(node
             for name, (resources, count) in kinds.items()
         },
     }
+    nodes.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # The new nodes then seek no route out.
     (file := nodes.home / "autoscaling.json").write_text(json.dumps(config))
     nodes.start_head(
         f"--autoscaling-config={file}",
@@ -89,5 +95,5 @@ def test_an_autoscaler_learns_the_demand_and_its_gpus_are_used_as_they_come(node
     assert seen["backlog of 50, one worker"] == {"CPU": 1}
     assert seen["afterwards"] == seen["at the end"] == {}
     # Six GPUs are wanted, which the autoscaler refuses outright, since it has only two.
-    assert seen["gpus of the actors"] == ["", "0", "1"]
+    assert seen["gpus of the actors"] == ["0", "1"]
     assert seen["last request"]["GPU"] < 6

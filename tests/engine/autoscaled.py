@@ -37,8 +37,7 @@ def observe(address):
             if {"0", "1"} <= set(gpus.values()) or time.monotonic() > deadline:
                 break
         seen["last request"] = request(address)
-    on_gpus = [gpu for gpu in gpus.values() if gpu]
-    seen["gpus of the actors"] = sorted([*(set(gpus.values()) - set(on_gpus)), *on_gpus])
+    seen["gpus of the actors"] = sorted(filter(None, gpus.values()))
     seen["at the end"] = request(address)
     return seen
 

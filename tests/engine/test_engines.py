@@ -198,6 +198,10 @@ class TestOnRay:
         assert sum(counts) == count(tmp_path) == blocks
         assert len({file.read_text() for file in tmp_path.iterdir()}) > 1
 
+    def test_an_actor_that_was_given_no_gpu_sees_none(self):
+        with open_engine(Computing()) as engine:
+            assert engine.actors(Tally)(0)["gpu"] == ""
+
     def test_each_gpu_gets_one_actor_and_is_given_back(self):
         import ray
 
