@@ -82,9 +82,10 @@ def wide(slides: int, cpus: int) -> None:
     """The share of the CPUs' time spent in work, from the first slide's start to the last one's end."""
     unwanted = tempfile.TemporaryDirectory()  # Dask imports these if it can, which doubles a worker's memory.
     for name in ("pandas", "pyarrow", "scipy"):
-        Path(unwanted.name, f"{name}.py").write_text("raise ImportError")
+        Path(unwanted.name, f"{name}.py").write_text("raise ModuleNotFoundError")
     os.environ["PYTHONPATH"] = os.pathsep.join([unwanted.name, str(Path.cwd())])
-    os.environ["RAY_worker_register_timeout_seconds"] = "600"  # noqa: SIM112 - few cores start many workers
+    # A few real cores must start all the workers, which Ray would also give a low priority.
+    os.environ.update(RAY_worker_register_timeout_seconds="600", RAY_worker_niceness="0")
     sizes = np.random.default_rng(0).lognormal(np.log(GIGAPIXEL) - 0.125, 0.5, slides).astype(int).tolist()
     with unwanted, connect(None, cpus=cpus, gpus=0), open_engine(Computing(workers=cpus)) as engine:
         estimators = engine.actors(partial, _sleep, 1)

@@ -27,6 +27,8 @@ from stainops.engine.watchdog import call_with_timeout, on_each_block, restart_t
 _NO_POOL = SimpleNamespace(
     _pool=[None], apply_async=lambda function, args, kwds, callback: callback(function(*args, **kwds))
 )
+# Temporary S3 keys travel with a task, and the driver renews its own 15 minutes before they expire.
+_LONGEST_SECONDS = 600
 
 
 class StoppedError(Exception):
@@ -64,7 +66,9 @@ class Board:
 class GraphRun:
     """One attempt at a graph. `submit` runs in a thread of its own, and all else in the engine's."""
 
-    def __init__(self, graph: Graph, board: Board, gate: Gate, advance: Callable[[int], None]) -> None:
+    def __init__(
+        self, graph: Graph, board: Board, gate: Gate, earlier_blocks: int, advance: Callable[[int], None]
+    ) -> None:
         self.name = uuid.uuid4().hex
         self.unfinished = sum(not task.dependencies for task in graph.values())
         """The number of tasks without inputs that have not ended."""
@@ -74,6 +78,12 @@ class GraphRun:
         self._done, self._total = dict.fromkeys(graph, 0), 0
         self._error: Exception | None = None
         self._is_stopping = False
+        self._earlier_blocks, self._began = earlier_blocks, time.monotonic()
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the tasks should be submitted anew. That is never so before they have made progress."""
+        return self._total > self._earlier_blocks and time.monotonic() - self._began > _LONGEST_SECONDS
 
     def submit(self, key: str, options: dict[str, Any], wait: Callable[[Future[None]], None]) -> Any:
         """Hand the graph to Dask, and return the reference to the value of `key`.

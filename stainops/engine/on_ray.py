@@ -67,9 +67,9 @@ class RayEngine(Engine):
         super().close()
         self._dask_thread.shutdown()  # No thread may be inside a call to Ray when Ray shuts down.
         ray.util.deregister_serializer(Access)
+        self._demand.withdraw()
         with suppress(StainopsError):
             self._cluster.require_alive()
-            self._demand.withdraw()
             for run, _ in self._runs.values():
                 run.stop()
         for pool in self._pools:
@@ -91,7 +91,7 @@ class RayEngine(Engine):
                 except Exception:
                     self._gate.leave()
                     raise
-                run = GraphRun(graph, self._board, self._gate, advance)
+                run = GraphRun(graph, self._board, self._gate, item.done, advance)
                 self._runs[run.name] = run, item
                 submission = self._dask_thread.submit(run.submit, key, self._task_options, self._wait)
                 try:
@@ -147,7 +147,7 @@ class RayEngine(Engine):
             if graph in self._runs:
                 self._runs[graph][0].count(task, done)
         for run, item in self._runs.values():
-            if run.unfinished and self._workload.is_late(item, run.unfinished, slots):
+            if run.unfinished and (run.is_stale or self._workload.is_late(item, run.unfinished, slots)):
                 run.stop()
 
     def _wait(self, future: Future[None]) -> None:

@@ -198,6 +198,18 @@ class TestOnRay:
         assert sum(counts) == count(tmp_path) == blocks
         assert len({file.read_text() for file in tmp_path.iterdir()}) > 1
 
+    def test_a_task_that_has_run_for_long_is_submitted_anew(self, tmp_path, monkeypatch):
+        monkeypatch.setattr("stainops.engine.graphs._LONGEST_SECONDS", 0)
+        cuts = []
+
+        async def steps(blocks):
+            graph = runs_of(tmp_path, blocks, 0.1, blocks)
+            return await engine.compute(lambda _: cuts.append(1) or graph, "top", blocks)
+
+        with open_engine(Computing(workers=1)) as engine:
+            assert results(engine, steps, [40]) == {40: 40}
+        assert len(cuts) > 1
+
     def test_an_actor_that_was_given_no_gpu_sees_none(self):
         with open_engine(Computing()) as engine:
             assert engine.actors(Tally)(0)["gpu"] == ""
