@@ -25,6 +25,11 @@ from stainops.settings import Computing
 BLOCK_SECONDS, ESTIMATE_SECONDS = 0.21, 0.5  # about what a worker spends on a block of `tiff`, and on a fit
 GIGAPIXEL = 60  # blocks
 
+# Dask on Ray loads pandas for an optimiser of data frames, which is unused and doubles a worker's memory.
+_LIGHT_WORKERS = """import sys, types
+sys.modules["ray.util.dask.optimizations"] = types.SimpleNamespace(dataframe_optimize=None)
+"""
+
 
 def cost(slides: int) -> None:
     """The driver's CPU time in whole runs, from the listing to the report, with a log line for each slide.
@@ -69,6 +74,13 @@ def _sleep(blocks: int, seconds: float) -> float:
     return blocks * seconds
 
 
+def _meet(folder: Path, count: int) -> None:
+    """Wait until `count` processes are in this function."""
+    (folder / f"{os.getpid()}.here").touch()
+    while len(list(folder.glob("*.here"))) < count:
+        time.sleep(2)
+
+
 def _graph(blocks: int, length: int) -> dict[str, Task]:
     """Return a graph of the same shape as a slide's."""
     if blocks <= length:
@@ -80,35 +92,41 @@ def _graph(blocks: int, length: int) -> dict[str, Task]:
 
 def wide(slides: int, cpus: int) -> None:
     """The share of the CPUs' time spent in work, from the first slide's start to the last one's end."""
-    unwanted = tempfile.TemporaryDirectory()  # Dask imports these if it can, which doubles a worker's memory.
-    for name in ("pandas", "pyarrow", "scipy"):
-        Path(unwanted.name, f"{name}.py").write_text("raise ModuleNotFoundError")
-    os.environ["PYTHONPATH"] = os.pathsep.join([unwanted.name, str(Path.cwd())])
+    start_up = tempfile.TemporaryDirectory()
+    Path(start_up.name, "sitecustomize.py").write_text(_LIGHT_WORKERS)
+    os.environ["PYTHONPATH"] = os.pathsep.join([start_up.name, str(Path.cwd())])
     # A few real cores must start all the workers, which Ray would also give a low priority.
-    os.environ.update(RAY_worker_register_timeout_seconds="600", RAY_worker_niceness="0")
+    os.environ.update(
+        RAY_worker_register_timeout_seconds="600",
+        RAY_worker_niceness="0",
+        RAY_worker_maximum_startup_concurrency="8",
+    )
     sizes = np.random.default_rng(0).lognormal(np.log(GIGAPIXEL) - 0.125, 0.5, slides).astype(int).tolist()
-    with unwanted, connect(None, cpus=cpus, gpus=0), open_engine(Computing(workers=cpus)) as engine:
+    with start_up, connect(None, cpus=cpus, gpus=0), open_engine(Computing(workers=cpus)) as engine:
         estimators = engine.actors(partial, _sleep, 1)
 
         async def process(blocks: int) -> float:
             seconds = await estimators.ask(ESTIMATE_SECONDS)
             return seconds + await engine.compute(partial(_graph, blocks), "slide", blocks)
 
-        driver = psutil.Process()
-        for name, backlog in {"while Ray starts its workers": sizes[: 2 * cpus], "then": sizes}.items():
-            start, busy, threads, marks = time.perf_counter(), 0.0, 0, []
-            for ended in engine.map(process, backlog, weight=float):
-                busy += sum(seconds for _, seconds in ended)
-                marks += [time.process_time()] * len(ended)
-                threads = max(threads, driver.num_threads())
-            wall, half = time.perf_counter() - start, len(marks) // 2
-            print(
-                f"{name}: {len(backlog)} slides in {wall:.0f} s, {cpus} CPUs {busy / wall / cpus:.1%} busy; "
-                f"driver {1000 * (marks[half] - marks[0]) / half:.1f} CPU ms a slide in the first half, "
-                f"{1000 * (marks[-1] - marks[0]) / len(marks):.1f} in all, {threads} threads, "
-                f"{driver.memory_info().rss >> 20} MiB",
-                flush=True,
-            )
+        async def start_worker(number: int) -> None:
+            graph = {"meet": Task("meet", _meet, Path(start_up.name), cpus)}
+            await engine.compute(lambda _: graph, "meet", 1)
+
+        list(engine.map(start_worker, range(cpus)))
+        print("Every CPU has a worker process.", flush=True)
+        driver, start, busy, threads, marks = psutil.Process(), time.perf_counter(), 0.0, 0, []
+        for ended in engine.map(process, sizes, weight=float):
+            busy += sum(seconds for _, seconds in ended)
+            marks += [time.process_time()] * len(ended)
+            threads = max(threads, driver.num_threads())
+        wall, half = time.perf_counter() - start, slides // 2
+        print(
+            f"{slides} slides in {wall:.0f} s, {cpus} CPUs {busy / wall / cpus:.1%} busy; "
+            f"driver {1000 * (marks[half] - marks[0]) / half:.1f} CPU ms a slide in the first half, "
+            f"{1000 * (marks[-1] - marks[0]) / slides:.1f} in all, {threads} threads, "
+            f"{driver.memory_info().rss >> 20} MiB"
+        )
 
 
 if __name__ == "__main__":
@@ -120,4 +138,4 @@ if __name__ == "__main__":
     if options.section == "cost":
         cost(options.slides or 100)
     else:
-        wide(options.slides or 10 * options.cpus, options.cpus)
+        wide(options.slides or 12 * options.cpus, options.cpus)
