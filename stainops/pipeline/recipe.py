@@ -159,7 +159,13 @@ def cohort_manifest(backlog: Backlog, settings: Settings) -> Manifest:
     chosen = fitted[most_typical_index([fit.profile for fit in fitted if fit.profile])]
     assert chosen.profile
     log.info("The reference is %s, the most typical of %d slides", chosen.slide_id, len(fitted))
-    return Manifest(settings=recipe, reference=chosen.profile, reference_origin=chosen.slide_id, prior=prior)
+    return Manifest(
+        settings=recipe,
+        reference=chosen.profile,
+        reference_origin=chosen.slide_id,
+        prior=prior,
+        half_levels=_has_half_levels(_manifest_of_like(settings)),
+    )
 
 
 def _fit_candidate(job: Job, recipe: Recipe, timeout: float, prior: StainProfile | None) -> Record:
@@ -232,7 +238,13 @@ def _new_manifest(settings: Settings) -> Manifest | None:
         reference_origin=origin,
         prior=prior,
         small_slides=bool(like and like.small_slides),
+        half_levels=_has_half_levels(like),
     )
+
+
+def _has_half_levels(like: Manifest | None) -> bool:
+    """Return whether a new dataset may decode at half size. With --like, it decodes as the other does."""
+    return like is None or like.half_levels
 
 
 def _shares_reference(like: Manifest, recipe: Recipe, settings: Settings) -> bool:

@@ -18,7 +18,7 @@ from stainops.formats.resampling import SCALE_TOLERANCE
 from stainops.notices import notify
 from stainops.stains.density import Floats
 from stainops.storage import Location
-from stainops.store.dataset import Dataset
+from stainops.store.dataset import Dataset, Manifest
 from stainops.store.images.reading import SlidePixels, SourcePixels
 from stainops.store.masks import MaskFractions, read_masks
 from stainops.store.tables import SlideRow
@@ -61,7 +61,7 @@ class SlideCutter(Cutter):
 
     def __init__(self, dataset: Dataset, usable: Sequence[SlideRow], options: TileOptions) -> None:
         self._ledger, self._requested = dataset.ledger, options
-        self.options = options.replace(mpp=options.mpp or _choose_scale(usable))
+        self.options = options.replace(mpp=options.mpp or _choose_scale(dataset.manifest, usable))
 
     def cut(self, slide: SlidePixels, target: Target) -> tuple[pa.Table, int]:
         # A slide of unknown scale is cut at its stored resolution, unless the user asked for a scale.
@@ -103,8 +103,11 @@ def score_column(values: Floats) -> pa.Array:
     return pa.array(values.clip(0, 1).round(_DECIMALS), from_pandas=True)
 
 
-def _choose_scale(rows: Sequence[SlideRow]) -> float | None:
+def _choose_scale(manifest: Manifest, rows: Sequence[SlideRow]) -> float | None:
     """Return the µm per pixel at which to cut all slides, or None if no slide's scale is known."""
+    # A dataset that was begun before format 3 has no half levels, and keeps the scale of its earlier tiles.
+    if manifest.settings.mpp and manifest.half_levels:
+        return manifest.settings.mpp
     if not (scales := [row.mpp for row in rows if row.mpp]):
         return None
     scale = common_scale(scales)

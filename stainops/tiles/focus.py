@@ -30,7 +30,7 @@ from stainops.stains.density import Floats
 from stainops.storage import Location, concurrently
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import ReadableImage, SlidePixels, SourcePixels
-from stainops.store.layout import CHUNK, Cell
+from stainops.store.layout import CHUNK, Cell, Planes
 from stainops.store.masks import read_masks
 from stainops.tiles.grid import Grid, level_for
 from stainops.tiles.options import Tiling
@@ -130,19 +130,19 @@ class FocusMap:
 
     def _measure(self, cells: Sequence[Cell], focus: Floats) -> None:
         """Set the sharpness of `cells` in `focus`."""
-        slide, level, image = self._slide, self._level, self._image
+        slide, level = self._slide, self._level
+        boxes = [slide.layout.box(level, cell) for cell in cells]
+        if self._is_quick:
+            boxes = [_within_one_tile(box, slide.record.downsample * 2**level) for box in boxes]
 
-        def measure(cell: Cell) -> float:
-            box = slide.layout.box(level, cell)
-            if self._is_quick:
-                box = _within_one_tile(box, slide.record.downsample * 2**level)
-            rgb = slide.read(image, level, box).transpose(1, 2, 0)
+        def measure(planes: Planes) -> float:
+            rgb = planes.transpose(1, 2, 0)
             mask = tissue_mask(rgb, 255)
             misses_tissue = self._is_quick and mask.mean() < _MIN_TISSUE
             return math.nan if misses_tissue or min(mask.shape) < _MIN_SIDE else sharpness(rgb, mask)
 
         if cells:
-            focus[_indices(cells)] = slide.each(image, measure, cells)
+            focus[_indices(cells)] = slide.map_boxes(measure, self._image, level, boxes)
 
 
 def measure_focus(

@@ -9,6 +9,7 @@ from scipy import ndimage
 from stainops import Preprocessor, TileDataset
 from stainops.slides.masks.tissue import tissue_mask
 from stainops.slides.verdict import sharpness
+from stainops.storage import Location
 from stainops.store.images.reading import SlidePixels
 from stainops.synthetic import write_slide
 from stainops.tiles import focus
@@ -37,9 +38,14 @@ def blurred(folder, tmp_path):
 
 @pytest.fixture
 def boxes(monkeypatch):
-    """The boxes of pixels that this process reads."""
-    seen, read = [], SlidePixels.read
-    monkeypatch.setattr(SlidePixels, "read", lambda *call: seen.append(call[-1]) or read(*call))
+    """The samples that this process reads, as (slide ID, box)."""
+    seen, map_boxes = [], SlidePixels.map_boxes
+
+    def noting(slide, *call):
+        seen.extend((slide.record.slide_id, box) for box in call[-1])
+        return map_boxes(slide, *call)
+
+    monkeypatch.setattr(SlidePixels, "map_boxes", noting)
     return seen
 
 
@@ -52,9 +58,17 @@ def test_a_quick_search_finds_the_border_of_a_blur_with_few_samples_of_one_scann
     tiles = read_index(blurred)
     assert tiles.sharpness[tiles.x < BORDER].max() + 0.2 < tiles.sharpness[tiles.x >= BORDER].min()
     assert 12 < len(boxes) < 0.75 * len(tiles)
-    for x, y, width, height in boxes:
+    for _, (x, y, width, height) in boxes:
         for side in (240, 256):
             assert (x // side, y // side) == ((x + width - 1) // side, (y + height - 1) // side)
+
+
+def test_a_source_on_s3_is_not_checked_for_each_sample(folder, proxy, bucket, boxes, tmp_path):
+    (Location.parse(bucket) / "a.tiff").write((folder / "source/a.tiff").read_bytes())
+    build_dataset(bucket, tmp_path / "dest", method="macenko", outputs="none")
+    proxy.requests.clear()
+    write_tiles(tmp_path / "dest", focus_search="full")
+    assert 0 < len(proxy.requests) < len(boxes) / 2
 
 
 @pytest.mark.parametrize("search", ["quick", "full"])
@@ -106,6 +120,6 @@ def test_ray_measures_all_but_a_damaged_slide_and_the_index_is_the_same(dest, bo
         boxes.clear()
         assert list(write_tiles(dest, engine=engine, workers=1).failures) == [LARGE]
         indexes.append(pq.read_table(dest / "tiles.parquet"))
-        reads.append(len(boxes))
+        reads.append({slide_id for slide_id, _ in boxes})
     assert indexes[0].equals(indexes[1])
-    assert reads[0] > reads[1] == 1  # The one read here finds why the damaged slide failed.
+    assert reads[0] > reads[1] == {LARGE}  # Reading it here finds why the damaged slide failed.

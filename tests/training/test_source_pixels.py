@@ -13,6 +13,7 @@ import stainops
 from stainops.errors import UnreadableError
 from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box
+from stainops.store.images.reading import SlidePixels
 from stainops.synthetic import CENTRES, render, tissue
 from tests.support.datasets import build_dataset
 from tests.support.slide_files import opened
@@ -59,6 +60,32 @@ def test_stored_computed_and_inferred_pixels_are_the_same(scan, tmp_path, compre
     assert np.array_equal(inferred, [image for image, _ in stainops.TileDataset(stored)])
 
 
+def test_tiles_take_the_scale_of_the_run_so_that_no_slide_is_resized(scan, tmp_path):
+    (source := tmp_path / "in").mkdir()
+    write_svs(source / "a.svs", scan, mpp="0.2527")
+    write_svs(source / "b.svs", scan[::-1].copy(), mpp="0.2465")
+    build_dataset(source, dest := tmp_path / "dest", outputs="none", **QUICK)
+    summary, tiles = stainops.write_tiles(dest, size=64), stainops.TileDataset(dest)
+    assert not any("slides range" in notice for notice in summary.notices)
+    spans = {(tile.slide_id, tile.span) for tile in map(tiles.tile, range(len(tiles)))}
+    assert spans == {("a.svs", 64), ("b.svs", 64)}
+
+
+@pytest.mark.parametrize("mpp", [None, 0.6])
+def test_boxes_that_are_read_together_have_the_stored_pixels(slide, tmp_path, mpp):
+    stored, computed = (
+        SlidePixels(build_dataset(slide, tmp_path / name, method="macenko", mpp=mpp, outputs=name), "a.svs")
+        for name in ("normalized", "none")
+    )
+    boxes = [Box(*box) for box in np.random.default_rng(0).integers(1, 70, (8, 4)).tolist()]
+    for level in range(stored.layout.levels):
+        images = computed.map_boxes(np.copy, "normalized", level, boxes)
+        for box, image in zip(boxes, images, strict=True):
+            assert np.array_equal(image, stored.read("normalized", level, box))
+    with pytest.raises(UnreadableError, match="has changed"):
+        computed.map_boxes(lambda _: os.utime(slide, (0, 0)), "normalized", 0, boxes)
+
+
 def test_a_released_preprocessor_decodes_whole_tiles_even_if_saved_again(slide, tmp_path):
     fields = json.loads(RELEASED.read_text())
     fields["dataset"]["settings"]["mpp"], fields["tiling"]["mpp"] = 0.5, 0.5
@@ -75,6 +102,9 @@ def test_a_dataset_of_format_2_decodes_whole_tiles_after_its_upgrade(slide, tmp_
     (dest / "dataset.json").write_text(json.dumps(fields))
     dataset = build_dataset(slide.parent, dest)
     assert (dataset.manifest.format_version, dataset.manifest.half_levels) == (3, False)
+    for name, changes in {"same": {}, "refitted": {"reference": str(slide)}}.items():
+        like = build_dataset(slide.parent, tmp_path / name, like=str(dest), **changes)
+        assert not like.record("a.svs").from_half_level
     stainops.write_tiles(dest, size=64)
     tiles = stainops.TileDataset(dest, output="raw")
     assert_is_resampled_from_level_0(

@@ -9,7 +9,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, TypeVar, get_args
 
 import numpy as np
@@ -78,6 +78,21 @@ class SourcePixels:
             return self._compute_tiff(level, box)
         return self._compute(image, level, box, self._compute_level_0)
 
+    def map_boxes(
+        self, function: Callable[[Planes], R], image: ReadableImage, level: int, boxes: Sequence[Box]
+    ) -> list[R]:
+        """Apply `function` to the pixels of each box. This takes fewer requests than a `read` of each."""
+        if image == "raw" or image == "tiff" or self._is_painted(image):
+            return self.each(image, lambda box: function(self.read(image, level, box)), boxes)
+
+        def compute() -> list[R]:
+            windows = (window for box in boxes for window in self._windows(level, box))
+            parts = [part for window in windows for part in self._parts(window)]
+            transform = partial(self._transform, self.record.read_source(self._source, parts))
+            return [function(self._compute(image, level, box, transform)) for box in boxes]
+
+        return _read_and_check(compute, self.check_source)
+
     def needs_source(self, image: ReadableImage) -> bool:
         """Return whether a dataset with this slide's outputs computes `image` from the source."""
         return needs_source(image, self.record.outputs, self.colour_map.can_paint)
@@ -124,37 +139,51 @@ class SourcePixels:
         """
         pixels = PixelFormat.of(output, self.colour_map.channels)
         planes = pixels.blank(box.width, box.height)
-        side = max(_WINDOW >> level, 1)
-        for top, left in itertools.product(range(0, box.height, side), range(0, box.width, side)):
-            target = planes[:, top : top + side, left : left + side]
-            x, y = (box.x + left) << level, (box.y + top) << level
-            width = min(target.shape[2] << level, self.layout.width - x)
-            height = min(target.shape[1] << level, self.layout.height - y)
-            if _kept_chunks(self.layout, 0, finest := Box(x, y, width, height)):
-                window = level_0(pixels, finest)
-                for _ in range(level):
-                    window = halve(window)
-                target[:] = window
+        for finest in self._windows(level, box):
+            window = level_0(pixels, finest)
+            for _ in range(level):
+                window = halve(window)
+            _paste(window, (finest.x >> level) - box.x, (finest.y >> level) - box.y, planes)
         return planes
 
+    def _windows(self, level: int, box: Box) -> Iterator[Box]:
+        """Yield the boxes of level 0 that a box of a level is computed from, but for those of only glass."""
+        side = max(_WINDOW >> level, 1)
+        for top, left in itertools.product(range(0, box.height, side), range(0, box.width, side)):
+            x, y = (box.x + left) << level, (box.y + top) << level
+            width = min(min(side, box.width - left) << level, self.layout.width - x)
+            height = min(min(side, box.height - top) << level, self.layout.height - y)
+            if _kept_chunks(self.layout, 0, window := Box(x, y, width, height)):
+                yield window
+
+    def _is_painted(self, image: ImageName) -> bool:
+        return image not in self.record.outputs and not self.needs_source(image)
+
     def _compute_level_0(self, pixels: PixelFormat, box: Box) -> Planes:
-        if pixels.name not in self.record.outputs and not self.needs_source(pixels.name):
+        if self._is_painted(pixels.name):
             return self.colour_map.paint(self.read("concentrations", 0, box))
         return self._transform_source(pixels, box)
 
     def _transform_source(self, pixels: PixelFormat, box: Box) -> Planes:
-        return _read_and_check(lambda: self._transform(pixels, box), self.check_source)
+        def compute() -> Planes:
+            return self._transform(self.record.read_source(self._source, self._parts(box)), pixels, box)
 
-    def _transform(self, pixels: PixelFormat, box: Box) -> Planes:
-        """Return a box of level 0, reading and transforming only what lies in both it and written chunks."""
+        return _read_and_check(compute, self.check_source)
+
+    def _parts(self, box: Box) -> list[Box]:
+        """Return the boxes to read from the source for a box of level 0: what lies in written chunks."""
         left = box.x // _LANES * _LANES
         wider = Box(left, box.y, -((left - box.x - box.width) // _LANES) * _LANES, box.height)
-        parts = [
+        return [
             part._replace(x=part.x + start, width=min(_PART_WIDTH, part.width - start))
             for part in (overlap(wider, kept) for kept in _kept_boxes(self.layout, box))
             for start in range(0, part.width, _PART_WIDTH)
         ]
-        images = (self._mapped(rgb, pixels) for rgb in self.record.read_source(self._source, parts))
+
+    def _transform(self, scanned: Iterator[RGB], pixels: PixelFormat, box: Box) -> Planes:
+        """Return a box of level 0, taking the pixels of each of its `_parts` from `scanned`."""
+        parts = self._parts(box)
+        images = (self._mapped(next(scanned), pixels) for _ in parts)
         if parts == [box]:
             return next(images)
         planes = pixels.blank(box.width, box.height)
@@ -205,6 +234,16 @@ class SlidePixels(SourcePixels):
             if image == "normalized" and self.has_only_tiff:
                 error.args = (f"{error}. Without the source, read the stored TIFF: {TIFF_ADVICE}",)
             raise
+
+    def map_boxes(
+        self, function: Callable[[Planes], R], image: ReadableImage, level: int, boxes: Sequence[Box]
+    ) -> list[R]:
+        if image not in self._stored:
+            return super().map_boxes(function, image, level, boxes)
+        stored = self._stored[image]
+        return _read_and_check(
+            lambda: self.each(image, lambda box: function(stored.read(level, box)), boxes), self._check_record
+        )
 
     @cached_property
     def has_only_tiff(self) -> bool:
@@ -377,16 +416,16 @@ def _row_runs(cells: Sequence[Cell]) -> list[list[Cell]]:
     return runs
 
 
-def _read_and_check(read: Callable[[], Planes], check: Callable[[], object]) -> Planes:
+def _read_and_check(read: Callable[[], R], check: Callable[[], object]) -> R:
     """Return the result of `read`, after `check` has confirmed that the slide is unchanged.
 
     The check comes second, to catch a change during the read. It also runs if the read fails, because a
     change would be the better explanation.
     """
     try:
-        planes = read()
+        result = read()
     except StainopsError:
         check()
         raise
     check()
-    return planes
+    return result
