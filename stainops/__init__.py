@@ -12,6 +12,7 @@ _HOMES = {
     "fit": "api",
     "separate": "api",
     "normalize": "api",
+    "Normalizer": "normalizer",
     "posterior": "api",
     "single_stains": "api",
     "load_profile": "api",

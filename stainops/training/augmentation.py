@@ -5,6 +5,7 @@ draw is seeded, also in the workers of a DataLoader.
 """
 
 import ctypes
+import sys
 from dataclasses import dataclass
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.sharedctypes import RawArray, RawValue
@@ -14,6 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stainops.errors import SetupError
+from stainops.images import AnyImages, Images
+from stainops.stains.colour_map import ColourMap
+from stainops.stains.profile import built_in_reference
 
 _UNSET = -1
 
@@ -23,7 +27,8 @@ class StainJitter:
     """A stain augmentation: a random linear map of the haematoxylin and eosin concentrations.
 
     Glass has neither stain, so it stays white. Pass a `StainJitter` as `augment`, to `TileDataset` or
-    `Preprocessor.module`, for other amounts than the defaults that `augment=True` uses.
+    `Preprocessor.module`, for other amounts than the defaults that `augment=True` uses. Or call it on
+    normalised images, as a torchvision transform.
 
     Args:
         strength: The greatest share by which each stain is scaled up or down.
@@ -39,6 +44,8 @@ class StainJitter:
         >>> image, label = stainops.TileDataset("demo", "train", augment=jitter)[0]
         >>> image.shape
         (3, 224, 224)
+        >>> bool((jitter(image) != jitter(image)).any())
+        True
     """
 
     strength: float = 0.25
@@ -47,6 +54,31 @@ class StainJitter:
     def __post_init__(self) -> None:
         if not (0 <= self.strength < 1 and 0 <= self.bleed < 1):
             raise SetupError(f"{self}: strength and bleed must each be at least 0 and under 1")
+
+    def __call__(self, images: AnyImages, rng: np.random.Generator | None = None) -> Any:
+        """Jitter the stains of normalised images, with a new draw for each.
+
+        Args:
+            images: An image or several, of any kind that `stainops.normalize` takes. Their stains are
+                taken to be those of the default reference, on white glass.
+            rng: The generator to draw from. By default the draws follow `torch.manual_seed` if torch is
+                loaded, and so differ in each worker and epoch of a DataLoader. Otherwise they are unseeded.
+
+        Returns:
+            The same kind of image, with the same shape, dtype, range and device.
+
+        Raises:
+            SetupError: `images` are not colour images.
+        """
+        generator, reference = rng or fresh_generator(), built_in_reference("sg-l1")
+        colours = ColourMap(reference, reference)
+
+        def jitter(rgb: NDArray[np.uint8]) -> NDArray[np.uint8]:
+            return np.moveaxis(
+                colours.jitter_normalized(np.moveaxis(rgb, -1, 0), self.matrix(generator)), 0, -1
+            )
+
+        return Images.of(images).map(jitter)
 
     def matrix(self, rng: np.random.Generator) -> NDArray[np.float64]:
         """Draw one random map.
@@ -60,6 +92,15 @@ class StainJitter:
         """
         bounds = np.array([[self.strength, self.bleed], [self.bleed, self.strength]])
         return np.eye(2) + rng.uniform(-bounds, bounds)
+
+
+def fresh_generator() -> np.random.Generator:
+    """Return a new generator that is seeded by torch's, if torch is loaded, and otherwise by the system.
+
+    A generator that was kept would be copied into each DataLoader worker, which would all repeat its draws.
+    """
+    torch = sys.modules.get("torch")
+    return np.random.default_rng(int(torch.randint(2**62, (), device="cpu")) if torch else None)
 
 
 def as_jitter(augment: bool | StainJitter) -> StainJitter | None:

@@ -10,7 +10,7 @@ from stainops.errors import SetupError
 from stainops.settings import Match
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.profile import StainProfile
-from stainops.training.augmentation import StainJitter, as_jitter
+from stainops.training.augmentation import StainJitter, as_jitter, fresh_generator
 
 
 class TorchNormalizer(torch.nn.Module):
@@ -43,7 +43,7 @@ class TorchNormalizer(torch.nn.Module):
             per_image = [profiles] * len(images) if isinstance(profiles, StainProfile) else profiles
             images = self._normalize(images, per_image)
         if self.jitter and self.training and len(images):
-            rng = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+            rng = fresh_generator()
             draws = np.array([self.jitter.matrix(rng) for _ in range(len(images))])
             images = ColourMap(self.reference, self.reference, self.match).jitter_normalized(images, draws)
         return images
