@@ -283,7 +283,7 @@ def normalize_images(
 
 
 def checked_reference(reference: StainProfile | str | None, method: str, match: Match | None) -> StainProfile:
-    """Return the profile that a `reference` argument means for a method, or raise if `match` cannot use it."""
+    """Return the profile that `reference` means for a method, or raise if `match` cannot use it."""
     if reference is None or isinstance(reference, str):
         reference = built_in_reference(method, BUILT_IN if reference is None else reference)
     _require_profile(reference)

@@ -17,7 +17,7 @@ from numpy.linalg import norm
 from numpy.typing import NDArray
 
 from stainops.engine import Failure
-from stainops.errors import SetupError, StainopsError, StorageError, UnreadableError, quote_first
+from stainops.errors import SetupError, StainopsError, StorageError, UnreadableError, counted
 from stainops.features.batches import Batch, EncoderPool, SlidePass, start_encoders
 from stainops.features.encoders.finding import require_extra
 from stainops.features.feature_set import FeatureSet, feature_set_name
@@ -33,6 +33,7 @@ from stainops.tiles.bags.folders import Survey, Surveyor, bags_lease, delete_bag
 from stainops.tiles.bags.states import IndexedSlide, bag_path
 from stainops.tiles.grid import TilePositions
 from stainops.tiles.index import CurrentSlides
+from stainops.tiles.indexer import is_too_coarse
 
 log = logging.getLogger(__name__)
 
@@ -155,10 +156,27 @@ class _Update:
         """The slides that need a new bag, by their current IDs."""
         indexed = {slide.row.slide_id for slide in survey.indexed if slide.row}
         if not features.frozen_index and (names := sorted(surveyor.current.usable_ids() - indexed)):
+            self._explain_unindexed(names)
+
+    def _explain_unindexed(self, names: list[str]) -> None:
+        """Warn of the usable slides that have no tile in the index, and so get no bag, and say why."""
+        dataset = self._dataset
+        provenance = self._surveyor.index(dataset.root / self._features.recipe.index).provenance
+        if provenance:
+            options, records = provenance.options, dataset.root.each(dataset.record, names)
+            if coarse := [record.slide_id for record in records if record and is_too_coarse(record, options)]:
+                log.warning(
+                    "%s have no tile in the index, because they are too coarse for its %.3g µm a pixel; "
+                    "run `stainops tiles` with a coarser --mpp, or a higher --max-enlargement",
+                    counted(coarse, "usable slides"),
+                    options.mpp,
+                )
+            names = sorted(set(names).difference(coarse))
+        if names:
             log.warning(
-                "%d usable slides (%s) have no tile in the index; if they are new, run `stainops tiles`",
-                len(names),
-                quote_first(names),
+                "%s have no tile in the index: either they are new, and `stainops tiles` adds them, or it "
+                "left them out and said why",
+                counted(names, "usable slides"),
             )
 
     def adopt(self, encoders: EncoderPool) -> None:

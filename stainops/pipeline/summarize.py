@@ -10,13 +10,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stainops import notebook
 from stainops.errors import StorageError
 from stainops.pipeline.erasure import erase_withdrawn
 from stainops.report.findings import HeldCentres, held_centres
 from stainops.slides.verdict import SCALE, describe_amount
 from stainops.stains.density import Floats
+from stainops.store.display import dataset_html
 from stainops.store.images.moves import place_tiffs
 from stainops.store.index import Index
+from stainops.store.ledger import Ledger
 from stainops.store.tables import CentreRow, SlideRow, by_centre
 from stainops.tiles.bags.folders import update_bag_tables
 
@@ -74,6 +77,8 @@ class Summary:
     """Why the tables or the report could not be written, or a TIFF moved, or None if all went well."""
     held_centres: HeldCentres | None = None
     """The centres of the dataset that the stain check mostly holds, with the command that keeps them."""
+    ledger: Ledger | None = None
+    """The dataset's ledger, from which a notebook shows a few pictures."""
 
     @property
     def failures(self) -> list[SlideRow]:
@@ -100,6 +105,21 @@ class Summary:
             for centre, slides, *nmi in [*self.centres, *filter(None, [self.overall])]
         ]
 
+    def _repr_html_(self) -> str:
+        problems = [(row.slide_id, "failed", row.reason) for row in self.failures]
+        problems += [(row.slide_id, "rejected", row.reason) for row in self.ended if row.status == "rejected"]
+        problems += [(row.slide_id, "held", row.held) for row in self.ended if row.held]
+        nmi = self.nmi_table()
+        return notebook.card(
+            "The run succeeded" if self.succeeded else "The run left work undone",
+            self.headline,
+            notebook.facts({"not saved": self.unsaved}),
+            notebook.table(("slide", "outcome", "reason"), problems),
+            notebook.table(("drift",), [(drift,) for drift in self.drifts]),
+            dataset_html(self.ledger) if self.ledger else "",
+            notebook.table(("NMI by centre", *NMI_HEADINGS[1:]), nmi[-1:] + nmi[:-1]),
+        )
+
 
 def summarize(index: Index, ended: Sequence[str], unchanged: int) -> Summary:
     """Write the tables and the report, and log and return the summary. `ended` are this run's slide IDs."""
@@ -119,6 +139,7 @@ def summarize(index: Index, ended: Sequence[str], unchanged: int) -> Summary:
         drifts=find_drift(usable, set(ended)),
         unsaved=unsaved,
         held_centres=held_centres(list(rows.values()), index.dataset.root.url),
+        ledger=index.dataset.ledger,
     )
     if held := summary.held_centres:
         log.warning("%s %s %s", held.finding, held.advice, held.command)

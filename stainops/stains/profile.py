@@ -23,6 +23,7 @@ from pydantic import (
     model_validator,
 )
 
+from stainops import notebook
 from stainops.errors import RejectedError, SetupError
 from stainops.models import describe_invalid
 from stainops.settings import BUILT_IN, DEFAULT_REFERENCE, REFERENCES, Match
@@ -213,6 +214,24 @@ class StainProfile(BaseModel):
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())
+
+    def _repr_html_(self) -> str:
+        origin = "as given" if self.method == "given" else f"fitted by {self.method}"
+        return notebook.card("Stain profile", origin, stain_swatches(self))
+
+
+def stain_swatches(profile: StainProfile) -> notebook.Html:
+    """Return a profile's colours for a notebook: each stain at its P99, its structures, and its glass."""
+    swatches = [
+        notebook.swatch(
+            255 * 10 ** -(vector * p99), name, f"{' '.join(f'{v:.2f}' for v in vector)}, P99 {p99:.2f}"
+        )
+        for name, vector, p99 in zip(STAIN_NAMES[:2], profile.matrix.T, profile.p99, strict=False)
+    ]
+    if profile.structures is not None:
+        swatches += map(notebook.swatch, 255 * 10**-profile.structures.T, ("nuclei", "stroma"))
+    glass = notebook.swatch(profile.white, "glass", " ".join(f"{level:.0f}" for level in profile.white))
+    return notebook.row([*swatches, glass])
 
 
 @cache

@@ -322,7 +322,7 @@ def _cut_in_threads(
 
     def cut(cells: SlideColumns) -> _Cut:
         slide = SlidePixels(dataset, cells["slide_id"], cells["key"])
-        if _is_too_coarse(slide.record, cutter.options):
+        if is_too_coarse(slide.record, cutter.options):
             raise _TooCoarseError
         if slide.has_only_tiff:
             slide.read("tiff", 0, Box(0, 0, 1, 1))  # This raises if the TIFF is lost too.
@@ -344,7 +344,7 @@ def _cut_in_threads(
         )
 
 
-def _is_too_coarse(record: Record, options: TileOptions) -> bool:
+def is_too_coarse(record: Record, options: TileOptions) -> bool:
     """Return whether a slide's tiles would be enlarged too much from the scan, counting a run's --mpp too."""
     if record.mosaic or not (record.mpp and options.mpp):
         return False

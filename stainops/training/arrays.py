@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from stainops.errors import SetupError
 from stainops.formats.slide import Box
 from stainops.storage import Location
 from stainops.store.dataset import Dataset
+from stainops.store.display import describe_size, slide_html
 from stainops.store.images.reading import SlidePixels
 from stainops.store.index import Index
 from stainops.store.layout import CHUNK, ImageName, PixelFormat
@@ -92,15 +94,22 @@ class SlideArrays:
         description = _descriptions(dataset.root, versions).get(self._record.source_key, Description())
         return DescribedRecord(**dict(self._record), **dict(description))
 
+    def __repr__(self) -> str:
+        size = describe_size(self._record)
+        return f"<slide {self._record.slide_id}: {size}, in the pyramids normalized, concentrations and tiff>"
 
-def open_slide(dest: str | os.PathLike[str], slide_id: str) -> SlideArrays:
+    def _repr_html_(self) -> str:
+        return slide_html(self._dataset.ledger, self._record)
+
+
+def open_slide(dest: str | os.PathLike[str], slide_id: str | None = None) -> SlideArrays:
     """Open a finished slide of a dataset as lazy arrays, without reading a pixel.
 
     An exact image that the dataset does not store is computed as it is read.
 
     Args:
         dest: The dataset's path or URL.
-        slide_id: The slide's path under SOURCE.
+        slide_id: The slide's path under SOURCE. It must be given.
 
     Returns:
         The slide's `record` and three pyramids, each a tuple of lazy arrays with level 0 first:
@@ -109,7 +118,7 @@ def open_slide(dest: str | os.PathLike[str], slide_id: str) -> SlideArrays:
         Slicing a level gives a NumPy array, and its `to_dask()` gives a Dask array.
 
     Raises:
-        SetupError: `dest` is not a dataset, or has no finished slide of that name.
+        SetupError: `slide_id` is missing, `dest` is not a dataset, or it has no finished slide of that name.
 
     Example:
         >>> slide = stainops.open_slide("demo", "centre-a/slide-a01.tiff")
@@ -119,6 +128,12 @@ def open_slide(dest: str | os.PathLike[str], slide_id: str) -> SlideArrays:
         >>> haematoxylin.shape, haematoxylin.dtype
         ((256, 256), dtype('float16'))
     """
+    if slide_id is None:
+        raise SetupError(
+            f"open_slide needs a dataset and one of its slides, as in open_slide(DEST, 'centre/a.svs'), "
+            f"and not only {os.fspath(dest)!r}. For a slide's own file, stainops.fit(path) gives its "
+            "profile, and `stainops run` makes a dataset of its folder"
+        )
     dataset = Dataset.open(dest)
     slide = SlidePixels(dataset, slide_id)
 

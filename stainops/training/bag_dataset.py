@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stainops import notebook
 from stainops.errors import SetupError, outdated_index_error, quote_first
 from stainops.store.dataset import Dataset
 from stainops.tiles.bags.files import Bag
@@ -101,6 +102,7 @@ class BagDataset:
         bagless = {slide.cells["slide_id"] for slide in survey.bagless}
         self._selection = select_slides([s.cells for s in survey.indexed], wanted, surveyor.current, bagless)
         self.recipe, self._root, self._index = survey.recipe, root, index or root / survey.recipe.index
+        self._name, self._split = features, split
         served, indexed = survey.served, {s.row.key: s for s in survey.indexed if s.row and not s.fault}
         keys = [self._cells(number)["key"] for number in range(len(self))]
         self._bags = [(served[key].bag, served[key].file, served[key].source_key) for key in keys]
@@ -193,6 +195,24 @@ class BagDataset:
     def __getitem__(self, index: int) -> tuple[NDArray[np.float32], Any]:
         features, label = self._bag(index).features(), self._selection.targets([index])[0]
         return features, int(label) if label.dtype == np.int64 else label
+
+    def __repr__(self) -> str:
+        return f"<BagDataset {self._name!r} of {self._root}: {self._describe()}>"
+
+    def _repr_html_(self) -> str:
+        recipe = self.recipe
+        size, mpp = recipe.tiling.get("size"), recipe.tiling.get("mpp")
+        made = {"encoder": recipe.encoder, "pixels": recipe.pixels, "tile size": size and f"{size} px"}
+        return notebook.card(
+            f"BagDataset {self._name} of {self._root}",
+            self._describe(),
+            notebook.facts(made | {"scale": mpp and f"{mpp:.3g} µm"}),
+            self._selection.class_table("bags"),
+        )
+
+    def _describe(self) -> str:
+        kind = " ".join(filter(None, [self._split, "bag" if len(self) == 1 else "bags"]))
+        return f"{len(self):,} {kind} from {self._selection.describe()}"
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_excluded", "_positions")}

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import Field, field_validator, model_validator
 
+from stainops import notebook
 from stainops.errors import SetupError, counted, quote_first
 from stainops.models import Texts
 from stainops.storage import Location
@@ -105,6 +106,37 @@ class Selection:
         """Return what a model is to predict for these tiles: int64 class numbers, or float32 `values`."""
         tiles = self.tiles[indices]
         return tiles["label"].astype(np.int64) if self.values is None else self.values[tiles["slide"]]
+
+    def counts(self) -> dict[str, int]:
+        """Return the numbers of slides, of known patients and of centres. Those that are 0 are left out."""
+        columns = {"slide": "slide_id", "patient": "patient", "centre": "centre"}
+        counts = {noun: len(self.slides[name].drop_null().unique()) for noun, name in columns.items()}
+        return {noun: count for noun, count in counts.items() if count}
+
+    def describe(self) -> str:
+        """Return the counts and the target in words, such as "7 slides, 3 centres; classes 'a', 'b'"."""
+        counts = ", ".join(f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in self.counts().items())
+        if self.values is not None:
+            return f"{counts}; labels are {'numbers' if self.values.ndim == 1 else 'times and events'}"
+        return f"{counts}; classes {quote_first(self.classes, 6)}" if self.classes else f"{counts}; no labels"
+
+    def class_table(self, unit: str) -> notebook.Html:
+        """Return a notebook's table of how many tiles or bags, as `unit` says, each class has."""
+        if self.values is not None or not self.classes:
+            return notebook.Html()
+        labels = self.tiles["label"]
+        *sizes, unlabelled = np.bincount(
+            np.where(labels < 0, len(self.classes), labels), minlength=len(self.classes) + 1
+        )
+        rows = [
+            (n, name, f"{size:,}") for n, (name, size) in enumerate(zip(self.classes, sizes, strict=True))
+        ]
+        rows += [(UNLABELLED, "no label", f"{unlabelled:,}")] if unlabelled else []
+        return notebook.table(("label", "class", unit), rows)
+
+    def spread(self, count: int) -> list[int]:
+        """Return the positions of up to `count` tiles, at even steps through the selection."""
+        return sorted({(2 * step + 1) * len(self.tiles) // (2 * count) for step in range(count)})
 
 
 def select_tiles(index: IndexReader, wanted: TileFilter, current: CurrentSlides) -> Selection:

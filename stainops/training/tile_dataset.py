@@ -8,9 +8,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from stainops.errors import SetupError, outdated_index_error
+from stainops import notebook
+from stainops.errors import SetupError, StainopsError, outdated_index_error
 from stainops.stains.colour_map import Jitter, can_paint
+from stainops.stains.density import transmitted_rgb
 from stainops.store.dataset import Dataset
 from stainops.store.images.reading import SlidePixels, needs_source, require_tiff
 from stainops.store.layout import Planes
@@ -23,6 +26,7 @@ from stainops.training.slide_tiles import ReadAhead, SlideTiles, Tile, TileOutpu
 # Each process keeps this many slides open. A source or a TIFF takes more memory, for its table of offsets.
 _MAX_OPEN_STORED = 512
 _MAX_OPEN_SOURCES = 64
+_SHOWN_TILES, _SHOWN_SIDE = 6, 130
 
 
 class TileDataset:
@@ -93,7 +97,7 @@ class TileDataset:
             seed,
             transform,
         )
-        self._jitter = as_jitter(augment)
+        self._split, self._jitter = split, as_jitter(augment)
         self._dataset = Dataset.open(dest)
         if output == "tiff":
             require_tiff(self._dataset.manifest.settings.outputs, self._dataset.root)
@@ -174,6 +178,30 @@ class TileDataset:
             images = [self._transform(image) for image in images]
         labels = self._selection.targets(indices)
         return list(zip(images, labels.tolist() if labels.dtype == np.int64 else labels, strict=True))
+
+    def __repr__(self) -> str:
+        return f"<TileDataset of {self._dataset.root}: {self._describe()}>"
+
+    def _repr_html_(self) -> str:
+        try:
+            tiles = notebook.row(map(self._figure, self._selection.spread(_SHOWN_TILES)))
+        except StainopsError as error:
+            tiles = notebook.note(f"The tiles cannot be read: {error}")
+        title = f"TileDataset of {self._dataset.root}"
+        return notebook.card(title, self._describe(), tiles, self._selection.class_table("tiles"))
+
+    def _describe(self) -> str:
+        kind = " ".join(filter(None, [self._split, "tile" if len(self) == 1 else "tiles"]))
+        how = f"{self._selection.slide(0)['size']} px, {self._output}{', augmented' * bool(self._jitter)}"
+        return f"{len(self):,} {kind} ({how}) from {self._selection.describe()}"
+
+    def _figure(self, index: int) -> notebook.Html:
+        """Return a tile for a notebook. It is not jittered, since that would advance the tile's epoch."""
+        pixels, tile = np.moveaxis(self._read([index], ())[0], 0, -1), self.tile(index)
+        if self._image == "concentrations":
+            pixels = transmitted_rgb(pixels[..., :2] @ self._dataset.manifest.reference.matrix[:, :2].T)
+        caption = ", ".join(filter(None, [tile.label, tile.centre]))
+        return notebook.figure([Image.fromarray(pixels)], caption, _SHOWN_SIDE)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_open"}
