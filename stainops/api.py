@@ -118,8 +118,8 @@ def normalize(
             uint8 or floats from 0 to 1 or to 255. It may also be a batch or a list of images, or an
             (image, label) pair. Transparent pixels count as glass.
         profile: The profile of the image's slide, from `fit`. Without it, each image is fitted by itself.
-            An image that cannot be, such as one of glass, ink or tissue without nuclei, only has its glass
-            made white.
+            One without clear nuclei, such as a tile of glass, ink, fat or stroma, then keeps its stains, and
+            only has its glass made white.
         reference: The profile to normalise to, or the name of a built-in one: "classic", which is the
             default and is also called "built-in", "deep" or "pale".
         match: "tones", "structures", "p99" or "reinhard": see docs/methods.md. The default is the first of

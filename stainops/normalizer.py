@@ -67,11 +67,11 @@ class Normalizer:
             UnreadableError: The file is damaged, or its format is not supported.
             SetupError: The target is not a colour image, or there is nothing at its path.
         """
-        is_file = isinstance(target, str | os.PathLike)
-        if is_file and os.fspath(target).lower().endswith(".json"):  # type: ignore[arg-type]
-            target = load_profile(target)  # type: ignore[arg-type]
+        if isinstance(target, str | os.PathLike) and os.fspath(target).lower().endswith(".json"):
+            target = load_profile(target)
         elif not isinstance(target, StainProfile):
-            target = fit_source(target, self._fitting, self._prior, None if is_file else self._mpp, accept)
+            mpp = None if isinstance(target, str | os.PathLike) else self._mpp  # A file states its own.
+            target = fit_source(target, self._fitting, self._prior, mpp, accept)
         self._reference = checked_reference(target, self._fitting.method, self._match)
         return self
 
@@ -81,8 +81,8 @@ class Normalizer:
         Args:
             images: An image or several, of any kind that `stainops.normalize` takes.
             profile: The profile of the images' slide, from `stainops.fit`. Without it, each image is fitted
-                by itself. An image that cannot be, such as one of glass, ink or tissue without nuclei, only
-                has its glass made white.
+                by itself. One without clear nuclei, such as a tile of glass, ink, fat or stroma, then keeps
+                its stains, and only has its glass made white.
 
         Returns:
             The same kind of image, with the same shape, dtype, range and device.

@@ -32,7 +32,11 @@ def reference():
 
 
 def test_the_functions_load_no_engine():
-    code = "import sys, stainops; stainops.fit; print({'ray', 'dask', 'prefect', 'torch'} & set(sys.modules))"
+    code = (
+        "import sys, numpy, stainops; "
+        "stainops.StainJitter()(stainops.Normalizer()(numpy.zeros((9, 9, 3), 'u1'))); "
+        "print({'ray', 'dask', 'prefect', 'torch'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
@@ -132,15 +136,6 @@ def test_a_rejection_can_be_overruled_and_flags_are_logged(caplog):
         stainops.fit(grey)
     stainops.fit(grey, accept=True)
     assert "flagged: overruled" in caplog.text
-
-
-@pytest.mark.parametrize(
-    "image", [IMAGE / 255, IMAGE[..., 0], IMAGE[..., [0, 1, 2, 2]], IMAGE[:0], IMAGE.T, None]
-)
-def test_what_is_not_uint8_rgb_is_refused(image):
-    for call in (stainops.fit, lambda rgb: stainops.normalize(rgb, TRUTH, TRUTH)):
-        with pytest.raises(SetupError, match="uint8 RGB of shape"):
-            call(image)
 
 
 @pytest.mark.parametrize(

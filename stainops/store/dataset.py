@@ -14,7 +14,6 @@ from typing import Any, Self
 import pyarrow as pa
 from pydantic import ValidationError, model_validator
 
-from stainops import notebook
 from stainops.archive.patches.source import PatchSource
 from stainops.archive.sources import SlideSource
 from stainops.errors import DamagedError, SetupError, StorageError
@@ -22,11 +21,10 @@ from stainops.formats.slide import Slide
 from stainops.models import Frozen
 from stainops.settings import Recipe
 from stainops.stains.colour_map import ColourMap
-from stainops.stains.profile import StainProfile, stain_swatches
+from stainops.stains.profile import StainProfile
 from stainops.storage import Location
 from stainops.storage.parquet import open_parquet
 from stainops.store import upgrades
-from stainops.store.display import dataset_html
 from stainops.store.lease import latest_lease
 from stainops.store.ledger import PLAN, Ledger
 from stainops.store.records import Plan, Record, slide_group
@@ -107,16 +105,6 @@ class Dataset:
         if manifest is None:
             raise SetupError(f"{root} is not a stainops dataset: it has no dataset.json")
         return cls(root, manifest)
-
-    def _repr_html_(self) -> str:
-        recipe = self.manifest.settings
-        return notebook.card(
-            str(self.root),
-            f"fitted by {recipe.method}, matched by {recipe.match}",
-            dataset_html(self.ledger),
-            notebook.note(f"The reference: {self.manifest.reference_origin}"),
-            stain_swatches(self.manifest.reference),
-        )
 
     def with_manifest(self, manifest: Manifest) -> Self:
         """Write `manifest` to dataset.json, and return a handle that has it."""

@@ -1,4 +1,5 @@
 import pickle
+import re
 from pathlib import Path
 
 import h5py
@@ -115,3 +116,12 @@ def test_a_dataloaders_workers_read_from_a_bucket(embedded, s3, bucket):
     loaded = [features.numpy() for features, _ in DataLoader(bags, batch_size=None, num_workers=2)]
     found = {bags.slide(number).slide_id: features for number, features in enumerate(loaded)}
     assert_same_features(found, means_by_slide(TileDataset(embedded)))
+
+
+def test_bags_describe_themselves(embedded):
+    bags = BagDataset(embedded, "means")
+    assert repr(bags).endswith("9 bags from 9 slides, 9 patients, 3 centres; classes 'normal', 'tumour'>")
+    assert re.findall(r">(normal|tumour)</td><td[^>]*>(\d+)<", bags._repr_html_()) == [
+        ("normal", "5"),
+        ("tumour", "4"),
+    ]

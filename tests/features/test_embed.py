@@ -284,3 +284,19 @@ def test_a_folder_that_the_encoder_made_otherwise_gets_no_more_bags(archive, is_
 def test_a_preset_names_the_tiles_that_it_needs_before_anything_is_fetched(archive):
     with pytest.raises(SetupError, match=r"stainops tiles .*out --size 224 --mpp 0\.5"):
         embed("out", "virchow")
+
+
+def test_a_slide_that_is_too_coarse_for_the_index_is_not_called_new(tmp_path, encoders, caplog):
+    put_slide(tmp_path / "source/site/fine.tiff")
+    put_slide(tmp_path / "source/site/coarse.tiff", seed=1, mpp=2)
+    run_here("source", "out", outputs="none", method="macenko")
+    write_tiles("out", size=96, mpp=0.5)
+    put_slide(tmp_path / "source/site/new.tiff", seed=2)
+    run_here("source", "out")
+    caplog.clear()
+    embed("out")
+    coarse, new = (message for message in caplog.messages if "no tile in the index" in message)
+    assert "('site/coarse.tiff')" in coarse
+    assert "too coarse for its 0.5 µm" in coarse
+    assert "('site/new.tiff')" in new
+    assert "they are new" in new
