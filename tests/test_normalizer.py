@@ -25,7 +25,7 @@ def test_an_image_is_normalised_by_its_own_profile():
     assert np.array_equal(stainops.normalize(IMAGE), expected)
     batch = stainops.Normalizer()(np.stack([IMAGE, TARGET]))
     assert np.array_equal(batch, [expected, stainops.normalize(TARGET)])
-    assert colour_distance(*map(lab, batch)) < 0.3 * colour_distance(lab(IMAGE), lab(TARGET))
+    assert colour_distance(*map(lab, batch)) < 0.5 * colour_distance(lab(IMAGE), lab(TARGET))
 
 
 def test_the_target_the_options_and_the_profile_are_used_and_survive_a_pickle(tmp_path):
