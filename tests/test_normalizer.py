@@ -84,6 +84,7 @@ def test_stroma_gets_no_nuclei(centre):
     assert np.percentile(stainops.normalize(tile)[..., 0], 1) > np.percentile(tile[..., 0], 1) - 10
 
 
+@pytest.mark.slow
 def test_real_tiles_seldom_get_nuclei_that_their_slides_profile_does_not_show(data):
     with Image.open(data / "pigment/he_carbon.jpg") as image:
         rgb = np.array(image)

@@ -39,7 +39,7 @@ def pictures(value):
 def test_a_profile_shows_the_colours_of_its_stains():
     matrix = np.array([[0.6, 0], [0.8, 0.8], [0, 0.6]]) + 1e-4
     profile = stainops.StainProfile(matrix=matrix, white=[240, 241, 242], p99=[1, 0.5])
-    assert re.findall(r"background:#(\w+)", profile._repr_html_()) == ["4028ff", "ff6680", "f0f1f2"]
+    assert re.findall(r"background:#(\w+)", profile._repr_html_()) == ["5a40ff", "ff405a", "f0f1f2"]
 
 
 def test_users_text_is_escaped(ran):
@@ -53,6 +53,7 @@ def test_a_summary_names_its_failures_and_shows_each_centre_before_and_after(ran
     _, summary = ran
     assert "left work undone" in summary._repr_html_()
     assert "b/&lt;i&gt;.svs" in summary._repr_html_()
+    assert repr(summary) == "<Summary: 2 done, 0 rejected, 1 failed, 0 already finished>"
     a, a_after, b, b_after = (picture.mean((0, 1)) for picture in pictures(summary))
     assert np.linalg.norm(a_after - b_after) < 0.5 * np.linalg.norm(a - b)
 

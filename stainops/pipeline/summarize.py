@@ -105,6 +105,9 @@ class Summary:
             for centre, slides, *nmi in [*self.centres, *filter(None, [self.overall])]
         ]
 
+    def __repr__(self) -> str:
+        return f"<Summary: {self.headline}>"
+
     def _repr_html_(self) -> str:
         problems = [(row.slide_id, "failed", row.reason) for row in self.failures]
         problems += [(row.slide_id, "rejected", row.reason) for row in self.ended if row.status == "rejected"]

@@ -34,6 +34,7 @@ __all__ = ["STAIN_NAMES", "StainProfile"]
 
 LENGTH_TOLERANCE = 0.02  # A unit vector typed to two decimals can miss length 1 by this much.
 MIN_WHITE = 32  # the darkest 8-bit level that glass may have
+_SWATCH_DENSITY = 0.75  # At its P99, haematoxylin would often be too dark to show a hue.
 
 
 def _frozen_array(value: Any) -> NDArray[np.float64]:
@@ -221,10 +222,12 @@ class StainProfile(BaseModel):
 
 
 def stain_swatches(profile: StainProfile) -> notebook.Html:
-    """Return a profile's colours for a notebook: each stain at its P99, its structures, and its glass."""
+    """Return a profile's colours for a notebook: its stains, its structures, and its glass."""
     swatches = [
         notebook.swatch(
-            255 * 10 ** -(vector * p99), name, f"{' '.join(f'{v:.2f}' for v in vector)}, P99 {p99:.2f}"
+            255 * 10 ** -(vector * _SWATCH_DENSITY),
+            name,
+            f"{' '.join(f'{v:.2f}' for v in vector)}, P99 {p99:.2f}",
         )
         for name, vector, p99 in zip(STAIN_NAMES[:2], profile.matrix.T, profile.p99, strict=False)
     ]
