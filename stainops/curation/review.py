@@ -42,6 +42,7 @@ _HEADINGS = {
     "slide": HEADINGS["slide"],
     "decision": ("decision", "decisions", "verdict"),
     "note": ("note", "notes", "comment", "comments", "remark", "remarks"),
+    "changed": ("changed",),
 }
 _DECISION_WORDS: dict[str, Decision | None] = {"keep": "keep", "exclude": "exclude", "undecided": None}
 # The report puts this apostrophe before whatever a spreadsheet would take for a formula, or would trim.
@@ -198,12 +199,14 @@ class _DecisionLine:
     slide: str = field(compare=False)
     updates: dict[str, str | None]
     """The new `decision`, `note` or both. None clears the stored value."""
+    keeps_note: bool
+    """Whether a new decision leaves the stored note. Otherwise that note goes with the old decision."""
 
     def apply(self, said: SlideStatements, today: str) -> SlideStatements:
-        """Return the updated statements. A changed decision is dated, and clears the old note."""
+        """Return the updated statements. A changed decision is dated."""
         if self.updates.get("decision", said.decision) == said.decision:
             return said.replace(**self.updates)
-        return said.replace(**{"note": None} | self.updates, decided=today)
+        return said.replace(**{"note": said.note if self.keeps_note else None} | self.updates, decided=today)
 
 
 def _read_decisions(location: Location, rows: Sequence[SlideRow]) -> dict[str, _DecisionLine]:
@@ -228,9 +231,13 @@ def _parse_decision(line: Line) -> _DecisionLine:
                 raise SetupError(f"the decision {word!r} is not keep, exclude or undecided")
             updates["decision"] = _DECISION_WORDS[word.casefold()]
     note = _unescape_cell(line.known.get("note")).rstrip("\0").strip()
-    if note or (updates and "note" in line.known):
+    # The report's column `changed` tells a note that was deleted from one that was not touched.
+    changed = cells.text(line.known.get("changed")).casefold()
+    keeps_note = changed == "decision" and not note
+    is_deleted = changed == "note" or bool(updates and "note" in line.known and not keeps_note)
+    if note or is_deleted:
         updates["note"] = note or None
-    return _DecisionLine(line.number, _unescape_cell(line.known["slide"]), updates)
+    return _DecisionLine(line.number, _unescape_cell(line.known["slide"]), updates, keeps_note)
 
 
 def _unescape_cell(cell: object) -> str:

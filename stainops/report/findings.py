@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 
 from stainops.report.statistics import BeforeAfter, Centre, Group, Grouping
 from stainops.slides.stain_check import is_held_for_colour
+from stainops.store.memory.facts import OF_FORGOTTEN_PATIENT
+from stainops.store.records import OVERRULED
 from stainops.store.tables import SlideRow
 from stainops.tiles.confounding import Confounding
 
@@ -147,6 +149,16 @@ def about_labels(labels: Grouping) -> Finding:
 def about_confounding(confounding: Confounding | None) -> list[Finding]:
     """Say that the centre predicts the target, if it does."""
     return [Finding("doubt", confounding.finding)] if confounding and confounding.is_confounded else []
+
+
+def why_keeping_fails(row: SlideRow) -> str | None:
+    """Say why a decision to keep a slide does not make it usable, or return None if it does or may."""
+    if row.status == "failed":
+        return "Keeping it cannot help, because it failed. Mend the cause, and run again."
+    if row.status == "rejected":
+        return "Keeping it cannot help, because it cannot be normalised." if OVERRULED in row.flags else None
+    is_held_anyway = row.decision == "keep" or row.held == OF_FORGOTTEN_PATIENT
+    return f"Keeping it cannot help: {row.held}." if row.held and is_held_anyway else None
 
 
 def change_in_words(before: float, after: float) -> str:

@@ -7,6 +7,7 @@ the script builds the gallery. The catalogue is made from the rows alone, and na
 
 import base64
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -56,11 +57,13 @@ def write_report(dataset: Dataset, rows: Sequence[SlideRow]) -> Location:
         + findings.about_confounding(dataset_confounding(dataset.root, rows)),
         counts=Counter(map(shown_status, rows)),
         flags=Counter(flag for row in rows for flag in row.flags),
+        flagged=sum(row.usable and bool(row.flags) for row in rows),
         ranking=ranking,
         audits=read_audits(dataset.root),
         catalogue=_catalogue(dataset, rows, slides),
         problem_lists=statistics.problem_lists(rows),
         decided=[row for row in rows if row.decision],
+        noted=[row for row in rows if row.note and not row.decision],
         slides=slides,
         **(_usable_context(dataset, slides) if slides else {}),
     )
@@ -95,6 +98,7 @@ def _catalogue(dataset: Dataset, rows: Sequence[SlideRow], usable: Group | None)
         from_median = statistics.distances_from_median(usable.lab.after).round(1).tolist()
         distances = dict(zip((row.slide_id for row in usable.rows), from_median, strict=True))
     return {
+        "written": datetime.now(UTC).isoformat(),
         "pictures": _PICTURES,
         "meanings": FLAG_MEANINGS,
         "slides": [_catalogue_entry(dataset, row, distances.get(row.slide_id)) for row in rows],
@@ -117,6 +121,7 @@ def _catalogue_entry(dataset: Dataset, row: SlideRow, distance: float | None) ->
         "decision": row.decision,
         "note": row.note,
         "decided": row.decided,
+        "keepFails": findings.why_keeping_fails(row),
         "copyOf": row.duplicate_of,
         "rescanOf": row.same_glass_as,
         "masksEdited": row.outlines and True,
@@ -157,7 +162,12 @@ def _template() -> jinja2.Template:
         "SHORT_LIST": _SHORT_LIST,
         "STATUSES": get_args(statistics.Status),
     }
-    environment.filters |= {"plural": _plural, "figure": _figure, "data_url": _data_url}
+    environment.filters |= {
+        "plural": _plural,
+        "figure": _figure,
+        "name_parts": _name_parts,
+        "data_url": _data_url,
+    }
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.get_template("page.html")
 
@@ -168,6 +178,11 @@ def _plural(count: int, noun: str) -> str:
 
 def _figure(value: float | None, style: str = ".3f") -> str:
     return "–" if value is None else format(value, style)
+
+
+def _name_parts(name: str) -> list[str]:
+    """Split a name where a line may end: after a slash, an underscore or a dot."""
+    return re.split(r"(?<=[/_.])", name)
 
 
 def _data_url(image: Image.Image) -> str:

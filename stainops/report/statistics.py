@@ -9,7 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, zip_longest
 from typing import Generic, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -17,6 +16,7 @@ import numpy as np
 from stainops.report.probes import MIN_PATIENTS, Prediction, predict
 from stainops.stains.density import Floats, Matrix
 from stainops.stains.vectors import angle, unit
+from stainops.store.memory.facts import linked_groups
 from stainops.store.tables import CentreRow, SlideRow
 
 T = TypeVar("T")
@@ -70,8 +70,14 @@ class Group:
 
     @cached_property
     def patients(self) -> list[Hashable]:
-        """The patient of each slide. A slide whose patient is unknown counts as a patient of its own."""
-        return [row.patient or (row.slide_id,) for row in self.rows]
+        """A key for the patient of each slide.
+
+        Scans of one physical slide share a patient. Any other slide whose patient is unknown has its own.
+        """
+        keys = [row.patient or (_first_scan(row),) for row in self.rows]
+        scans = [(key, row.same_glass_as) for key, row in zip(keys, self.rows, strict=True)]
+        linked = linked_groups([key, (first,)] for key, first in scans if first)
+        return [min(linked.get(key, [key]), key=repr) for key in keys]
 
     @property
     def slides_without_patient(self) -> int:
@@ -205,13 +211,20 @@ def typical_slides(groups: Sequence[Group], count: int) -> list[SlideRow]:
 
     If there are more groups than `count`, they are taken at even steps from the darkest to the palest.
     Only the colours before normalisation are used, so that good results are not cherry-picked.
+    Of several scans of one physical slide, only one is returned.
     """
     by_lightness = sorted(groups, key=lambda group: group.colour.before[0])
     steps = np.linspace(0, len(groups) - 1, min(count, len(groups))).round().astype(int)
     chosen = sorted((by_lightness[i] for i in steps), key=lambda group: group.name)
     labels = Counter(row.label for group in chosen for row in group.rows)
-    turns = zip_longest(*(_typical_first(group, labels)[:count] for group in chosen))
-    return [row for row in chain.from_iterable(turns) if row][:count]
+    shown: dict[str, SlideRow] = {}
+    queues = [
+        (row for row in _typical_first(group, labels) if _first_scan(row) not in shown) for group in chosen
+    ]
+    for queue in queues * count:
+        if len(shown) < count and (row := next(queue, None)):
+            shown[_first_scan(row)] = row
+    return list(shown.values())
 
 
 def oddest_first(groups: Sequence[Group]) -> list[Group]:
@@ -223,6 +236,11 @@ def oddest_first(groups: Sequence[Group]) -> list[Group]:
 def distances_from_median(lab: Floats) -> Floats:
     """Return each slide's ΔE from the median colour, given the (slides, 6) colours of `Group.lab`."""
     return np.linalg.norm(lab[:, :3] - np.median(lab[:, :3], axis=0), axis=1)
+
+
+def _first_scan(row: SlideRow) -> str:
+    """Return an ID that all scans of one physical slide share."""
+    return row.same_glass_as or row.slide_id
 
 
 def _distance_from_rest(centre: Group, slides: Group) -> BeforeAfter[float] | None:

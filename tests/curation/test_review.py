@@ -140,6 +140,28 @@ def test_decisions_last_across_runs_with_note_and_date_until_they_are_withdrawn(
     assert table(dest)["a/1.tiff"]["note"] is None
 
 
+def test_an_empty_note_is_deleted_unless_the_column_changed_says_that_it_was_not_touched(dest):
+    def said():
+        return [table(dest)["a/1.tiff"][name] for name in ("decision", "note")]
+
+    header = ("slide", "decision", "note", "changed")
+    for row, expected in [
+        (("", "pale", "note"), [None, "pale"]),
+        (("exclude", "", "decision"), ["exclude", "pale"]),
+        (("keep", "typed in later", "decision"), ["keep", "typed in later"]),
+        (("", "", "note"), ["keep", None]),
+        (("exclude", "torn", "decision and note"), ["exclude", "torn"]),
+        (("exclude", "", "decision and note"), ["exclude", None]),
+    ]:
+        decide(dest, ("a/1.tiff", *row), header=header)
+        assert said() == expected
+    # Without that column, as version 0.2 saved them, a row states both.
+    decide(dest, ("a/1.tiff", "undecided", "ask"))
+    assert said() == [None, "ask"]
+    decide(dest, ("a/1.tiff", "undecided", ""))
+    assert said() == [None, None]
+
+
 def test_keeping_overrules_a_rejection_or_says_why_not(archive, dest):
     names = ["b/dapi.tif", "b/empty.svs", "b/brown.png"]
     brown, dapi, empty = [

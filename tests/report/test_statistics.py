@@ -66,6 +66,18 @@ def test_typical_slides_span_the_centres_and_ignore_the_result():
     assert [row.slide_id for row in chosen] == ["0/0", "10/0", "20/0", "30/0"]
 
 
+@pytest.mark.parametrize("patients", [(None, None), ("p", None), ("p", "q")])
+def test_two_scans_of_one_physical_slide_are_shown_once_and_are_one_patient(patients):
+    rows = [
+        slide_row(f"{c}/scan", c, patient=p, same_glass_as="a/scan")
+        for c, p in zip("ab", patients, strict=True)
+    ]
+    slides = usable_slides([*rows, slide_row("b/other", "b", flags=["pen"])])
+    assert [row.slide_id for row in typical_slides(slides.split("centre"), 6)] == ["a/scan", "b/other"]
+    first, second, other = slides.patients
+    assert first == second != other
+
+
 def test_an_odd_centre_comes_first_unless_it_is_too_small_to_judge():
     centres = {"a": (0.70, 3), "b": (0.71, 3), "c": (0.69, 3), "odd": (0.6, 3), "lone": (0.9, 1)}
     rows = [slide_row(f"{c}{i}", c, nmi_after=nmi) for c, (nmi, size) in centres.items() for i in range(size)]

@@ -18,6 +18,26 @@ function fromTemplate(template, texts) {
   return fill($(template).content.firstElementChild.cloneNode(true), texts);
 }
 
+/** Write a name into an element, so that a line may end after a slash, an underscore or a dot. */
+function writeName(element, name) {
+  element.replaceChildren(...name.split(/(?<=[/_.])/).flatMap(part => [part, document.createElement("wbr")]));
+}
+
+/** Return the control within `within` whose shortcut is the key that was pressed, unless the reader is typing. */
+function controlFor(event, within) {
+  if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return undefined;
+  if (event.target.matches("select, input:not([type='checkbox'])")) return undefined;
+  const hasKey = control => control.getAttribute("aria-keyshortcuts").toLowerCase() === event.key.toLowerCase();
+  return $$("[aria-keyshortcuts]", within).find(hasKey);
+}
+
+/** Do what a control's shortcut does: put the cursor in a text box, and click anything else. */
+function operate(control, event) {
+  event.preventDefault();
+  if (control.matches("input:not([type='checkbox'])")) control.focus();
+  else control.click();
+}
+
 function pill(text, kind) {
   return Object.assign(document.createElement("span"), { className: `pill ${kind}`, textContent: text });
 }

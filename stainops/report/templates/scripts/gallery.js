@@ -1,6 +1,7 @@
 // The gallery shows the slides that match the filters. It draws one page at a time, to fetch few pictures.
 
 const PAGE = 30;
+const FILTERS_KEY = `stainops filters ${location.pathname}`;
 const DOUBTFUL_FIRST = ["held", "failed", "rejected", "flagged", "usable", "decided"];
 const doubtRank = ({ decision, status, flags }) =>
   DOUBTFUL_FIRST.indexOf(decision ? "decided" : status === "usable" && flags ? "flagged" : status);
@@ -24,14 +25,19 @@ class Gallery {
     $("#earlier").addEventListener("click", () => this.#turn(-1));
     $("#later").addEventListener("click", () => this.#turn(1));
     marks.addEventListener("change", () => this.#drawMarks());
-    this.#search();
+    const { filters, page } = withSession(storage => JSON.parse(storage.getItem(FILTERS_KEY))) ?? { filters: {} };
+    this.filter(filters, page);
   }
 
   /** Set these filters, and clear the others. */
-  filter(values) {
+  filter(values, page = 0) {
     this.#filters.reset();
-    for (const [name, value] of Object.entries(values)) this.#filters.elements[name].value = value;
-    this.#search();
+    for (const [name, value] of Object.entries(values)) {
+      const control = this.#filters.elements[name];
+      control.value = value;
+      if (control.selectedIndex < 0) control.selectedIndex = 0; // A newer report may not offer that choice.
+    }
+    this.#search(page);
   }
 
   /** Turn to a slide's page, and put the focus on its card. */
@@ -42,25 +48,32 @@ class Gallery {
     $("#cards").children[place % PAGE].focus();
   }
 
-  #search() {
-    const { text, status, centre, flag, decision, order } = Object.fromEntries(new FormData(this.#filters));
+  #search(page = 0) {
+    const { text, status, centre, flag, decision, order } = this.#values;
     const words = foldText(text).split(/\s+/).filter(Boolean);
     const matches = slide =>
-      // Besides the statuses, that menu offers "copyOf" and "rescanOf", which are fields of a slide.
-      (!status || slide.status === status || slide[status]) &&
+      (!status || hasStatus(slide, status)) &&
       (!centre || slide.centre === centre) &&
       (!flag || slide.flags?.includes(flag)) &&
-      (!decision || (decision === "marked" ? this.#marks.has(slide) : this.#marks.of(slide).decision === decision)) &&
+      (!decision || this.#hasDecision(slide, decision)) &&
       words.every(word => this.#textOf(slide).includes(word));
     this.found = this.#slides.filter(matches).sort(ORDERS[order]);
-    this.#draw(0);
+    this.#draw(page * PAGE < this.found.length ? page : 0);
+  }
+
+  get #values() {
+    return Object.fromEntries(new FormData(this.#filters));
+  }
+
+  #hasDecision(slide, choice) {
+    const { decision, note } = this.#marks.of(slide);
+    return { marked: this.#marks.has(slide), noted: note !== "" }[choice] ?? decision === choice;
   }
 
   #textOf(slide) {
-    const textOf = ({ id, centre, label, status, why, flags, note }) =>
-      foldText([id, centre, label, status, why, flags, note].join(" "));
+    const textOf = ({ id, centre, label, status, why, flags }) => foldText([id, centre, label, status, why, flags].join(" "));
     this.#texts ??= new Map(this.#slides.map(each => [each, textOf(each)]));
-    return this.#texts.get(slide);
+    return `${this.#texts.get(slide)} ${foldText(this.#marks.of(slide).note)}`;
   }
 
   #turn(pages) {
@@ -70,6 +83,7 @@ class Gallery {
 
   #draw(page) {
     this.#page = page;
+    withSession(storage => storage.setItem(FILTERS_KEY, JSON.stringify({ filters: this.#values, page })));
     const count = this.found.length, first = page * PAGE, end = Math.min(first + PAGE, count);
     $("#cards").replaceChildren(...this.found.slice(first, end).map(card));
     $("#found").textContent = count ? plural(count, "slide") : "No slide fits.";
@@ -83,13 +97,32 @@ class Gallery {
 
   #drawMarks() {
     for (const [place, element] of [...$("#cards").children].entries()) {
-      element.dataset.mark = this.#marks.of(this.found[this.#page * PAGE + place]).decision;
+      const slide = this.found[this.#page * PAGE + place], { decision, note } = this.#marks.of(slide);
+      element.dataset.mark = decision;
+      element.classList.toggle("unhelped", decision === "keep" && Boolean(slide.keepFails));
+      $(".remark", element).textContent = note;
     }
   }
 }
 
+/** Besides the four statuses, the menu offers slides that are usable but flagged, duplicates and rescans. */
+function hasStatus(slide, choice) {
+  const others = { flagged: slide.status === "usable" && slide.flags, duplicate: slide.copyOf, rescan: slide.rescanOf };
+  return slide.status === choice || Boolean(others[choice]);
+}
+
+/** Use the tab's own storage, which lasts across a reload. If the browser blocks it, return nothing. */
+function withSession(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return undefined;
+  }
+}
+
 function card(slide) {
-  const element = fromTemplate("#card", { ".name": slide.id, ".where": centreAndLabel(slide), ".why": slide.why });
+  const element = fromTemplate("#card", { ".where": centreAndLabel(slide), ".why": slide.why });
+  writeName($(".name", element), slide.id);
   element.dataset.slide = slide.id;
   $(".pills", element).append(pill(slide.status, slide.status), ...(slide.flags ?? []).map(flag => pill(flag, "flagged")));
   showPictures($(".picture", element), slide, "thumbnail");

@@ -19,14 +19,18 @@ document.addEventListener("click", event => {
 });
 
 addEventListener("keydown", event => {
-  if (event.key !== "/" || event.target.matches("input") || $("#viewer").open) return;
-  event.preventDefault();
-  $("#filters").elements.text.focus();
+  const control = !$("#viewer").open && controlFor(event, $("main"));
+  if (control) operate(control, event);
 });
 
 for (const [place, button] of $$("[data-rank]").entries()) button.addEventListener("click", () => rankCentres(place));
-$("#save").addEventListener("click", () => marks.save());
-$("#discard").addEventListener("click", () => confirm(`Discard ${plural(marks.size, "change")}?`) && marks.discard());
+for (const button of $$(".save")) button.addEventListener("click", () => marks.save());
+$("#discard").addEventListener("click", () => {
+  if (confirm(`Discard ${plural(marks.unsaved, "unsaved change")}?`)) marks.discardUnsaved();
+});
+$("#dismiss").addEventListener("click", () => {
+  if (confirm(`Clear ${plural(marks.size, "change")} from this page? The saved file still holds them.`)) marks.clearSaved();
+});
 marks.addEventListener("change", drawPending);
 drawPending();
 
@@ -43,10 +47,16 @@ function rankCentres(column) {
   for (const [place, button] of $$("[data-rank]").entries()) button.setAttribute("aria-pressed", place === column);
 }
 
-/** Update the bar that counts the marks and offers to save them. */
+/** Say whether the marks are in a saved file: in the bar, and in the viewer, which covers the bar. */
 function drawPending() {
-  $("#pending").hidden = !marks.size;
-  $("#pending b").textContent = `${plural(marks.size, "change")}, ${marks.unsaved ? "not yet saved" : "saved"}.`;
-  $("#unstored").hidden = marks.areStored || !marks.unsaved;
-  $("#saved").hidden = marks.unsaved > 0;
+  const { size, unsaved } = marks;
+  const state = !unsaved ? "saved" : unsaved < size ? `${figure(unsaved)} not yet saved` : "not yet saved";
+  for (const bar of $$("#pending, #saving")) {
+    bar.hidden = !size;
+    $("b", bar).textContent = `${plural(size, "change")}, ${state}.`;
+  }
+  $("#unstored").hidden = marks.areStored || !unsaved;
+  $("#discard").hidden = !unsaved;
+  $("#saved").hidden = $("#dismiss").hidden = unsaved > 0;
+  $("#file").textContent = marks.file || "decisions.csv";
 }

@@ -6,28 +6,47 @@ class Viewer {
   #queue = [];
   #place = 0;
   #dialog = $("#viewer");
+  #wantsMasks = true;
+  #isGoingBack = false;
+  #onClose;
 
   constructor(slides, marks, onClose) {
     this.#slides = slides;
     this.#marks = marks;
+    this.#onClose = onClose;
     $("#back").addEventListener("click", () => this.#step(-1));
     $("#on").addEventListener("click", () => this.#step(1));
     $("#close").addEventListener("click", () => this.#dialog.close());
-    $("#note").addEventListener("input", event => marks.set(this.#slide, { note: event.target.value }));
+    $("#note").addEventListener("input", event => marks.set(this.#slide, "note", event.target.value.trim()));
     for (const button of $$("[data-decision]")) {
-      button.addEventListener("click", () => marks.set(this.#slide, { decision: button.dataset.decision }));
+      button.addEventListener("click", () => marks.set(this.#slide, "decision", button.dataset.decision));
     }
-    for (const pair of $$(".wholes, .tiles")) pair.addEventListener("click", () => pair.classList.toggle("enlarged"));
+    for (const view of $$(".views figure")) {
+      view.addEventListener("click", () => this.#enlarge(view.matches(".enlarged") ? undefined : view));
+    }
+    $("#enlarge").addEventListener("click", () => this.#enlargeNext());
+    $("#masks").addEventListener("change", event => {
+      if (!isStainInDoubt(this.#slide)) this.#wantsMasks = event.target.checked;
+    });
     addEventListener("keydown", event => this.#dialog.open && this.#onKey(event));
-    this.#dialog.addEventListener("close", () => onClose(this.#slide));
     marks.addEventListener("change", () => this.#dialog.open && this.#drawDecision());
+
+    // An open viewer has its own entry in the browser's history, so that Back closes it.
+    if (history.state?.isViewing) history.replaceState(null, "");
+    this.#dialog.addEventListener("close", () => this.#leaveHistory());
+    addEventListener("popstate", () => this.#followHistory());
   }
 
   /** Show a slide. If it is in `queue`, the arrow keys step through that list. */
   open(slide, queue) {
     this.#queue = queue.includes(slide) ? queue : [slide];
     this.#place = this.#queue.indexOf(slide);
+    this.#show();
+  }
+
+  #show() {
     this.#draw();
+    this.#enterHistory();
     if (!this.#dialog.open) this.#dialog.showModal();
     $(".views").focus({ preventScroll: true });
   }
@@ -42,25 +61,59 @@ class Viewer {
     this.#draw();
   }
 
-  #onKey(event) {
-    if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
-    if (event.target === $("#note")) {
-      if (!["Enter", "Escape"].includes(event.key)) return;
-      $(".views").focus({ preventScroll: true });
-    } else {
-      const key = event.key.toLowerCase();
-      const control = $$("[aria-keyshortcuts]").find(each => each.getAttribute("aria-keyshortcuts").toLowerCase() === key);
-      if (!control) return;
-      if (control === $("#note")) control.focus();
-      else control.click();
+  #enterHistory() {
+    if (history.state?.isViewing) return;
+    // On the way back, the browser must not scroll away from the card of the slide that was seen last.
+    history.scrollRestoration = "manual";
+    history.pushState({ isViewing: true }, "");
+  }
+
+  #leaveHistory() {
+    if (this.#dialog.open) return; // It has been opened again already.
+    if (history.state?.isViewing && !this.#isGoingBack) {
+      this.#isGoingBack = true;
+      history.back();
     }
-    event.preventDefault();
+    this.#onClose(this.#slide);
+  }
+
+  #followHistory() {
+    if (this.#isGoingBack) {
+      this.#isGoingBack = false;
+      if (this.#dialog.open) this.#enterHistory();
+    } else if (!history.state?.isViewing) this.#dialog.close();
+    else if (this.#slide) this.#show();
+    setTimeout(() => (history.scrollRestoration = this.#dialog.open ? "manual" : "auto"));
+  }
+
+  #onKey(event) {
+    if (event.target === $("#note") && ["Enter", "Escape"].includes(event.key) && !event.isComposing) {
+      event.preventDefault();
+      $(".views").focus({ preventScroll: true });
+    } else if (event.key === "Escape" && $(".enlarged")) {
+      event.preventDefault();
+      this.#enlarge(undefined);
+    } else {
+      const control = controlFor(event, this.#dialog);
+      if (control) operate(control, event);
+    }
+  }
+
+  /** Show one of the pictures alone, or all of them if `chosen` is undefined. */
+  #enlarge(chosen) {
+    for (const view of $$(".views figure")) view.classList.toggle("enlarged", view === chosen);
+    chosen?.scrollIntoView({ block: "nearest" });
+  }
+
+  #enlargeNext() {
+    const views = $$(".views figure").filter(view => this.#slide.size || !view.closest(".result"));
+    this.#enlarge(views[views.indexOf($(".enlarged")) + 1]);
   }
 
   #draw() {
     const slide = this.#slide;
+    writeName($("#viewed"), slide.id);
     fill(this.#dialog, {
-      "#viewed": slide.id,
       "#place": `${figure(this.#place + 1)} of ${figure(this.#queue.length)}`,
       "#where": centreAndLabel(slide),
       "#why": slide.why,
@@ -72,8 +125,10 @@ class Viewer {
     $("#flags").replaceChildren(...(slide.flags ?? []).map(flag => flagItem(flag, slide.amounts?.[flag])));
     $("#relatives").replaceChildren(...this.#relatives(slide));
     $("#note").value = this.#marks.of(slide).note;
+    $("#masks").checked = this.#wantsMasks && !isStainInDoubt(slide);
     this.#drawDecision();
 
+    this.#enlarge(undefined);
     this.#dialog.classList.toggle("unprocessed", !slide.size);
     showPictures($("#scanned"), slide, "thumbnail", "overlay");
     if (!slide.size) return;
@@ -82,10 +137,11 @@ class Viewer {
   }
 
   #drawDecision() {
-    const slide = this.#slide, { decision } = this.#marks.of(slide);
+    const slide = this.#slide, { decision, note } = this.#marks.of(slide);
+    if ($("#note").value.trim() !== note) $("#note").value = note; // Another tab has changed it.
     for (const button of $$("[data-decision]")) button.setAttribute("aria-pressed", button.dataset.decision === decision);
-    const applied = slide.decision ? `Decided on ${slide.decided}.` : "";
-    $("#state").textContent = this.#marks.has(slide) ? "Marked. Close and save when you are done." : applied;
+    const applied = slide.decision && decision === slide.decision ? `Decided on ${slide.decided}.` : "";
+    $("#state").textContent = (decision === "keep" && slide.keepFails) || applied;
   }
 
   #relatives(slide) {
@@ -100,6 +156,11 @@ class Viewer {
       return item;
     });
   }
+}
+
+/** The hatching of the masks tints a picture, so a slide whose stain may have to be judged opens without them. */
+function isStainInDoubt(slide) {
+  return slide.status !== "usable" || Boolean(slide.flags?.includes("unusual colour"));
 }
 
 function flagItem(flag, amount) {
