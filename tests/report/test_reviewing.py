@@ -97,7 +97,7 @@ def bar(page):
 
 
 def lines(file):
-    with open(file, encoding="utf-8-sig", newline="") as stream:
+    with Path(file).open(encoding="utf-8-sig", newline="") as stream:
         return list(csv.reader(stream))[1:]
 
 
@@ -193,7 +193,7 @@ def test_a_picture_is_enlarged_alone_with_its_caption_by_click_or_key(page):
     everything = captions(page)
     small = page.locator("#normalized").bounding_box()
     page.click("#normalized")
-    assert captions(page) == ["Whole slide, normalised"]
+    assert captions(page) == ["Slide, normalised"]
     assert page.locator("#normalized").bounding_box()["width"] > 1.9 * small["width"]
     page.keyboard.press("ArrowRight")
     assert captions(page) == everything
@@ -201,6 +201,7 @@ def test_a_picture_is_enlarged_alone_with_its_caption_by_click_or_key(page):
     for caption in everything:
         page.keyboard.press("e")
         assert captions(page) == [caption]
+        page.wait_for_function("() => document.querySelector('.enlarged img').height > 200")
     page.keyboard.press("Escape")
     assert captions(page) == everything
 
@@ -282,7 +283,8 @@ def test_two_scans_of_one_physical_slide_appear_and_count_once(page, show_rows):
 BROKEN_WORDS = """elements => elements.flatMap(element => [...element.childNodes]).filter(node => {
     const range = document.createRange();
     range.selectNodeContents(node);
-    return node.nodeType == Node.TEXT_NODE && !/[ -]/.test(node.data.trim()) && range.getClientRects().length > 1;
+    const isWord = node.nodeType == Node.TEXT_NODE && !/[ -]/.test(node.data.trim());
+    return isWord && range.getClientRects().length > 1;
 }).map(node => node.data)"""
 
 

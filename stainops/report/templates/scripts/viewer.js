@@ -48,6 +48,7 @@ class Viewer {
     this.#draw();
     this.#enterHistory();
     if (!this.#dialog.open) this.#dialog.showModal();
+    this.#dialog.scrollTop = 0;
     $(".views").focus({ preventScroll: true });
   }
 
