@@ -82,7 +82,8 @@ def preview_pair(dataset: Dataset, row: SlideRow) -> BeforeAfter[Image.Image] | 
 def _usable_context(dataset: Dataset, slides: Group) -> dict[str, Any]:
     """Return the template's variables that exist only if some slide is usable."""
     centres = Grouping.of(slides, "centre")
-    typical = sorted(statistics.typical_slides(centres.groups, _EXAMPLE_SLIDES), key=lambda row: row.centre)
+    typical = statistics.typical_slides(centres.groups, _EXAMPLE_SLIDES, skip_rescans=True)
+    typical.sort(key=lambda row: row.centre)
     pairs = dataset.root.each(lambda row: preview_pair(dataset, row), typical)
     return {
         "centres": centres,

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import Generic, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -206,24 +207,23 @@ def ranked_centres(rows: Sequence[SlideRow]) -> list[Centre]:
     return sorted(centres, key=lambda c: (c.usable is not None, -c.distance.after if c.distance else 0))
 
 
-def typical_slides(groups: Sequence[Group], count: int) -> list[SlideRow]:
+def typical_slides(groups: Sequence[Group], count: int, *, skip_rescans: bool = False) -> list[SlideRow]:
     """Return up to `count` slides: the most typical of each group, then the next of each, and so on.
 
     If there are more groups than `count`, they are taken at even steps from the darkest to the palest.
     Only the colours before normalisation are used, so that good results are not cherry-picked.
-    Of several scans of one physical slide, only one is returned.
+    With `skip_rescans`, only one scan of a physical slide is returned, even if a group then has none.
     """
     by_lightness = sorted(groups, key=lambda group: group.colour.before[0])
     steps = np.linspace(0, len(groups) - 1, min(count, len(groups))).round().astype(int)
     chosen = sorted((by_lightness[i] for i in steps), key=lambda group: group.name)
     labels = Counter(row.label for group in chosen for row in group.rows)
+    key = _first_scan if skip_rescans else attrgetter("slide_id")
     shown: dict[str, SlideRow] = {}
-    queues = [
-        (row for row in _typical_first(group, labels) if _first_scan(row) not in shown) for group in chosen
-    ]
+    queues = [(row for row in _typical_first(group, labels) if key(row) not in shown) for group in chosen]
     for queue in queues * count:
         if len(shown) < count and (row := next(queue, None)):
-            shown[_first_scan(row)] = row
+            shown[key(row)] = row
     return list(shown.values())
 
 

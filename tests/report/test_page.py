@@ -178,7 +178,8 @@ def test_a_slide_is_shown_from_its_ledger_under_masks_that_can_be_hidden(show, t
 def test_the_file_alone_gives_the_summary_and_says_where_the_pictures_are(show, scratch_dataset):
     example = scratch_dataset.ledger.slide(Index(scratch_dataset).sorted_rows()[0].key) / "example.jpg"
     example.write(example.read()[:60])
-    write_report(scratch_dataset, Index(scratch_dataset).sorted_rows())
+    rows = [row.replace(same_glass_as=None) for row in Index(scratch_dataset).sorted_rows()]
+    write_report(scratch_dataset, rows)
     (scratch_dataset.root / "ledger").delete_tree()
 
     page = show(scratch_dataset, java_script_enabled=False)

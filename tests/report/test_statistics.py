@@ -73,7 +73,8 @@ def test_two_scans_of_one_physical_slide_are_shown_once_and_are_one_patient(pati
         for c, p in zip("ab", patients, strict=True)
     ]
     slides = usable_slides([*rows, slide_row("b/other", "b", flags=["pen"])])
-    assert [row.slide_id for row in typical_slides(slides.split("centre"), 6)] == ["a/scan", "b/other"]
+    shown = typical_slides(slides.split("centre"), 6, skip_rescans=True)
+    assert [row.slide_id for row in shown] == ["a/scan", "b/other"]
     first, second, other = slides.patients
     assert first == second != other
 

@@ -46,7 +46,7 @@ function pill(text, kind) {
 function showPictures(frame, slide, ...kinds) {
   const images = (slide.folder ? kinds : []).map(kind => {
     const src = `${slide.folder}/${CATALOGUE.pictures[kind]}`;
-    const image = Object.assign(new Image(), { loading: frame.closest("dialog") ? "eager" : "lazy", className: kind, alt: "", src });
+    const image = Object.assign(new Image(), { loading: "lazy", className: kind, alt: "", src });
     image.addEventListener("error", () => {
       if (kind === "thumbnail" && slide.size) $("#pictureless").hidden = false;
       image.remove();
