@@ -27,7 +27,7 @@ from stainops.slides.opening import open_slide
 from stainops.slides.sampling import join_patches, sample_crops
 from stainops.slides.stain_check import WEIGHTS_FILE, Weights, colour_doubt, stain_evidence
 from stainops.slides.survey import Survey, survey
-from stainops.slides.verdict import judge_sample, judge_survey
+from stainops.slides.verdict import judge_staining, require_stained_tissue
 from stainops.stains.density import RGB, Sample
 from stainops.storage import Location
 from stainops.synthetic import CENTRES, render, tissue
@@ -195,8 +195,8 @@ def measure(slide: Slide) -> tuple[Survey, Sample, bool, dict[str, float]]:
     surveyed = survey(slide)
     native = sample_crops(slide, surveyed, surveyed.tissue, 0).native
     try:
-        judge_survey(surveyed)
-        judge_sample(native, slide.mpp)
+        require_stained_tissue(surveyed)
+        judge_staining(native, slide.mpp)
         rejected = False
     except RejectedError:
         rejected = True

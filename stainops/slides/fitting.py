@@ -1,13 +1,14 @@
 """Fitting: estimating the stain profile of a slide.
 
-`assess` surveys a slide, checks that it is suitable, samples crops from it and fits them with `fit_crops`.
+`assess` surveys a slide, checks that it is suitable, and samples crops from it. Its `Assessment` computes
+the profile and the flags on demand, so that normalising one image costs only what it uses.
 `before_and_after` measures how normalising changes the appearance of the sampled tissue.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from stainops.errors import RejectedError, SetupError
 from stainops.formats.slide import Slide
 from stainops.models import Frozen
-from stainops.settings import Fitting
+from stainops.settings import Fitting, Match
 from stainops.slides.annotations import Outlines
 from stainops.slides.sampling import FULL_SHARE, Crops, largest_region, sample_crops, slide_to_fit
 from stainops.slides.stain_check import stain_evidence
@@ -24,46 +25,92 @@ from stainops.slides.verdict import (
     Amounts,
     OtherStainError,
     RejectedWithSurveyError,
-    judge_sample,
-    judge_survey,
+    judge_artefacts,
+    judge_focus,
+    judge_staining,
+    require_stained_tissue,
 )
-from stainops.stains.colour_map import ColourMap
+from stainops.stains.colour_map import ColourMap, Recolouring
 from stainops.stains.density import RGB, Estimate, Matrix, Sample, optical_density
-from stainops.stains.matches.structures import (
+from stainops.stains.matches.tones import Tones, assumed_tones
+from stainops.stains.measurement import (
     assumed_structures,
     measure_tissue,
     reliable_sample,
     stained_pixels,
 )
-from stainops.stains.matches.tones import assumed_tones
 from stainops.stains.methods import StainEstimator, estimators
 from stainops.stains.methods.ruifrok import estimate_one_stain
 from stainops.stains.metrics import lab_moments, nmi, residual_share
 from stainops.stains.profile import MIN_WHITE, StainProfile
+from stainops.stains.quantiles import quantile
 from stainops.stains.vectors import RUIFROK, validate_stains, with_residual
 
 _STATISTICS_PIXELS = 250_000
 _MIN_TISSUE_PIXELS = 16
 _MIN_P99 = 0.01  # The 99th percentile of an absent stain can be zero or negative.
 _POOR_FIT_RESIDUAL = 0.12
-ONE_STAIN = "one stain"
+ONE_STAIN, _COARSE = "one stain", "low resolution"
 _FALLBACK_FLAGS = ("fallback",)
 
 Attempt = tuple[StainEstimator, tuple[str, ...]]
 """An estimator of stain vectors, and the flags that a slide gets if its estimate is used."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Assessment:
     """A slide's profile, masks, crops and quality flags, none of which depend on the reference."""
 
-    profile: StainProfile
     survey: Survey
-    flags: tuple[str, ...]
     crops: Crops
-    amounts: Amounts
-    stain_evidence: dict[str, float]
-    """The colour statistics from which `stain_check` judges whether the slide is H&E."""
+    _fitting: Fitting
+    _prior: StainProfile | None
+    _staining: Amounts
+    """The flags that decide how the slide is fitted."""
+    _checks: Sequence[Callable[[], Amounts]]
+    """The checks that give the slide's flags, other than those of the fit."""
+    _is_overruled: bool
+
+    @property
+    def profile(self) -> StainProfile:
+        return self._fitted[0]
+
+    @cached_property
+    def flags(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*["overruled"] * self._is_overruled, *self._checked, *self._fitted[1]]))
+
+    @cached_property
+    def amounts(self) -> Amounts:
+        poor_fit = {"poor fit": round(self.profile.residual, 4)} if "poor fit" in self.flags else {}
+        return self._checked | poor_fit
+
+    @cached_property
+    def stain_evidence(self) -> dict[str, float]:
+        """The colour statistics from which `stain_check` judges whether the slide is H&E."""
+        return stain_evidence(self.survey, self.crops.native)
+
+    def recolouring(self, reference: StainProfile, match: Match | None = None) -> Recolouring:
+        """Return the map of `ColourMap(self.profile, reference, match)` from scanned to normalised RGB.
+
+        The "tones" match uses no stain vectors, which are slow to estimate, so they are left out for it.
+        """
+        if (match or reference.matches[0]) == "tones" and self._colours:
+            structures, tones = (colours.astype(np.float64) for colours in self._colours)
+            matcher = Tones.from_colours(structures, tones, reference)
+            return Recolouring(matcher, np.maximum(self.survey.white, MIN_WHITE), self.crops.padded)
+        return ColourMap(self.profile, reference, match)
+
+    @cached_property
+    def _checked(self) -> Amounts:
+        return {flag: amount for check in self._checks for flag, amount in check().items()}
+
+    @cached_property
+    def _colours(self) -> tuple[Matrix, Matrix] | None:
+        return _measure_colours(self.crops.reduced, self._staining)
+
+    @cached_property
+    def _fitted(self) -> tuple[StainProfile, tuple[str, ...]]:
+        return _fit_stains(self.crops, self._colours, self._fitting, self._prior, self._staining)
 
 
 class Appearance(Frozen):
@@ -104,63 +151,70 @@ def assess(
     """
     slide = slide_to_fit(slide, fitting.seed)
     surveyed = survey(slide, outlines)
-    amounts: Amounts = {}
-    overruled: list[str] = []
-    other_stain = False
+    staining: Amounts = {}
+    checks: list[Callable[[], Amounts]] = []
+    rejections: list[RejectedError] = []
 
-    def run_check(check: Callable[[], Amounts]) -> None:
-        nonlocal other_stain
+    @contextmanager
+    def unless_overruled() -> Iterator[None]:
         try:
-            amounts.update(check())
+            yield
         except RejectedError as rejection:
+            rejections.append(rejection)
             # Another stain may leave no clean tissue, so it also explains any later rejection.
-            other_stain |= isinstance(rejection, OtherStainError)
-            if accept:
-                overruled.append("overruled")
-            elif not (known_he and other_stain):
+            other_stain = any(isinstance(each, OtherStainError) for each in rejections)
+            if not (accept or (known_he and other_stain)):
                 raise RejectedWithSurveyError(str(rejection), surveyed) from None
 
-    run_check(lambda: judge_survey(surveyed))
+    with unless_overruled():
+        require_stained_tissue(surveyed)
+        checks.append(partial(judge_artefacts, surveyed))
     crops = sample_crops(slide, surveyed, surveyed.tissue, fitting.seed)
-    run_check(lambda: _judge_crops(crops, slide.mpp))
+    with unless_overruled():
+        staining = _judge_crops(crops, slide.mpp)
+        checks += [staining.copy, partial(judge_focus, crops.native, slide.mpp)]
     if fitting.region == "largest":
         largest = sample_crops(slide, surveyed, largest_region(surveyed), fitting.seed).reduced
         crops = replace(crops, reduced=largest) if _has_tissue(largest) else crops
-    profile, fit_flags = fit_crops(
-        crops, fitting, prior, one_stain=ONE_STAIN in amounts, coarse="low resolution" in amounts
-    )
-    flags = tuple(dict.fromkeys([*overruled, *amounts, *fit_flags]))
-    if "poor fit" in flags:
-        amounts["poor fit"] = round(profile.residual, 4)
-    return Assessment(profile, surveyed, flags, crops, amounts, stain_evidence(surveyed, crops.native))
+    return Assessment(surveyed, crops, fitting, prior, staining, checks, accept and bool(rejections))
 
 
 def fit_crops(
-    crops: Crops,
-    fitting: Fitting,
-    prior: StainProfile | None = None,
-    *,
-    one_stain: bool = False,
-    coarse: bool = False,
+    crops: Crops, fitting: Fitting, prior: StainProfile | None = None
 ) -> tuple[StainProfile, tuple[str, ...]]:
-    """Return the profile of a slide's crops, and the flags that mark a doubtful fit.
+    """Return the profile of crops that show both stains, and the flags that mark a doubtful fit."""
+    return _fit_stains(crops, _measure_colours(crops.reduced, ()), fitting, prior, ())
 
-    Only clean tissue is used. Stain vectors, structures and tones come from the reduced crops, and the
-    other statistics from the native ones. `one_stain` says that only one stain is visible, and `coarse` that
-    the pixels are too large to show nuclei. Either selects a fallback estimate.
+
+def _measure_colours(reduced: Sample, staining: Collection[str]) -> tuple[Matrix, Matrix] | None:
+    """Return a sample's structures and tones, or None if it cannot show them."""
+    shows_nuclei = _has_tissue(reduced) and ONE_STAIN not in staining and _COARSE not in staining
+    return measure_tissue(reduced) if shows_nuclei else None
+
+
+def _fit_stains(
+    crops: Crops,
+    colours: tuple[Matrix, Matrix] | None,
+    fitting: Fitting,
+    prior: StainProfile | None,
+    staining: Collection[str],
+) -> tuple[StainProfile, tuple[str, ...]]:
+    """Return the profile of crops with these structures and tones, and the flags that mark a doubtful fit.
+
+    Only clean tissue is used. Stain vectors come from the reduced crops, and the other statistics from the
+    native ones. A `staining` flag for one stain or for low resolution selects a fallback estimate.
     """
     reduced, native = crops.reduced, crops.native
-    measured = measure_tissue(reduced) if _has_tissue(reduced) and not (one_stain or coarse) else None
-    structures, tones = measured or (None, None)
-    attempts = _attempts(fitting, _prior_matrix(fitting, prior), one_stain, coarse)
+    structures, tones = colours or (None, None)
+    attempts = _attempts(fitting, _prior_matrix(fitting, prior), ONE_STAIN in staining, _COARSE in staining)
     trusted = reduced if structures is None else reliable_sample(reduced, structures)
     estimate, flags = _first_valid_estimate(attempts, trusted)
     flags = _FALLBACK_FLAGS if structures is None else flags
     matrix, channels = with_residual(estimate.matrix), 3 if fitting.residual else 2
     pixels = native.colours(_STATISTICS_PIXELS) if _has_tissue(native) else native.rgb[0].reshape(-1, 3)
     densities = optical_density(pixels, native.white)
-    stained = densities[stained_pixels(densities, structures)]
-    p99 = np.percentile(np.linalg.inv(matrix) @ stained.T, 99, axis=1)
+    stained = densities.compress(stained_pixels(densities, structures), axis=0)
+    p99 = quantile(np.linalg.inv(matrix) @ stained.T, 0.99)
     if structures is None:
         structures = assumed_structures(stained, estimate.matrix)
         tones = assumed_tones(structures)
@@ -202,7 +256,7 @@ def _judge_crops(crops: Crops, mpp: float | None) -> Amounts:
     """Return the flags of the crops, and raise `RejectedError` if they have too little tissue to fit."""
     if not (_has_tissue(crops.native) and _has_tissue(crops.reduced)):
         raise RejectedError("blank: there is too little clean tissue to fit")
-    return judge_sample(crops.native, mpp)
+    return judge_staining(crops.native, mpp)
 
 
 def _has_tissue(sample: Sample) -> bool:

@@ -58,18 +58,23 @@ def sample_crops(slide: Slide, survey: Survey, region: Mask, seed: int) -> Crops
     native = np.stack(list(slide.read_boxes(0, boxes)))
     reduced = np.stack([block_mean(crop, factor) for crop in native])
 
-    allowed = ~survey.artefacts & ~survey.excluded & dilate(survey.section, 1) & (region | ~survey.tissue)
-    clean = np.stack([_mask_under_crop(allowed, survey.downsample, box, factor) for box in boxes])
+    def under_crops(mask: Mask) -> Mask:
+        return np.stack([_mask_under_crop(mask, survey.downsample, box, factor) for box in boxes])
+
+    clean = under_crops(~survey.artefacts & ~survey.excluded & (region | ~survey.tissue))
     # Crops show smaller artefacts than the overview does. Crops that were not reduced are not searched,
     # because that would double the cost of a fit.
     if survey.downsample > factor > 1:
         mpp = slide.mpp and slide.mpp * factor
         clean &= ~np.stack([find_artefacts(crop, survey.white, mpp).everything for crop in reduced])
-    _, height, width, _ = native.shape
-    clean_native = clean.repeat(factor, axis=2).repeat(factor, axis=1)[:, :height, :width]
+    native_tissue, reduced_tissue = tissue_mask(native, survey.white), tissue_mask(reduced, survey.white)
+    # Stain counts only on or beside the section. The section holds all tissue, and is slower to find.
+    stray = clean & ~under_crops(dilate(survey.tissue, 1))
+    if (stray & reduced_tissue).any() or (_enlarge_crops(stray, factor, native) & native_tissue).any():
+        clean &= under_crops(dilate(survey.section, 1))
     return Crops(
-        Sample(native, tissue_mask(native, survey.white) & clean_native, survey.white),
-        _limit_to_budget(Sample(reduced, tissue_mask(reduced, survey.white) & clean, survey.white), seed),
+        Sample(native, native_tissue & _enlarge_crops(clean, factor, native), survey.white),
+        _limit_to_budget(Sample(reduced, reduced_tissue & clean, survey.white), seed),
         survey.padded,
     )
 
@@ -200,6 +205,11 @@ def _mask_under_crop(mask: Mask, downsample: float, box: Box, factor: int) -> Ma
     rows = (np.arange(box.y, box.y + box.height, factor) + factor // 2) / downsample
     columns = (np.arange(box.x, box.x + box.width, factor) + factor // 2) / downsample
     return mask.take(rows.astype(np.intp), 0, mode="clip").take(columns.astype(np.intp), 1, mode="clip")
+
+
+def _enlarge_crops(masks: Mask, factor: int, native: RGB) -> Mask:
+    """Enlarge the (crop, y, x) masks of reduced crops to the size of the `native` ones."""
+    return masks.repeat(factor, axis=2).repeat(factor, axis=1)[:, : native.shape[1], : native.shape[2]]
 
 
 def _limit_to_budget(sample: Sample, seed: int) -> Sample:

@@ -22,7 +22,7 @@ import numpy as np
 
 from stainops.slides.masks.artefacts import Hue
 from stainops.slides.survey import Survey
-from stainops.stains.density import RGB, Floats, Sample, optical_density
+from stainops.stains.density import RGB, Floats, Sample
 
 IN_DOUBT = "stain in doubt: "
 """The words that come before a doubt, in the reason why a slide is held."""
@@ -202,7 +202,7 @@ def named_stains(slide_ids: Sequence[str]) -> list[str | None]:
 
 def _total_green_tilt(pixels: RGB, survey: Survey) -> tuple[Floats, Floats, Floats]:
     """Return the total optical density of (n, 3) pixels, green's share of it, and their tilt."""
-    hue = Hue.of(optical_density(pixels, survey.white))
+    hue = Hue.of(pixels, survey.white)
     total = np.maximum(hue.total, 1e-3)
     return total, hue.green / total, hue.tilt / total
 

@@ -6,6 +6,7 @@ that a person has drawn.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,13 @@ from stainops.slides.annotations import Outlines, fill_area
 from stainops.slides.masks.artefacts import find_artefacts
 from stainops.slides.masks.glass import clear_glass
 from stainops.slides.masks.morphology import erode
-from stainops.slides.masks.tissue import content_mask, faint_tissue_mask, find_section, tissue_mask
+from stainops.slides.masks.tissue import (
+    content_mask,
+    faint_tissue_mask,
+    find_section,
+    tissue_mask,
+    within_content,
+)
 from stainops.slides.masks.white import black_padding, white_level
 from stainops.stains.density import RGB, Mask
 
@@ -29,7 +36,10 @@ USUAL_MPP = 0.5  # This is assumed for the overview and the margins where the sc
 
 @dataclass(frozen=True, eq=False)
 class Survey:
-    """A (y, x, 3) uint8 overview of a slide, the colour of its glass, and (y, x) boolean masks of it."""
+    """A (y, x, 3) uint8 overview of a slide, the colour of its glass, and (y, x) boolean masks of it.
+
+    A fit seldom needs the section, the fat or the content, so those masks are computed when first asked for.
+    """
 
     overview: RGB
     downsample: float
@@ -40,25 +50,85 @@ class Survey:
     """The (R, G, B) colour of the glass, or 255 in each channel if no glass is visible."""
     padded: bool
     """Whether the file fills the area that was not scanned with black. The overview shows that area white."""
-    section: Mask
-    """The mask of all tissue, however faint, with its fat, blood and folds, but without pen or exclusions."""
-    tissue: Mask
-    """The part of the section that is clean and stained, and so is fitted."""
-    fat: Mask
     ink: Mask
     coverslip: Mask
-    folds: Mask
     artefacts: Mask
     """The mask of everything that is kept out of the fit: ink, coverslip edge, folds, blood and dirt."""
     excluded: Mask
     """The mask of the areas that a person excluded."""
-    content: Mask
-    """The mask of everything that may not be bare glass, with a margin. Only that is written."""
+    _padding: Mask
+    _ridges: Mask
+    _drawn: Mask | None
+    """The mask of the section, if a person drew it."""
+
+    @cached_property
+    def tissue(self) -> Mask:
+        """The part of the section that is clean and stained, and so is fitted."""
+        allowed = ~self._covered if self._drawn is None else self._drawn & ~self.ink
+        tissue = self._stained & allowed & ~self.excluded & ~self.artefacts
+        if not erode(tissue, 1).any():  # Fat and faded tissue may show their stain only at full resolution.
+            tissue |= faint_tissue_mask(self._cleared[0], self.white) & self.section & ~self.artefacts
+        return tissue
+
+    @cached_property
+    def section(self) -> Mask:
+        """The mask of all tissue, however faint, with its fat, blood and folds, but not pen or exclusions."""
+        section = self._drawn
+        if section is None:
+            found = self._section_and_fat[0] & self._not_glass
+            section = (found | self._stained & ~self.artefacts) & ~self._covered
+        return section & ~self.ink & ~self.excluded
+
+    @cached_property
+    def fat(self) -> Mask:
+        return self._section_and_fat[1] & self.section & ~self.artefacts & ~self.tissue
+
+    @cached_property
+    def folds(self) -> Mask:
+        return self._ridges & self.section
+
+    @cached_property
+    def content(self) -> Mask:
+        """The mask of everything that may not be bare glass, with a margin. Only that is written."""
+        return self._not_glass | self.section
 
     def pixels(self, mask: Mask, limit: int) -> RGB:
         """Return the (n, 3) overview pixels within `mask`, evenly thinned to at most `limit`."""
         indices = np.flatnonzero(mask)
-        return self.overview.reshape(-1, 3)[indices[:: indices.size // limit + 1]]
+        return self.overview.reshape(-1, 3).take(indices[:: indices.size // limit + 1], axis=0)
+
+    @property
+    def _covered(self) -> Mask:
+        return self.ink | self.coverslip | self._padding
+
+    @property
+    def _likely_mpp(self) -> float:
+        return self.mpp or USUAL_MPP * self.downsample
+
+    @property
+    def _section_mpp(self) -> float:
+        """The scale for the section. An image of unknown scale may be a thumbnail, whose gaps are wide."""
+        return self.mpp or max(self._likely_mpp, _OVERVIEW_MPP)
+
+    @cached_property
+    def _cleared(self) -> tuple[RGB, Mask]:
+        return clear_glass(self.overview, self.white, self._section_mpp, self.artefacts)
+
+    @cached_property
+    def _not_glass(self) -> Mask:
+        return content_mask(self.overview, self.white, self._likely_mpp)
+
+    @cached_property
+    def _stained(self) -> Mask:
+        stained = tissue_mask(self._cleared[0], self.white)
+        if within_content(stained, tissue_mask(self.overview, self.white), self._likely_mpp):
+            return stained
+        return stained & self._not_glass
+
+    @cached_property
+    def _section_and_fat(self) -> tuple[Mask, Mask]:
+        (cleared, glass), clean = self._cleared, self._stained & ~self.artefacts
+        return find_section(cleared, self.white, self._section_mpp, clean, self._covered, glass)
 
 
 def survey(slide: Slide, outlines: Outlines | None = None) -> Survey:
@@ -67,7 +137,8 @@ def survey(slide: Slide, outlines: Outlines | None = None) -> Survey:
     overview = _read_overview(slide, downsample)
     mpp = slide.mpp * downsample if slide.mpp else None
     padding = black_padding(overview)
-    overview[padding] = 255
+    if padded := bool(padding.any()):
+        overview[padding] = 255
     white = white_level(overview)
     detected = find_artefacts(overview, white, mpp, downsample)
 
@@ -76,37 +147,19 @@ def survey(slide: Slide, outlines: Outlines | None = None) -> Survey:
         fill_area(area, overview.shape, downsample)
         for area in (outlines.tissue, outlines.pen, outlines.excluded)
     )
-    ink = detected.ink & ~drawn | pen
-    artefacts = detected.everything | pen
-    content = content_mask(overview, white, mpp or USUAL_MPP * downsample)
-    # An image of unknown scale may be a thumbnail, in which wide gaps must not be closed.
-    scale = mpp or max(USUAL_MPP * downsample, _OVERVIEW_MPP)
-    cleared, glass = clear_glass(overview, white, scale, artefacts)
-    stained = tissue_mask(cleared, white) & content
-    covered = ink | detected.coverslip | padding
-    section, fat = find_section(cleared, white, scale, stained & ~artefacts, covered, glass)
-    section = drawn if outlines.tissue is not None else (section & content | stained & ~artefacts) & ~covered
-    section &= ~ink & ~excluded
-
-    clean = section & ~artefacts
-    tissue = stained & clean
-    if not erode(tissue, 1).any():  # Fat and faded tissue may show their stain only at full resolution.
-        tissue |= faint_tissue_mask(cleared, white) & clean
     return Survey(
         overview=overview,
         downsample=downsample,
         mpp=mpp,
         white=white,
-        padded=bool(padding.any()),
-        section=section,
-        tissue=tissue,
-        fat=fat & clean & ~tissue,
-        ink=ink,
+        padded=padded,
+        ink=detected.ink & ~drawn | pen,
         coverslip=detected.coverslip,
-        folds=detected.folds & section,
-        artefacts=artefacts,
+        artefacts=detected.everything | pen,
         excluded=excluded,
-        content=content | section,
+        _padding=padding,
+        _ridges=detected.folds,
+        _drawn=None if outlines.tissue is None else drawn,
     )
 
 

@@ -1,7 +1,7 @@
 """Quality checks, which reject a slide that cannot be normalised and flag one that is doubtful.
 
-`judge_survey` checks the overview, and `judge_sample` the crops at full resolution. `FLAG_MEANINGS` and
-`describe_amount` explain the flags to a pathologist.
+`require_stained_tissue` and `judge_staining` decide whether and how a slide is fitted. `judge_artefacts` and
+`judge_focus` only describe it. `FLAG_MEANINGS` and `describe_amount` explain the flags to a pathologist.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ from stainops.slides.masks.morphology import block_max, block_mean, dilate, smoo
 from stainops.slides.masks.tissue import tissue_mask
 from stainops.slides.masks.white import SATURATED
 from stainops.slides.survey import Survey
-from stainops.stains.density import RGB, Mask, Sample, optical_density
+from stainops.stains.density import RGB, Mask, Sample
+from stainops.stains.quantiles import median, quantile, quantiles
 
 _MIN_TISSUE_AREA = 16**2  # This is in level-0 pixels, and is about one nucleus.
 _MAX_MEASURED_PIXELS = 200_000
@@ -94,19 +95,19 @@ class RejectedWithSurveyError(RejectedError):
         return RejectedError, (str(self),)  # The survey is not pickled, since it takes megabytes.
 
 
-def judge_survey(survey: Survey) -> Amounts:
-    """Return the flags for pen, a coverslip edge, folds and other artefacts on a slide's overview.
-
-    Raises:
-        RejectedError: If the slide is blank, fluorescent or not H&E.
-    """
+def require_stained_tissue(survey: Survey) -> None:
+    """Raise `RejectedError` if the overview shows a slide that is blank, fluorescent or not H&E."""
     if _is_dark_field(survey.overview):
         raise RejectedError(
             "fluorescence: the background is dark, and only brightfield H&E can be normalised"
         )
     if survey.excluded.any() and not survey.tissue.any():
         raise RejectedError("blank: no tissue is left outside the regions that were excluded")
-    _require_stained_tissue(survey)
+    _require_he(survey)
+
+
+def judge_artefacts(survey: Survey) -> Amounts:
+    """Return the flags for pen, a coverslip edge, folds and other artefacts on an overview with tissue."""
     rest = survey.artefacts & ~(survey.ink | survey.coverslip | survey.folds | survey.excluded)
     masks = {"pen": survey.ink, "coverslip edge": survey.coverslip, "folds": survey.folds, "artefacts": rest}
     section = np.count_nonzero(survey.section)
@@ -114,41 +115,47 @@ def judge_survey(survey: Survey) -> Amounts:
     return _raised_flags({flag: (share, share > _MAX_AREA_SHARES[flag]) for flag, share in shares.items()})
 
 
-def judge_sample(sample: Sample, mpp: float | None) -> Amounts:
-    """Return the flags for staining, focus and resolution, from full-resolution crops of `mpp` µm a pixel.
+def judge_staining(sample: Sample, mpp: float | None) -> Amounts:
+    """Return the flags for staining and resolution, from full-resolution crops of `mpp` µm a pixel.
 
     Raises:
         RejectedError: If the crops have no tissue, or are not H&E.
     """
-    crops = [(crop, mask) for crop, mask in zip(sample.rgb, sample.tissue, strict=True) if mask.any()]
-    if not crops:
+    if not sample.tissue.any():
         raise RejectedError(_BLANK)
-    pixels = sample.colours()
-    hue = Hue.of(optical_density(pixels[:: len(pixels) // _MAX_MEASURED_PIXELS + 1], sample.white))
+    hue = Hue.of(sample.colours(_MAX_MEASURED_PIXELS), sample.white)
     green = hue.green.sum() / max(hue.total.sum(), 1e-6)
-    darkest = np.percentile(hue.green, 99)
+    darkest = quantile(hue.green, 0.99)
     faded = darkest < _FADED_DENSITY  # The colour of a faded slide is too uncertain to reject it for.
     if green < MIN_GREEN and not faded:
         raise OtherStainError(_WRONG_COLOUR)
-    hue_range = _hue_range(crops, sample.white)
+    hue_range = _hue_range(_crops_with_tissue(sample), sample.white)
     haematoxylin, eosin = hue.tilt.sum() > 0.05 * hue.total.sum(), hue.red.sum() < 0.4 * hue.green.sum()
     if hue_range < _ONE_COLOUR_RANGE and not (haematoxylin or eosin or faded):
         raise OtherStainError("not H&E: the tissue has a single colour, which is that of neither stain")
     one_stain = hue_range < (_EOSIN_ALONE_RANGE if eosin else _ONE_STAIN_RANGE)
-    side = max(round(FOCUS_MPP / mpp), 1) if mpp else 1
-    focus = [sharpness(block_mean(crop, side), mask[::side, ::side]) for crop, mask in crops[::3]]
     blue = hue.tilt > HAEMATOXYLIN_TILT * hue.total
-    too_blue = np.mean(blue) > _MUCH_BLUE
+    too_blue = np.count_nonzero(blue) / blue.size > _MUCH_BLUE
     unusual = blue | (hue.green < _USUAL_GREEN[0] * hue.total) | (hue.green > _USUAL_GREEN[1] * hue.total)
     return _raised_flags(
         {
             "faded": (darkest, faded),
             "one stain": (hue_range, one_stain and not faded),
-            "unusual colour": (np.mean(unusual), too_blue or not _USUAL_GREEN[0] < green < _USUAL_GREEN[1]),
-            "blurred": (np.median(focus), np.median(focus) < _MIN_SHARPNESS),
+            "unusual colour": (
+                np.count_nonzero(unusual) / unusual.size,
+                too_blue or not _USUAL_GREEN[0] < green < _USUAL_GREEN[1],
+            ),
             "low resolution": (mpp or 0, (mpp or 0) > _LOW_RESOLUTION_MPP),
         }
     )
+
+
+def judge_focus(sample: Sample, mpp: float | None) -> Amounts:
+    """Return the flag for blur, from full-resolution crops of `mpp` µm a pixel that have some tissue."""
+    crops = _crops_with_tissue(sample)
+    side = max(round(FOCUS_MPP / mpp), 1) if mpp else 1
+    focus = [sharpness(block_mean(crop, side), mask[::side, ::side]) for crop, mask in crops[::3]]
+    return _raised_flags({"blurred": (np.median(focus), np.median(focus) < _MIN_SHARPNESS)})
 
 
 def sharpness(rgb: RGB, mask: Mask) -> float:
@@ -174,6 +181,10 @@ def describe_amount(flag: str, amount: float) -> str:
     return _AMOUNT_TEMPLATES.get(flag, "{:.2g}").format(amount)
 
 
+def _crops_with_tissue(sample: Sample) -> list[tuple[RGB, Mask]]:
+    return [(crop, mask) for crop, mask in zip(sample.rgb, sample.tissue, strict=True) if mask.any()]
+
+
 def _raised_flags(flags: dict[str, tuple[SupportsFloat, bool | np.bool_]]) -> Amounts:
     """Return the rounded amounts of the raised flags, given an (amount, is raised) pair for every flag."""
     return {flag: round(float(amount), 4) for flag, (amount, raised) in flags.items() if raised}
@@ -189,11 +200,13 @@ def _is_dark_field(overview: RGB) -> bool:
     lowest, highest = planes.min(axis=0), planes.max(axis=0)
     scanned = lowest < SATURATED
     black = np.count_nonzero(highest < 40)
+    if black <= _MIN_TISSUE_AREA:
+        return False
     lit = np.count_nonzero(scanned & (lowest > 60) & (planes[0] > 110))
-    return bool(black > max(0.25 * scanned.sum(), _MIN_TISSUE_AREA) and lit <= 0.1 * (scanned.sum() - black))
+    return bool(black > 0.25 * scanned.sum() and lit <= 0.1 * (scanned.sum() - black))
 
 
-def _require_stained_tissue(survey: Survey) -> None:
+def _require_he(survey: Survey) -> None:
     """Raise `RejectedError` if the overview shows no tissue, or tissue that is not stained with H&E.
 
     Clean tissue with eosin always passes, however much else is on the slide.
@@ -202,7 +215,7 @@ def _require_stained_tissue(survey: Survey) -> None:
     tissue = _hue_within(survey, survey.tissue & solid)
     area = np.count_nonzero(solid) * survey.downsample**2
     enough = area >= min(_MIN_TISSUE_AREA, solid.size) and tissue.total.size > 0
-    if enough and tissue.clearly_pink.mean() >= _SOME_EOSIN:
+    if enough and np.count_nonzero(tissue.clearly_pink) / tissue.total.size >= _SOME_EOSIN:
         return
 
     stained = tissue_mask(survey.overview, survey.white)
@@ -218,11 +231,11 @@ def _require_stained_tissue(survey: Survey) -> None:
     if not enough or np.count_nonzero(solid) < 0.25 * np.count_nonzero(stained):
         if not _is_textured(survey.overview, stained):
             raise RejectedError(f"{_BLANK}, only pen or shading")
-        if stained.mean() < 0.02 and np.median(abs(everything.tilt) / everything.total) < 0.08:
+        if stained.mean() < 0.02 and median(abs(everything.tilt) / everything.total) < 0.08:
             raise RejectedError(f"{_BLANK}, only dirt")
     if has_dab or (everything.brown.mean() > _SOME_BROWN and everything.pink.mean() < _TRACE_OF_EOSIN):
         raise OtherStainError("not H&E: there is brown and no eosin, as in immunohistochemistry")
-    if np.median(everything.green / everything.total) < MIN_GREEN:
+    if median(everything.green / everything.total) < MIN_GREEN:
         raise OtherStainError(_WRONG_COLOUR)
     if not enough:
         raise RejectedError(f"{_BLANK}, only pen, blood or debris")
@@ -233,13 +246,13 @@ def _without_specks(mask: Mask) -> Mask:
 
 
 def _hue_within(survey: Survey, mask: Mask) -> Hue:
-    return Hue.of(optical_density(survey.pixels(mask, _MAX_MEASURED_PIXELS), survey.white))
+    return Hue.of(survey.pixels(mask, _MAX_MEASURED_PIXELS), survey.white)
 
 
 def _is_textured(overview: RGB, mask: Mask) -> bool:
     """Return whether brightness varies between neighbouring pixels in `mask`, as in tissue but not in ink."""
     green = overview[..., 1]
-    return bool(np.median((dilate(green, 1) - green)[mask]) > 4)
+    return bool(median((dilate(green, 1) - green)[mask]) > 4)
 
 
 def _hue_range(crops: Sequence[tuple[RGB, Mask]], white: ArrayLike) -> float:
@@ -251,7 +264,7 @@ def _hue_range(crops: Sequence[tuple[RGB, Mask]], white: ArrayLike) -> float:
     totals, greens, tilts = [], [], []
     for crop, mask in crops:
         # JPEG keeps colour more coarsely than brightness, which spreads the hue of single pixels.
-        hue = Hue.of(optical_density(block_mean(crop, 4), white))
+        hue = Hue.of(block_mean(crop, 4), white)
         mask = ~block_max(~mask, 4)
         totals.append(hue.total[mask])
         greens.append(hue.green[mask])
@@ -260,5 +273,5 @@ def _hue_range(crops: Sequence[tuple[RGB, Mask]], white: ArrayLike) -> float:
     if total.size < _MIN_HUE_BLOCKS:
         return np.inf
     colours = np.array([np.concatenate(greens), np.concatenate(tilts)]) / total
-    low, high = np.percentile(colours[:, total >= np.median(total)], [1, 99], axis=1)
+    low, high = quantiles(colours.compress(total >= median(total), axis=1), 0.01, 0.99)
     return float(np.linalg.norm(high - low))

@@ -34,7 +34,33 @@ MATCHERS: dict[Match, type[Matcher]] = {
 WHITE = np.full(3, 255.0)
 
 
-class ColourMap:
+class Recolouring:
+    """The part of a `ColourMap` that normalises RGB. It needs only a matcher and the slide's background."""
+
+    def __init__(self, matcher: Matcher, white: Matrix, padded: bool) -> None:
+        self._matcher, self._white, self._kernel = matcher, white, Kernel.without_stains(white, padded)
+        self.flags = ("gain bounded",) if matcher.is_bounded else ()
+
+    def normalize(self, rgb: RGB) -> RGB:
+        """Return (y, x, 3) pixels in the reference's colours."""
+        planes = np.empty((3, *rgb.shape[:2]), np.uint8)
+        self._kernel.fill(self._matcher, rgb, 0, np.empty((0, *rgb.shape[:2]), np.float16), planes)
+        return np.stack(list(planes), axis=-1)
+
+    def normalize_planes(self, raw: AnyPlanes) -> AnyPlanes:
+        """Return uint8 planes in the reference's colours. They equal those of `normalize` within 1 level."""
+        return _transmit(self._matcher.recolour(self._raw_densities(raw)), WHITE.tolist())
+
+    def _raw_densities(self, raw: AnyPlanes) -> Pixel:
+        """Return the optical densities of scanned RGB planes, with any black padding counted as glass."""
+        red, green, blue = _densities(raw, self._white)
+        if self._kernel.padding < 0:
+            return red, green, blue
+        scanned = array_namespace(raw).any(raw > self._kernel.padding, axis=-3)
+        return red * scanned, green * scanned, blue * scanned
+
+
+class ColourMap(Recolouring):
     """The per-pixel map from a slide with `profile` to its concentrations and the colours of `reference`.
 
     The default `match` is the first of "tones", "structures" and "p99" that suits both profiles.
@@ -48,12 +74,11 @@ class ColourMap:
             raise SetupError(f"the match must be one of {', '.join(MATCHERS)}, not {match!r}")
         self._profile, self._reference = profile, reference
         self.match = match or next(name for name in profile.matches if name in reference.matches)
-        self._matcher = MATCHERS[self.match].between(profile, reference)
-        self._kernel = Kernel.from_profile(profile)
+        super().__init__(MATCHERS[self.match].between(profile, reference), profile.white, profile.padded)
+        self._kernel = self._kernel.with_stains(profile)
         self._gain = limit_gains(reference.p99[:2] / profile.p99[:2])
         self.channels: int = profile.matrix.shape[1]
         self.can_paint = can_paint(self.match, has_residual=self.channels == 3)
-        self.flags = ("gain bounded",) if self._matcher.is_bounded else ()
 
     def fill(self, rgb: RGB, left: int, concentrations: NDArray[np.float16], normalized: RGB) -> None:
         """Write the concentrations and normalised colours of `rgb` into two existing (c, y, x) arrays.
@@ -66,16 +91,6 @@ class ColourMap:
     def separate(self, rgb: RGB) -> NDArray[np.float32]:
         """Return (y, x, channels) float32 concentrations, without the rounding that stored ones get."""
         return self._kernel.separate(rgb, self.channels)
-
-    def normalize(self, rgb: RGB) -> RGB:
-        """Return (y, x, 3) pixels in the reference's colours."""
-        planes = np.empty((3, *rgb.shape[:2]), np.uint8)
-        self.fill(rgb, 0, np.empty((0, *rgb.shape[:2]), np.float16), planes)
-        return np.stack(list(planes), axis=-1)
-
-    def normalize_planes(self, raw: AnyPlanes) -> AnyPlanes:
-        """Return uint8 planes in the reference's colours. They equal those of `normalize` within 1 level."""
-        return _transmit(self._matcher.recolour(self._raw_densities(raw)), WHITE.tolist())
 
     def paint(self, concentrations: AnyPlanes) -> AnyPlanes:
         """Return normalised RGB planes, computed from stored concentrations. Check `can_paint` first.
@@ -105,14 +120,6 @@ class ColourMap:
     def _at_slide_strengths(self, jitter: Jitter) -> Jitter:
         """Convert a (2, 2) perturbation of normalised concentrations to one of the slide's own."""
         return jitter * self._gain / self._gain[:, None]
-
-    def _raw_densities(self, raw: AnyPlanes) -> Pixel:
-        """Return the optical densities of scanned RGB planes, with any black padding counted as glass."""
-        red, green, blue = _densities(raw, self._profile.white)
-        if not self._profile.padded:
-            return red, green, blue
-        scanned = array_namespace(raw).any(raw > self._kernel.padding, axis=-3)
-        return red * scanned, green * scanned, blue * scanned
 
 
 def can_paint(match: Match, has_residual: bool) -> bool:

@@ -22,7 +22,7 @@ def density_table(white: ArrayLike) -> NDArray[np.float64]:
     `white` is the colour of the glass. Levels brighter than it have density 0.
     """
     levels = np.maximum(np.arange(256), 1)
-    return np.maximum(np.log10(np.broadcast_to(white, 3)[:, None] / levels), 0)
+    return np.maximum(np.log10(np.full(3, white)[:, None] / levels), 0)
 
 
 def optical_density(rgb: RGB, white: ArrayLike = 255) -> NDArray[np.float32]:

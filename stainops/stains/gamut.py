@@ -11,7 +11,7 @@ import numpy as np
 
 from stainops.stains.density import Floats, Matrix
 from stainops.stains.formulas import HUGE, ONE, ZERO, Pixel, Triple, Value, clip, dot, ease, formula, triple
-from stainops.stains.vectors import unit
+from stainops.stains.vectors import cross, unit
 
 # Each measure is a weighted sum of a pixel's R, G and B densities, divided by their total. The pixel starts
 # to count as foreign at the first of the measure's limits, and is fully foreign at the second.
@@ -54,7 +54,7 @@ class Gamut(NamedTuple):
             # A slide's own nuclei are never foreign, however grey or blue they are.
             green = np.minimum(green, (GREENNESS @ hues).min() - np.array([0.015, 0.035]))
             blue = blue + max((BLUENESS @ hues).max() + 0.1 - blue[0], 0)
-            normal = unit(np.cross(hues[:, 0], hues[:, 1]))
+            normal = unit(cross(hues[:, 0], hues[:, 1]))
             yellowness = normal * np.sign(normal[2] - normal[1])
         return cls(
             _Boundary.from_limits(GREENNESS, green, NOISE),

@@ -48,12 +48,15 @@ class Kernel(NamedTuple):
     floors: Float32  # (3,) the lower bound of each concentration
 
     @classmethod
-    def from_profile(cls, profile: StainProfile) -> Self:
-        return cls(
-            density_table(profile.white).astype(np.float32),
-            PADDING_LEVEL if profile.padded else -1,
-            np.ascontiguousarray(np.linalg.inv(with_residual(profile.matrix)), np.float32),
-            np.array([profile.floor, profile.floor, -HUGE]),
+    def without_stains(cls, white: Matrix, padded: bool) -> Self:
+        """Return a kernel that can recolour pixels, and has no concentrations to give."""
+        table, padding = density_table(white).astype(np.float32), PADDING_LEVEL if padded else -1
+        return cls(table, padding, np.empty((0, 3), np.float32), np.empty(0, np.float32))
+
+    def with_stains(self, profile: StainProfile) -> Self:
+        return self._replace(
+            unmix=np.ascontiguousarray(np.linalg.inv(with_residual(profile.matrix)), np.float32),
+            floors=np.array([profile.floor, profile.floor, -HUGE]),
         )
 
     def fill(

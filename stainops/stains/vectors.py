@@ -13,11 +13,17 @@ MIN_COMPONENT = -0.15  # No stain emits light, but scanners' colour corrections 
 
 def unit(matrix: Floats) -> Matrix:
     """Scale a vector, or each column of a matrix, to length 1. A zero column stays zero."""
-    return matrix / np.maximum(np.linalg.norm(matrix, axis=0), np.float64(1e-30))
+    return matrix / np.maximum(np.sqrt((matrix * matrix).sum(axis=0)), np.float64(1e-30))
 
 
 RUIFROK = unit(np.array([[0.644211, 0.092789], [0.716556, 0.954111], [0.266844, 0.283111]]))
 """The textbook (3, 2) stain matrix, measured on singly stained slides by Ruifrok and Johnston's method."""
+
+
+def cross(first: Floats, second: Floats) -> Floats:
+    """Return the cross product of two vectors. NumPy's general one takes twenty times as long."""
+    (a, b, c), (x, y, z) = first, second
+    return np.array([b * z - c * y, c * x - a * z, a * y - b * x])
 
 
 def angle(first: Floats, second: Floats) -> Floats:
@@ -38,7 +44,7 @@ def order_stains(matrix: Floats) -> Matrix:
 
 def with_residual(matrix: Matrix) -> Matrix:
     """Return a (3, 3) matrix of the two stain vectors and the unit normal of their plane."""
-    return np.column_stack([matrix[:, :2], unit(np.cross(matrix[:, 0], matrix[:, 1]))])
+    return np.column_stack([matrix[:, :2], unit(cross(matrix[:, 0], matrix[:, 1]))])
 
 
 def principal_plane(densities: Floats) -> Matrix:

@@ -12,7 +12,13 @@ from stainops.errors import RejectedError
 from stainops.formats.slide import ArraySlide
 from stainops.slides.sampling import sample_crops
 from stainops.slides.survey import survey
-from stainops.slides.verdict import judge_sample, judge_survey, sharpness
+from stainops.slides.verdict import (
+    judge_artefacts,
+    judge_focus,
+    judge_staining,
+    require_stained_tissue,
+    sharpness,
+)
 from stainops.synthetic import CENTRES, render, tissue
 from tests.support.marks import PENS, painted, stroke
 from tests.support.real_slides import real_slides
@@ -28,9 +34,11 @@ def verdict(image):
     try:
         slide = ArraySlide(np.ascontiguousarray(image)) if isinstance(image, np.ndarray) else image
         seen = survey(slide)
-        flags = judge_survey(seen)
+        require_stained_tissue(seen)
         sample = sample_crops(slide, seen, seen.tissue, 0).native
-        return tuple(flags | judge_sample(sample, slide.mpp))
+        return tuple(
+            judge_artefacts(seen) | judge_staining(sample, slide.mpp) | judge_focus(sample, slide.mpp)
+        )
     except RejectedError as error:
         return str(error)
 

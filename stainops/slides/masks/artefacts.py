@@ -23,20 +23,24 @@ from numpy.typing import ArrayLike
 
 from stainops.slides.masks.morphology import (
     block_mean,
-    border_parts,
     closing,
     dilate,
     enlarge,
     erode,
-    long_parts,
     opening,
     padded_closing,
+    smooth,
+)
+from stainops.slides.masks.parts import (
+    border_parts,
+    long_parts,
     parts_overlapping,
     propagate,
-    smooth,
     straight_parts,
 )
-from stainops.stains.density import RGB, Floats, Mask, optical_density
+from stainops.stains.density import RGB, Floats, Mask, density_table
+from stainops.stains.formulas import compiler
+from stainops.stains.quantiles import median, quantile
 
 # H&E stays within these shares of the total optical density.
 MIN_GREEN = 0.365
@@ -84,10 +88,10 @@ class Hue:
     """Red density minus blue: positive for haematoxylin and blue ink, negative for eosin, blood and DAB."""
 
     @classmethod
-    def of(cls, density: Floats) -> Self:
-        """Convert (..., 3) red, green and blue optical densities."""
-        red, green, blue = np.moveaxis(density, -1, 0)
-        return cls(red + green + blue, green.copy(), red - blue)
+    def of(cls, rgb: RGB, white: ArrayLike) -> Self:
+        """Convert (..., 3) pixels that were scanned through glass of colour `white`."""
+        axes = _hue_axes(np.require(rgb.reshape(-1), np.uint8, "CW"), density_table(white).astype(np.float32))
+        return cls(*axes.reshape(3, *rgb.shape[:-1]))
 
     def smoothed(self) -> Self:
         return type(self)(smooth(self.total), smooth(self.green), smooth(self.tilt))
@@ -167,7 +171,7 @@ def find_artefacts(rgb: RGB, white: ArrayLike, mpp: float | None, downsample: fl
         downsample: The factor by which the image has already been reduced from level 0.
     """
     side = _cell_side(rgb, mpp, downsample)
-    fine = Hue.of(optical_density(block_mean(rgb, side), white))
+    fine = Hue.of(block_mean(rgb, side), white)
     hue = fine.smoothed()
 
     # Smoothing takes in what lies between the red blood cells.
@@ -208,12 +212,14 @@ def _find_marks(hue: Hue, off_colour: Mask, specks: Mask, tissue: Mask) -> Mask:
     ones, which also count in a short one.
     """
     marks = opening(specks, 3) | long_parts(opening(off_colour, 1), _MARK_CELLS)
-    if tissue.sum() < _MARK_CELLS**2:
+    if np.count_nonzero(tissue) < _MARK_CELLS**2:
         return marks
     distance, spread = _distance_from_stain_plane(hue, tissue & ~dilate(marks, _EDGE_CELLS))
     fringe, wash, blot = (distance > max(minimum, sds * spread) for minimum, sds in (_FRINGE, _WASH, _BLOT))
     marks |= long_parts(closing(opening(wash | off_colour, 2), 2), _MARK_CELLS, min_aspect=4)
     marks |= long_parts(opening(blot, 3), _MARK_CELLS)
+    if not marks.any():
+        return marks
     return propagate(opening(fringe | off_colour, 2), marks) & dilate(marks, _MARK_CELLS // 2)
 
 
@@ -222,22 +228,22 @@ def _find_washes(fine: Hue, hue: Hue, tissue: Mask) -> Mask:
 
     Such ink can lie in the plane of the stains, but unlike them it tints a whole stroke without a gap.
     """
-    if tissue.sum() < _MARK_CELLS**2:
+    if np.count_nonzero(tissue) < _MARK_CELLS**2:
         return np.zeros_like(tissue)
     usual = hue.sampled(tissue)
     floor = opening(fine.tilt, 3)
-    bluer_than_most = np.percentile(usual.tilt, 80) + _BLUE_WASH / 4
-    threshold = float(max(np.median(floor[tissue][::16]) + _BLUE_WASH, bluer_than_most))
+    bluer_than_most = quantile(usual.tilt, 0.8) + _BLUE_WASH / 4
+    threshold = float(max(median(floor[tissue][::16]) + _BLUE_WASH, bluer_than_most))
     # Beside very red tissue, even its own pale rim and the glass are bluer.
-    tinted = (hue.total > _VISIBLE) & ((hue.tilt > 0) | (hue.total > np.median(usual.total) / 2))
+    tinted = (hue.total > _VISIBLE) & ((hue.tilt > 0) | (hue.total > median(usual.total) / 2))
     # At the lower threshold, a strong stroke can merge with blue tissue and lose its shape.
     blue = _strokes((floor > threshold) & tinted) | _strokes((floor > threshold + _BLUE_WASH) & tinted)
 
     # Strong eosin absorbs blue and green in about the usual ratio, and red ink absorbs more blue.
-    ratio = np.median(usual.blue / usual.green)
+    ratio = median(usual.blue / usual.green)
     excess = hue.blue - ratio * hue.green
-    threshold = max(_RED_WASH, 2 * float(np.percentile(abs(usual.blue - ratio * usual.green), 68)))
-    return blue | _strokes(opening((excess > threshold) & (hue.tilt < np.median(usual.tilt) - _RED_WASH), 2))
+    threshold = max(_RED_WASH, 2 * float(quantile(abs(usual.blue - ratio * usual.green), 0.68)))
+    return blue | _strokes(opening((excess > threshold) & (hue.tilt < median(usual.tilt) - _RED_WASH), 2))
 
 
 def _strokes(mask: Mask) -> Mask:
@@ -253,15 +259,15 @@ def _distance_from_stain_plane(hue: Hue, tissue: Mask) -> tuple[Floats, float]:
     hue = hue.smoothed()
     usual = hue.sampled(tissue)
     levelled = usual.green - _SLOPES[:, None] * usual.tilt
-    shares = np.median(levelled / usual.total, axis=1)
-    spreads = np.percentile(abs(levelled - shares[:, None] * usual.total), 68, axis=1)
+    shares = median(levelled / usual.total)
+    spreads = quantile(abs(levelled - shares[:, None] * usual.total), 0.68)
 
     # Where one stain is scarce, many planes fit. What lies between them may be that stain.
     plausible = np.flatnonzero(spreads <= 1.15 * spreads.min())
     first, last = (hue.green - _SLOPES[i] * hue.tilt - shares[i] * hue.total for i in plausible[[0, -1]])
     distance = np.maximum(np.minimum(first, last), -np.maximum(first, last))
     # Dense tissue strays further, because a camera's channels are broad.
-    return distance / np.sqrt(np.maximum(hue.total / np.median(usual.total), 1)), float(spreads.min())
+    return distance / np.sqrt(np.maximum(hue.total / median(usual.total), 1)), float(spreads.min())
 
 
 def _find_folds(hue: Hue, tissue: Mask) -> Mask:
@@ -270,11 +276,15 @@ def _find_folds(hue: Hue, tissue: Mask) -> Mask:
     A band of crowded nuclei is not a fold, because it has more haematoxylin only.
     """
     dark = tissue & (hue.green > _FOLD_GREEN)
-    if dark.sum() < _MARK_CELLS:
+    # Most images have no long, dark area at all, which is quicker to see than the medians below.
+    if (
+        np.count_nonzero(dark) < _MARK_CELLS
+        or not long_parts(opening(closing(dark, 1), 2), _MARK_CELLS).any()
+    ):
         return np.zeros_like(dark)
     red = hue.red
     eosin = hue.green - red
-    doubled = (red > 2 * np.median(red[tissue])) & (eosin > 1.5 * np.median(eosin[tissue]))
+    doubled = (red > 2 * median(red[tissue])) & (eosin > 1.5 * median(eosin[tissue]))
     return long_parts(opening(closing(dark & doubled, 1), 2), _MARK_CELLS, min_aspect=6)
 
 
@@ -290,7 +300,8 @@ def _dark_marker(hue: Hue, even: Mask, tissue: Hue, cell_mpp: float | None) -> M
     cores &= (hue.green < 0.455 * hue.total) & (hue.tilt < 0.08 * hue.total) & ~hue.brown
     cores = opening(cores, max(round(_NIB_MICRONS / 2 / cell_mpp), 1) if cell_mpp else 1)
     # Crowded nuclei and carbon can be as dark, but are grainy. A longer stroke needs less proof.
-    strokes = long_parts(cores, _MARK_CELLS, min_aspect=5)
+    if not (strokes := long_parts(cores, _MARK_CELLS, min_aspect=5)).any():
+        return strokes
     longest = long_parts(strokes, 3 * _MARK_CELLS)
     if not (parts_overlapping(strokes, even, 0.5) | parts_overlapping(longest, even, 0.25)).any():
         return np.zeros_like(cores)
@@ -349,4 +360,14 @@ def _red_film(hue: Hue, tissue: Hue, film: Mask) -> Mask:
 
 def _median_or_zero(values: Floats) -> float:
     """Return the median, or 0 if there are no values, as on a slide with no tissue."""
-    return float(np.median(values)) if values.size else 0
+    return float(median(values)) if values.size else 0
+
+
+@compiler()
+def _hue_axes(levels: RGB, table: Floats) -> Floats:
+    """Return the (3, n) axes of `Hue`, given the 3n levels of n pixels and their (3, 256) densities."""
+    axes = np.empty((3, len(levels) // 3), np.float32)
+    for i in range(axes.shape[1]):
+        red, green, blue = table[0, levels[3 * i]], table[1, levels[3 * i + 1]], table[2, levels[3 * i + 2]]
+        axes[0, i], axes[1, i], axes[2, i] = red + green + blue, green, red - blue
+    return axes

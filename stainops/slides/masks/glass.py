@@ -9,17 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import ndimage
 
-from stainops.slides.masks.morphology import (
-    block_mean,
-    dilate,
-    enlarge,
-    erode,
-    opening,
-    parts_overlapping,
-    smooth,
-)
+from stainops.slides.masks.morphology import block_mean, dilate, enlarge, erode, opening, smooth
+from stainops.slides.masks.parts import Parts, parts_overlapping
 from stainops.slides.masks.tissue import cell_side
 from stainops.stains.density import RGB, Floats, Mask, optical_density
+from stainops.stains.quantiles import quantile
 
 # These are in 8-bit levels of green, scaled so that bare glass is 255.
 _BARE = 4  # Bare glass is at most this much darker than the white level.
@@ -38,16 +32,17 @@ _DULL, _DULLER = 0.4, 0.6  # Its saturation is under the first, and under the se
 
 
 def clear_glass(overview: RGB, white: ArrayLike, mpp: float, artefacts: Mask) -> tuple[RGB, Mask]:
-    """Return a copy of a (y, x, 3) overview without its tint and debris, and a mask of the open glass.
+    """Return a (y, x, 3) overview without its tint and debris, and a mask of the open glass.
 
     `artefacts` masks the pen, blood and the like, which do not show the colour of the slide's tissue.
     """
     white = np.broadcast_to(white, 3).astype(np.float32)
     side = cell_side(overview, mpp)
     glass = _open_glass(overview[..., 1] * (255 / white[1]), side)
+    if not glass.any():  # A patch that is tissue from edge to edge has neither tint nor debris.
+        return overview, np.zeros(overview.shape[:2], bool)
     cleared = _without_tint(overview, white, glass, side)
-    if glass.any():  # A patch that is tissue from edge to edge has no debris.
-        cleared[_debris(cleared, white, mpp, artefacts)] = np.rint(white)
+    cleared.reshape(-1, 3)[np.flatnonzero(_debris(cleared, white, mpp, artefacts))] = np.rint(white)
     return cleared, enlarge(glass, side, overview.shape)
 
 
@@ -65,11 +60,11 @@ def _open_glass(green: Floats, side: int) -> Mask:
     """Return a mask of the cells, of `side` pixels, that are smooth all the way from bare glass."""
     cells = block_mean(green, side)
     bare = cells > 255 - _BARE
-    if not bare.any():
-        return bare
+    if not (wide := erode(bare, _BARE_CELLS)).any():
+        return wide
     # The walls of the palest fat are too faint to be edges, but they make it rougher than glass.
     roughness = smooth(block_mean(abs(green - smooth(green)), side))
-    noise = np.percentile(roughness[bare][::7], 25)
+    noise = quantile(roughness[bare][::7], 0.25)
     even = (dilate(cells, 1) - erode(cells, 1) < _EDGE + 2 * noise) & (roughness < _GRAIN + 1.5 * noise)
     even = opening(even & (cells > 255 - _DEEPEST_TINT), 1)  # This stops leaks through a gap in an edge.
     return parts_overlapping(even, erode(even & bare, _BARE_CELLS), share=0)
@@ -79,29 +74,31 @@ def _debris(rgb: RGB, white: Floats, mpp: float, artefacts: Mask) -> Mask:
     """Return a mask of the small, separate dots that are pale, and much greyer than the slide's tissue."""
     dark = rgb[..., 1] < int(white[1] * 10**-_VISIBLE)
     cores = erode(dark, 1)  # JPEG takes the colour out of anything thinner, such as the walls of fat.
-    parts, count = ndimage.label(dark)
-    areas, core_areas = (np.bincount(parts[mask], minlength=count + 1) for mask in (dark, cores))
+    parts = Parts(dark)
+    areas, core_areas = parts.areas, parts.areas_in(cores)
     small = areas < (_DEBRIS_MICRONS / mpp) ** 2
-    in_small = small[parts]
+    in_small = parts.paint(small)
     tissue = np.flatnonzero(cores & ~in_small & ~artefacts)
     if not tissue.size:
         return np.zeros_like(dark)
-    sample = rgb.reshape(-1, 3)[tissue[:: tissue.size // 2000 + 1]]
-    vivid = float(np.percentile(_saturation(optical_density(sample, white)), 90))
+    sample = rgb.reshape(-1, 3).take(tissue[:: tissue.size // 2000 + 1], axis=0)
+    vivid = float(quantile(_saturation(optical_density(sample, white)), 0.9))
 
-    cores &= in_small
-    density = optical_density(rgb[cores], white)
-    totals = np.stack(
-        [np.bincount(parts[cores], channel, count + 1) for channel in density.T], axis=-1
-    ).astype(float)
+    pixels = np.flatnonzero(cores & in_small)
+    density = optical_density(rgb.reshape(-1, 3).take(pixels, axis=0), white)
+    numbers = parts.paint(np.arange(parts.count) * small).take(pixels)
+    totals = np.stack([np.bincount(numbers, channel, parts.count) for channel in density.T], axis=-1).astype(
+        float
+    )
     pale = totals[:, 1] < _PALE * core_areas
     dull = (
         small & (core_areas > _COMPACT * areas) & pale & (_saturation(totals) < min(_DULL, _DULLER * vivid))
     )
-    debris = dull[parts]
+    debris = parts.paint(dull)
     return debris | dilate(debris, 2) & ~dark
 
 
 def _saturation(density: Floats) -> Floats:
     """Return how far (n, 3) densities are from grey, which is 0, towards a colour that spares a channel."""
-    return np.ptp(density, axis=-1) / np.maximum(density.max(axis=-1), 1e-6)
+    channels = density.T.copy()
+    return np.ptp(channels, axis=0) / np.maximum(channels.max(axis=0), 1e-6)

@@ -1,29 +1,31 @@
-"""Block reductions, morphology with square windows, and the selection of a mask's connected parts.
+"""Block reductions, and morphology with square windows.
 
 The block and window functions are several times faster than those of scipy.ndimage and scikit-image. A plane
-is any (y, x) array, and a mask is a boolean one. A part is a 4-connected component unless stated otherwise.
-Sizes are in pixels.
+is any (y, x) array, and a mask is a boolean one. Sizes are in pixels.
 """
 
-import math
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFilter
-from scipy import ndimage
 
 from stainops.stains.density import Floats, Mask
+from stainops.stains.formulas import compiler
 
 T = TypeVar("T", bound=np.generic)
 
 
 def block_mean(image: NDArray[T], side: int) -> NDArray[T]:
-    """Return the mean of each `side` x `side` block of a uint8 image or a float32 plane.
+    """Return the mean of each `side` x `side` block of a uint8 RGB image, or of a uint8 or float32 plane.
 
     The blocks of the last row and column may be partial.
     """
-    return image if side == 1 else np.asarray(Image.fromarray(image).reduce(side))
+    if side == 1:
+        return image
+    if image.ndim == 2:
+        return np.asarray(Image.fromarray(image).reduce(side))
+    return _colour_means(_plain(image).reshape(len(image), -1), side)
 
 
 def block_share(mask: Mask, side: int) -> Floats:
@@ -44,14 +46,14 @@ def block_max(plane: NDArray[T], side: int) -> NDArray[T]:
 
 def enlarge(blocks: NDArray[T], side: int, shape: tuple[int, ...]) -> NDArray[T]:
     """Return a plane of `shape` in which each value of `blocks` fills a `side` x `side` block."""
+    if side == 1:
+        return blocks[: shape[0], : shape[1]].copy()
     return blocks.repeat(side, axis=1)[:, : shape[1]].repeat(side, axis=0)[: shape[0]]
 
 
 def smooth(plane: Floats) -> Floats:
     """Return the mean of each pixel and its eight neighbours."""
-    padded = np.pad(plane, 1, mode="edge")
-    rows = padded[:-2] + padded[1:-1] + padded[2:]
-    return (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]) / 9
+    return _neighbourhood_means(_plain(plane))
 
 
 def share_nearby(mask: Mask, radius: int) -> Floats:
@@ -62,12 +64,12 @@ def share_nearby(mask: Mask, radius: int) -> Floats:
 
 def dilate(plane: NDArray[T], radius: int) -> NDArray[T]:
     """Return the maximum of the square within `radius` of each pixel."""
-    return _window_extreme(np.maximum, plane, radius)
+    return _window_extreme(plane, radius, largest=True)
 
 
 def erode(plane: NDArray[T], radius: int) -> NDArray[T]:
     """Return the minimum of the square within `radius` of each pixel. The image's border does not erode."""
-    return _window_extreme(np.minimum, plane, radius)
+    return _window_extreme(plane, radius, largest=False)
 
 
 def opening(plane: NDArray[T], radius: int) -> NDArray[T]:
@@ -86,61 +88,6 @@ def padded_closing(mask: Mask, radius: int) -> Mask:
     return closing(np.pad(mask, radius), radius)[radius : radius + height, radius : radius + width]
 
 
-def propagate(region: Mask, seeds: Mask) -> Mask:
-    """Return `seeds` together with the parts of `region` that touch them."""
-    return parts_overlapping(region | seeds, seeds, share=0)
-
-
-def parts_overlapping(mask: Mask, inside: Mask, share: float) -> Mask:
-    """Return the parts of `mask` that have more than `share` of their area in the mask `inside`."""
-    if not (inside := inside & mask).any():
-        return inside
-    parts, count = ndimage.label(mask)
-    overlaps = np.bincount(parts[inside], minlength=count + 1)
-    return (overlaps > (share and share * np.bincount(parts[mask])))[parts]
-
-
-def large_parts(mask: Mask, area: float) -> Mask:
-    """Return the 8-connected parts of a mask that have more than `area` pixels."""
-    parts, _ = ndimage.label(mask, np.ones((3, 3)))
-    return (np.bincount(parts[mask], minlength=1) > area)[parts]
-
-
-def long_parts(mask: Mask, length: float, min_aspect: float = 1) -> Mask:
-    """Return the parts of a mask that are at least `length` long, and `min_aspect` times as long as wide.
-
-    A part's length is the diagonal of its bounding box, and its width is its area over that length.
-    """
-    if not mask.any():
-        return mask
-    parts, _ = ndimage.label(mask)
-    boxes = ndimage.find_objects(parts)
-    lengths = np.array([0, *(math.hypot(y.stop - y.start, x.stop - x.start) for y, x in boxes)])
-    return ((lengths >= length) & (lengths**2 >= min_aspect * np.bincount(parts[mask])))[parts]
-
-
-def straight_parts(mask: Mask, max_bend: float) -> Mask:
-    """Return the parts of a mask whose SD across their main axis is under `max_bend` of that along it."""
-    parts, count = ndimage.label(mask)
-    spreads = [np.linalg.eigvalsh(np.cov(np.nonzero(parts == part))) for part in range(1, count + 1)]
-    return np.array([False, *(across < max_bend**2 * along for across, along in spreads)])[parts]
-
-
-def border_parts(mask: Mask) -> Mask:
-    """Return the parts of a mask that touch the image's border."""
-    border = mask.copy()
-    border[1:-1, 1:-1] = False
-    return propagate(mask, border)
-
-
-def small_holes(mask: Mask, max_area: float) -> Mask:
-    """Return the holes of up to `max_area` pixels that a mask fully encloses."""
-    parts, _ = ndimage.label(~mask)
-    small = np.bincount(parts.ravel()) <= max_area
-    small[np.concatenate([[0], parts[0], parts[-1], parts[:, 0], parts[:, -1]])] = False
-    return small[parts]
-
-
 def is_rectilinear(mask: Mask) -> bool:
     """Return whether a mask's outline is mostly horizontal or vertical, with few corners."""
     horizontal = mask[1:] ^ mask[:-1]
@@ -149,14 +96,78 @@ def is_rectilinear(mask: Mask) -> bool:
     return bool(corners <= 0.2 * outline)
 
 
-def _window_extreme(extreme: np.ufunc, plane: NDArray[T], radius: int) -> NDArray[T]:
-    """Apply `np.maximum` or `np.minimum` over the square within `radius` of each pixel."""
-    plane = plane.copy()
-    for lines in (plane, plane.T):
-        reach = 0
-        while reach < radius:  # Each pass doubles the window.
-            step = min(reach + 1, radius - reach)
-            extreme(lines[step:], lines[:-step], out=lines[step:])
-            extreme(lines[:-step], lines[step:], out=lines[:-step])
-            reach += step
-    return plane
+def _plain(array: NDArray[T]) -> NDArray[T]:
+    """Return a contiguous, writable array, so that Numba compiles a loop only once for each type."""
+    return array if array.flags.carray else array.copy()
+
+
+def _window_extreme(plane: NDArray[T], radius: int, largest: bool) -> NDArray[T]:
+    """Return the largest or the smallest value of the square within `radius` of each pixel."""
+    if plane.dtype != np.bool_:
+        return _square_extremes(_plain(plane), radius, largest)
+    if not plane.any():
+        return plane.copy()
+    return _square_extremes(_plain(plane).view(np.uint8), radius, largest).view(plane.dtype)
+
+
+@compiler()
+def _square_extremes(plane: NDArray[Any], radius: int, largest: bool) -> NDArray[Any]:
+    height, width = plane.shape
+    result, line = np.empty_like(plane), np.empty(width + 2 * radius, plane.dtype)
+    middle = line[radius:]
+    for y in range(height):
+        for x in range(width):
+            middle[x] = plane[y, x]
+        for other in range(max(y - radius, 0), min(y + radius + 1, height)):
+            for x in range(width):
+                middle[x] = max(middle[x], plane[other, x]) if largest else min(middle[x], plane[other, x])
+        for x in range(radius):
+            line[x], middle[width + x] = middle[0], middle[width - 1]
+        for x in range(width):
+            result[y, x] = line[x]
+        for offset in range(1, 2 * radius + 1):
+            for x in range(width):
+                value = line[np.uint64(x + offset)]  # An unsigned index lets the loop vectorise.
+                result[y, x] = max(result[y, x], value) if largest else min(result[y, x], value)
+    return result
+
+
+@compiler(error_model="numpy")
+def _neighbourhood_means(plane: Floats) -> Floats:
+    height, width = plane.shape
+    result, sums = np.empty_like(plane), np.empty(width + 2, plane.dtype)
+    for y in range(height):
+        above, below = max(y - 1, 0), min(y + 1, height - 1)
+        for x in range(width):
+            sums[x + 1] = plane[above, x] + plane[y, x] + plane[below, x]
+        sums[0], sums[width + 1] = sums[1], sums[width]
+        for x in range(width):
+            result[y, x] = (sums[x] + sums[x + 1] + sums[x + 2]) / np.float32(9)
+    return result
+
+
+@compiler(error_model="numpy")
+def _colour_means(rows: NDArray[Any], side: int) -> NDArray[Any]:
+    """Return the (y, x, 3) block means of (y, 3x) pixels, rounded as Pillow rounds those of a plane."""
+    height, width = len(rows), rows.shape[1] // 3
+    result = np.empty((-(-height // side), -(-width // side), 3), np.uint8)
+    sums = np.empty(3 * width, np.uint32)
+    for y in range(len(result)):
+        top, bottom = y * side, min((y + 1) * side, height)
+        sums[:] = 0
+        for row in range(top, bottom):
+            for x in range(3 * width):
+                sums[x] += rows[row, x]
+        for x in range(result.shape[1]):
+            left, right = x * side, min((x + 1) * side, width)
+            count = (bottom - top) * (right - left)
+            red = green = blue = count // 2
+            for column in range(left, right):
+                red += sums[np.uint64(3 * column)]
+                green += sums[np.uint64(3 * column + 1)]
+                blue += sums[np.uint64(3 * column + 2)]
+            scale = np.int64(np.float32(1 << 24) / np.float32(count))
+            result[y, x, 0] = red * scale >> 24
+            result[y, x, 1] = green * scale >> 24
+            result[y, x, 2] = blue * scale >> 24
+    return result

@@ -17,17 +17,16 @@ from stainops.slides.masks.morphology import (
     closing,
     dilate,
     enlarge,
-    large_parts,
     opening,
     padded_closing,
-    parts_overlapping,
-    propagate,
     share_nearby,
-    small_holes,
     smooth,
 )
+from stainops.slides.masks.parts import large_parts, parts_overlapping, propagate, small_holes
 from stainops.slides.masks.white import SATURATED
 from stainops.stains.density import RGB, Floats, Mask
+from stainops.stains.formulas import compiler
+from stainops.stains.quantiles import median, quantile
 
 _TISSUE_DENSITY = 0.06  # Tissue is at least this dense in some channel, which is 13% darker than glass.
 _MEDIAN_STEP = 0.954  # Two samples of Gaussian noise differ by a median of this many SDs.
@@ -68,8 +67,8 @@ _EMPTY_DARKER = 12  # The inside of a fat cell is at most this much darker than 
 
 def tissue_mask(rgb: RGB, white: ArrayLike) -> Mask:
     """Return a mask of the (..., 3) pixels that are clearly darker than glass, artefacts included."""
-    red, green, blue = np.ceil(np.broadcast_to(white, 3) * 10**-_TISSUE_DENSITY).astype(np.uint8)
-    return (rgb[..., 0] < red) | (rgb[..., 1] < green) | (rgb[..., 2] < blue)
+    limits = np.ceil(np.full(3, white) * 10**-_TISSUE_DENSITY).astype(np.uint8)
+    return _any_below(np.require(rgb.reshape(-1), np.uint8, "CW"), *limits).reshape(rgb.shape[:-1])
 
 
 def faint_tissue_mask(rgb: RGB, white: ArrayLike) -> Mask:
@@ -84,14 +83,12 @@ def content_mask(overview: RGB, white: ArrayLike, mpp: float) -> Mask:
     Uneven lighting changes brightness slowly and colour hardly at all. So faint content is what is darker
     than its own surroundings, or pinker than the glass.
     """
-    # Dust is averaged away in a spot, while a 50 µm fragment fills one.
-    side = max(round(_CONTENT_CELL_MICRONS / 2 / mpp), 1)
+    side = _spot_side(mpp)
     spots = block_mean(overview, side)
     green, pink = _green_and_pink(spots, white)
     cell_pink = block_mean(pink, 2)
 
-    stained_share = block_share(tissue_mask(overview, white), side)
-    stained = block_max(stained_share > _STAINED_SHARE, 2)
+    stained = _stained_cells(tissue_mask(overview, white), side)
     bare = ~stained
     if np.min(white) < SATURATED:  # Glass must not look dark beside brighter padding.
         bare &= ~dilate(block_max(_is_padding(spots), 2), 1)
@@ -110,6 +107,12 @@ def content_mask(overview: RGB, white: ArrayLike, mpp: float) -> Mask:
     doubtful = block_max(wisps, 2) | (cell_pink > max(_HAZE_PINKER, 3 * cell_noise))
     found = propagate(doubtful, sure | large_parts(doubtful, _HAZE_CELLS))
     return enlarge(dilate(_fill_gaps(found), 1), 2 * side, overview.shape)
+
+
+def within_content(mask: Mask, stained: Mask, mpp: float) -> bool:
+    """Return whether `mask` surely lies within the `content_mask` of an overview with this `tissue_mask`."""
+    side = _spot_side(mpp)
+    return not (mask & ~enlarge(dilate(_stained_cells(stained, side), 1), 2 * side, mask.shape)).any()
 
 
 def find_section(
@@ -155,7 +158,7 @@ def find_section(
     whole = large | parts_overlapping(whole, solid, share=0.25)
 
     # Fat is mostly empty, unlike faint tissue, and is crossed by thin walls, unlike a lumen.
-    strongest = np.percentile(darkness[whole], 95) if whole.any() else 0
+    strongest = quantile(darkness[whole], 0.95) if whole.any() else 0
     empty = whole & (darkness < min(_EMPTY_DARKER, strongest / 4))
     fat = whole & (share_nearby(empty, radius) > 0.4) & (wall_share > 0.05)
     fat = dilate(opening(fat, radius), radius // 2) & whole & ~dense
@@ -166,6 +169,15 @@ def cell_side(overview: RGB, mpp: float) -> int:
     """Return the width in pixels of the cells by which the section is decided."""
     pixels = overview.shape[0] * overview.shape[1]
     return max(round(_SECTION_CELL_MICRONS / mpp), math.ceil(math.sqrt(pixels / _MAX_SECTION_CELLS)))
+
+
+def _spot_side(mpp: float) -> int:
+    """Return a spot's width in pixels. Dust is averaged away in a spot, while a 50 µm fragment fills one."""
+    return max(round(_CONTENT_CELL_MICRONS / 2 / mpp), 1)
+
+
+def _stained_cells(stained: Mask, spot_side: int) -> Mask:
+    return block_max(block_share(stained, spot_side) > _STAINED_SHARE, 2)
 
 
 def _green_and_pink(rgb: RGB, white: ArrayLike) -> tuple[Floats, Floats]:
@@ -190,7 +202,7 @@ def _noise_sd(plane: Floats, glass: Mask) -> float:
     rows = slice(None, None, max(plane.size // 100_000, 1))
     plane, glass = plane[rows], glass[rows]
     steps = np.abs(plane[:, 3:] - plane[:, :-3])[glass[:, 3:] & glass[:, :-3]]
-    return float(np.median(steps)) / _MEDIAN_STEP if steps.size else 0.0
+    return float(median(steps)) / _MEDIAN_STEP if steps.size else 0.0
 
 
 def _fill_gaps(cells: Mask) -> Mask:
@@ -213,3 +225,12 @@ def _stain_traces(darkness: Floats, pink: Floats, solid: Mask, reach: int) -> tu
     wisps = specks & (pink > max(_TRACE_WISP, noise_floor))
     bleed = _JPEG_BLEED * dilate(pink, reach)
     return solid | ((film | wisps) & (pink > bleed)), specks & (darkness > bleed)
+
+
+@compiler()
+def _any_below(levels: RGB, red: int, green: int, blue: int) -> Mask:
+    """Return which of n pixels, given as 3n levels, are below the limit in any channel."""
+    below = np.empty(len(levels) // 3, np.bool_)
+    for i in range(len(below)):
+        below[i] = (levels[3 * i] < red) | (levels[3 * i + 1] < green) | (levels[3 * i + 2] < blue)
+    return below

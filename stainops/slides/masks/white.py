@@ -7,8 +7,10 @@ there is some, and otherwise from lumina, the empty spaces within tissue.
 import numpy as np
 from numpy.typing import NDArray
 
-from stainops.slides.masks.morphology import block_mean, border_parts, dilate, is_rectilinear, opening
+from stainops.slides.masks.morphology import block_mean, dilate, is_rectilinear, opening
+from stainops.slides.masks.parts import border_parts
 from stainops.stains.density import RGB, Floats, Mask
+from stainops.stains.quantiles import median, quantile
 
 _BLOCK = 8  # Open glass is looked for in blocks of this many pixels a side.
 
@@ -30,10 +32,10 @@ _CAST_DIMMEST, _CAST_TINT = 120, 75  # These allow for a dim, yellow or blue lam
 
 def white_level(rgb: RGB) -> NDArray[np.float64]:
     """Return the (R, G, B) colour of an image's open glass, else of its lumina, else 255 in each channel."""
-    for find in (_open_glass_colours, _lumen_colours):
-        if len(glass := find(rgb)):
-            return np.median(glass, axis=0).astype(np.float64)
-    return np.full(3, 255.0)
+    halved = block_mean(rgb, 2)  # Sharpening overshoots the glass in single pixels.
+    if not len(glass := _open_glass_colours(rgb, halved)):
+        glass = _lumen_colours(halved.reshape(-1, 3))
+    return median(glass.T).astype(np.float64) if len(glass) else np.full(3, 255.0)
 
 
 def black_padding(rgb: RGB) -> Mask:
@@ -46,16 +48,17 @@ def black_padding(rgb: RGB) -> Mask:
     # Padding ends abruptly, on glass or tissue. Ink fades out, and so does the glow of fluorescence.
     blended = dilate(padding, 2)
     beside = rgb[dilate(blended, 1) & ~blended]
-    is_abrupt = beside.size and np.median(beside.mean(axis=-1)) > _DIM_TISSUE
+    is_abrupt = beside.size and median(beside.mean(axis=-1)) > _DIM_TISSUE
     return blended if is_abrupt else np.zeros_like(padding)
 
 
-def _open_glass_colours(rgb: RGB) -> Floats:
+def _open_glass_colours(rgb: RGB, halved: RGB) -> Floats:
     """Return the (n, 3) colours of the blocks that are flat, bright and nearly neutral. There may be none."""
-    halved = block_mean(rgb, 2).astype(np.float32)
+    red, green, blue = (halved[..., channel].astype(np.float32) for channel in range(3))
     # Noise varies colour as much as it varies brightness, and tissue does not.
-    texture = _block_variance(halved[..., 1]) - 0.75 * _block_variance(halved[..., 0] - halved[..., 2])
-    colours = block_mean(rgb, _BLOCK).astype(np.float32)
+    texture = _block_variance(green) - 0.75 * _block_variance(red - blue)
+    # Each channel is stored by itself, which makes comparisons between channels several times faster.
+    colours = block_mean(rgb, _BLOCK).transpose(2, 0, 1).astype(np.float32, order="C").transpose(1, 2, 0)
     scanned = colours.min(axis=-1) < SATURATED
     glass = (texture <= _FLAT**2) & scanned & _could_be_glass(colours, _DIMMEST_GLASS, _MAX_PINK)
 
@@ -73,7 +76,7 @@ def _open_glass_colours(rgb: RGB) -> Floats:
             return colours[:0, 0]
 
     # Nothing is much brighter than glass: what is dimmer is a shadow, a label or pale tissue.
-    brightest = np.percentile(colours[scanned, 1], 99)
+    brightest = quantile(colours[..., 1][scanned], 0.99)
     return colours[glass & (colours[..., 1] >= brightest - 15)]
 
 
@@ -82,14 +85,13 @@ def _block_variance(halved: Floats) -> Floats:
     return block_mean(halved**2, _BLOCK // 2) - block_mean(halved, _BLOCK // 2) ** 2
 
 
-def _lumen_colours(rgb: RGB) -> Floats:
+def _lumen_colours(pixels: RGB) -> Floats:
     """Return the (n, 3) colours of the brightest pixels, or no colours if those do not look like glass."""
-    pixels = block_mean(rgb, 2).reshape(-1, 3)  # Sharpening overshoots the glass in single pixels.
-    top = np.percentile(pixels[:, 1], 99.95)
-    colours = pixels[pixels[:, 1] >= top - 10].astype(np.float32)
+    top = quantile(pixels[:, 1], 0.9995)
+    colours = pixels.compress(pixels[:, 1] >= top - 10, axis=0).astype(np.float32)
     pink = _pinkness(colours)
-    colours = colours[pink <= np.median(pink)]
-    typical = np.median(colours, axis=0)
+    colours = colours[pink <= median(pink)]
+    typical = median(colours.T)
     pinkest = _MAX_PINK if typical[1] >= _BRIGHT_LUMEN else _NOT_PINK
     neutral = _could_be_glass(typical, _DIMMEST_LUMEN, pinkest) and typical[0] - typical[1] <= _MAX_RED
     cast = _could_be_glass(typical, _CAST_DIMMEST, _NOT_PINK, _CAST_TINT)

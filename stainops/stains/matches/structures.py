@@ -1,25 +1,23 @@
 """The `structures` match: nuclei get the colour of the reference's nuclei, and stroma that of its stroma.
 
-A slide's "structures" are the typical optical densities of its nuclei and of its stroma. `measure_tissue`
-finds them while the slide is fitted, and `Structures` maps pixels by them. Colours that are not H&E are kept.
+A slide's "structures" are the typical optical densities of its nuclei and of its stroma. The fit finds them
+with `stains.measurement`, and `Structures` maps pixels by them. Colours that are not H&E are kept.
 Datasets keep their match, so the pixels that this one gives must never change. `tones` builds on it.
 
 In the plane of the two stains, a pixel has a strength, along the direction midway between nuclei and stroma,
 and a hue, across that direction. Hue is shifted but hardly stretched, so that colour noise is not amplified.
 """
 
-from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import ndimage
 
-from stainops.stains.density import Floats, Mask, Matrix, Sample
+from stainops.stains.density import Floats, Matrix
 from stainops.stains.formulas import ONE, ZERO, Pixel, Triple, Value, clip, dot, ease, formula, mix, triple
-from stainops.stains.gamut import Gamut, excess, foreignness
+from stainops.stains.gamut import Gamut, excess
 from stainops.stains.matches.p99 import limit_gains
 from stainops.stains.profile import StainProfile
-from stainops.stains.vectors import angle, unit, with_residual
+from stainops.stains.vectors import cross, unit
 
 MAX_DENSITY = np.float32(1.2)  # A denser channel has under 16 levels left, and so is mostly noise.
 
@@ -32,22 +30,6 @@ BEYOND_STROMA, BEYOND_NUCLEI = 0.9, 0.1
 FAINT_STRENGTH = np.float32(0.01)  # At this strength, half of a pixel's hue is noise.
 # A pixel regains its original strength at these rates as it leaves the colours of H&E, and of this slide.
 PIGMENT_RATE, BLOOD_RATE = np.array([0.7, 0.25], np.float32)
-
-# Constants of the measurement.
-MAX_PIXELS = 50_000
-MIN_NUCLEAR_SHARE = 0.04  # With a smaller share of the tissue, a few mitoses could represent all nuclei.
-NUCLEAR_THRESHOLD = 0.61  # the fraction of the way from the other tissue's red density to the nuclei's
-# Pink begins at this multiple of the nuclei's green-to-red density ratio, which excludes the edges of nuclei.
-PAST_NUCLEI = 1.2
-PINKEST_SHARE = 0.06  # the share of the pink tissue that is taken as stroma
-BLOOD_MARGIN = 0.06  # Blood exceeds the pink tissue's lower quartile of blue-to-green density by this much.
-# These blurs are in pixels. JPEG keeps colour at half the resolution of brightness, so only smoothed hues
-# agree between a coarse scan and a fine one that was averaged.
-HUE_SIGMA, RED_SIGMA = 1, 0.5
-FRINGE = 5  # the side in pixels of the square that is left out around a foreign pixel
-MAX_OFF_PLANE = 0.05  # the distance from the stain plane, as a share of a pixel's total density
-MIN_DEGREES = 4  # Nuclei and stroma must differ by this angle. Real slides have 7 to 25 degrees.
-USUAL_STRUCTURES = np.array([[0.22, 0.05], [0.34, 0.21], [0.18, 0.11]])  # of a balanced slide
 
 
 class Structures(NamedTuple):
@@ -98,63 +80,6 @@ class Structures(NamedTuple):
         return stained[0] * gain, stained[1] * gain, stained[2] * gain
 
 
-def measure_tissue(sample: Sample) -> tuple[Matrix, Matrix] | None:
-    """Return the (3, 2) typical optical densities of a sample's nuclei and stroma, and its (3, 6) tones.
-
-    Return None if the two have the same hue, as when no nuclei are visible. Pigments are excluded in two
-    passes: first by fixed limits, and then by the colours that the first pass found.
-    """
-    indices = np.flatnonzero(sample.tissue)
-    indices = indices[:: len(indices) // MAX_PIXELS + 1]
-    red = _smooth(sample.density[..., 0], RED_SIGMA).ravel()[indices]
-    totals = sample.density.reshape(-1, 3)[indices].sum(axis=1)
-    colours = _smooth(sample.rgb.astype(np.float32), HUE_SIGMA)
-    blurred = np.maximum(np.log10(sample.white.astype(np.float32) / np.maximum(colours, 1)), 1e-3)
-    densities = blurred.reshape(-1, 3)[indices]
-
-    def measure_within(gamut: Gamut) -> tuple[Matrix, Mask, Mask]:
-        # The fringe of a pigment is as dark as nuclei, but is still inside the gamut.
-        foreign = foreignness(gamut, tuple(np.moveaxis(blurred, -1, 0)))
-        stained = _mask_or_all(ndimage.maximum_filter(foreign, FRINGE, axes=(1, 2)).ravel()[indices] < 0.5)
-        threshold = _nuclear_threshold(red[stained])
-        nuclear, other = stained & (red >= threshold), stained & (red <= threshold)
-        nuclei = _bluer_hue(densities[nuclear]) * max(np.median(totals[nuclear]), 0.01)
-        return np.column_stack([nuclei, _stroma_density(densities[other], nuclei)]), other, nuclear
-
-    structures, *classes = measure_within(Gamut.around(measure_within(Gamut.around(None))[0]))
-    if angle(*structures.T) < MIN_DEGREES:
-        return None
-    return structures, np.hstack([_thirds(densities[pixels], totals[pixels]) for pixels in classes])
-
-
-def assumed_structures(densities: Floats, matrix: Matrix) -> Matrix:
-    """Return typical (3, 2) densities of nuclei and stroma, scaled to the strength of (n, 3) `densities`.
-
-    This is the fallback when the two cannot be told apart. Matching with it leaves the hue nearly unchanged.
-    """
-    usual = np.maximum(matrix @ np.linalg.pinv(matrix) @ USUAL_STRUCTURES, 1e-3)
-    amounts = np.linalg.lstsq(usual, densities.T)[0].sum(axis=0)
-    return usual * max(np.quantile(amounts, 0.75), 0.05)
-
-
-def stained_pixels(densities: Floats, structures: Matrix | None) -> Mask:
-    """Return a mask of the (n, 3) densities that haematoxylin and eosin could have produced."""
-    return _mask_or_all(foreignness(Gamut.around(structures), tuple(densities.T)) < 0.5)
-
-
-def reliable_sample(sample: Sample, structures: Matrix) -> Sample:
-    """Restrict a sample's tissue mask to the pixels that are reliable for fitting stain vectors.
-
-    Pixels are dropped if they are not H&E, are nearly black, or were moved off the stain plane by JPEG.
-    """
-    densities, tissue = sample.density[sample.tissue], sample.tissue.copy()
-    distances = abs(densities @ with_residual(structures)[:, 2])
-    near_plane = distances < MAX_OFF_PLANE * densities.sum(axis=1) + 0.01
-    reliable = _mask_or_all(densities.max(axis=1) < MAX_DENSITY)
-    tissue[sample.tissue] = _mask_or_all(stained_pixels(densities, structures) & near_plane & reliable)
-    return replace(sample, tissue=tissue)
-
-
 class Frame(NamedTuple):
     """The axes of strength (`along`) and of hue (`across`) in a profile's stain plane.
 
@@ -169,9 +94,13 @@ class Frame(NamedTuple):
     @classmethod
     def in_plane(cls, stains: Matrix, structures: Matrix) -> Self:
         """Return the frame of (3, 2) `structures`, in the plane of the (3, 2) `stains`."""
-        structures = stains @ np.linalg.pinv(stains) @ structures
+        return cls.around(stains @ np.linalg.pinv(stains) @ structures, stains)
+
+    @classmethod
+    def around(cls, structures: Matrix, stains: Matrix) -> Self:
+        """Return the frame of (3, 2) `structures` that already lie in the plane of `stains`."""
         along = unit(unit(structures).sum(axis=1))
-        across = unit(np.cross(along, np.cross(stains[:, 0], stains[:, 1])))
+        across = unit(cross(along, cross(stains[:, 0], stains[:, 1])))
         strengths = along @ structures
         return cls(along, across, max(across @ structures[:, 0] / strengths[0], 0.02), strengths)
 
@@ -211,57 +140,3 @@ def soft_clip(value: Value) -> Value:
     value = clip(value, np.float32(-1.3), np.float32(1.3))
     over = value - clip(value, np.float32(-0.7), np.float32(0.7))
     return value - over * abs(over) * np.float32(1 / 1.2)
-
-
-def _mask_or_all(mask: Mask) -> Mask:
-    """Return `mask`, or select everything if it keeps too few pixels to have told anything apart."""
-    return mask if mask.mean() > 0.1 else np.ones_like(mask)
-
-
-def _smooth(crops: Floats, sigma: float) -> Floats:
-    return ndimage.gaussian_filter(crops, sigma, axes=(1, 2), truncate=2.5)
-
-
-def _nuclear_threshold(red: Floats) -> float:
-    """Return the red density above which a pixel counts as nuclear. Eosin hardly absorbs red.
-
-    The threshold is iterated until it lies at a fixed fraction between the medians of the two classes.
-    """
-    red, count = np.sort(red), len(red)
-    split, highest = int(0.8 * count), int((1 - MIN_NUCLEAR_SHARE) * (count - 1))
-    for _ in range(30):
-        threshold = (1 - NUCLEAR_THRESHOLD) * red[split // 2] + NUCLEAR_THRESHOLD * red[(split + count) // 2]
-        split = min(int(np.searchsorted(red, threshold)), highest)
-    return red[split]
-
-
-def _bluer_hue(nuclei: Floats) -> Floats:
-    """Return the median hue of the bluer half of the nuclei, since small ones blend with nearby tissue."""
-    blueness = (nuclei[:, 0] - nuclei[:, 2]) / nuclei.sum(axis=1)
-    return _median_hue(nuclei[blueness >= np.median(blueness)])
-
-
-def _stroma_density(densities: Floats, nuclei: Floats) -> Floats:
-    """Return the (3,) typical density of stroma: the pixels, other than blood, that are pinkest.
-
-    An average over all non-nuclear tissue would depend on which kinds of tissue were sampled.
-    """
-    red, green, blue = densities.T
-    pink = red / green <= np.median(red / green)
-    bloodless = pink & (blue / green <= np.quantile((blue / green)[pink], 0.25) + BLOOD_MARGIN)
-    pinkness = (green - PAST_NUCLEI * red * nuclei[1] / nuclei[0])[bloodless]
-    stroma = densities[bloodless][pinkness >= np.quantile(pinkness, 1 - PINKEST_SHARE)]
-    return _median_hue(stroma) * np.median(stroma.sum(axis=1))
-
-
-def _thirds(densities: Floats, totals: Floats) -> Matrix:
-    """Return the typical densities of the palest, middle and darkest third of some pixels, as (3, 3)."""
-    order = np.argsort(totals).repeat(3 if len(totals) < 3 else 1)
-    thirds = np.array_split(order, 3)
-    return np.column_stack([_median_hue(densities[i]) * np.median(totals[i]).clip(0.01) for i in thirds])
-
-
-def _median_hue(densities: Floats) -> Floats:
-    """Return the median shares of R, G and B in (n, 3) densities, scaled to sum to 1."""
-    shares = np.median(densities / densities.sum(axis=1, keepdims=True), axis=0)
-    return shares / shares.sum()

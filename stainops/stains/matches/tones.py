@@ -78,10 +78,14 @@ class Tones(NamedTuple):
 
     @classmethod
     def between(cls, profile: StainProfile, reference: StainProfile) -> Self:
-        colours, wanted = (
-            np.hstack([each.required("structures"), each.required("tones")]) for each in (profile, reference)
-        )
-        slide, target = (Frame.in_plane(each[:, :2], each[:, :2]) for each in (colours, wanted))
+        return cls.from_colours(profile.required("structures"), profile.required("tones"), reference)
+
+    @classmethod
+    def from_colours(cls, structures: Matrix, tones: Matrix, reference: StainProfile) -> Self:
+        """Return the matcher for a slide with these structures and tones. It needs no stain vectors."""
+        colours = np.hstack([structures, tones])
+        wanted = np.hstack([reference.required("structures"), reference.required("tones")])
+        slide, target = (Frame.around(each[:, :2], each[:, :2]) for each in (colours, wanted))
         strengths, hues = _coordinates(slide, colours)
         wanted_strengths, wanted_hues = _coordinates(target, wanted)
 
@@ -111,7 +115,7 @@ class Tones(NamedTuple):
             np.float32(-2 * MAX_EOSIN_SHIFT * slide.hue / reach),
             triple(target.along + middle * target.across),
             triple(reach * target.across),
-            Gamut.around(profile.structures),
+            Gamut.around(structures),
             bool((gains != asked).any()),
         )
 

@@ -6,11 +6,12 @@ Macenko et al., ISBI 2009.
 import numpy as np
 
 from stainops.stains.density import Estimate, Floats, Matrix, Sample
+from stainops.stains.quantiles import median, quantiles
 from stainops.stains.vectors import order_stains, principal_plane
 
 MAX_PIXELS = 100_000
 MIN_DENSITY = 0.15  # The hue of a fainter pixel is mostly noise.
-EXTREME_PERCENTILES = (1, 99)
+EXTREME_SHARES = (0.01, 0.99)
 
 
 def estimate(sample: Sample) -> Estimate:
@@ -19,9 +20,9 @@ def estimate(sample: Sample) -> Estimate:
 
 def extreme_directions(densities: Floats) -> Matrix:
     """Return the (3, 2) directions at the 1st and 99th percentile of angle among (n, 3) densities."""
-    strength = np.linalg.norm(densities, axis=1)
-    stained = densities[strength >= min(MIN_DENSITY, np.median(strength))]
+    strength = np.sqrt(np.einsum("nc,nc->n", densities, densities))
+    stained = densities.compress(strength >= min(MIN_DENSITY, median(strength)), axis=0)
     plane = principal_plane(stained)
     along, across = (stained @ plane).T
-    angles = np.percentile(np.arctan2(across, along), EXTREME_PERCENTILES)
+    angles = quantiles(np.arctan2(across, along), *EXTREME_SHARES)
     return order_stains(plane @ np.array([np.cos(angles), np.sin(angles)]))

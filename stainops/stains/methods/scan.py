@@ -13,6 +13,7 @@ from scipy.special import xlogy
 
 from stainops.stains.density import Estimate, Floats, Mask, Matrix, Sample
 from stainops.stains.methods import macenko
+from stainops.stains.quantiles import median, quantile
 from stainops.stains.vectors import RUIFROK, angle, unit
 
 GABOR_ANGLES, GABOR_WAVELENGTH, GABOR_SIGMA, GABOR_ASPECT = 8, 10, 1, 1.2
@@ -22,6 +23,7 @@ THRESHOLDS = 128
 MIN_CLASS_SHARE = 0.01
 CONVERGED_DENSITY = 0.10
 MAX_ROUNDS = 10
+_BINS = 1024  # Two-means clusters a histogram, and not the pixels themselves.
 
 # These control the extrapolation in `_pure_stains`, which is not in the paper.
 BEYOND_NUCLEI = 0.2  # a fraction of the distance in hue from stroma to nuclei
@@ -33,20 +35,20 @@ def estimate(sample: Sample) -> Estimate:
     """Estimate stain vectors as in the paper, then extrapolate from its nuclei and stroma to pure stains."""
     stained = stained_mask(sample)
     rough = median_colours(sample, stained)
-    nuclei, stroma = (sample.density[mask] for mask in segment(sample, stained, rough.matrix))
+    nuclei, stroma = (_densities(sample, mask) for mask in segment(sample, stained, rough.matrix))
     return replace(rough, matrix=_pure_stains(nuclei, stroma))
 
 
 def median_colours(sample: Sample, stained: Mask) -> Estimate:
     """Return the paper's estimate, by alternately segmenting nuclei and stroma and taking their medians."""
-    densities = sample.density[stained]
+    densities = _densities(sample, stained)
     stride = len(densities) // macenko.MAX_PIXELS + 1
     vectors = macenko.extreme_directions(densities[::stride].astype(np.float64))
     for rounds in range(1, MAX_ROUNDS + 1):
         before = vectors
         classes = segment(sample, stained, unit(vectors))
         # Density falls monotonically with intensity, so this is the density of the median colour.
-        vectors = np.column_stack([np.median(sample.density[mask], axis=0) for mask in classes]).astype(float)
+        vectors = np.column_stack([median(_densities(sample, mask).T) for mask in classes]).astype(float)
         if np.linalg.norm(vectors - before, axis=0).max() < CONVERGED_DENSITY:
             return Estimate(unit(vectors), rounds)
     return Estimate(unit(vectors), MAX_ROUNDS, converged=False)
@@ -71,6 +73,11 @@ def segment(sample: Sample, stained: Mask, matrix: Matrix) -> tuple[Mask, Mask]:
         _select_above(smooth, _nuclear_threshold(smooth[stained]), stained),
         _select_above(pinkness, _two_means(np.maximum(pinkness[stained], 0)), stained),
     )
+
+
+def _densities(sample: Sample, mask: Mask) -> Floats:
+    """Return the (n, 3) densities within a mask, several times faster than indexing with it."""
+    return sample.density.reshape(-1, 3).compress(mask.ravel(), axis=0)
 
 
 @cache
@@ -106,11 +113,12 @@ def _nuclear_threshold(values: Floats) -> float:
 
 def _two_means(values: Floats) -> float:
     """Return the boundary between two k-means clusters of `values`, initialised at the extremes."""
-    counts, edges = np.histogram(values, 1024, (0, max(values.max(), 1e-6)))
-    centres = (edges[:-1] + edges[1:]) / 2
+    width = max(float(values.max()), 1e-6) / _BINS
+    counts = np.bincount(np.minimum((values / width).astype(np.intp), _BINS - 1), minlength=_BINS)
+    centres = (np.arange(_BINS) + 0.5) * width
     upper = centres > (values.min() + values.max()) / 2
     while counts[upper].any() and counts[~upper].any():
-        boundary = sum(np.average(centres[side], weights=counts[side]) for side in (upper, ~upper)) / 2
+        boundary = sum(centres[side] @ counts[side] / counts[side].sum() for side in (upper, ~upper)) / 2
         if np.array_equal(centres > boundary, upper):
             return float(boundary)
         upper = centres > boundary
@@ -121,7 +129,7 @@ def _select_above(score: Floats, threshold: float, within: Mask) -> Mask:
     """Return a mask of the pixels that reach `threshold`, lowering it if too few do for a stable median."""
     mask = within & (score >= threshold)
     if mask.sum() < MIN_CLASS_SHARE * within.sum():
-        return within & (score >= np.quantile(score[within], 1 - MIN_CLASS_SHARE))
+        return within & (score >= quantile(score[within], 1 - MIN_CLASS_SHARE))
     return mask
 
 
@@ -133,7 +141,7 @@ def _pure_stains(nuclei: Floats, stroma: Floats) -> Matrix:
     hues = np.column_stack([_median_hue(nuclei), _median_hue(stroma)])
     purple, pink = hues.T
     blueness = (purple - pink) @ unit(nuclei.T)
-    bluest = _median_hue(nuclei[blueness >= np.quantile(blueness, 1 - BLUEST_SHARE)])
+    bluest = _median_hue(nuclei[blueness >= quantile(blueness, 1 - BLUEST_SHARE)])
     # Nuclei that are all of one hue hold no eosin to take out.
     haematoxylin = min(
         purple + BEYOND_NUCLEI * (purple - pink), bluest, key=lambda hue: float(angle(hue, pink))
@@ -149,5 +157,11 @@ def _median_hue(densities: Floats) -> Floats:
     Noise or a wrong white level rotates a faint pixel more than a dense one, so each pixel is weighted by its
     squared density.
     """
-    weights = np.sum(densities**2, axis=1, dtype=np.float64) + 1e-12
-    return unit(np.quantile(unit(densities.T), 0.5, axis=1, weights=weights, method="inverted_cdf"))
+    channels = densities.T.copy()
+    weights = np.sum(channels**2, axis=0, dtype=np.float64) + 1e-12
+    medians = []
+    for shares in unit(channels):
+        order = shares.astype(np.float32).argsort()
+        below = weights[order].cumsum()
+        medians.append(shares[order[below.searchsorted(below[-1] / 2)]])
+    return unit(np.array(medians))

@@ -4,7 +4,7 @@ import pytest
 from stainops.formats.slide import ArraySlide
 from stainops.slides.masks.morphology import dilate
 from stainops.slides.survey import survey
-from stainops.slides.verdict import judge_survey
+from stainops.slides.verdict import Amounts, judge_artefacts, require_stained_tissue
 from stainops.synthetic import CENTRES, render, tissue
 from tests.support.marks import PENS, dyed, painted, stroke
 from tests.support.real_slides import real_slides
@@ -16,6 +16,11 @@ DISC = (RADIUS < 120)[..., None]
 RING = abs(RADIUS - 90) < 7
 HE = render(FIELD * DISC, STAINING)
 MARKERS = {"purple": (84, 60, 88), "violet": (90, 35, 140), "grey": (80, 80, 85), **PENS}
+
+
+def judge_survey(seen) -> Amounts:
+    require_stained_tissue(seen)
+    return judge_artefacts(seen)
 
 
 def surveyed(rgb):
