@@ -89,14 +89,18 @@ class Assessment:
         """The colour statistics from which `stain_check` judges whether the slide is H&E."""
         return stain_evidence(self.survey, self.crops.native)
 
+    @cached_property
+    def colours(self) -> tuple[Matrix, Matrix] | None:
+        """The profile's structures and tones, or None if they cannot be measured and are assumed."""
+        return _measure_colours(self.crops.reduced, self._staining)
+
     def recolouring(self, reference: StainProfile, match: Match | None = None) -> Recolouring:
         """Return the map of `ColourMap(self.profile, reference, match)` from scanned to normalised RGB.
 
         The "tones" match uses no stain vectors, which are slow to estimate, so they are left out for it.
         """
-        if (match or reference.matches[0]) == "tones" and self._colours:
-            structures, tones = (colours.astype(np.float64) for colours in self._colours)
-            matcher = Tones.from_colours(structures, tones, reference)
+        if (match or reference.matches[0]) == "tones" and self.colours:
+            matcher = Tones.from_colours(*self.colours, reference)
             return Recolouring(matcher, np.maximum(self.survey.white, MIN_WHITE), self.crops.padded)
         return ColourMap(self.profile, reference, match)
 
@@ -105,12 +109,8 @@ class Assessment:
         return {flag: amount for check in self._checks for flag, amount in check().items()}
 
     @cached_property
-    def _colours(self) -> tuple[Matrix, Matrix] | None:
-        return _measure_colours(self.crops.reduced, self._staining)
-
-    @cached_property
     def _fitted(self) -> tuple[StainProfile, tuple[str, ...]]:
-        return _fit_stains(self.crops, self._colours, self._fitting, self._prior, self._staining)
+        return _fit_stains(self.crops, self.colours, self._fitting, self._prior, self._staining)
 
 
 class Appearance(Frozen):

@@ -15,10 +15,9 @@ import numpy as np
 from stainops.errors import RejectedError
 from stainops.formats.slide import ArraySlide
 from stainops.settings import Fitting, Match
-from stainops.slides.fitting import Assessment, assess
+from stainops.slides.fitting import assess
 from stainops.slides.masks.white import white_level
-from stainops.stains.colour_map import ColourMap
-from stainops.stains.density import RGB, optical_density, transmitted_rgb
+from stainops.stains.density import RGB, Matrix, density_table, transmitted_rgb
 from stainops.stains.kernel import PADDING_LEVEL
 from stainops.stains.profile import StainProfile
 
@@ -42,28 +41,33 @@ def normalize_alone(
         assessment = assess(image, fitting, prior)
     except RejectedError:
         _explain_once()
-        return transmitted_rgb(optical_density(image.rgb, white_level(image.rgb)))
-    profile, confidence = assessment.profile, _confidence_in_nuclei(assessment)
-    normalized = ColourMap(profile, reference, match).normalize(image.rgb)
+        return _whitened(image.rgb, white_level(image.rgb))
+    confidence = _confidence_in_nuclei(*assessment.colours) if assessment.colours else 0
     if confidence == 1:
-        return normalized
+        return assessment.recolouring(reference, match).normalize(image.rgb)
     if confidence < 0.5:
         _explain_once()
-    whitened = transmitted_rgb(optical_density(image.rgb, profile.white))
-    if profile.padded:
+    whitened = _whitened(image.rgb, assessment.survey.white)
+    if assessment.survey.padded:
         whitened[image.rgb.max(axis=-1) <= PADDING_LEVEL] = 255
+    if confidence == 0:
+        return whitened
+    normalized = assessment.recolouring(reference, match).normalize(image.rgb)
     return np.rint(whitened + np.float32(confidence) * (normalized.astype(np.float32) - whitened)).astype(
         np.uint8
     )
 
 
-def _confidence_in_nuclei(assessment: Assessment) -> float:
+def _whitened(rgb: RGB, white: Matrix) -> RGB:
+    """Return (y, x, 3) pixels as they would look on pure white glass."""
+    levels = transmitted_rgb(density_table(white))
+    return np.stack([levels[channel].take(rgb[..., channel]) for channel in range(3)], axis=-1)
+
+
+def _confidence_in_nuclei(structures: Matrix, tones: Matrix) -> float:
     """Return how sure it is, from 0 to 1, that what a fit took for nuclei are nuclei."""
-    if "fallback" in assessment.flags:
-        return 0
-    red_tones = assessment.profile.required("tones")[0]
-    other, nuclear = max(red_tones[1], 1e-3), red_tones[4]
-    difference = assessment.profile.required("structures")[0, 0] - other
+    other, nuclear = max(tones[0, 1], 1e-3), tones[0, 4]
+    difference = structures[0, 0] - other
     return float(
         max(np.interp(difference, _RED_DIFFERENCES, (0, 1)), np.interp(nuclear / other, _RED_RATIOS, (0, 1)))
     )

@@ -66,7 +66,8 @@ def measure_tissue(sample: Sample) -> tuple[Matrix, Matrix] | None:
         structures, *classes = measure(second)
     if angle(*structures.T) < MIN_DEGREES:
         return None
-    return structures, np.hstack([_thirds(densities, totals, pixels) for pixels in classes])
+    tones = np.hstack([_thirds(densities, totals, pixels) for pixels in classes])
+    return structures.astype(np.float64), tones.astype(np.float64)
 
 
 def assumed_structures(densities: Floats, matrix: Matrix) -> Matrix:
