@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
-from torchstain.normalizers import MacenkoNormalizer
+from torchstain.base.normalizers import MacenkoNormalizer
 
 import stainops
 from benchmarks.scorecard import read

@@ -214,7 +214,7 @@ def _fit_stains(
     pixels = native.colours(_STATISTICS_PIXELS) if _has_tissue(native) else native.rgb[0].reshape(-1, 3)
     densities = optical_density(pixels, native.white)
     stained = densities.compress(stained_pixels(densities, structures), axis=0)
-    p99 = quantile(np.linalg.inv(matrix) @ stained.T, 0.99)
+    p99 = quantile(np.linalg.inv(matrix).astype(np.float32) @ stained.T, 0.99)
     if structures is None:
         structures = assumed_structures(stained, estimate.matrix)
         tones = assumed_tones(structures)

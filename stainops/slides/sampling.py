@@ -158,6 +158,8 @@ def _choose_boxes(slide: Slide, downsample: float, region: Mask, seed: int) -> l
     patch_extents = slide.patch_size or extents
     width, height = sides = list(map(_crop_side, patch_extents, slide.tile_size or (_CROP_SIDE, _CROP_SIDE)))
     xs, ys = map(_crop_starts, extents, patch_extents, sides)
+    if len(xs) == len(ys) == 1:
+        return [Box(0, 0, width, height)]
     shares = _band_means(_band_means(region, ys, height, downsample).T, xs, width, downsample).T.ravel()
     count = MAX_CROPS * _CROP_SIDE**2 // (width * height) if slide.patch_size else MAX_CROPS
     chosen = _choose_fullest(shares, count, seed)

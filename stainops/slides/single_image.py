@@ -2,8 +2,8 @@
 
 A fit takes the bluest tissue that it finds for nuclei. A slide always has some, but a tile of stroma, fat or
 blood may have none, and matching it would paint nuclei that are not there. So an image is normalised only as
-far as its nuclei stand out. Without any, it keeps its stains, and only has its glass made white. The change is
-gradual, so that two similar tiles never come out very differently.
+far as its nuclei stand out. Without any, it keeps its stains, and only has its glass made white. The change
+is gradual, so that two similar tiles never come out very differently.
 """
 
 import logging

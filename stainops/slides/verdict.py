@@ -17,7 +17,7 @@ from stainops.slides.masks.tissue import tissue_mask
 from stainops.slides.masks.white import SATURATED
 from stainops.slides.survey import Survey
 from stainops.stains.density import RGB, Mask, Sample
-from stainops.stains.quantiles import median, quantile, quantiles
+from stainops.stains.quantiles import median, quantile
 
 _MIN_TISSUE_AREA = 16**2  # This is in level-0 pixels, and is about one nucleus.
 _MAX_MEASURED_PIXELS = 200_000
@@ -123,7 +123,9 @@ def judge_staining(sample: Sample, mpp: float | None) -> Amounts:
     """
     if not sample.tissue.any():
         raise RejectedError(_BLANK)
-    hue = Hue.of(sample.colours(_MAX_MEASURED_PIXELS), sample.white)
+    indices = np.flatnonzero(sample.tissue)
+    pixels = sample.rgb.reshape(-1, 3).take(indices[:: len(indices) // _MAX_MEASURED_PIXELS + 1], axis=0)
+    hue = Hue.of(pixels, sample.white)
     green = hue.green.sum() / max(hue.total.sum(), 1e-6)
     darkest = quantile(hue.green, 0.99)
     faded = darkest < _FADED_DENSITY  # The colour of a faded slide is too uncertain to reject it for.
@@ -196,14 +198,14 @@ def _is_dark_field(overview: RGB) -> bool:
     H&E beside black padding or ink does not count, because its tissue and glass are bright in all channels.
     """
     pixels = overview.reshape(-1, 3)[:: overview.size // (3 * _MAX_MEASURED_PIXELS) + 1]
+    if np.count_nonzero(pixels[:, 0] < 40) <= _MIN_TISSUE_AREA:
+        return False
     planes = np.ascontiguousarray(pixels.T)
     lowest, highest = planes.min(axis=0), planes.max(axis=0)
     scanned = lowest < SATURATED
     black = np.count_nonzero(highest < 40)
-    if black <= _MIN_TISSUE_AREA:
-        return False
     lit = np.count_nonzero(scanned & (lowest > 60) & (planes[0] > 110))
-    return bool(black > 0.25 * scanned.sum() and lit <= 0.1 * (scanned.sum() - black))
+    return bool(black > max(0.25 * scanned.sum(), _MIN_TISSUE_AREA) and lit <= 0.1 * (scanned.sum() - black))
 
 
 def _require_he(survey: Survey) -> None:
@@ -273,5 +275,5 @@ def _hue_range(crops: Sequence[tuple[RGB, Mask]], white: ArrayLike) -> float:
     if total.size < _MIN_HUE_BLOCKS:
         return np.inf
     colours = np.array([np.concatenate(greens), np.concatenate(tilts)]) / total
-    low, high = quantiles(colours.compress(total >= median(total), axis=1), 0.01, 0.99)
-    return float(np.linalg.norm(high - low))
+    dense = colours.compress(total >= median(total), axis=1)
+    return float(np.linalg.norm(quantile(dense, 0.99) - quantile(dense, 0.01)))

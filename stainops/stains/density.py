@@ -64,7 +64,7 @@ class Sample:
         """Return the (n, 3) tissue pixels, subsampled evenly to at most `limit`."""
         indices = np.flatnonzero(self.tissue)
         if limit is not None and len(indices) > limit:
-            indices = indices[np.linspace(0, len(indices) - 1, limit).astype(np.intp)]
+            indices = indices.take(np.linspace(0, len(indices) - 1, limit).astype(np.intp))
         return self.rgb.reshape(-1, 3).take(indices, axis=0)
 
     def densities(self, limit: int | None = None) -> NDArray[np.float64]:

@@ -72,6 +72,7 @@ _RED_FILM = 0.16  # A film of red ink adds this much to the tissue's blue minus 
 _FRINGE, _WASH, _BLOT = (0.01, 2.0), (0.02, 3.5), (0.045, 7.0)
 # In the planes of real H&E, green falls with tilt at one of these slopes.
 _SLOPES = np.linspace(-0.6, -0.15, 10, dtype=np.float32)
+_Plane = tuple[float, float]  # green per unit of tilt, and per unit of total
 
 
 @dataclass(frozen=True, eq=False)
@@ -264,10 +265,25 @@ def _distance_from_stain_plane(hue: Hue, tissue: Mask) -> tuple[Floats, float]:
 
     # Where one stain is scarce, many planes fit. What lies between them may be that stain.
     plausible = np.flatnonzero(spreads <= 1.15 * spreads.min())
-    first, last = (hue.green - _SLOPES[i] * hue.tilt - shares[i] * hue.total for i in plausible[[0, -1]])
-    distance = np.maximum(np.minimum(first, last), -np.maximum(first, last))
-    # Dense tissue strays further, because a camera's channels are broad.
-    return distance / np.sqrt(np.maximum(hue.total / median(usual.total), 1)), float(spreads.min())
+    planes = [(_SLOPES[i], shares[i]) for i in plausible[[0, -1]]]
+    distances = _distances(
+        hue.total.ravel(), hue.green.ravel(), hue.tilt.ravel(), *planes, median(usual.total)
+    )
+    return distances.reshape(tissue.shape), float(spreads.min())
+
+
+@compiler(error_model="numpy")
+def _distances(
+    total: Floats, green: Floats, tilt: Floats, first: _Plane, last: _Plane, usual: float
+) -> Floats:
+    """Return each cell's distance from the wedge between two planes. `usual` is the tissue's total density."""
+    distances = np.empty_like(total)
+    for i in range(len(total)):
+        one = green[i] - first[0] * tilt[i] - first[1] * total[i]
+        other = green[i] - last[0] * tilt[i] - last[1] * total[i]
+        # Dense tissue strays further, because a camera's channels are broad.
+        distances[i] = max(min(one, other), -max(one, other)) / np.sqrt(max(total[i] / usual, np.float32(1)))
+    return distances
 
 
 def _find_folds(hue: Hue, tissue: Mask) -> Mask:

@@ -4,6 +4,8 @@ The block and window functions are several times faster than those of scipy.ndim
 is any (y, x) array, and a mask is a boolean one. Sizes are in pixels.
 """
 
+import math
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,9 +25,9 @@ def block_mean(image: NDArray[T], side: int) -> NDArray[T]:
     """
     if side == 1:
         return image
-    if image.ndim == 2:
-        return np.asarray(Image.fromarray(image).reduce(side))
-    return _colour_means(_plain(image).reshape(len(image), -1), side)
+    channels = math.prod(image.shape[2:])
+    means = _block_means(_plain(image).reshape(len(image), -1), side, channels, image.dtype == np.uint8)
+    return means.reshape(len(means), -1, *image.shape[2:])
 
 
 def block_share(mask: Mask, side: int) -> Floats:
@@ -64,12 +66,12 @@ def share_nearby(mask: Mask, radius: int) -> Floats:
 
 def dilate(plane: NDArray[T], radius: int) -> NDArray[T]:
     """Return the maximum of the square within `radius` of each pixel."""
-    return _window_extreme(plane, radius, largest=True)
+    return _window_extreme(np.maximum, plane, radius)
 
 
 def erode(plane: NDArray[T], radius: int) -> NDArray[T]:
     """Return the minimum of the square within `radius` of each pixel. The image's border does not erode."""
-    return _window_extreme(plane, radius, largest=False)
+    return _window_extreme(np.minimum, plane, radius)
 
 
 def opening(plane: NDArray[T], radius: int) -> NDArray[T]:
@@ -101,35 +103,32 @@ def _plain(array: NDArray[T]) -> NDArray[T]:
     return array if array.flags.carray else array.copy()
 
 
-def _window_extreme(plane: NDArray[T], radius: int, largest: bool) -> NDArray[T]:
-    """Return the largest or the smallest value of the square within `radius` of each pixel."""
-    if plane.dtype != np.bool_:
-        return _square_extremes(_plain(plane), radius, largest)
-    if not plane.any():
+def _window_extreme(extreme: np.ufunc, plane: NDArray[T], radius: int) -> NDArray[T]:
+    """Apply `np.maximum` or `np.minimum` over the square within `radius` of each pixel."""
+    if plane.dtype == np.bool_ and not np.count_nonzero(plane):
         return plane.copy()
-    return _square_extremes(_plain(plane).view(np.uint8), radius, largest).view(plane.dtype)
+    (height, width), side = plane.shape, 2 * radius + 1
+    # Within a frame, the rows can lie end to end, and each pass is one vectorised call.
+    framed = np.empty((height + side, width + side), plane.dtype)
+    framed.fill(_neutral(extreme, plane.dtype))
+    framed[radius : radius + height, radius : radius + width] = plane
+    values = framed.ravel()
+    for stride in (1, width + side):
+        window = 1
+        while window < side:  # Each pass doubles the window.
+            step = min(window, side - window)
+            values = extreme(values[: -step * stride], values[step * stride :])
+            window += step
+    return values[: height * (width + side)].reshape(height, -1)[:, :width].copy()
 
 
-@compiler()
-def _square_extremes(plane: NDArray[Any], radius: int, largest: bool) -> NDArray[Any]:
-    height, width = plane.shape
-    result, line = np.empty_like(plane), np.empty(width + 2 * radius, plane.dtype)
-    middle = line[radius:]
-    for y in range(height):
-        for x in range(width):
-            middle[x] = plane[y, x]
-        for other in range(max(y - radius, 0), min(y + radius + 1, height)):
-            for x in range(width):
-                middle[x] = max(middle[x], plane[other, x]) if largest else min(middle[x], plane[other, x])
-        for x in range(radius):
-            line[x], middle[width + x] = middle[0], middle[width - 1]
-        for x in range(width):
-            result[y, x] = line[x]
-        for offset in range(1, 2 * radius + 1):
-            for x in range(width):
-                value = line[np.uint64(x + offset)]  # An unsigned index lets the loop vectorise.
-                result[y, x] = max(result[y, x], value) if largest else min(result[y, x], value)
-    return result
+@cache
+def _neutral(extreme: np.ufunc, dtype: np.dtype[Any]) -> float:
+    """Return the value of a type that never wins under `np.maximum` or `np.minimum`."""
+    if dtype == np.bool_:
+        return extreme is np.minimum
+    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    return float(limits.max) if extreme is np.minimum else float(limits.min)
 
 
 @compiler(error_model="numpy")
@@ -147,27 +146,32 @@ def _neighbourhood_means(plane: Floats) -> Floats:
 
 
 @compiler(error_model="numpy")
-def _colour_means(rows: NDArray[Any], side: int) -> NDArray[Any]:
-    """Return the (y, x, 3) block means of (y, 3x) pixels, rounded as Pillow rounds those of a plane."""
-    height, width = len(rows), rows.shape[1] // 3
-    result = np.empty((-(-height // side), -(-width // side), 3), np.uint8)
-    sums = np.empty(3 * width, np.uint32)
+def _block_means(rows: NDArray[Any], side: int, channels: int, is_8_bit: bool) -> NDArray[Any]:
+    """Return the block means of rows whose pixels have `channels` values each, as rows of the same kind."""
+    height, length = rows.shape
+    columns = -(-length // (side * channels))
+    result = np.empty((-(-height // side), columns * channels), rows.dtype)
+    sums, windows = np.zeros(length + side * channels, np.float32), np.empty(length, np.float32)
+    # A sum is computed at every pixel, which vectorises, and is then picked at the start of each block.
+    starts = np.array([(i // channels) * side * channels + i % channels for i in range(columns * channels)])
+    widths = np.array([min(side, (length - 1 - i) // channels + 1) for i in starts], np.float32)
+    picked = np.empty(len(starts), np.float32)
     for y in range(len(result)):
         top, bottom = y * side, min((y + 1) * side, height)
-        sums[:] = 0
+        sums[:], windows[:] = 0, 0
         for row in range(top, bottom):
-            for x in range(3 * width):
+            for x in range(length):
                 sums[x] += rows[row, x]
-        for x in range(result.shape[1]):
-            left, right = x * side, min((x + 1) * side, width)
-            count = (bottom - top) * (right - left)
-            red = green = blue = count // 2
-            for column in range(left, right):
-                red += sums[np.uint64(3 * column)]
-                green += sums[np.uint64(3 * column + 1)]
-                blue += sums[np.uint64(3 * column + 2)]
-            scale = np.int64(np.float32(1 << 24) / np.float32(count))
-            result[y, x, 0] = red * scale >> 24
-            result[y, x, 1] = green * scale >> 24
-            result[y, x, 2] = blue * scale >> 24
+        for offset in range(0, side * channels, channels):
+            for x in range(length):
+                windows[x] += sums[np.uint64(x + offset)]
+        for x in range(len(starts)):
+            picked[x] = windows[np.uint64(starts[x])]
+        for x in range(len(starts)):
+            count = widths[x] * np.float32(bottom - top)
+            if is_8_bit:  # This is Pillow's rounding, with which the masks' thresholds were chosen.
+                total = np.uint32(picked[x]) + (np.uint32(count) >> np.uint32(1))
+                result[y, x] = np.uint32(total * np.uint32(np.float32(1 << 24) / count)) >> np.uint32(24)
+            else:
+                result[y, x] = picked[x] / count
     return result

@@ -105,11 +105,13 @@ def _find_runs(mask: Mask, reach: int) -> tuple[Integers, int]:
     Runs in neighbouring rows are joined if they overlap once one is lengthened by `reach` at both ends.
     """
     height, width = mask.shape
-    count = 0
+    counts = np.empty(height, np.intp)
     for y in range(height):
-        count += mask[y, 0]
+        starts = np.int32(mask[y, 0])
         for x in range(width - 1):
-            count += mask[y, x + 1] > mask[y, x]
+            starts = np.int32(starts + (mask[y, x + 1] > mask[y, x]))
+        counts[y] = starts
+    count = counts.sum()
     runs, edges = np.empty((count, 4), np.intp), np.empty(width + 2, np.intp)
     parents, above, run = (
         runs[:, 3],
@@ -118,7 +120,7 @@ def _find_runs(mask: Mask, reach: int) -> tuple[Integers, int]:
     )  # Until the end, a run holds an earlier run of its part, or itself.
     for y in range(height):
         found, before, first = 0, False, run
-        for x in range(width):
+        for x in range(width if counts[y] else 0):
             edges[np.uint64(found)] = x
             found, before = found + (mask[y, x] != before), mask[y, x]
         edges[found] = width

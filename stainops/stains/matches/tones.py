@@ -36,6 +36,7 @@ from stainops.stains.profile import StainProfile
 GAIN_WEIGHTS = np.array([1, 1.5, 4, 0.3, 0.3, 0.1, 0.1, 3])
 HUE_WEIGHTS = np.array([1, 0.6, 0.1, 0.1, 0.1, 0.25, 0.25, 0.25])
 GAIN_STIFFNESS, HUE_STIFFNESS = 0.17, 0.08  # the weight of a difference between neighbouring control points
+_BENDING = np.array([[1, -1, 0], [-1, 2, -1], [0, -1, 1]])  # the sum of those differences' squares
 HALF_DEPTH = 0.7  # A pixel with this share of the strength of nuclei has a depth of 1/2.
 # The gain's control points take these shares of their fitted values, since tone is partly biology.
 TONE_SHARES = np.array([0.42, 0.55, 0.18])
@@ -155,9 +156,8 @@ def _coordinates(frame: Frame, colours: Matrix) -> tuple[Floats, Floats]:
 
 def _fit_curve(depths: Floats, values: Floats, weights: Floats, stiffness: float) -> Floats:
     """Return the three control points of a stiff Bézier curve through `values`, by weighted least squares."""
-    basis = np.column_stack([(1 - depths) ** 2, 2 * depths * (1 - depths), depths**2])
-    rows = np.vstack([basis * weights[:, None], stiffness * np.diff(np.eye(3), axis=0)])
-    return np.linalg.lstsq(rows, np.append(values * weights, [0, 0]))[0]
+    rows = np.array([(1 - depths) ** 2, 2 * depths * (1 - depths), depths**2]) * weights
+    return np.linalg.solve(rows @ rows.T + stiffness**2 * _BENDING, rows @ (values * weights))
 
 
 def _coefficients(points: Floats) -> Triple:

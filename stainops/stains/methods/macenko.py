@@ -6,7 +6,7 @@ Macenko et al., ISBI 2009.
 import numpy as np
 
 from stainops.stains.density import Estimate, Floats, Matrix, Sample
-from stainops.stains.quantiles import median, quantiles
+from stainops.stains.quantiles import median, quantile
 from stainops.stains.vectors import order_stains, principal_plane
 
 MAX_PIXELS = 100_000
@@ -24,5 +24,6 @@ def extreme_directions(densities: Floats) -> Matrix:
     stained = densities.compress(strength >= min(MIN_DENSITY, median(strength)), axis=0)
     plane = principal_plane(stained)
     along, across = (stained @ plane).T
-    angles = quantiles(np.arctan2(across, along), *EXTREME_SHARES)
+    hues = np.arctan2(across, along)
+    angles = [quantile(hues, share) for share in EXTREME_SHARES]
     return order_stains(plane @ np.array([np.cos(angles), np.sin(angles)]))
