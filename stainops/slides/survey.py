@@ -121,7 +121,8 @@ class Survey:
     @cached_property
     def _stained(self) -> Mask:
         stained = tissue_mask(self._cleared[0], self.white)
-        if within_content(stained, tissue_mask(self.overview, self.white), self._likely_mpp):
+        scanned = tissue_mask(self.overview, self.white) if self._cleared[1].any() else stained
+        if within_content(stained, scanned, self._likely_mpp):
             return stained
         return stained & self._not_glass
 

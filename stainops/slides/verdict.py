@@ -20,7 +20,8 @@ from stainops.stains.density import RGB, Mask, Sample
 from stainops.stains.quantiles import median, quantile
 
 _MIN_TISSUE_AREA = 16**2  # This is in level-0 pixels, and is about one nucleus.
-_MAX_MEASURED_PIXELS = 200_000
+_MAX_MEASURED_PIXELS = 10_000  # These give any share of the tissue to within about 1%.
+_DARK_FIELD_PIXELS = 200_000
 _MIN_HUE_BLOCKS = 100  # Fewer blocks of tissue do not show a range of hues.
 
 # A flag is raised when its mask is larger than this share of the section's area.
@@ -123,9 +124,7 @@ def judge_staining(sample: Sample, mpp: float | None) -> Amounts:
     """
     if not sample.tissue.any():
         raise RejectedError(_BLANK)
-    indices = np.flatnonzero(sample.tissue)
-    pixels = sample.rgb.reshape(-1, 3).take(indices[:: len(indices) // _MAX_MEASURED_PIXELS + 1], axis=0)
-    hue = Hue.of(pixels, sample.white)
+    hue = Hue.of(sample.colours(_MAX_MEASURED_PIXELS), sample.white)
     green = hue.green.sum() / max(hue.total.sum(), 1e-6)
     darkest = quantile(hue.green, 0.99)
     faded = darkest < _FADED_DENSITY  # The colour of a faded slide is too uncertain to reject it for.
@@ -197,7 +196,7 @@ def _is_dark_field(overview: RGB) -> bool:
 
     H&E beside black padding or ink does not count, because its tissue and glass are bright in all channels.
     """
-    pixels = overview.reshape(-1, 3)[:: overview.size // (3 * _MAX_MEASURED_PIXELS) + 1]
+    pixels = overview.reshape(-1, 3)[:: overview.size // (3 * _DARK_FIELD_PIXELS) + 1]
     if np.count_nonzero(pixels[:, 0] < 40) <= _MIN_TISSUE_AREA:
         return False
     planes = np.ascontiguousarray(pixels.T)

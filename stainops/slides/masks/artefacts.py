@@ -105,16 +105,16 @@ class Hue:
 
     @property
     def red(self) -> Floats:
-        return (self.total - self.green + self.tilt) / 2
+        return (self.total - self.green + self.tilt) * 0.5
 
     @property
     def blue(self) -> Floats:
-        return (self.total - self.green - self.tilt) / 2
+        return (self.total - self.green - self.tilt) * 0.5
 
     @property
     def grey(self) -> Floats:
         """The lesser of the red and blue densities. It is low in H&E, as each stain lets one through."""
-        return (self.total - self.green - abs(self.tilt)) / 2
+        return (self.total - self.green - abs(self.tilt)) * 0.5
 
     @property
     def neutral(self) -> Mask:
@@ -176,12 +176,14 @@ def find_artefacts(rgb: RGB, white: ArrayLike, mpp: float | None, downsample: fl
     hue = fine.smoothed()
 
     # Smoothing takes in what lies between the red blood cells.
-    bloody = smooth(smooth(fine.scarlet.astype(np.float32))) > 0.25
-    off_colour = (hue.foreign | bloody) & (hue.total > _VISIBLE)
+    if (bloody := fine.scarlet).any():
+        bloody = smooth(smooth(bloody.astype(np.float32))) > 0.25
+    visible = hue.total > _VISIBLE
+    off_colour = (hue.foreign | bloody) & visible
     # The densest nuclei are nearly black too, so such a colour counts only in a long mark.
     dusky = (hue.total > _NEARLY_BLACK) & (hue.green > 0.345 * hue.total) & (abs(hue.tilt) < 0.2 * hue.total)
     specks = off_colour & ~dusky
-    tissue = (hue.total > _VISIBLE) & ~off_colour
+    tissue = visible & ~off_colour
 
     even = abs(fine.total - hue.total) < 0.06 * hue.total
     dark = _dark_marker(hue, even, hue.sampled(tissue), mpp and mpp * side)
@@ -192,6 +194,9 @@ def find_artefacts(rgb: RGB, white: ArrayLike, mpp: float | None, downsample: fl
     edge = _coverslip_edge(hue, even, marks)
     pen = rest = marks & ~edge
     marks |= edge
+    if not (marks.any() or folds.any()):
+        nothing = np.zeros((3, *rgb.shape[:2]), bool)
+        return Artefacts(nothing[0], nothing[1], nothing[2], enlarge(specks, side, rgb.shape))
     if rest.any():
         pen = _coloured_ink(hue, even, hue.sampled(tissue & ~marks), rest)
         pen = pen | parts_overlapping(rest, dark, 0.2) | (rest & dark)
@@ -249,6 +254,8 @@ def _find_washes(fine: Hue, hue: Hue, tissue: Mask) -> Mask:
 
 def _strokes(mask: Mask) -> Mask:
     """Return the long, slender parts of a mask, with the nearby pieces that continue them."""
+    if np.count_nonzero(mask) < _MARK_CELLS // 4:  # So few cells cannot be closed into a stroke.
+        return np.zeros_like(mask)
     strokes = long_parts(closing(mask, 2), 2 * _MARK_CELLS, min_aspect=8)
     return propagate(dilate(mask, 5), strokes) & closing(mask, 5) if strokes.any() else strokes
 
@@ -276,7 +283,7 @@ def _distance_from_stain_plane(hue: Hue, tissue: Mask) -> tuple[Floats, float]:
 def _distances(
     total: Floats, green: Floats, tilt: Floats, first: _Plane, last: _Plane, usual: float
 ) -> Floats:
-    """Return each cell's distance from the wedge between two planes. `usual` is the tissue's total density."""
+    """Return each cell's distance from the wedge between two planes. `usual` is the tissue's median total."""
     distances = np.empty_like(total)
     for i in range(len(total)):
         one = green[i] - first[0] * tilt[i] - first[1] * total[i]
@@ -311,8 +318,8 @@ def _dark_marker(hue: Hue, even: Mask, tissue: Hue, cell_mpp: float | None) -> M
     """
     usual = _median_or_zero(tissue.grey[tissue.green > 0.44 * tissue.total])
     grey = hue.grey
-    if not (cores := grey > max(_OPAQUE, 2.5 * usual)).any():
-        return cores
+    if np.count_nonzero(cores := grey > max(_OPAQUE, 2.5 * usual)) < _MARK_CELLS:
+        return np.zeros_like(cores)
     cores &= (hue.green < 0.455 * hue.total) & (hue.tilt < 0.08 * hue.total) & ~hue.brown
     cores = opening(cores, max(round(_NIB_MICRONS / 2 / cell_mpp), 1) if cell_mpp else 1)
     # Crowded nuclei and carbon can be as dark, but are grainy. A longer stroke needs less proof.
@@ -383,7 +390,8 @@ def _median_or_zero(values: Floats) -> float:
 def _hue_axes(levels: RGB, table: Floats) -> Floats:
     """Return the (3, n) axes of `Hue`, given the 3n levels of n pixels and their (3, 256) densities."""
     axes = np.empty((3, len(levels) // 3), np.float32)
-    for i in range(axes.shape[1]):
-        red, green, blue = table[0, levels[3 * i]], table[1, levels[3 * i + 1]], table[2, levels[3 * i + 2]]
-        axes[0, i], axes[1, i], axes[2, i] = red + green + blue, green, red - blue
+    totals, greens, tilts, pixels = axes[0], axes[1], axes[2], levels.reshape(-1, 3)
+    for i in range(len(pixels)):
+        red, green, blue = table[0, pixels[i, 0]], table[1, pixels[i, 1]], table[2, pixels[i, 2]]
+        totals[i], greens[i], tilts[i] = red + green + blue, green, red - blue
     return axes

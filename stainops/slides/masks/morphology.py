@@ -105,7 +105,7 @@ def _plain(array: NDArray[T]) -> NDArray[T]:
 
 def _window_extreme(extreme: np.ufunc, plane: NDArray[T], radius: int) -> NDArray[T]:
     """Apply `np.maximum` or `np.minimum` over the square within `radius` of each pixel."""
-    if plane.dtype == np.bool_ and not np.count_nonzero(plane):
+    if plane.dtype == np.bool_ and not plane.any():
         return plane.copy()
     (height, width), side = plane.shape, 2 * radius + 1
     # Within a frame, the rows can lie end to end, and each pass is one vectorised call.

@@ -112,7 +112,8 @@ def content_mask(overview: RGB, white: ArrayLike, mpp: float) -> Mask:
 def within_content(mask: Mask, stained: Mask, mpp: float) -> bool:
     """Return whether `mask` surely lies within the `content_mask` of an overview with this `tissue_mask`."""
     side = _spot_side(mpp)
-    return not (mask & ~enlarge(dilate(_stained_cells(stained, side), 1), 2 * side, mask.shape)).any()
+    cells = dilate(_stained_cells(stained, side), 1)
+    return bool(cells.all()) or not (mask & ~enlarge(cells, 2 * side, mask.shape)).any()
 
 
 def find_section(
