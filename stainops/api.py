@@ -12,12 +12,12 @@ import numpy as np
 
 from stainops.errors import MissingError, SetupError
 from stainops.formats.recognition import DICOM
-from stainops.formats.slide import ArraySlide, Slide
+from stainops.formats.slide import Slide
 from stainops.images import AnyImages, Images
 from stainops.settings import BUILT_IN, Fitting, Match
 from stainops.slides.fitting import assess
 from stainops.slides.opening import open_slide, recognise
-from stainops.slides.sampling import join_patches
+from stainops.slides.sampling import image_as_slide, join_patches
 from stainops.slides.single_image import normalize_alone
 from stainops.stains.colour_map import ColourMap
 from stainops.stains.density import Sample, transmitted_rgb
@@ -258,7 +258,7 @@ def fit_source(
         return _fit(str(location), open_slide(slide_files(location), mpp), fitting, prior, accept)
     images = Images.of(source)
     if images.is_single:
-        return _fit("the image", ArraySlide(images.pixels[0], mpp), fitting, prior, accept)
+        return _fit("the image", image_as_slide(images.pixels[0], mpp), fitting, prior, accept)
     if not images.pixels:
         raise SetupError("the list of patches is empty")
     return _fit("the patches", join_patches(images.pixels, mpp, fitting.seed), fitting, prior, accept)
@@ -279,7 +279,7 @@ def normalize_images(
     target = checked_reference(reference, profile.method if profile else fitting.method, match)
     if profile is not None:
         return images.map(ColourMap(profile, target, match).normalize)
-    return images.map(lambda rgb: normalize_alone(ArraySlide(rgb, mpp), target, match, fitting, prior))
+    return images.map(lambda rgb: normalize_alone(image_as_slide(rgb, mpp), target, match, fitting, prior))
 
 
 def checked_reference(reference: StainProfile | str | None, method: str, match: Match | None) -> StainProfile:

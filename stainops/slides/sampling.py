@@ -79,6 +79,15 @@ def sample_crops(slide: Slide, survey: Survey, region: Mask, seed: int) -> Crops
     )
 
 
+def image_as_slide(rgb: RGB, mpp: float | None) -> ArraySlide:
+    """Return a slide of one (y, x, 3) image in memory.
+
+    An image of unknown scale that is too small for a slide's thumbnail is a tile, and is taken to be at 20x.
+    """
+    is_tile = max(rgb.shape[:2]) <= _CROP_SIDE
+    return ArraySlide(rgb, mpp or (USUAL_MPP if is_tile else None))
+
+
 def join_patches(patches: Sequence[RGB], mpp: float | None, seed: int) -> Slide:
     """Return a slide that shows the patches of one slide side by side, whatever order they are given in.
 

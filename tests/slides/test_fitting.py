@@ -171,3 +171,12 @@ def test_the_twins_of_one_slide_give_one_matrix(data):
     forms = (".svs", ".jpeg.tiff", ".jp2.tiff", "_dicom")
     matrices = [stainops.fit(data / f"slides/CMU-1-Small-Region{form}").matrix for form in forms]
     assert max(angle(one, other).max() for one in matrices for other in matrices) < 1.5
+
+
+@pytest.mark.parametrize("match", [None, "tones", "structures", "p99"])
+def test_recolouring_gives_the_pixels_of_the_whole_profile(match):
+    rgb = render(tissue(224, 224, seed=3), next(iter(CENTRES.values())))
+    reference = built_in_reference("sg-l1")
+    quick = assess(ArraySlide(rgb, 0.5), Fitting()).recolouring(reference, match)
+    whole = ColourMap(assess(ArraySlide(rgb, 0.5), Fitting()).profile, reference, match)
+    np.testing.assert_array_equal(quick.normalize(rgb), whole.normalize(rgb))
