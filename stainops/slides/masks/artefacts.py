@@ -91,7 +91,9 @@ class Hue:
     @classmethod
     def of(cls, rgb: RGB, white: ArrayLike) -> Self:
         """Convert (..., 3) pixels that were scanned through glass of colour `white`."""
-        axes = _hue_axes(np.require(rgb.reshape(-1), np.uint8, "CW"), density_table(white).astype(np.float32))
+        axes = _hue_axes(
+            np.require(rgb.reshape(-1), np.uint8, ["C", "W"]), density_table(white).astype(np.float32)
+        )
         return cls(*axes.reshape(3, *rgb.shape[:-1]))
 
     def smoothed(self) -> Self:

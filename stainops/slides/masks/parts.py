@@ -20,12 +20,12 @@ class Parts:
 
     def __init__(self, mask: Mask, *, diagonal: bool = False) -> None:
         self._shape = mask.shape
-        self._runs, self.count = _find_runs(np.require(mask, bool, "CW"), int(diagonal))
+        self._runs, self.count = _find_runs(np.require(mask, bool, ["C", "W"]), int(diagonal))
 
     @property
-    def areas(self) -> Floats:
+    def areas(self) -> Integers:
         _, starts, stops, parts = self._runs.T
-        return np.bincount(parts, stops - starts, self.count)
+        return np.bincount(parts, stops - starts, self.count).astype(np.intp)
 
     @property
     def lengths(self) -> Floats:
@@ -33,7 +33,7 @@ class Parts:
         return _diagonals(self._runs, self.count)
 
     def areas_in(self, mask: Mask) -> Integers:
-        return _overlaps(self._runs, self.count, np.require(mask, bool, "CW"))
+        return _overlaps(self._runs, self.count, np.require(mask, bool, ["C", "W"]))
 
     def paint(self, values: NDArray[Any]) -> NDArray[Any]:
         """Return a plane in which each part has its own one of `values`, and the rest is zero or False."""

@@ -68,7 +68,7 @@ _EMPTY_DARKER = 12  # The inside of a fat cell is at most this much darker than 
 def tissue_mask(rgb: RGB, white: ArrayLike) -> Mask:
     """Return a mask of the (..., 3) pixels that are clearly darker than glass, artefacts included."""
     limits = np.ceil(np.full(3, white) * 10**-_TISSUE_DENSITY).astype(np.uint8)
-    return _any_below(np.require(rgb.reshape(-1), np.uint8, "CW"), *limits).reshape(rgb.shape[:-1])
+    return _any_below(np.require(rgb.reshape(-1), np.uint8, ["C", "W"]), *limits).reshape(rgb.shape[:-1])
 
 
 def faint_tissue_mask(rgb: RGB, white: ArrayLike) -> Mask:

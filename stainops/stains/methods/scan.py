@@ -158,7 +158,7 @@ def _median_hue(densities: Floats) -> Floats:
     squared density.
     """
     channels = densities.T.copy()
-    weights = np.sum(channels**2, axis=0, dtype=np.float64) + 1e-12
+    weights = (channels**2).astype(np.float64).sum(axis=0) + 1e-12
     medians = []
     for shares in unit(channels):
         order = shares.astype(np.float32).argsort()
