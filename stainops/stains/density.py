@@ -22,7 +22,7 @@ def density_table(white: ArrayLike) -> NDArray[np.float64]:
     `white` is the colour of the glass. Levels brighter than it have density 0.
     """
     levels = np.maximum(np.arange(256), 1)
-    return np.maximum(np.log10(np.broadcast_to(white, 3)[:, None] / levels), 0)
+    return np.maximum(np.log10(np.full(3, white)[:, None] / levels), 0)
 
 
 def optical_density(rgb: RGB, white: ArrayLike = 255) -> NDArray[np.float32]:
@@ -64,7 +64,7 @@ class Sample:
         """Return the (n, 3) tissue pixels, subsampled evenly to at most `limit`."""
         indices = np.flatnonzero(self.tissue)
         if limit is not None and len(indices) > limit:
-            indices = indices[np.linspace(0, len(indices) - 1, limit).astype(np.intp)]
+            indices = indices.take(np.linspace(0, len(indices) - 1, limit).astype(np.intp))
         return self.rgb.reshape(-1, 3).take(indices, axis=0)
 
     def densities(self, limit: int | None = None) -> NDArray[np.float64]:

@@ -23,20 +23,24 @@ from numpy.typing import ArrayLike
 
 from stainops.slides.masks.morphology import (
     block_mean,
-    border_parts,
     closing,
     dilate,
     enlarge,
     erode,
-    long_parts,
     opening,
     padded_closing,
+    smooth,
+)
+from stainops.slides.masks.parts import (
+    border_parts,
+    long_parts,
     parts_overlapping,
     propagate,
-    smooth,
     straight_parts,
 )
-from stainops.stains.density import RGB, Floats, Mask, optical_density
+from stainops.stains.density import RGB, Floats, Mask, density_table
+from stainops.stains.formulas import compiler
+from stainops.stains.quantiles import median, quantile
 
 # H&E stays within these shares of the total optical density.
 MIN_GREEN = 0.365
@@ -68,6 +72,7 @@ _RED_FILM = 0.16  # A film of red ink adds this much to the tissue's blue minus 
 _FRINGE, _WASH, _BLOT = (0.01, 2.0), (0.02, 3.5), (0.045, 7.0)
 # In the planes of real H&E, green falls with tilt at one of these slopes.
 _SLOPES = np.linspace(-0.6, -0.15, 10, dtype=np.float32)
+_Plane = tuple[float, float]  # green per unit of tilt, and per unit of total
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,10 +89,12 @@ class Hue:
     """Red density minus blue: positive for haematoxylin and blue ink, negative for eosin, blood and DAB."""
 
     @classmethod
-    def of(cls, density: Floats) -> Self:
-        """Convert (..., 3) red, green and blue optical densities."""
-        red, green, blue = np.moveaxis(density, -1, 0)
-        return cls(red + green + blue, green.copy(), red - blue)
+    def of(cls, rgb: RGB, white: ArrayLike) -> Self:
+        """Convert (..., 3) pixels that were scanned through glass of colour `white`."""
+        axes = _hue_axes(
+            np.require(rgb.reshape(-1), np.uint8, ["C", "W"]), density_table(white).astype(np.float32)
+        )
+        return cls(*axes.reshape(3, *rgb.shape[:-1]))
 
     def smoothed(self) -> Self:
         return type(self)(smooth(self.total), smooth(self.green), smooth(self.tilt))
@@ -100,16 +107,16 @@ class Hue:
 
     @property
     def red(self) -> Floats:
-        return (self.total - self.green + self.tilt) / 2
+        return (self.total - self.green + self.tilt) * 0.5
 
     @property
     def blue(self) -> Floats:
-        return (self.total - self.green - self.tilt) / 2
+        return (self.total - self.green - self.tilt) * 0.5
 
     @property
     def grey(self) -> Floats:
         """The lesser of the red and blue densities. It is low in H&E, as each stain lets one through."""
-        return (self.total - self.green - abs(self.tilt)) / 2
+        return (self.total - self.green - abs(self.tilt)) * 0.5
 
     @property
     def neutral(self) -> Mask:
@@ -167,16 +174,18 @@ def find_artefacts(rgb: RGB, white: ArrayLike, mpp: float | None, downsample: fl
         downsample: The factor by which the image has already been reduced from level 0.
     """
     side = _cell_side(rgb, mpp, downsample)
-    fine = Hue.of(optical_density(block_mean(rgb, side), white))
+    fine = Hue.of(block_mean(rgb, side), white)
     hue = fine.smoothed()
 
     # Smoothing takes in what lies between the red blood cells.
-    bloody = smooth(smooth(fine.scarlet.astype(np.float32))) > 0.25
-    off_colour = (hue.foreign | bloody) & (hue.total > _VISIBLE)
+    if (bloody := fine.scarlet).any():
+        bloody = smooth(smooth(bloody.astype(np.float32))) > 0.25
+    visible = hue.total > _VISIBLE
+    off_colour = (hue.foreign | bloody) & visible
     # The densest nuclei are nearly black too, so such a colour counts only in a long mark.
     dusky = (hue.total > _NEARLY_BLACK) & (hue.green > 0.345 * hue.total) & (abs(hue.tilt) < 0.2 * hue.total)
     specks = off_colour & ~dusky
-    tissue = (hue.total > _VISIBLE) & ~off_colour
+    tissue = visible & ~off_colour
 
     even = abs(fine.total - hue.total) < 0.06 * hue.total
     dark = _dark_marker(hue, even, hue.sampled(tissue), mpp and mpp * side)
@@ -187,6 +196,9 @@ def find_artefacts(rgb: RGB, white: ArrayLike, mpp: float | None, downsample: fl
     edge = _coverslip_edge(hue, even, marks)
     pen = rest = marks & ~edge
     marks |= edge
+    if not (marks.any() or folds.any()):
+        nothing = np.zeros((3, *rgb.shape[:2]), bool)
+        return Artefacts(nothing[0], nothing[1], nothing[2], enlarge(specks, side, rgb.shape))
     if rest.any():
         pen = _coloured_ink(hue, even, hue.sampled(tissue & ~marks), rest)
         pen = pen | parts_overlapping(rest, dark, 0.2) | (rest & dark)
@@ -208,12 +220,14 @@ def _find_marks(hue: Hue, off_colour: Mask, specks: Mask, tissue: Mask) -> Mask:
     ones, which also count in a short one.
     """
     marks = opening(specks, 3) | long_parts(opening(off_colour, 1), _MARK_CELLS)
-    if tissue.sum() < _MARK_CELLS**2:
+    if np.count_nonzero(tissue) < _MARK_CELLS**2:
         return marks
     distance, spread = _distance_from_stain_plane(hue, tissue & ~dilate(marks, _EDGE_CELLS))
     fringe, wash, blot = (distance > max(minimum, sds * spread) for minimum, sds in (_FRINGE, _WASH, _BLOT))
     marks |= long_parts(closing(opening(wash | off_colour, 2), 2), _MARK_CELLS, min_aspect=4)
     marks |= long_parts(opening(blot, 3), _MARK_CELLS)
+    if not marks.any():
+        return marks
     return propagate(opening(fringe | off_colour, 2), marks) & dilate(marks, _MARK_CELLS // 2)
 
 
@@ -222,26 +236,28 @@ def _find_washes(fine: Hue, hue: Hue, tissue: Mask) -> Mask:
 
     Such ink can lie in the plane of the stains, but unlike them it tints a whole stroke without a gap.
     """
-    if tissue.sum() < _MARK_CELLS**2:
+    if np.count_nonzero(tissue) < _MARK_CELLS**2:
         return np.zeros_like(tissue)
     usual = hue.sampled(tissue)
     floor = opening(fine.tilt, 3)
-    bluer_than_most = np.percentile(usual.tilt, 80) + _BLUE_WASH / 4
-    threshold = float(max(np.median(floor[tissue][::16]) + _BLUE_WASH, bluer_than_most))
+    bluer_than_most = quantile(usual.tilt, 0.8) + _BLUE_WASH / 4
+    threshold = float(max(median(floor[tissue][::16]) + _BLUE_WASH, bluer_than_most))
     # Beside very red tissue, even its own pale rim and the glass are bluer.
-    tinted = (hue.total > _VISIBLE) & ((hue.tilt > 0) | (hue.total > np.median(usual.total) / 2))
+    tinted = (hue.total > _VISIBLE) & ((hue.tilt > 0) | (hue.total > median(usual.total) / 2))
     # At the lower threshold, a strong stroke can merge with blue tissue and lose its shape.
     blue = _strokes((floor > threshold) & tinted) | _strokes((floor > threshold + _BLUE_WASH) & tinted)
 
     # Strong eosin absorbs blue and green in about the usual ratio, and red ink absorbs more blue.
-    ratio = np.median(usual.blue / usual.green)
+    ratio = median(usual.blue / usual.green)
     excess = hue.blue - ratio * hue.green
-    threshold = max(_RED_WASH, 2 * float(np.percentile(abs(usual.blue - ratio * usual.green), 68)))
-    return blue | _strokes(opening((excess > threshold) & (hue.tilt < np.median(usual.tilt) - _RED_WASH), 2))
+    threshold = max(_RED_WASH, 2 * float(quantile(abs(usual.blue - ratio * usual.green), 0.68)))
+    return blue | _strokes(opening((excess > threshold) & (hue.tilt < median(usual.tilt) - _RED_WASH), 2))
 
 
 def _strokes(mask: Mask) -> Mask:
     """Return the long, slender parts of a mask, with the nearby pieces that continue them."""
+    if np.count_nonzero(mask) < _MARK_CELLS // 4:  # So few cells cannot be closed into a stroke.
+        return np.zeros_like(mask)
     strokes = long_parts(closing(mask, 2), 2 * _MARK_CELLS, min_aspect=8)
     return propagate(dilate(mask, 5), strokes) & closing(mask, 5) if strokes.any() else strokes
 
@@ -253,15 +269,30 @@ def _distance_from_stain_plane(hue: Hue, tissue: Mask) -> tuple[Floats, float]:
     hue = hue.smoothed()
     usual = hue.sampled(tissue)
     levelled = usual.green - _SLOPES[:, None] * usual.tilt
-    shares = np.median(levelled / usual.total, axis=1)
-    spreads = np.percentile(abs(levelled - shares[:, None] * usual.total), 68, axis=1)
+    shares = median(levelled / usual.total)
+    spreads = quantile(abs(levelled - shares[:, None] * usual.total), 0.68)
 
     # Where one stain is scarce, many planes fit. What lies between them may be that stain.
     plausible = np.flatnonzero(spreads <= 1.15 * spreads.min())
-    first, last = (hue.green - _SLOPES[i] * hue.tilt - shares[i] * hue.total for i in plausible[[0, -1]])
-    distance = np.maximum(np.minimum(first, last), -np.maximum(first, last))
-    # Dense tissue strays further, because a camera's channels are broad.
-    return distance / np.sqrt(np.maximum(hue.total / np.median(usual.total), 1)), float(spreads.min())
+    planes = [(_SLOPES[i], shares[i]) for i in plausible[[0, -1]]]
+    distances = _distances(
+        hue.total.ravel(), hue.green.ravel(), hue.tilt.ravel(), *planes, median(usual.total)
+    )
+    return distances.reshape(tissue.shape), float(spreads.min())
+
+
+@compiler(error_model="numpy")
+def _distances(
+    total: Floats, green: Floats, tilt: Floats, first: _Plane, last: _Plane, usual: float
+) -> Floats:
+    """Return each cell's distance from the wedge between two planes. `usual` is the tissue's median total."""
+    distances = np.empty_like(total)
+    for i in range(len(total)):
+        one = green[i] - first[0] * tilt[i] - first[1] * total[i]
+        other = green[i] - last[0] * tilt[i] - last[1] * total[i]
+        # Dense tissue strays further, because a camera's channels are broad.
+        distances[i] = max(min(one, other), -max(one, other)) / np.sqrt(max(total[i] / usual, np.float32(1)))
+    return distances
 
 
 def _find_folds(hue: Hue, tissue: Mask) -> Mask:
@@ -270,11 +301,15 @@ def _find_folds(hue: Hue, tissue: Mask) -> Mask:
     A band of crowded nuclei is not a fold, because it has more haematoxylin only.
     """
     dark = tissue & (hue.green > _FOLD_GREEN)
-    if dark.sum() < _MARK_CELLS:
+    # Most images have no long, dark area at all, which is quicker to see than the medians below.
+    if (
+        np.count_nonzero(dark) < _MARK_CELLS
+        or not long_parts(opening(closing(dark, 1), 2), _MARK_CELLS).any()
+    ):
         return np.zeros_like(dark)
     red = hue.red
     eosin = hue.green - red
-    doubled = (red > 2 * np.median(red[tissue])) & (eosin > 1.5 * np.median(eosin[tissue]))
+    doubled = (red > 2 * median(red[tissue])) & (eosin > 1.5 * median(eosin[tissue]))
     return long_parts(opening(closing(dark & doubled, 1), 2), _MARK_CELLS, min_aspect=6)
 
 
@@ -285,12 +320,13 @@ def _dark_marker(hue: Hue, even: Mask, tissue: Hue, cell_mpp: float | None) -> M
     """
     usual = _median_or_zero(tissue.grey[tissue.green > 0.44 * tissue.total])
     grey = hue.grey
-    if not (cores := grey > max(_OPAQUE, 2.5 * usual)).any():
-        return cores
+    if np.count_nonzero(cores := grey > max(_OPAQUE, 2.5 * usual)) < _MARK_CELLS:
+        return np.zeros_like(cores)
     cores &= (hue.green < 0.455 * hue.total) & (hue.tilt < 0.08 * hue.total) & ~hue.brown
     cores = opening(cores, max(round(_NIB_MICRONS / 2 / cell_mpp), 1) if cell_mpp else 1)
     # Crowded nuclei and carbon can be as dark, but are grainy. A longer stroke needs less proof.
-    strokes = long_parts(cores, _MARK_CELLS, min_aspect=5)
+    if not (strokes := long_parts(cores, _MARK_CELLS, min_aspect=5)).any():
+        return strokes
     longest = long_parts(strokes, 3 * _MARK_CELLS)
     if not (parts_overlapping(strokes, even, 0.5) | parts_overlapping(longest, even, 0.25)).any():
         return np.zeros_like(cores)
@@ -349,4 +385,15 @@ def _red_film(hue: Hue, tissue: Hue, film: Mask) -> Mask:
 
 def _median_or_zero(values: Floats) -> float:
     """Return the median, or 0 if there are no values, as on a slide with no tissue."""
-    return float(np.median(values)) if values.size else 0
+    return float(median(values)) if values.size else 0
+
+
+@compiler()
+def _hue_axes(levels: RGB, table: Floats) -> Floats:
+    """Return the (3, n) axes of `Hue`, given the 3n levels of n pixels and their (3, 256) densities."""
+    axes = np.empty((3, len(levels) // 3), np.float32)
+    totals, greens, tilts, pixels = axes[0], axes[1], axes[2], levels.reshape(-1, 3)
+    for i in range(len(pixels)):
+        red, green, blue = table[0, pixels[i, 0]], table[1, pixels[i, 1]], table[2, pixels[i, 2]]
+        totals[i], greens[i], tilts[i] = red + green + blue, green, red - blue
+    return axes

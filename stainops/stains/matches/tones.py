@@ -36,6 +36,7 @@ from stainops.stains.profile import StainProfile
 GAIN_WEIGHTS = np.array([1, 1.5, 4, 0.3, 0.3, 0.1, 0.1, 3])
 HUE_WEIGHTS = np.array([1, 0.6, 0.1, 0.1, 0.1, 0.25, 0.25, 0.25])
 GAIN_STIFFNESS, HUE_STIFFNESS = 0.17, 0.08  # the weight of a difference between neighbouring control points
+_BENDING = np.array([[1, -1, 0], [-1, 2, -1], [0, -1, 1]])  # the sum of those differences' squares
 HALF_DEPTH = 0.7  # A pixel with this share of the strength of nuclei has a depth of 1/2.
 # The gain's control points take these shares of their fitted values, since tone is partly biology.
 TONE_SHARES = np.array([0.42, 0.55, 0.18])
@@ -78,10 +79,14 @@ class Tones(NamedTuple):
 
     @classmethod
     def between(cls, profile: StainProfile, reference: StainProfile) -> Self:
-        colours, wanted = (
-            np.hstack([each.required("structures"), each.required("tones")]) for each in (profile, reference)
-        )
-        slide, target = (Frame.in_plane(each[:, :2], each[:, :2]) for each in (colours, wanted))
+        return cls.from_colours(profile.required("structures"), profile.required("tones"), reference)
+
+    @classmethod
+    def from_colours(cls, structures: Matrix, tones: Matrix, reference: StainProfile) -> Self:
+        """Return the matcher for a slide with these structures and tones. It needs no stain vectors."""
+        colours = np.hstack([structures, tones])
+        wanted = np.hstack([reference.required("structures"), reference.required("tones")])
+        slide, target = (Frame.around(each[:, :2], each[:, :2]) for each in (colours, wanted))
         strengths, hues = _coordinates(slide, colours)
         wanted_strengths, wanted_hues = _coordinates(target, wanted)
 
@@ -111,7 +116,7 @@ class Tones(NamedTuple):
             np.float32(-2 * MAX_EOSIN_SHIFT * slide.hue / reach),
             triple(target.along + middle * target.across),
             triple(reach * target.across),
-            Gamut.around(profile.structures),
+            Gamut.around(structures),
             bool((gains != asked).any()),
         )
 
@@ -151,9 +156,8 @@ def _coordinates(frame: Frame, colours: Matrix) -> tuple[Floats, Floats]:
 
 def _fit_curve(depths: Floats, values: Floats, weights: Floats, stiffness: float) -> Floats:
     """Return the three control points of a stiff Bézier curve through `values`, by weighted least squares."""
-    basis = np.column_stack([(1 - depths) ** 2, 2 * depths * (1 - depths), depths**2])
-    rows = np.vstack([basis * weights[:, None], stiffness * np.diff(np.eye(3), axis=0)])
-    return np.linalg.lstsq(rows, np.append(values * weights, [0, 0]))[0]
+    rows = np.array([(1 - depths) ** 2, 2 * depths * (1 - depths), depths**2]) * weights
+    return np.linalg.solve(rows @ rows.T + stiffness**2 * _BENDING, rows @ (values * weights))
 
 
 def _coefficients(points: Floats) -> Triple:

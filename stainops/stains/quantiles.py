@@ -1,0 +1,24 @@
+"""Medians and quantiles that equal NumPy's, at a fraction of the cost.
+
+A fit takes about a hundred of them. NumPy selects one rank with vector instructions. Its own `median` and
+`quantile` select several at once without them, and spend longer on their arguments than on a small array.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def median(values: NDArray[Any]) -> Any:
+    """Return the median along the last of one or two axes, which must not be empty."""
+    return quantile(values, 0.5)
+
+
+def quantile(values: NDArray[Any], share: float) -> Any:
+    """Return the value that `share` of the `values` lie below, along the last axis as in `median`."""
+    below, fraction = divmod(share * (values.shape[-1] - 1), 1)
+    ordered = values.astype(np.promote_types(values.dtype, np.float32), order="C")
+    ordered.partition(rank := int(below))
+    low = ordered.T[rank]
+    return low + (np.minimum.reduce(ordered.T[rank + 1 :]) - low) * fraction if fraction else low
