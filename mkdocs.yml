@@ -22,7 +22,10 @@ plugins:
       handlers:
         python:
           options:
+            # A pydantic model's arguments are its fields, which are not in a signature.
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             docstring_section_style: list
+            extensions: ["scripts/manual_hooks.py:DoctestExamples"]
             filters: ["!^_"]
             members_order: source
             merge_init_into_class: true

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import griffe
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
@@ -32,6 +33,14 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
             text = f"# {path}\n\n````python\n{text}````\n"
         files.append(File.generated(config, page_of(path), content=text))
     return files
+
+
+class DoctestExamples(griffe.Extension):
+    """Shows a docstring's example as code. griffe looks for doctests only under the heading "Examples"."""
+
+    def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
+        if obj.docstring:
+            obj.docstring.value = re.sub(r"(?m)^Example:$", "Examples:", obj.docstring.value)
 
 
 def api_reference() -> str:
