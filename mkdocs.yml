@@ -22,10 +22,14 @@ plugins:
       handlers:
         python:
           options:
-            # A pydantic model's arguments are its fields, which are not in a signature.
-            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              # A pydantic model's arguments are its fields, which are not in a signature.
+              warn_missing_types: false
+              warn_unknown_params: false
             docstring_section_style: list
-            extensions: ["scripts/manual_hooks.py:DoctestExamples"]
+            extensions: ["scripts/manual_hooks.py:DocstringsForSite"]
             filters: ["!^_"]
             members_order: source
             merge_init_into_class: true

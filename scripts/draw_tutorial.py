@@ -45,6 +45,7 @@ def main() -> None:
         photograph(Path("demo/report.html"), "report.png")
         for name in re.findall(r"\]\(pictures/(.+?)\.jpg\)", tutorial):
             Image.open(f"{name}.png").convert("RGB").save(DOCS / f"pictures/{name}.jpg", quality=82)
+        Image.open("demo/before-after.png").convert("RGB").save(DOCS / "before-after.jpg", quality=82)
 
 
 if __name__ == "__main__":

@@ -35,12 +35,14 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     return files
 
 
-class DoctestExamples(griffe.Extension):
-    """Shows a docstring's example as code. griffe looks for doctests only under the heading "Examples"."""
+class DocstringsForSite(griffe.Extension):
+    """Shows a docstring's example as code, and turns the pages that it names into links."""
 
     def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
         if obj.docstring:
-            obj.docstring.value = re.sub(r"(?m)^Example:$", "Examples:", obj.docstring.value)
+            # griffe looks for doctests only under the heading "Examples".
+            text = re.sub(r"(?m)^Example:$", "Examples:", obj.docstring.value)
+            obj.docstring.value = re.sub(r"docs/([\w-]+)\.md", r"[\1](\1.md)", text)
 
 
 def api_reference() -> str:
