@@ -1,5 +1,6 @@
 """The errors that stainops raises on purpose. Each message names the cause and what to do about it."""
 
+import re
 from collections.abc import Sequence
 
 
@@ -41,6 +42,16 @@ def outdated_index_error(slide_id: str, what: str) -> SetupError:
     return SetupError(f"the tile index is out of date: {slide_id} {what}; run `stainops tiles` again")
 
 
-def counted(names: Sequence[str], plural: str) -> str:
-    """Return the number of names and the first few, for a message: "5 slides ('a', 'b', 'c', ...)"."""
-    return f"{len(names):,} {plural} ({quote_first(names)})"
+def counted(things: int | Sequence[str], plural: str, rest: str = "") -> str:
+    """Return a count with its noun, and with the words that follow, in the singular if the count is 1.
+
+    `things` is a number, or names of which the first few are quoted. `plural` must be regular. In `rest`,
+    "[is|are]" gives the singular and the plural of a word.
+
+    >>> counted(1, "patches"), counted(["a", "b"], "slides", "[is|are] held")
+    ('1 patch', "2 slides ('a', 'b') are held")
+    """
+    count, names = (things, "") if isinstance(things, int) else (len(things), f"({quote_first(things)})")
+    noun = re.sub(r"((?<=ch)|(?<=ss))es$|s$", "", plural) if count == 1 else plural
+    rest = re.sub(r"\[([a-z ]*)\|([a-z ]*)\]", r"\1" if count == 1 else r"\2", rest)
+    return " ".join(filter(None, [f"{count:,}", noun, names, rest]))

@@ -17,7 +17,7 @@ from urllib.parse import unquote
 from stainops.archive.names import escape_path, escape_undecodable, path_fault
 from stainops.archive.sources import SlideSource
 from stainops.archive.triage import DICOM_SUFFIXES, FileKind, Recogniser, is_hidden, split_suffix, triage
-from stainops.errors import MissingError, SetupError, StorageError
+from stainops.errors import MissingError, SetupError, StorageError, counted
 from stainops.formats.recognition import DICOM, OTHER_DICOM, SLIDE_SUFFIXES, FormatInfo
 from stainops.formats.staging import MULTI_FILE_SUFFIXES, companions_of
 from stainops.storage import Entry, Location
@@ -51,7 +51,7 @@ def list_slides(
     if slides := [*_with_parts(_slides_among(files, recogniser), source), *unlistable]:
         return sorted(slides, key=attrgetter("id"))
     if files:
-        raise SetupError(f"{source} holds no slides among its {len(files):,} files; check the path")
+        raise SetupError(f"{source} holds no slides among its {counted(len(files), 'files')}; check the path")
     if entry and entry.size:
         raise SetupError(f"{source} is not a slide; give a slide, or a folder of slides")
     exists = source.is_local and Path(source.path).exists()

@@ -14,7 +14,7 @@ from typing import Any
 
 from stainops.archive.names import MASK_ENDING
 from stainops.digests import digest
-from stainops.errors import StorageError
+from stainops.errors import StorageError, counted
 from stainops.formats.recognition import SLIDE_SUFFIXES, FormatInfo
 from stainops.settings import LEDGER_FOLDER
 from stainops.slides.opening import recognise
@@ -68,9 +68,8 @@ def triage(paths: Collection[str]) -> Iterator[tuple[str, FileKind]]:
         )
     if names := index.label_masks:
         log.warning(
-            "%d images, such as %r, are left out as label masks; `stainops tiles --annotations` reads those",
-            len(names),
-            names[0],
+            "%s; `stainops tiles --annotations` reads those",
+            counted(names, "images", "[is|are] left out as [a label mask|label masks]"),
         )
 
 

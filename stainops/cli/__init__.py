@@ -13,7 +13,18 @@ from typing import Annotated, NoReturn
 import typer
 
 from stainops.cli import stains, training
-from stainops.cli.curation import after_interrupted_forget, forget, masks, report, review, status, verify
+from stainops.cli.curation import (
+    after_interrupted_forget,
+    forget,
+    masks,
+    method,
+    report,
+    review,
+    status,
+    verify,
+)
+from stainops.cli.help import GroupedCommands, GroupedOptions
+from stainops.cli.options import Command
 from stainops.cli.run import demo, run, serve
 from stainops.cli.share import share
 from stainops.cli.terminal import complain
@@ -22,31 +33,54 @@ from stainops.errors import SetupError, StainopsError
 _START_UP_SECONDS = 5.0
 
 app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    cls=GroupedCommands,
+    subcommand_metavar="COMMAND [ARGS]",
+    epilog="Start with `stainops demo`. `stainops COMMAND --help` gives the options.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 
 # These commands finish an interrupted `forget` by themselves, or have no dataset.
 _UNWRAPPED = (demo, run, serve, forget, review, stains.fit, stains.compare)
 
-for command in (
-    demo,
-    run,
-    serve,
-    status,
-    verify,
-    report,
-    forget,
-    review,
-    masks,
-    training.tiles,
-    training.embed,
-    training.audit,
-    share,
-    training.export,
-    stains.fit,
-    stains.compare,
-):
-    app.command()(command if command in _UNWRAPPED else after_interrupted_forget(command))
+# Each task has its commands, with the line that `stainops --help` shows for each.
+_TASKS: dict[str, dict[Command, str]] = {
+    "Try it out": {
+        demo: "Normalise a small synthetic archive, to see what you get.",
+        stains.fit: "Print the stain profile of one slide or image.",
+        stains.compare: "Compare the methods on a sample of your slides.",
+    },
+    "Normalise an archive": {
+        run: "Normalise the new and changed slides of SOURCE into DEST.",
+        serve: "Do the same on a schedule, with Prefect.",
+    },
+    "Check and review": {
+        status: "Count the slides, and say why any is not usable.",
+        report: "Write the dataset's report again.",
+        review: "Keep or exclude slides, and apply edited masks.",
+        masks: "Write masks to edit in QuPath.",
+        verify: "Find and repair damaged outputs.",
+        forget: "Delete every trace of a patient or a slide.",
+    },
+    "Prepare for training": {
+        training.tiles: "List the tiles, with their labels and splits.",
+        training.embed: "Compute an encoder's features of every tile.",
+        training.audit: "Measure whether normalising helps an encoder.",
+    },
+    "Share and publish": {
+        share: "Hand the features to TRIDENT, STAMP or CLAM.",
+        training.export: "Write normalised slides as OME-TIFFs.",
+        method: "Print a methods paragraph for a paper.",
+    },
+}
+
+for task, commands in _TASKS.items():
+    for command, line in commands.items():
+        app.command(cls=GroupedOptions, short_help=line, rich_help_panel=task)(
+            command if command in _UNWRAPPED else after_interrupted_forget(command)
+        )
 
 
 @app.callback(invoke_without_command=True)

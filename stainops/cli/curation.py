@@ -1,7 +1,7 @@
 """The commands that inspect and curate a dataset.
 
-`status`, `verify` and `report` describe its state. `review` and `masks` exchange decisions and masks with a
-person, and `forget` deletes slides.
+`status`, `verify`, `report` and `method` describe it. `review` and `masks` exchange decisions and masks with
+a person, and `forget` deletes slides.
 """
 
 import functools
@@ -14,8 +14,9 @@ from typing import Annotated, Any
 import typer
 
 from stainops.cli.options import Command, Dest
+from stainops.cli.outcome import advise_setting_aside
 from stainops.cli.terminal import complain, say, show_table
-from stainops.errors import SetupError, StainopsError, StorageError
+from stainops.errors import SetupError, StainopsError, StorageError, counted
 
 
 def status(dest: Dest, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
@@ -27,11 +28,16 @@ def status(dest: Dest, as_json: Annotated[bool, typer.Option("--json", help="Pri
     index = Index(Dataset.open(dest))
     index.drop_deleted()
     rows = index.sorted_rows()
-    tally = Counter(row.status for row in rows)
+    set_aside = index.set_aside
+    statuses = {row.slide_id: "set aside" if row.slide_id in set_aside else row.status for row in rows}
+    tally = Counter(statuses.values())
     counts = {name: tally[name] for name in ("done", "rejected", "failed")} | {"pending": len(index.pending)}
+    counts |= {"set_aside": len(set_aside)} if set_aside else {}
     reasons = {
-        name: [{"slide_id": row.slide_id, "reason": row.reason} for row in rows if row.status == name]
-        for name in ("failed", "rejected")
+        name.replace(" ", "_"): [
+            {"slide_id": row.slide_id, "reason": row.reason} for row in rows if statuses[row.slide_id] == name
+        ]
+        for name in ("failed", "set aside", "rejected")
     }
     reasons["held"] = [{"slide_id": row.slide_id, "reason": row.held} for row in rows if row.held]
     flagged = [{"slide_id": row.slide_id, "flags": row.flags} for row in rows if row.flags]
@@ -44,18 +50,21 @@ def status(dest: Dest, as_json: Annotated[bool, typer.Option("--json", help="Pri
         for name, slides in reasons.items():
             if slides:
                 lines = ([str(value) for value in slide.values()] for slide in slides)
-                show_table(name.capitalize(), ["slide", "reason"], lines, text_columns=2)
+                show_table(name.replace("_", " ").capitalize(), ["slide", "reason"], lines, text_columns=2)
         for survey in surveys:
             if survey.out_of_date and not survey.problem:
                 lines = ([row.file, row.reason or ""] for row in survey.out_of_date)
                 show_table(f"Out of date in features/{survey.name}", ["bag", "reason"], lines, text_columns=2)
             say(survey.headline)
-        tallies = ", ".join(f"{count} {name}" for name, count in counts.items())
+        tallies = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items())
         say(f"{tallies}; {len(flagged)} flagged; {usable} usable, {len(reasons['held'])} held")
+        if failed := [str(slide["slide_id"]) for slide in reasons["failed"]]:
+            advise_setting_aside(dest, failed)
         if damaged:
             say(
-                f"{len(damaged)} slides have lost their files under ledger/, and cannot be read until those "
-                "are restored, or rebuilt by `stainops verify --repair` or the next run"
+                f"{counted(len(damaged), 'slides', '[has|have] lost [its|their]')} files under ledger/, and "
+                "cannot be read until those are restored, or rebuilt by `stainops verify --repair` or the "
+                "next run"
             )
     if counts["failed"] or damaged:
         raise typer.Exit(1)
@@ -84,7 +93,8 @@ def verify(
         repaired += bool(repair and inspection.damage and not inspection.repair_error)
     if not checked and slide != "*":
         raise SetupError(f"no finished slide matches {slide!r}; see `stainops status`")
-    say(f"{checked} slides checked, {damaged} damaged" + (f", {repaired} repaired" if repair else ""))
+    repairs = f", {repaired} repaired" if repair else ""
+    say(f"{counted(checked, 'slides')} checked, {damaged} damaged{repairs}")
     if damaged > repaired:
         raise typer.Exit(1)
 
@@ -97,6 +107,14 @@ def report(dest: Dest) -> None:
 
     dataset = Dataset.open(dest)
     say(str(write_report(dataset, current_rows(dataset))))
+
+
+def method(dest: Dest) -> None:
+    """Print how the dataset was made, as a paragraph for a paper, with its references."""
+    from stainops.report.method import describe_method
+
+    for line in str(describe_method(dest)).splitlines():
+        say(line)
 
 
 def review(
@@ -113,13 +131,26 @@ def review(
         list[str] | None,
         typer.Option(metavar="NAME", help="Keep this centre's slides that are held for their colours."),
     ] = None,
+    set_aside: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Let runs pass over these failed files until they are replaced."),
+    ] = None,
 ) -> None:
     """Apply the decisions saved from the report, or edited masks. Later runs keep them."""
     from stainops.curation import review as reviewing
+    from stainops.pipeline.failures import set_failures_aside
+    from stainops.pipeline.updates import edit_dataset
 
+    if set_aside:
+        with edit_dataset(dest) as index:
+            names = set_failures_aside(index, set_aside)
+        say(counted(names, "files", "[is|are] set aside. A run tries [it|each] again once it is replaced."))
     if file is None and masks is None and not keep_centre:
+        if set_aside:
+            return
         raise SetupError(
-            "give FILE, the decisions that the report saves, --masks FOLDER or --keep-centre NAME"
+            "give FILE, the decisions that the report saves, --masks FOLDER, --keep-centre NAME "
+            "or --set-aside GLOB"
         )
     result = reviewing.review(dest, file, masks, keep_centre or ())
     if result.changes:
@@ -179,9 +210,8 @@ def forget(
             raise StainopsError("nothing was deleted")
         forget(index, plan)
     count = len({name for name, _ in lines})
-    say(
-        f"{f'{count} slides are forgotten' if count else 'No slide of theirs is left'}. {NOT_DELETED_MESSAGE}"
-    )
+    outcome = counted(count, "slides", "[is|are] forgotten") if count else "No slide of theirs is left"
+    say(f"{outcome}. {NOT_DELETED_MESSAGE}")
     for slide_id in plan.rescans_kept:
         complain(f"{slide_id} was kept, but may be a rescan of a deleted slide; if so, forget it too")
 

@@ -8,13 +8,12 @@ import typer
 from rich.filesize import decimal
 
 from stainops.cli.options import Dest, Source, with_settings
+from stainops.cli.outcome import print_outcome
 from stainops.cli.terminal import complain, run_progress, say, show_table
-from stainops.errors import SetupError
+from stainops.errors import SetupError, counted
 from stainops.features.options import FeatureOptions
 from stainops.settings import Settings
 from stainops.tiles.options import BagLayout, TileOptions
-
-_PROBLEMS_SHOWN = 20
 
 
 @with_settings(Settings)
@@ -86,7 +85,6 @@ def serve(
 def _run(source: str, dest: str, settings: Settings) -> None:
     """Run the pipeline and print its summary. Exit with status 1 unless it succeeded."""
     from stainops.pipeline.run import Run
-    from stainops.pipeline.summarize import NMI_HEADINGS
 
     with run_progress() as watch, Run(source, dest, settings) as current:
         current.discover()
@@ -94,20 +92,7 @@ def _run(source: str, dest: str, settings: Settings) -> None:
             complain(line)
         current.process(watch)
         summary = current.summarize()
-    if held := summary.held_centres:
-        say(f"{held.finding} {held.advice}")
-        say(f"  {held.command}")
-    if summary.centres:
-        show_table("NMI by centre", [name.replace(" ", "\n") for name in NMI_HEADINGS], summary.nmi_table())
-    problems = [f"{row.slide_id} {row.status}: {row.reason}" for row in summary.ended if row.reason]
-    problems += [f"{row.slide_id} held: {row.held}" for row in summary.ended if row.held and not row.reason]
-    for line in problems[:_PROBLEMS_SHOWN]:
-        say(line)
-    if len(problems) > _PROBLEMS_SHOWN:
-        say(f"and {len(problems) - _PROBLEMS_SHOWN} more; see `stainops status`")
-    say(summary.headline)
-    if not summary.unsaved:
-        say(f"Report: {dest.rstrip('/')}/report.html")
+    print_outcome(summary, dest)
     if not summary.succeeded:
         raise typer.Exit(1)
 
@@ -118,6 +103,7 @@ def _print_forecast(source: str, dest: str, settings: Settings) -> None:
     result = forecast(source, dest, settings)
     for notice in (f"Options in force: {result.options}", *result.notices):
         complain(notice)
+    cpus = counted(result.cpus, "CPUs")
     figures = {
         "slides listed": f"{result.listed:,}",
         "slides to process": f"{result.slides:,}",
@@ -125,10 +111,24 @@ def _print_forecast(source: str, dest: str, settings: Settings) -> None:
         "pixels": f"{result.pixels / 1e6:,.0f} Mpx",
         "pixels to write": f"{result.written_pixels / 1e6:,.0f} Mpx",
         "output bytes": decimal(round(result.output_bytes)),
-        "CPU hours": f"{result.cpu_seconds / 3600:,.4f}",
+        "CPU hours": _hours(result.cpu_seconds),
+        f"hours on the clock, with {cpus}": _hours(result.clock_seconds),
     }
     show_table("Forecast", ["", "about"], figures.items())
-    say(f"Estimated from {result.sampled} sampled slides on this machine. Nothing was written.")
+    say(
+        f"Estimated from {counted(result.sampled, 'sampled slides')} on this machine. Slow storage adds time."
+    )
+    if settings.address and not settings.workers:
+        say("The cluster was not asked for its CPUs; give their number with --workers.")
+    say("Nothing was written.")
+
+
+def _hours(seconds: float) -> str:
+    """Return a time in hours, followed by the minutes if it is under an hour."""
+    if seconds >= 3600:
+        return f"{seconds / 3600:,.1f}"
+    minutes = counted(round(seconds / 60), "minutes") if seconds >= 60 else "under a minute"
+    return f"{seconds / 3600:.2g} ({minutes})"
 
 
 def _stop_serving(*_: object) -> NoReturn:

@@ -6,6 +6,7 @@ import typer
 
 from stainops.cli.options import Source, with_settings
 from stainops.cli.terminal import complain, say, show_table
+from stainops.errors import counted
 from stainops.settings import Fitting, Match, Settings
 
 
@@ -46,7 +47,7 @@ def compare(
     candidates = comparison.sampling_order(archive, centre_from, seed)
     references = comparison.load_references(reference, match)
     trials = comparison.compare_methods(candidates, slides, references, seed, complain, match)
-    title = f"Methods on {len(trials)} of {len(candidates):,} slides"
+    title = f"Methods on {len(trials)} of {counted(len(candidates), 'slides')}"
     show_table(
         title,
         ("method", *comparison.APPEARANCE_HEADINGS),

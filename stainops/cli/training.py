@@ -6,6 +6,7 @@ import typer
 
 from stainops.cli.options import Dest, with_settings
 from stainops.cli.terminal import complain, progress_bar, say, show_table
+from stainops.errors import counted
 from stainops.features.encoders.options import EncoderOptions
 from stainops.features.options import AuditOptions, EmbedOptions
 from stainops.models import as_command_line
@@ -15,7 +16,7 @@ from stainops.tiles.options import TilesCommand
 @with_settings(TilesCommand)
 def tiles(dest: Dest, settings: TilesCommand) -> None:
     """Write DEST/tiles.parquet: the position, scores, label and split of every tile."""
-    from stainops.tiles.indexer import write_tiles
+    from stainops.report.refresh import write_tiles
 
     with progress_bar("slides indexed") as progress:
         result = write_tiles(dest, progress=progress, **settings.model_dump(exclude_unset=True))
@@ -29,7 +30,7 @@ def tiles(dest: Dest, settings: TilesCommand) -> None:
         complain(notice)
     for slide_id, reason in result.failures.items():
         say(f"{slide_id} is left out: {reason}")
-    say(f"{result.tiles.total():,} tiles of {result.slides:,} slides: {result.file}")
+    say(f"{counted(result.tiles.total(), 'tiles')} of {counted(result.slides, 'slides')}: {result.file}")
     if result.failures:
         raise typer.Exit(1)
 

@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 from stainops.archive.names import match_finished
-from stainops.errors import SetupError, StainopsError, StorageError
+from stainops.errors import SetupError, StainopsError, StorageError, counted
 from stainops.formats.slide import Box, encode_image
 from stainops.storage import Location, concurrently
 from stainops.store.dataset import Dataset
@@ -53,7 +53,7 @@ class Export:
         if self.failure:
             return f"{self.slide_id} is not exported: {self.failure}"
         if self.patches:
-            return f"{self.patches:,} patches of {self.slide_id} under {self.file}"
+            return f"{counted(self.patches, 'patches')} of {self.slide_id} under {self.file}"
         if self.is_copy:
             return f"{self.file} (without its source: a copy of the stored TIFF, at quality {QUALITY})"
         return str(self.file)

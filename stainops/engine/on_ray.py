@@ -22,7 +22,7 @@ from stainops.engine.base import POLL_SECONDS, Engine, Graph, R, T
 from stainops.engine.cluster import Cluster
 from stainops.engine.graphs import Board, GraphRun, StoppedError
 from stainops.engine.watchdog import call_with_timeout
-from stainops.engine.workload import Item
+from stainops.engine.workload import PROCESS_BYTES, Item
 from stainops.errors import StainopsError
 from stainops.storage.s3.access import Access
 from stainops.storage.s3.connection import deserialize_access, serialize_access
@@ -30,7 +30,6 @@ from stainops.storage.s3.connection import deserialize_access, serialize_access
 log = logging.getLogger(__name__)
 
 _TASK_SHARE = 0.98  # The rest of each CPU is left for the actors to reserve.
-_PROCESS_BYTES = 550 << 20  # This is the average memory use of an actor or a task's worker.
 _POSTS_PER_SECOND = 200  # All tasks together report their progress at most this often.
 
 
@@ -53,7 +52,7 @@ class RayEngine(Engine):
         if not resources["CPU"]:
             log.warning("The Ray cluster has no CPU yet; waiting for a worker node")
         if cluster.is_embedded and not workers:  # A laptop may lack the memory to use all its cores.
-            workers = max(int(resources["memory"] / _PROCESS_BYTES / (self._tasks_per_cpu + 1)), 1)
+            workers = max(int(resources["memory"] / PROCESS_BYTES / (self._tasks_per_cpu + 1)), 1)
         self._workers, self._demand = workers, Demand(workers)
         self._gate, self._pools = Gate(), list[ActorPool]()
         self._board = Board(uuid.uuid4().hex, timeout)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 _TASKS_PER_SHARE = 4
 _LATE_SHARES = 1.5  # A task that holds more than this many shares would keep the other CPUs waiting.
+PROCESS_BYTES = 550 << 20  # This is the average memory use of an actor or a task's worker.
 _FEW_BLOCKS = 8  # So few blocks are worth neither another cut nor another CPU.
 
 

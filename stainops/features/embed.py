@@ -17,12 +17,13 @@ from numpy.linalg import norm
 from numpy.typing import NDArray
 
 from stainops.engine import Failure
-from stainops.errors import SetupError, StainopsError, StorageError, UnreadableError, quote_first
+from stainops.errors import SetupError, StainopsError, StorageError, UnreadableError, counted, quote_first
 from stainops.features.batches import Batch, EncoderPool, SlidePass, start_encoders
 from stainops.features.encoders.finding import require_extra
 from stainops.features.feature_set import FeatureSet, feature_set_name
 from stainops.features.options import EmbedOptions
 from stainops.notices import Counting
+from stainops.report.refresh import refresh_report
 from stainops.storage import Location, is_partial
 from stainops.store.dataset import Dataset
 from stainops.store.lease import Lease
@@ -132,6 +133,7 @@ def embed(
                 update.finish()
             raise
         update.finish()
+    refresh_report(dataset)
     return update.result
 
 
@@ -245,7 +247,7 @@ class _Update:
             tiles = self.pending[slide_pass.slide_id].tiles
             if self._write(slide_pass, *in_flight.pop(slide_pass), encoders.width, rows(results, done)):
                 self.result.written += 1
-                log.info("%s embedded: %d tiles", slide_pass.slide_id, tiles)
+                log.info("%s embedded: %s", slide_pass.slide_id, counted(tiles, "tiles"))
             done += tiles
 
     def finish(self) -> None:

@@ -11,16 +11,16 @@ from prefect import Flow, State, flow, get_client, task
 from prefect.context import FlowRunContext
 from prefect.states import Failed
 
-from stainops.errors import SetupError, StainopsError
+from stainops.errors import SetupError, StainopsError, counted
 from stainops.features.embed import embed
 from stainops.features.options import FeatureOptions
 from stainops.flows.credentials import PlainFeatures, PlainSettings, PlainTiles, PlainUrl, refuse_credentials
 from stainops.flows.reporting import describe_failures, final_state, log_to_prefect, publish
 from stainops.pipeline.run import Run
+from stainops.report.refresh import write_tiles
 from stainops.settings import Computing, Settings
 from stainops.storage import Location
 from stainops.tiles.index import IndexReader, index_file
-from stainops.tiles.indexer import write_tiles
 from stainops.tiles.options import TileOptions
 
 log = logging.getLogger(__name__)
@@ -140,9 +140,8 @@ def _update_index(dest: str, changes: TileOptions | None, settings: Settings) ->
         log.info("%s", line)
     for notice in result.notices:
         log.warning("%s", notice)
-    log.info(
-        "%d tiles of %d slides are indexed, with %s", result.tiles.total(), result.slides, result.options
-    )
+    tiles = counted(result.tiles.total(), "tiles", f"of {counted(result.slides, 'slides')} [is|are] indexed")
+    log.info("%s, with %s", tiles, result.options)
     return result.failures
 
 

@@ -13,6 +13,7 @@ from prefect.events import emit_event
 from prefect.exceptions import FailedRun
 from prefect.states import Completed, Failed
 
+from stainops.errors import counted
 from stainops.pipeline.summarize import Summary
 
 _DRIFT_EVENT = "stainops.centre.drifted"
@@ -28,7 +29,9 @@ def publish(summary: Summary, dest: str) -> None:
     _publish_table(centres, key="nmi-by-centre", description="NMI before and after, by centre")
     listed = summary.failures[:_FAILURES_IN_TABLE]
     failures = [{"slide": row.slide_id, "reason": row.reason} for row in listed]
-    description = f"{len(failures)} of {len(summary.failures)} failed slides; `stainops status` lists all"
+    description = (
+        f"{len(failures)} of {counted(len(summary.failures), 'failed slides')}; see `stainops status`"
+    )
     _publish_table(failures, key="failed-slides", description=description)
     for drift in summary.drifts:
         resource = {"prefect.resource.id": f"stainops.centre.{drift.centre}", "stainops.dataset": dest}
@@ -38,7 +41,9 @@ def publish(summary: Summary, dest: str) -> None:
 def describe_failures(output: str, failures: Mapping[str, str]) -> list[str]:
     """Return one sentence about the slides for which `output` could not be made, or none if none failed."""
     first = [f"{slide_id}: {reason}" for slide_id, reason in failures.items()][:1]
-    return [f"{len(failures)} slides have no {output}, such as {cause}" for cause in first]
+    return [
+        f"{counted(len(failures), 'slides', '[has|have]')} no {output}, such as {cause}" for cause in first
+    ]
 
 
 def final_state(summary: Summary, later_errors: Sequence[str]) -> State[Any]:

@@ -75,6 +75,8 @@ class Backlog:
     to_process: list[Job] = field(default_factory=list)
     refused: list[SlideRow] = field(default_factory=list)
     """The failure rows of the slides that cannot be processed at all."""
+    set_aside: list[str] = field(default_factory=list)
+    """The IDs of the failures that are not tried again, because they are excluded and unchanged."""
     ended_failures: list[str] = field(default_factory=list)
     """The IDs of the failures to clear, because the bad file was removed or restored."""
     listed: dict[str, SlideSource] = field(default_factory=dict)
@@ -88,7 +90,7 @@ class Backlog:
     @property
     def up_to_date(self) -> int:
         """The number of listed slides that need no processing."""
-        return len(self.listed) - len(self.to_process) - len(self.refused)
+        return len(self.listed) - len(self.to_process) - len(self.refused) - len(self.set_aside)
 
 
 @dataclass

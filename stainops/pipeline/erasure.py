@@ -48,8 +48,8 @@ def erase_withdrawn(index: Index) -> None:
             lost_cells.append(after.slide_id)
     if lost_cells:
         notify(
-            f"{counted(lost_cells, 'slides')} have a new patient, and so lose the label, split or columns of "
-            "the former one; give a table that has them under the new ID"
+            f"{counted(lost_cells, 'slides', '[has|have] a new patient, and so [loses|lose]')} the label, "
+            "split or columns of the former one; give a table that has them under the new ID"
         )
     index.remember(statements)
     dataset.root.each(lambda row: _drop_patch_columns(index, row), [row for row in rows if row.patch_facts])

@@ -8,12 +8,17 @@ import logging
 import random
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import psutil
+from dask.system import CPU_COUNT
 from rich.filesize import decimal
 
+from stainops.engine.workload import PROCESS_BYTES
 from stainops.errors import SetupError, StainopsError, StorageError
+from stainops.formats.slide import MosaicSlide
 from stainops.notices import collect_notices, notify
 from stainops.pipeline.apply import SlideWork, encode_block
 from stainops.pipeline.backlog import Job
@@ -33,6 +38,9 @@ _SAMPLED_SLIDES = 8
 _SAMPLED_BLOCKS = 2
 _TRIES_PER_BAND = 3
 _MAX_EXCESS = 4  # The outputs of a heavily compressed source can be this many times their usual size.
+_RAY_START_SECONDS = 10
+_JPEG_BYTES_PER_PIXEL = 0.28  # of tissue, in the scans that the outputs' size ratios refer to
+_LOSSLESS_SUFFIXES = (".png", ".bmp")
 _FORECAST_MARGIN = 0.8  # A run is taken to need at least this fraction of the forecast.
 
 
@@ -58,6 +66,10 @@ class Forecast:
     written_pixels: float
     output_bytes: float
     cpu_seconds: float
+    cpus: int
+    """The number of CPUs that the run would use."""
+    clock_seconds: float
+    """The time from start to end with those CPUs, if storage keeps up with them."""
     sampled: int
     """The number of slides that the forecast is extrapolated from."""
     notices: list[str]
@@ -83,6 +95,9 @@ def forecast(source_url: str, dest_url: str, settings: Settings) -> Forecast:
         with collect_notices():  # The first call loads the compiled code, which a run pays for only once.
             _sampled_cost(dataset, sorted(jobs, key=_source_bytes)[:1])
         cost = _sampled_cost(dataset, jobs)
+    cpus = _cpus_at_hand(settings, is_remote=not (source.is_local and dest.is_local))
+    # A slide is fitted on one CPU, and then its blocks are shared among all.
+    clock_seconds = cost.estimate_seconds / min(cpus, len(jobs) or 1) + cost.apply_seconds / cpus
     return Forecast(
         listed=len(archive.slides),
         slides=len(jobs),
@@ -91,6 +106,8 @@ def forecast(source_url: str, dest_url: str, settings: Settings) -> Forecast:
         written_pixels=cost.written_pixels,
         output_bytes=cost.output_bytes,
         cpu_seconds=cost.apply_seconds + cost.estimate_seconds,
+        cpus=cpus,
+        clock_seconds=clock_seconds + (_RAY_START_SECONDS if jobs and settings.engine == "ray" else 0),
         sampled=min(_SAMPLED_SLIDES, len(jobs)),
         notices=[*backlog.understood, *notices],
         options=options_in_force(dataset.manifest, backlog),
@@ -100,17 +117,23 @@ def forecast(source_url: str, dest_url: str, settings: Settings) -> Forecast:
 def require_room(dataset: Dataset, jobs: Sequence[Job]) -> None:
     """Log how much the jobs will write, and raise `SetupError` if a local disk cannot hold it.
 
-    The manifest of `dataset` must list the outputs to write. No slide is read if there is clearly room.
+    The manifest of `dataset` must list the outputs to write. No slide is fitted if there is clearly room.
     """
     to_write = [(job, name) for job in jobs for name in _missing_outputs(dataset, job)]
     if not to_write:
         log.info("Writing a profile and masks for each slide, and no pixels")
         return
     names = " and ".join(sorted({name for _, name in to_write}))
-    usual = sum(job.slide.size * OUTPUTS[name].size_ratio for job, name in to_write)
+    images = [job for job in jobs if _is_measured_in_pixels(job)]
+    scale = _size_as_jpeg(images) / (sum(map(_source_bytes, images)) or 1)
+    usual = sum(
+        job.slide.size * OUTPUTS[name].size_ratio * (scale if _is_measured_in_pixels(job) else 1)
+        for job, name in to_write
+    )
     free = dataset.root.free_bytes()
     if free is None or free > _MAX_EXCESS * usual:
-        log.info("Writing %s: about %s, going by JPEG scans at their own scale", names, _in_units(usual))
+        basis = "their pixels" if len(images) == len(jobs) else "JPEG scans"
+        log.info("Writing %s: about %s, going by %s at their own scale", names, _in_units(usual), basis)
         return
 
     log.info("Encoding a sample, to see whether %s has room", dataset.root)
@@ -127,11 +150,46 @@ def require_room(dataset: Dataset, jobs: Sequence[Job]) -> None:
     log.log(level, "Writing %s: about %s, of the %s that are free", names, _in_units(needed), _in_units(free))
 
 
+def _cpus_at_hand(settings: Settings, *, is_remote: bool) -> int:
+    """Return the number of CPUs that a run would use. A cluster counts as this machine, unless limited."""
+    if settings.engine == "inline":
+        return 1
+    if settings.workers:
+        return settings.workers if settings.address else min(settings.workers, CPU_COUNT)
+    processes_per_cpu = 3 if is_remote else 2
+    return max(min(CPU_COUNT, psutil.virtual_memory().available // (processes_per_cpu * PROCESS_BYTES)), 1)
+
+
+def _is_measured_in_pixels(job: Job) -> bool:
+    """Return whether a slide is patches or a lossless image, whose bytes say little about its outputs."""
+    return bool(job.slide.file_list) or job.slide.id.lower().endswith(_LOSSLESS_SUFFIXES)
+
+
+def _size_as_jpeg(jobs: Sequence[Job]) -> float:
+    """Return the bytes that these slides would have as JPEG scans, going by the headers of a few."""
+    pixels = sampled_bytes = 0
+    for band in _bands(jobs):
+        job = band[len(band) // 2]
+        with suppress(StainopsError), collect_notices():  # The run itself will report a slide that fails.
+            slide = job.slide.open(job.table_mpp)
+            if isinstance(slide, MosaicSlide):
+                boxes = map(slide.mosaic.box, range(slide.mosaic.count))
+                pixels += len(band) * sum(box.width * box.height for box in boxes)
+            else:
+                pixels += len(band) * slide.width * slide.height
+            sampled_bytes += len(band) * job.slide.size
+    return _JPEG_BYTES_PER_PIXEL * pixels * sum(map(_source_bytes, jobs)) / (sampled_bytes or 1)
+
+
+def _bands(jobs: Sequence[Job]) -> list[Sequence[Job]]:
+    """Return the jobs in bands of equal length, from the smallest files to the largest."""
+    jobs, count = sorted(jobs, key=_source_bytes), min(_SAMPLED_SLIDES, len(jobs))
+    return [jobs[i * len(jobs) // count : (i + 1) * len(jobs) // count] for i in range(count)]
+
+
 def _sampled_cost(dataset: Dataset, jobs: Sequence[Job]) -> _Cost:
     """Return the cost of all these jobs, extrapolated from one slide in each band of file sizes."""
-    jobs, count = sorted(jobs, key=_source_bytes), min(_SAMPLED_SLIDES, len(jobs))
-    bands = (jobs[i * len(jobs) // count : (i + 1) * len(jobs) // count] for i in range(count))
-    return _Cost(*map(sum, zip(*(_band_cost(dataset, band) for band in bands), strict=True)))
+    return _Cost(*map(sum, zip(*(_band_cost(dataset, band) for band in _bands(jobs)), strict=True)))
 
 
 def _band_cost(dataset: Dataset, band: Sequence[Job]) -> _Cost:

@@ -15,7 +15,7 @@ import numpy as np
 
 from stainops.api import load_prior, load_profile
 from stainops.archive.triage import FileKind, triage
-from stainops.errors import SetupError, StainopsError
+from stainops.errors import SetupError, StainopsError, counted
 from stainops.models import as_command_line
 from stainops.pipeline.backlog import Backlog, Job
 from stainops.pipeline.discover.sorting import Archive, list_archive
@@ -158,7 +158,7 @@ def cohort_manifest(backlog: Backlog, settings: Settings) -> Manifest:
     fitted = [fit for fit in fitted if not fit.flags] or fitted
     chosen = fitted[most_typical_index([fit.profile for fit in fitted if fit.profile])]
     assert chosen.profile
-    log.info("The reference is %s, the most typical of %d slides", chosen.slide_id, len(fitted))
+    log.info("The reference is %s, the most typical of %s", chosen.slide_id, counted(len(fitted), "slides"))
     return Manifest(
         settings=recipe,
         reference=chosen.profile,

@@ -96,7 +96,7 @@ class Run(ExitStack):
         for line in self.explanation:
             log.info("%s", line)
         listed, to_process = len(backlog.listed), len(backlog.to_process)
-        log.info("%d slides under %s, %d to process", listed, self._source, to_process)
+        log.info("%s under %s, %d to process", counted(listed, "slides"), self._source, to_process)
         return backlog
 
     @property
@@ -130,7 +130,9 @@ class Run(ExitStack):
         rows = self._index.sorted_rows()
         check_cohort(rows)
         if held := [row.slide_id for row in rows if row.held == OF_FORGOTTEN_PATIENT]:
-            notify(f"{counted(held, 'slides')} are held: each is listed under a forgotten patient")
+            notify(
+                f"{counted(held, 'slides', '[is|are] held: [it|each] is')} listed under a forgotten patient"
+            )
         _explain_replacements(self._backlog.to_process, self._index)
         explain_unaccepted(self._settings.accept, rows)
         return summarize(self._index, [row.slide_id for row in self._ended], self._backlog.up_to_date)
@@ -200,7 +202,7 @@ class Run(ExitStack):
         if lost := self._index.slides_without_plan():
             from stainops.pipeline.tasks import restore_ledgers
 
-            log.warning("%d slides have lost their files under ledger/; rebuilding them", len(lost))
+            log.warning("Rebuilding the lost files under ledger/ of %s", counted(len(lost), "slides"))
             for slide_id, reason in restore_ledgers(self._index.dataset, lost, self._settings).items():
                 log.warning("the ledger of %s could not be fully rebuilt: %s", slide_id, reason)
             self._index.changed = True  # The report shows the rebuilt pictures.

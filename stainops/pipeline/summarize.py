@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stainops.errors import StorageError
+from stainops.errors import StorageError, counted
 from stainops.pipeline.erasure import erase_withdrawn
 from stainops.report.findings import HeldCentres, held_centres
 from stainops.slides.verdict import SCALE, describe_amount
@@ -52,8 +52,9 @@ class Drift:
 
     def __str__(self) -> str:
         return (
-            f"centre {self.centre} has drifted: the {self.measure} of its {self.new_slides} new slides is "
-            f"{self.shift:.3g} from that of its {self.earlier_slides} earlier ones (limit {self.limit:.3g})"
+            f"centre {self.centre} has drifted: the {self.measure} of its "
+            f"{counted(self.new_slides, 'new slides')} is {self.shift:.3g} from that of its "
+            f"{self.earlier_slides} earlier ones (limit {self.limit:.3g})"
         )
 
 
@@ -74,10 +75,16 @@ class Summary:
     """Why the tables or the report could not be written, or a TIFF moved, or None if all went well."""
     held_centres: HeldCentres | None = None
     """The centres of the dataset that the stain check mostly holds, with the command that keeps them."""
+    set_aside: Sequence[str] = ()
+    """The IDs of the dataset's failed files that a reviewer has excluded. They do not count as failures."""
+    usable: int = 0
+    """The number of slides in the whole dataset that go into training."""
+    held: int = 0
+    """The number of slides in the whole dataset that are held, and on which nobody has decided."""
 
     @property
     def failures(self) -> list[SlideRow]:
-        return [row for row in self.ended if row.status == "failed"]
+        return [row for row in self.ended if row.status == "failed" and row.slide_id not in self.set_aside]
 
     @property
     def succeeded(self) -> bool:
@@ -89,9 +96,9 @@ class Summary:
         """One line that counts the slides by outcome."""
         counts = Counter(row.status for row in self.ended)
         return (
-            f"{counts['done']} done, {counts['rejected']} rejected, {counts['failed']} failed, "
+            f"{counts['done']} done, {counts['rejected']} rejected, {len(self.failures)} failed, "
             f"{self.unchanged} already finished"
-        )
+        ) + (f", {len(self.set_aside)} set aside" if self.set_aside else "")
 
     def nmi_table(self) -> list[list[str]]:
         """Return rows of text for `NMI_HEADINGS`: one for each centre, and a last for all together."""
@@ -119,6 +126,9 @@ def summarize(index: Index, ended: Sequence[str], unchanged: int) -> Summary:
         drifts=find_drift(usable, set(ended)),
         unsaved=unsaved,
         held_centres=held_centres(list(rows.values()), index.dataset.root.url),
+        set_aside=sorted(index.set_aside),
+        usable=len(usable),
+        held=sum(bool(row.held and not row.decision) for row in rows.values()),
     )
     if held := summary.held_centres:
         log.warning("%s %s %s", held.finding, held.advice, held.command)
@@ -128,8 +138,9 @@ def summarize(index: Index, ended: Sequence[str], unchanged: int) -> Summary:
         elif row.same_glass_as not in (None, row.slide_id):
             log.warning("%s is a rescan of %s; they share a split", row.slide_id, row.same_glass_as)
     _warn_of_scales(usable, set(ended))
-    for cells in summary.nmi_table():
-        log.info("NMI of %s, %s slides: mean %s, SD %s, CV %s before; mean %s, SD %s, CV %s after", *cells)
+    for centre, count, *nmi in summary.nmi_table():
+        line = "NMI of %s, %s: mean %s, SD %s, CV %s before; mean %s, SD %s, CV %s after"
+        log.info(line, centre, counted(int(count), "slides"), *nmi)
     for drift in summary.drifts:
         log.warning("%s", drift)
     log.info("%s", summary.headline)

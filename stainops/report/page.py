@@ -22,6 +22,7 @@ from stainops.errors import StorageError
 from stainops.formats.slide import encode_image
 from stainops.report import charts, findings, statistics
 from stainops.report.audit import read_audits
+from stainops.report.method import read_method
 from stainops.report.probes import MIN_PATIENTS
 from stainops.report.statistics import BeforeAfter, Group, Grouping, shown_status, why_unusable
 from stainops.slides.verdict import FLAG_MEANINGS, describe_amount
@@ -62,6 +63,7 @@ def write_report(dataset: Dataset, rows: Sequence[SlideRow]) -> Location:
         problem_lists=statistics.problem_lists(rows),
         decided=[row for row in rows if row.decision],
         slides=slides,
+        method=read_method(dataset, rows),
         **(_usable_context(dataset, slides) if slides else {}),
     )
     report = dataset.root / "report.html"

@@ -153,6 +153,13 @@ class Index:
         begun = self._pending_ids - self.rows.keys() - self.failures.keys()
         return {slide_id for slide_id in begun if not SUPERSEDED_SUFFIX.search(slide_id)}
 
+    @property
+    def set_aside(self) -> dict[str, SlideRow]:
+        """The failures that a reviewer has excluded, by ID. Runs skip them until the file changes."""
+        return {
+            i: row for i, row in self.failures.items() if self.statements.about(row).decision == "exclude"
+        }
+
     def put(self, slide_id: str, row: SlideRow | None) -> None:
         """Set a slide's row, or remove it if `row` is None. A new key clears the slide's failure."""
         earlier = self.rows.pop(slide_id, None)

@@ -118,7 +118,7 @@ def _choose_scale(manifest: Manifest, rows: Sequence[SlideRow]) -> float | None:
         )
     if unknown := [row.slide_id for row in rows if not row.mpp]:
         notify(
-            f"{counted(unknown, 'slides')} are of unknown scale, and are cut as they are; "
-            "give their mpp in the table of `stainops run`"
+            f"{counted(unknown, 'slides', '[is|are] of unknown scale, and [is|are] not rescaled')}; "
+            "give the mpp in the table of `stainops run`"
         )
     return scale

@@ -216,8 +216,8 @@ def assign_slides(
     }
     if moved := splits.assign(groups, labels):
         notify(
-            f"{counted(moved, 'patients')} have changed their split, either to follow the table or the "
-            "archive's own split, or because they share an ID or a physical slide with others (the first of "
+            f"{counted(moved, 'patients', '[has|have]')} changed split, either to follow the table or the "
+            "archive's own split, or because an ID or a physical slide is shared with others (the first of "
             "train, val, test wins); a model trained earlier may have seen any that are now in test"
         )
     _check_hold_out(options.hold_out, usable, splits.slides)
@@ -225,15 +225,15 @@ def assign_slides(
     reserved = splits.reserved_slides(groups, options.hold_out)
     if unknown := [row.slide_id for row in usable if row.source_key not in placed]:
         notify(
-            f"{counted(unknown, 'slides')} are in no split, because their patient is unknown; "
+            f"{counted(unknown, 'slides', '[is|are]')} in no split, because the patient is unknown; "
             "give --table, --patient-from REGEX or, if each is a patient of its own, --patient-from slide"
         )
     if options.folds and (
         no_fold := [r.slide_id for r in usable if r.source_key in placed and r.source_key not in folds]
     ):
         notify(
-            f"{counted(no_fold, 'slides')} are in no fold: they are reserved for the test, "
-            "or their patient's home centre is in another fold"
+            f"{counted(no_fold, 'slides', '[is|are] in no fold: [it is|they are]')} reserved for the test, "
+            "or the patient's home centre is in another fold"
         )
 
     def slide_columns(row: SlideRow) -> SlideColumns:
@@ -262,9 +262,9 @@ def _load_slides(index: Index) -> list[SlideRow]:
         what = "only slides that are held" if held else "no finished slide"
         raise SetupError(f"{dataset.root} has {what}; see `stainops status`")
     if held:
-        notify(f"{counted(held, 'slides')} are held, and left out; see `stainops status`")
+        notify(f"{counted(held, 'slides', '[is|are]')} held, and left out; see `stainops status`")
     if unfinished := [row.slide_id for row in rows if not row.has_output]:
-        notify(f"{counted(unfinished, 'slides')} were rejected or have failed; see `stainops status`")
+        notify(counted(unfinished, "slides", "[was|were] rejected or failed; see `stainops status`"))
     if waiting := [row.slide_id for row in rows if row.usable and row.outlines != row.fitted_outlines]:
         notify(f"the edited masks of {counted(waiting, 'slides')} apply after `stainops run`")
     return rows
@@ -384,7 +384,7 @@ def _index_rows(
             yield part
 
     coarseness = (
-        f"{counted(too_coarse, 'slides')} are left out, because their pixels would be enlarged over "
+        f"{counted(too_coarse, 'slides', '[is|are]')} left out, because the pixels would be enlarged over "
         f"{options.max_enlargement:g} times; give a coarser --mpp, or raise --max-enlargement"
     )
     if not result.slides:  # Raising before the file is complete leaves any earlier index in place.
@@ -394,9 +394,10 @@ def _index_rows(
     if too_coarse:
         notify(coarseness)
     if empty:
-        notify(f"{counted(empty, 'slides')} have no whole tile within the limits")
+        notify(f"{counted(empty, 'slides', '[has|have]')} no whole tile within the limits")
     for limit, count in (+beyond_limits).items():
-        notify(f"{count:,} tiles are left out by {as_command_line({limit: getattr(options, limit)})}")
+        option = as_command_line({limit: getattr(options, limit)})
+        notify(f"{counted(count, 'tiles', '[is|are]')} left out by {option}")
     annotations.give_notices()
 
 

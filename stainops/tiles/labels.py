@@ -27,10 +27,11 @@ from stainops.tiles.cutting import score_column
 from stainops.tiles.options import TileOptions
 
 # These are the notices that count tiles, in the order in which they are given.
-_IGNORED = "touch an area of class Ignore*, and are left out"
-_OUTSIDE = "lie outside the annotated areas, and --annotated-only leaves them out"
+_IGNORED = "[touches|touch] an area of class Ignore*, and [is|are] left out"
+_OUTSIDE = "[lies|lie] outside the annotated areas, and --annotated-only leaves [it|them] out"
 _BORDERLINE = (
-    "have no label: they touch an annotation, so they are not background, but no class covers --min-label "
+    "[has|have] no label: [it touches|they touch] an annotation, so [it is|they are] not background, "
+    "but no class covers --min-label "
     "of them"
 )
 
@@ -73,11 +74,11 @@ class AnnotationFiles:
         if alike := sorted(name for name in classes if spellings[name.casefold()] > 1):
             notify(f"the classes {quote_first(alike)} differ only in case; if they are one, give --rename")
         if unmatched:
-            notify(f"{counted(unmatched, 'annotation files')} are named after no slide")
+            notify(f"{counted(unmatched, 'annotation files', '[is|are]')} named after no slide")
         if marks:
             notify(
-                f"{marks:,} points, open lines and ASAP polygons of no group label no tile, "
-                "but the tiles that they touch are not background"
+                f"{counted(marks, 'shapes', '[labels|label]')} no tile, as points, open lines and ASAP "
+                "polygons of no group never do, but the tiles that they touch are not background"
             )
         if skipped:
             notify(f"{skipped:,} detections, rulers, arrows and empty shapes in the annotations are ignored")
@@ -113,8 +114,8 @@ class AnnotationFiles:
                 idle = idle_polygons(drawing, squares.where(kept), labels._replace(codes=labels.codes[kept]))
                 file = self._files[slide_id].location.name
                 self._idle += [
-                    f"{file}: {count:,} polygons of class {name!r} label no tile; "
-                    "lower --min-label, --size or, if they lie on little tissue, --min-tissue"
+                    f"{file}: {counted(count, 'polygons', f'of class {name!r} [labels|label]')} no tile; "
+                    "lower --min-label, --size or, on little tissue, --min-tissue"
                     for name, count in idle.items()
                 ]
         else:
@@ -135,17 +136,17 @@ class AnnotationFiles:
             notify(fault)
         for what, count in self._tile_counts.items():
             if count:
-                notify(f"{count:,} tiles {what}")
+                notify(counted(count, "tiles", what))
         notify_each(self._idle, "files and classes have polygons that label no tile")
         if self._left_out:
             notify(
-                f"{counted(self._left_out, 'slides')} have no annotated tile, "
-                "and --annotated-only leaves them out"
+                f"{counted(self._left_out, 'slides', '[has|have]')} no annotated tile, "
+                "and --annotated-only leaves such slides out"
             )
         if self._unlabelled:
             notify(
-                f"{counted(self._unlabelled, 'slides')} have no outline or mask of any class, so their tiles "
-                "have no label; if one is all background, give it that label in the cohort table"
+                f"{counted(self._unlabelled, 'slides', '[has|have]')} no outline or mask of any class, so "
+                "the tiles have no label; if one is all background, give it that label in the cohort table"
             )
 
     def _survey_drawing(self, slide_id: str, file: Entry) -> Drawing:

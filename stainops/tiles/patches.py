@@ -210,8 +210,8 @@ def _notify_too_small(mosaics: Sequence[Mosaic], size: int) -> None:
     total = sum(mosaic.count for mosaic in mosaics)
     if too_small := total - sum(1 for mosaic in mosaics for _ in _tiled_boxes(mosaic, size)):
         notify(
-            f"{too_small:,} of the {total:,} regions are too small for a tile of {size} px, and are left "
-            "out; a smaller --size keeps more"
+            f"{counted(too_small, 'regions', f'of {total:,} [is|are]')} too small for a tile of {size} px, "
+            "and left out; a smaller --size keeps more"
         )
 
 

@@ -140,8 +140,12 @@ class Target:
         is_known = self._event if self.kind == "time and event" else lambda row: cell_of(row, self.columns[0])
         known = {row.slide_id for row in rows if is_known(row) is not None}
         if known and (lacking := [slide_id for slide_id in _ids(rows) if slide_id not in known]):
-            fate = "their tiles have no label" if self.kind == "class" else "a TileDataset leaves them out"
-            notify(f"{counted(lacking, 'slides')} have no value for {self.columns[-1]!r}, so {fate}")
+            fate = (
+                "[its|their] tiles have no label"
+                if self.kind == "class"
+                else "a TileDataset leaves [it|them] out"
+            )
+            notify(counted(lacking, "slides", f"[has|have] no value for {self.columns[-1]!r}, so {fate}"))
         if self.kind != "time and event":
             return f"The target {self} is taken as a {self.kind}."
         by_outcome = {event: [row for row in rows if self._event(row) is event] for event in _OUTCOMES}
@@ -233,8 +237,8 @@ class Target:
                 )
             if rows:
                 notify(
-                    f"{counted(_ids(rows), 'slides')} are of patients who {words}, but whose {heading!r} is "
-                    "empty or negative, so a TileDataset leaves them out"
+                    f"{counted(_ids(rows), 'slides', '[is|are]')} among those of patients who {words}, but "
+                    f"whose {heading!r} is empty or negative; a TileDataset leaves such slides out"
                 )
 
 

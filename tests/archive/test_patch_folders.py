@@ -33,7 +33,7 @@ def test_a_regex_finds_the_slide_and_the_folders_give_the_label_and_split(tmp_pa
     ]
     assert not patches
     assert {name: row.split for name, row in slides.items()} == {"B_1": "train", "B_2": "val", "B_3": "test"}
-    assert notices == ["1 images ('figure.png') do not fit --group-patches, and are left out"]
+    assert notices == ["1 image ('figure.png') does not fit --group-patches, and is left out"]
 
 
 def test_a_regex_may_give_the_patient_centre_and_label(tmp_path):

@@ -166,7 +166,7 @@ def test_slides_without_a_scale_a_patient_or_a_tiff(cohort, tmp_path, out):
     (tmp_path / "source/a.tif").unlink()
     unsplit, unpaired = share(dest, out, "trident").notices
     assert "no slide has a split" in unsplit
-    assert "1 slides ('a.tif') are not listed" in unpaired
+    assert "1 slide ('a.tif') is not listed" in unpaired
     assert (out / "1x_64px_0px_overlap/features_means/a.h5").exists()
 
 
@@ -231,7 +231,7 @@ def test_numbers_and_survival_reach_the_tables(dest, out, target, task, cells):
 def test_text_stays_text_and_stamp_gets_one_target_for_a_patient(dest, out):
     write_tiles(dest, target="part")
     (notice,) = share(dest, out, "stamp").notices
-    assert "1 patients ('007')" in notice
+    assert "1 patient ('007')" in notice
     assert not any("007" in set(read(file).PATIENT) for file in out.glob("*_table_*.csv"))
     slides = read(out / "slides.csv")
     assert set(slides.label) == {"'None", "'+ve"}

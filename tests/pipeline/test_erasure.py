@@ -220,7 +220,7 @@ def test_a_forgotten_name_admits_other_tissue_and_no_copy_of_its_own(scene):
     assert scene.column("patient") == {A: None, B: "MRN2"}
     assert scene.mentions("recompressed") == []
     assert scene.run().ended == []
-    assert "1 slides are left out" in " ".join(scene.notices)
+    assert "1 slide is left out" in " ".join(scene.notices)
 
 
 def test_a_slide_that_is_later_listed_under_a_forgotten_patient_is_held(scene):

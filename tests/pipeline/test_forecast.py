@@ -1,7 +1,10 @@
 import logging
+import re
 import shutil
 
+import numpy as np
 import pytest
+from PIL import Image
 from typer.testing import CliRunner
 
 from stainops.cli import app
@@ -60,3 +63,29 @@ def test_a_run_says_what_it_will_write_and_starts_only_if_the_disk_can_hold_it(t
     assert run("roomy", needed / 2, outputs="concentrations,normalized,tiff").succeeded
     put_long_slide(tmp_path / "in/a.tiff", 1)
     assert run("enough", needed / 4).ended
+
+
+def test_the_time_on_the_clock_follows_the_cpus_at_hand(tmp_path):
+    for number in range(2):
+        put_slide(tmp_path / f"in/{number}.tiff", seed=number)
+    places = str(tmp_path / "in"), str(tmp_path / "out")
+    inline = forecast(*places, Settings(method="macenko", engine="inline", workers=8))
+    assert (inline.cpus, inline.clock_seconds) == (1, pytest.approx(inline.cpu_seconds))
+    cluster = forecast(*places, Settings(method="macenko", address="auto", workers=2))
+    assert cluster.clock_seconds == pytest.approx(cluster.cpu_seconds / 2 + 10)  # Ray takes 10 s to start.
+    printed = CliRunner().invoke(app, ["run", *places, "--dry-run", "--engine=inline"]).stdout
+    assert re.search(r"hours on the clock, with 1 CPU +\S+ \(under a minute\)", printed)
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg"])
+def test_the_size_that_a_run_of_patches_announces_is_true(data, tmp_path, caplog, suffix):
+    for number, crop in enumerate(sorted(data.glob("centres/*/*"))[::8]):
+        (folder := tmp_path / f"in/slide{number}").mkdir(parents=True)
+        pixels = np.asarray(Image.open(crop).convert("RGB"))
+        for y, x in 96 * np.array(list(np.ndindex(4, 4))):
+            Image.fromarray(pixels[y : y + 96, x : x + 96]).save(folder / f"{y}-{x}.{suffix}")
+    caplog.set_level(logging.INFO, "stainops")
+    run_here(tmp_path / "in", tmp_path / "out", group_patches="folder", method="macenko")
+    announced = float(re.search(r"about ([\d.]+) MB", caplog.text)[1])
+    stored = sum(path.stat().st_size for path in (tmp_path / "out/slides").rglob("*") if path.is_file())
+    assert announced == pytest.approx(stored / 1e6, rel=0.25)

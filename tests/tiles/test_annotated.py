@@ -39,8 +39,8 @@ def test_a_tile_that_holds_a_small_lesion_is_never_background(dest, drawn):
     (drawn / "a2.xml").write_text(asap(("Tumor", square(0, 0, 64)), ("Tumor", square(140, 140, 9))))
     notices, labels = index(dest, drawn, background="normal")
     assert other_than("normal", labels[TUMOUR]) == {(0, 0): "Tumor", (2, 2): ""}
-    assert "1 tiles have no label" in notices
-    assert "a2.xml: 1 polygons of class 'Tumor' label no tile; lower --min-label" in notices
+    assert "1 tile has no label" in notices
+    assert "a2.xml: 1 polygon of class 'Tumor' labels no tile; lower --min-label" in notices
     notices, labels = index(dest, drawn, min_label=0.01)
     assert labels[TUMOUR][2, 2] == "Tumor"
     assert "a2.xml" not in notices
@@ -90,7 +90,7 @@ def test_masks_beside_their_slides_are_not_slides_and_slides_are_not_masks(tmp_p
     mask[:64, :65] = 255
     Image.fromarray(mask).save(tmp_path / "source/a_mask.tif")
     build_dataset(tmp_path / "source", dest := tmp_path / "dest", method="macenko")
-    assert "1 images, such as 'a_mask.tif', are left out as label masks" in caplog.text
+    assert "1 image ('a_mask.tif') is left out as a label mask" in caplog.text
     _, labels = index(dest, tmp_path / "source", background="normal")
     assert other_than("normal", labels["a.tiff"]) == {(0, 0): "255", (1, 0): ""}
     assert set(labels["b.tiff"].values()) == {""}

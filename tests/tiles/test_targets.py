@@ -131,7 +131,7 @@ def test_one_outcomes_patients_are_not_lost_for_want_of_their_time():
         survival(headings, *cells, text="days_to_last_follow_up,days_to_death,status")
     found, told = survival(headings, *cells, "|-1|Alive")
     assert found == [(300, True), (900, False), (70, False), (None, None)]
-    assert "1 slides ('s3') are of patients who are censored" in told
+    assert "1 slide ('s3') is among those of patients who are censored" in told
 
 
 @pytest.mark.parametrize(("event", "none"), [("+", "-"), ("local", "None"), ("Dead, of disease", "Dead")])

@@ -65,8 +65,8 @@ def join_tables(
     table_patient_of = {i: patient for i, patient in patients.items() if patient and patient in with_rows}
     if in_doubt := [i for i in table_patient_of if slides[i].patient_in_doubt and i not in given]:
         notify(
-            f"{counted(in_doubt, 'slides')} get no patient's row, because the ID in their path occurs at "
-            "several centres and may belong to several people; give a table of slide and patient"
+            f"{counted(in_doubt, 'slides', '[gets|get]')} no patient's row, because the ID in the path "
+            "occurs at several centres and may belong to several people; give a table of slide and patient"
         )
     for slide_id in in_doubt:
         del table_patient_of[slide_id]
@@ -78,8 +78,8 @@ def join_tables(
     _require_agreement(applied, normal)
     if normal:
         notify(
-            f"{counted(sorted(normal), 'slides')} are of normal tissue, by their TCGA barcodes, so they get "
-            "none of their patient's targets; a table with a slide column can give them their own"
+            f"{counted(sorted(normal), 'slides', '[is|are]')} of normal tissue, by the TCGA barcode. Such "
+            "slides get none of their patient's targets; a table with a slide column can give them their own"
         )
     lacking = {
         "centre": any(slide.centre == UNKNOWN_CENTRE for slide in slides.values()),
@@ -112,9 +112,10 @@ def _ids_by_name(slides: Mapping[str, _Slide]) -> dict[str, str]:
 def _describe(table: CohortTable, rows_of: _RowsOf, patients: Mapping[str, str | None]) -> str:
     """Return a line that says which column has which role, and how many slides and patients have a row."""
     roles = ", ".join(f"{role} = {heading!r}" for role, heading in table.roles.items())
-    matched = f"{len(rows_of):,} of {len(patients):,} slides"
+    matched = f"{len(rows_of):,} of {counted(len(patients), 'slides')}"
     if everyone := set(filter(None, patients.values())):
-        matched += f" and {len(everyone & {patients[i] for i in rows_of}):,} of {len(everyone):,} patients"
+        found = everyone & {patients[i] for i in rows_of}
+        matched += f" and {len(found):,} of {counted(len(everyone), 'patients')}"
     return f"Read {table.name}: {roles}. It matches {matched}."
 
 
@@ -183,7 +184,8 @@ def _join_by_patient(table: CohortTable, patients: Mapping[str, str | None]) -> 
     for row in table.rows:
         rows_of[row.patient or ""].append(row)
     if nameless := rows_of.pop("", None):
-        notify(f"{len(nameless):,} rows of {table.name} name no patient, from line {nameless[0].line}")
+        fault = counted(len(nameless), "rows", f"of {table.name} [names|name] no patient")
+        notify(f"{fault}, from line {nameless[0].line}")
     slide_patients = set(filter(None, patients.values()))
     spellings = {patient: patient for patient in slide_patients if patient in rows_of}
     # A spreadsheet drops leading zeros. Such IDs are matched only if that is unambiguous on both sides.
@@ -193,15 +195,16 @@ def _join_by_patient(table: CohortTable, patients: Mapping[str, str | None]) -> 
             spellings[patient] = table_patients[spelling_key]
     if respelled := sorted(patient for patient, spelling in spellings.items() if patient != spelling):
         notify(
-            f"{len(respelled):,} patients are spelt otherwise in {table.name}, and get its rows: "
-            f"{spellings[respelled[0]]!r} is taken for {respelled[0]!r}"
+            counted(len(respelled), "patients", f"[is|are] spelt otherwise in {table.name}, and [gets|get] ")
+            + f"its rows: {spellings[respelled[0]]!r} is taken for {respelled[0]!r}"
         )
     if without_slide := sorted(rows_of.keys() - set(spellings.values())):
-        notify(f"{len(without_slide):,} patients of {table.name} have no slide: {quote_first(without_slide)}")
+        fault = counted(len(without_slide), "patients", f"of {table.name} [has|have] no slide")
+        notify(f"{fault}: {quote_first(without_slide)}")
     if unknown := [slide_id for slide_id, patient in patients.items() if not patient]:
         notify(
-            f"{table.name} has no slide column, so it says nothing of {len(unknown):,} slides whose patient "
-            f"is unknown ({quote_first(unknown)}); also give a table of slide and patient"
+            f"{table.name} has no slide column, so it says nothing of {counted(len(unknown), 'slides')} "
+            f"whose patient is unknown ({quote_first(unknown)}); also give a table of slide and patient"
         )
     return {patient: rows_of[patient] for patient in without_slide} | {
         patient: rows_of[spelling] for patient, spelling in sorted(spellings.items())

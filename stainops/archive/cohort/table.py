@@ -11,7 +11,7 @@ from stainops.archive.cohort.keys import KeyFinder
 from stainops.archive.cohort.published import as_ordinary_table
 from stainops.archive.cohort.spreadsheet import Choices, Line, Spreadsheet, find_table, on_line
 from stainops.archive.names import match_names
-from stainops.errors import SetupError, quote_first
+from stainops.errors import SetupError, counted, quote_first
 from stainops.notices import collect_notices, notify
 from stainops.storage import Location
 
@@ -162,7 +162,8 @@ def _parse(sheet: Spreadsheet, name: str) -> CohortTable:
     if dashes := sum(
         line.known.get("label") == "-" and not cells.other(line.known["label"]) for line in lines
     ):
-        notify(f"{dashes:,} labels of {name} are '-', which counts as empty where no label is '+'")
+        labels = counted(dashes, "labels", f"of {name} [is|are]")
+        notify(f"{labels} '-', which counts as empty where no label is '+'")
     headings = headings_of(sheet, has_splits=has_splits)
     return CohortTable(rows, "slide" not in roles, name, headings, roles=roles, sheet=sheet.sheet)
 

@@ -83,7 +83,7 @@ def group_patches(how: str, source: Location) -> PatchTable:
             "correct the regex"
         )
     if unfit:
-        notify(f"{counted(unfit, 'images')} do not fit --group-patches, and are left out")
+        notify(counted(unfit, "images", "[does|do] not fit --group-patches, and [is|are] left out"))
     if rule is _at_random:
         notify(
             "--group-patches random does not know the slides. A real patient's patches may therefore lie in "
@@ -124,7 +124,8 @@ def _image_paths(source: Location) -> list[str]:
     paths = sorted(path for path, _ in triage(files) if path.lower().endswith(_SUFFIXES))
     if misnamed := [escape_path(path) for path in paths if path_fault(path)]:
         notify(
-            f"{counted(misnamed, 'images')} are left out, because their paths cannot be stored; rename them"
+            f"{counted(misnamed, 'images', '[is|are]')} left out, for a path that cannot be stored; rename "
+            "such files"
         )
         paths = [path for path in paths if not path_fault(path)]
     if not paths:

@@ -29,6 +29,7 @@ from stainops.errors import (
     SetupError,
     StorageError,
     UnreadableError,
+    counted,
     quote_first,
 )
 from stainops.formats.slide import Mosaic, MosaicSlide, PatchPart, Slide
@@ -289,8 +290,8 @@ def _patch_source(source: Location, rows: pa.Table, files: pa.Table) -> PatchSou
     fault = path_fault(name)
     if missing := rows["patch"].filter(files["patch"].is_null()).to_pylist():
         fault = (
-            f"{len(missing):,} of its {len(rows):,} patches are not under {source} ({quote_first(missing)}); "
-            "restore them, or take their rows out of the table"
+            f"{len(missing):,} of its {counted(len(rows), 'patches')} cannot be found under {source} "
+            f"({quote_first(missing)}); restore them, or take their rows out of the table"
         )
     facts = rows.drop_columns(["line", "slide", "patch"])
     patches = pa.table([*files.columns, *facts.columns], [*files.column_names, *facts.column_names])

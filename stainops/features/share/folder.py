@@ -57,7 +57,7 @@ class OutFolder:
         if in_the_way := [path for path in self.others if path in listed or path.casefold() in wanted]:
             raise SetupError(
                 f"{root} has {counted(in_the_way, 'files')} that `stainops share` did not write, or that "
-                "were edited since; move them away, or give another OUT"
+                "someone edited since; move such files away, or give another OUT"
             )
 
     def clear(self) -> None:

@@ -56,7 +56,7 @@ class ShareResult:
     @property
     def headline(self) -> str:
         """The count, the pairing and the folder in one line, as the command prints them."""
-        return f"{self.slides:,} slides for {self.tool}: {self.out} (coordinates of {self.pairing})"
+        return f"{counted(self.slides, 'slides')} for {self.tool}: {self.out} (coordinates of {self.pairing})"
 
 
 class _Entry(NamedTuple):
@@ -136,8 +136,8 @@ def share(
         folder = OutFolder(root, [*bag_paths, *links, *tables], about)
         if folder.others and (folder.was_shared or key_file):
             notify(
-                f"{root} has {counted(folder.others, 'other files')}, which stay; delete any that were made "
-                "from other slides or splits, or that name a slide"
+                f"{root} has {counted(folder.others, 'other files', 'that [stays|stay]')}; delete any that "
+                "were made from other slides or splits, or that name a slide"
             )
 
     folder.clear()
@@ -199,7 +199,7 @@ def _served(dataset: Dataset, bags: BagDataset, on_tiffs: bool) -> list[_Entry]:
     slides = [bags.slide(number) for number in range(len(bags))]
     unknown = [row["slide_id"] for row in cells.values() if row["value"] is None]
     if 0 < len(unknown) < len(cells):
-        notify(f"{counted(unknown, 'slides')} are left out: their target is unknown")
+        notify(f"{counted(unknown, 'slides', '[is|are] left out: [its|their]')} target is unknown")
     if not any(slide.split for slide in slides):
         notify("no slide has a split; run `stainops tiles` with --table or --patient-from to draw them")
 
@@ -304,7 +304,8 @@ def _with_file_names(
         raise SetupError(f"a run would take the links in {out} for new slides; give an OUT outside SOURCE")
     if unpaired:
         notify(
-            f"{counted(unpaired, 'slides')} are not listed for {layout.title} to open, since no local file "
-            "has their bag's name; copy each `file` of slides.csv to one with its `name`, or change --slides"
+            f"{counted(unpaired, 'slides', '[is|are]')} not listed for {layout.title} to open, since no "
+            "local file has the bag's name; copy each `file` of slides.csv to one with its `name`, or "
+            "change --slides"
         )
     return named, links

@@ -181,7 +181,7 @@ def _of_patients_with_one_target(cohort: Cohort) -> list[SharedSlide]:
         targets[slide.case].add(cohort.target(slide))
     if mixed := sorted(case for case, distinct in targets.items() if len(distinct) > 1):
         notify(
-            f"{counted(mixed, 'patients')} are left out of STAMP's tables: their slides differ in the "
+            f"{counted(mixed, 'patients', '[is|are]')} left out of STAMP's tables: the slides differ in the "
             "target, and STAMP has one for each patient"
         )
     return [slide for slide in slides if len(targets[slide.case]) == 1]

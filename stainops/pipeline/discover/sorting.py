@@ -27,11 +27,12 @@ from stainops.archive.patches.folders import (
 from stainops.archive.patches.source import PatchSource, list_patches
 from stainops.archive.patches.table import PatchTable, read_patch_table
 from stainops.archive.sources import SlideSource
-from stainops.errors import SetupError
+from stainops.errors import SetupError, counted
 from stainops.notices import notify
 from stainops.pipeline.backlog import Backlog, Job, is_overruled, match_globs
 from stainops.pipeline.discover.identify import Identification
 from stainops.pipeline.discover.like import starting_memory
+from stainops.pipeline.failures import unchanged_failures
 from stainops.settings import Settings
 from stainops.slides.stain_check import is_he
 from stainops.storage import Location
@@ -109,6 +110,7 @@ class _Sorter:
         statements.keep_only_columns([*keep_columns, *archive.public_columns])
         listed = {slide.id: slide.keeping(statements.keeps) for slide in archive.slides}
         self.backlog = Backlog(statements, forgotten, listed=listed)
+        self._unchanged_failures = unchanged_failures(index, listed, settings.redo, statements)
 
         self._found = Identification(listed, index, statements, archive.source, settings.moved_from)
         self._slides = self._found.slides
@@ -164,7 +166,8 @@ class _Sorter:
                 del backlog.listed[row.slide_id]
                 self._statements.awaited.pop(row.source_key, None)
         if count := len(self._archive.slides) - len(backlog.listed):
-            notify(f"{count} slides are left out, because `stainops forget` removed them or their patient")
+            cause = "because `stainops forget` removed [it|them] or [its|their] patient"
+            notify(counted(count, "slides", f"[is|are] left out, {cause}"))
 
     def sort_listed(self) -> None:
         """Decide whether each listed slide is refused, processed, updated or left alone."""
@@ -176,7 +179,9 @@ class _Sorter:
             if row := self._found.known.get(slide.id):
                 self._sort_known(job, row, redo=slide.id in to_redo)
                 continue
-            if fault := self._found.faults.get(slide.id):
+            if failure := self._unchanged_failures.get(slide.id):
+                self.backlog.set_aside.append(failure)
+            elif fault := self._found.faults.get(slide.id):
                 # If another slide has this ID, the failure is listed under its URL, to keep that slide's row.
                 is_taken = slide.id in self._index.rows and slide.id not in self._found.untraced
                 self.backlog.refused.append(
@@ -201,7 +206,7 @@ class _Sorter:
 
     def end_failures(self) -> None:
         """List the stored failures of this SOURCE that the run will not try again, to be cleared."""
-        for slide_id in self._index.failures.keys() - self.backlog.to_try:
+        for slide_id in self._index.failures.keys() - self.backlog.to_try - set(self.backlog.set_aside):
             row = self._index.failures[slide_id]
             if slide_id == row.source or self._found.is_in_source(row):
                 self.backlog.ended_failures.append(slide_id)

@@ -91,9 +91,12 @@ class Survey:
         if self.problem:
             return self.problem
         summary = self.summary()
-        counts = f"features/{self.name}: {summary['up_to_date']} bags up to date, {len(self.out_of_date)} not"
+        bags = counted(summary["up_to_date"], "bags")
+        counts = f"features/{self.name}: {bags} up to date, {len(self.out_of_date)} not"
         lacking = summary["without_bag"]
-        return f"{counts}; {counted(lacking, 'slides')} need `stainops embed`" if lacking else counts
+        return (
+            f"{counts}; {counted(lacking, 'slides', '[needs|need]')} `stainops embed`" if lacking else counts
+        )
 
     def summary(self) -> dict[str, Any]:
         """Return the folder's state, as `stainops status --json` prints it."""

@@ -17,7 +17,7 @@ def test_a_dash_is_a_class_beside_a_plus(csv, dash):
 def test_elsewhere_a_dash_is_empty_and_is_counted(csv):
     told = tell(SLIDES, csv("slide,label", "s1,tumour", "s2,-"))
     assert told.column("label") == ["tumour", None]
-    assert any("1 labels" in notice for notice in told.notices)
+    assert any("1 label of" in notice for notice in told.notices)
 
 
 @pytest.mark.parametrize(

@@ -161,8 +161,8 @@ def test_a_clinical_row_holds_for_its_patients_slides_however_they_are_known(joi
         "b": {"patient": "P1", "label": "x", "table:os": "12"},
         "c": {"patient": "P2", "label": "y"},
     }
-    assert "1 patients of 0.csv have no slide: 'P9'" in notices
-    assert "1 slides whose patient is unknown ('d')" in notices
+    assert "1 patient of 0.csv has no slide: 'P9'" in notices
+    assert "1 slide whose patient is unknown ('d')" in notices
 
 
 def test_a_corrected_patient_loses_the_wrong_ones_label(join):
