@@ -141,7 +141,7 @@ class Settings(Computing, _FittingAndTarget):
         description="How to find a slide's centre: folder, tcga, a regex with a group named centre, or auto, "
         "which is the first folder except in GDC downloads and Camelyon17. Default: as before, or auto.",
     )
-    table: Texts = Field((), description="A cohort or clinical table. May be repeated.")
+    table: Texts = Field((), title="FILE", description="A cohort or clinical table. May be repeated.")
     column: ColumnRoles = ()
     sheet: Sheets = ()
     keep_columns: Texts = Field(
@@ -164,7 +164,7 @@ class Settings(Computing, _FittingAndTarget):
     small_slides: bool = Field(
         False, description="Treat images of 512 px or less as slides, not patches. Later runs do so too."
     )
-    accept: Texts = Field((), description="Never reject slides whose ID matches this glob.")
+    accept: Texts = Field((), title="GLOB", description="Never reject slides whose ID matches this glob.")
     redo: Texts = Field(
         (), title="GLOB", description="Fit and write again the slides whose ID matches this glob."
     )

@@ -90,7 +90,7 @@ _POOLINGS = {
     "pooler": "the output of its pooler",
     "model's output": "its output",
 }
-_SPLITS = {"train": "training", "val": "validation", "test": "testing", None: "no split"}
+_SPLITS = {"train": "for training", "val": "for validation", "test": "for testing", None: "in no split"}
 
 _Cite = Callable[[str], str]
 """A function that adds a publication to the references, and returns its mark, such as "[1]"."""
@@ -319,8 +319,8 @@ def _about_splits(index: IndexFacts, *, is_random: bool) -> list[str]:
         and not (is_random or (options and options.patient_from == "slide"))
     )
     counts = Counter(split for split, _ in {(slide.split, slide.slide_id) for slide in index.slides})
-    parts = [f"{counts[s]:,} {'for' if s else 'in'} {name}" for s, name in _SPLITS.items() if counts[s]]
-    sentences = [f"The slides were split{' by patient' * is_by_patient}, with {_listed(parts)}."]
+    parts = [counted(counts[split], "slides", words) for split, words in _SPLITS.items() if counts[split]]
+    sentences = [f"The cohort was split{' by patient' * is_by_patient}, with {_listed(parts)}."]
     if options and options.hold_out:
         sentences.append(f"{counted(len(options.hold_out), 'centres', '[was|were]')} held out for testing.")
     if options and options.folds:

@@ -1,4 +1,5 @@
 import html
+import json
 import re
 import zipfile
 from importlib.metadata import version
@@ -81,6 +82,7 @@ def test_a_split_by_patient_is_claimed_only_if_the_index_shows_one(patients, is_
     assert ("by patient" in stated.paragraph) == is_claimed
 
 
+@pytest.mark.slow
 def test_the_report_keeps_up_with_tiles_and_embed_and_the_paragraph_names_nobody(tmp_path, monkeypatch):
     def paragraph():
         text = stainops.describe_method("secret-out").paragraph
@@ -112,8 +114,9 @@ def test_the_report_keeps_up_with_tiles_and_embed_and_the_paragraph_names_nobody
 def test_a_released_format_states_what_its_own_release_did(number, match, tmp_path):
     with zipfile.ZipFile(Path(__file__).parents[1] / f"released/format-{number}.zip") as archive:
         archive.extractall(tmp_path)
-    paragraph = stainops.describe_method(tmp_path).paragraph
-    assert f"with stainops 0.{number}.0." in paragraph
+    paragraph = stainops.describe_method(tmp_path / "out").paragraph
+    record = json.loads((tmp_path / "out/slides/a/small.tiff.zarr/zarr.json").read_text())
+    assert f"with {record['attributes']['stainops']['software']}." in paragraph
     assert match in paragraph
     assert 'reference "pale"' in paragraph
 
