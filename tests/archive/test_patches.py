@@ -70,7 +70,7 @@ def test_paths_are_found_however_they_are_written_and_in_any_order(tmp_path):
 def test_a_missing_file_fails_its_slide_alone(tmp_path):
     whole, short = listed(tmp_path, "patch,slide\na,s\nb,t\nc,t", "a", "b")
     assert whole.fault is None
-    assert short.fault.startswith(f"1 of its 2 patches are not under {tmp_path} ('c')")
+    assert short.fault.startswith(f"1 of its 2 patches cannot be found under {tmp_path} ('c')")
 
 
 @given(st.integers(1, 30), st.integers(1, 5), st.integers(1, 5), st.integers(1, 9))

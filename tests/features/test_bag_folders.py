@@ -155,7 +155,7 @@ def test_a_rescanned_slides_bag_stays_until_it_is_pruned(scene, caplog):
     assert reasons() == {f"{B}.h5": "its slide has been scanned again"}
     assert "has been replaced" in embed("out", name="means", index="paper").failures[B]
     assert list(served(BagDataset("out", "means"))) == [A, C]
-    assert f"1 slides ('{B}') are left out" in caplog.text
+    assert f"1 slide ('{B}')" in caplog.text
     state = json.loads(status("--json"))["features"]["means"]
     assert (state["up_to_date"], state["without_bag"], len(state["out_of_date"])) == (2, [B], 1)
 

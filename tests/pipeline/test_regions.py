@@ -60,7 +60,7 @@ def test_each_region_is_exported_whole(built, tmp_path):
 
 def test_every_patch_is_cut_on_a_grid_at_its_own_scale(built):
     summary = stainops.write_tiles(built / "out", reset=True, size=128)
-    assert any(notice.startswith("1 of the 6 regions are too small") for notice in summary.notices)
+    assert any(notice.startswith("1 region of 6 is too small") for notice in summary.notices)
     index, tiles = pd.read_parquet(built / "out/tiles.parquet"), stainops.TileDataset(built / "out")
     assert "".join(index.label) == "w" * 6 + "x" * 8 + "y" * 4 + "v" * 4
     assert (set(index.span), set(index.mpp.dropna())) == ({128}, {0.5})

@@ -104,7 +104,7 @@ def test_splits_keep_their_proportions_however_many_labels_there_are(labels):
 def test_patients_who_prove_to_be_one_leave_the_test_split(tie):
     index, seen, unseen = halved()
     assert set(index([seen, unseen.replace(**tie(seen))]).values()) == {"train"}
-    assert "changed their split" in index.notices[-1]
+    assert "changed split" in index.notices[-1]
 
 
 def test_a_copy_ties_its_patient_to_the_originals_unless_it_is_excluded():
