@@ -201,7 +201,7 @@ def test_copied_files_a_renamed_slide_and_a_lost_ledger_cost_no_pixel(built, tmp
     [
         (lambda file: Image.fromarray(field()[:40, :48]).save(file), "0005.png has 48 x 40 pixels"),
         (lambda file: file.write_bytes(file.read_bytes()[:200]), "0005.png: "),
-        (lambda file: file.unlink(), "1 of its 7 patches are not under"),
+        (lambda file: file.unlink(), "1 of its 7 patches cannot be found under"),
     ],
 )
 def test_a_bad_patch_fails_its_slide_by_name(patches, spoil, cause):
