@@ -118,9 +118,13 @@ def encode_block(
     images = {writer.pixels for writer in writers}
     slide = _open_cached(work.source)
     chunks = transformed_chunks(slide, work.plan.record, colour_map, layout, cells, images)
-    encoded = encode_chunks(writers, block, chunks)
-    # This comes after the read, so that the pixels of a replaced file can never be written.
-    work.require_unchanged_source()
+    try:
+        encoded = encode_chunks(writers, block, chunks)
+        # This comes after the read, so that the pixels of a replaced file can never be written.
+        work.require_unchanged_source()
+    except BaseException:
+        _open_cached.cache_clear()  # The open slide may have kept tiles of the file that took its place.
+        raise
     return encoded
 
 
