@@ -10,13 +10,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stainops import notebook
 from stainops.errors import StorageError, counted
 from stainops.pipeline.erasure import erase_withdrawn
 from stainops.report.findings import HeldCentres, held_centres
 from stainops.slides.verdict import SCALE, describe_amount
 from stainops.stains.density import Floats
+from stainops.store.display import dataset_html
 from stainops.store.images.moves import place_tiffs
 from stainops.store.index import Index
+from stainops.store.ledger import Ledger
 from stainops.store.tables import CentreRow, SlideRow, by_centre
 from stainops.tiles.bags.folders import update_bag_tables
 
@@ -81,6 +84,8 @@ class Summary:
     """The number of slides in the whole dataset that go into training."""
     held: int = 0
     """The number of slides in the whole dataset that are held, and on which nobody has decided."""
+    ledger: Ledger | None = None
+    """The dataset's ledger, from which a notebook shows a few pictures."""
 
     @property
     def failures(self) -> list[SlideRow]:
@@ -107,6 +112,24 @@ class Summary:
             for centre, slides, *nmi in [*self.centres, *filter(None, [self.overall])]
         ]
 
+    def __repr__(self) -> str:
+        return f"<Summary: {self.headline}>"
+
+    def _repr_html_(self) -> str:
+        problems = [(row.slide_id, "failed", row.reason) for row in self.failures]
+        problems += [(row.slide_id, "rejected", row.reason) for row in self.ended if row.status == "rejected"]
+        problems += [(row.slide_id, "held", row.held) for row in self.ended if row.held]
+        nmi = self.nmi_table()
+        return notebook.card(
+            "The run succeeded" if self.succeeded else "The run left work undone",
+            self.headline,
+            notebook.facts({"not saved": self.unsaved}),
+            notebook.table(("slide", "outcome", "reason"), problems),
+            notebook.table(("drift",), [(drift,) for drift in self.drifts]),
+            dataset_html(self.ledger) if self.ledger else "",
+            notebook.table(("NMI by centre", *NMI_HEADINGS[1:]), nmi[-1:] + nmi[:-1]),
+        )
+
 
 def summarize(index: Index, ended: Sequence[str], unchanged: int) -> Summary:
     """Write the tables and the report, and log and return the summary. `ended` are this run's slide IDs."""
@@ -129,6 +152,7 @@ def summarize(index: Index, ended: Sequence[str], unchanged: int) -> Summary:
         set_aside=sorted(index.set_aside),
         usable=len(usable),
         held=sum(bool(row.held and not row.decision) for row in rows.values()),
+        ledger=index.dataset.ledger,
     )
     if held := summary.held_centres:
         log.warning("%s %s %s", held.finding, held.advice, held.command)
