@@ -23,6 +23,7 @@ from stainops.features.encoders.finding import require_extra
 from stainops.features.feature_set import FeatureSet, feature_set_name
 from stainops.features.options import EmbedOptions
 from stainops.notices import Counting
+from stainops.report.refresh import refresh_report
 from stainops.storage import Location, is_partial
 from stainops.store.dataset import Dataset
 from stainops.store.lease import Lease
@@ -133,6 +134,7 @@ def embed(
                 update.finish()
             raise
         update.finish()
+    refresh_report(dataset)
     return update.result
 
 
@@ -166,17 +168,17 @@ class _Update:
             options, records = provenance.options, dataset.root.each(dataset.record, names)
             if coarse := [record.slide_id for record in records if record and is_too_coarse(record, options)]:
                 log.warning(
-                    "%s have no tile in the index, because they are too coarse for its %.3g µm a pixel; "
+                    "%s no tile in the index, being too coarse for its %.3g µm a pixel; "
                     "run `stainops tiles` with a coarser --mpp, or a higher --max-enlargement",
-                    counted(coarse, "usable slides"),
+                    counted(coarse, "usable slides", "[has|have]"),
                     options.mpp,
                 )
             names = sorted(set(names).difference(coarse))
         if names:
             log.warning(
-                "%s have no tile in the index: either they are new, and `stainops tiles` adds them, or it "
-                "left them out and said why",
-                counted(names, "usable slides"),
+                "%s no tile in the index: `stainops tiles` adds any that are new, and it "
+                "said why it left out the others",
+                counted(names, "usable slides", "[has|have]"),
             )
 
     def adopt(self, encoders: EncoderPool) -> None:
@@ -263,7 +265,7 @@ class _Update:
             tiles = self.pending[slide_pass.slide_id].tiles
             if self._write(slide_pass, *in_flight.pop(slide_pass), encoders.width, rows(results, done)):
                 self.result.written += 1
-                log.info("%s embedded: %d tiles", slide_pass.slide_id, tiles)
+                log.info("%s embedded: %s", slide_pass.slide_id, counted(tiles, "tiles"))
             done += tiles
 
     def finish(self) -> None:

@@ -299,4 +299,4 @@ def test_a_slide_that_is_too_coarse_for_the_index_is_not_called_new(tmp_path, en
     assert "('site/coarse.tiff')" in coarse
     assert "too coarse for its 0.5 µm" in coarse
     assert "('site/new.tiff')" in new
-    assert "they are new" in new
+    assert "any that are new" in new
