@@ -14,6 +14,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+import stainops
+from stainops.curation.review import review
 from stainops.storage import Location
 from stainops.store.dataset import FORMAT_VERSION
 from stainops.synthetic import CENTRES, render, tissue, write_slide
@@ -23,6 +25,7 @@ from tests.support.s3 import s3_server
 
 BUCKET = f"format-{FORMAT_VERSION}"
 TABLE = "slide,patient,label,age\nsmall,007,normal,61\nlong,031,tumour,58\n"
+REVIEW = "slide,decision,note\nsmall,keep,sharp enough\n"
 PATCHES = "patch,slide,patient,label\n" + "".join(f"{i}.png,one,007,{'ab'[i % 2]}\n" for i in range(6))
 
 
@@ -47,6 +50,24 @@ def write_patches(folder: Path) -> None:
     (folder / "patches.csv").write_text(PATCHES)
 
 
+def means():
+    """An encoder whose features are a tile's mean colour."""
+    return lambda images: images.mean((2, 3))
+
+
+def freeze_computed_tiles(scratch: Path, bucket: Location) -> None:
+    """A dataset that stores no pixels and halves its 40x slide, with its tiles and its preprocessor."""
+    field = render(tissue(400, 400, seed=2, mpp=0.2527, glass=False), CENTRES["centre-c"], seed=2)
+    write_slide(scratch / "fine.tiff", field, mpp=0.2527, tile=512)
+    (bucket / "fine/fine.tiff").write((scratch / "fine.tiff").read_bytes())
+    run_here(bucket / "fine", dest := bucket / "fine-out", outputs="none", mpp=0.5)
+    write_tiles(str(dest), size=64)
+    stainops.Preprocessor.from_dataset(str(dest)).save(scratch / "preprocessor.json")
+    np.save(scratch / "tiles.npy", [image for image, _ in stainops.TileDataset(str(dest))])
+    for name in ("preprocessor.json", "tiles.npy"):
+        (bucket / name).write((scratch / name).read_bytes())
+
+
 def main() -> None:
     target = Path(__file__).parents[1] / f"tests/released/{BUCKET}.zip"
     if target.exists():
@@ -60,9 +81,14 @@ def main() -> None:
         for folder in ("in", "patches"):
             server.upload(Path(scratch, folder), f"{bucket}/{folder}")
         outputs = "concentrations,normalized,tiff"
-        run_here(bucket / "in", bucket / "out", table=f"{bucket}/in/cohort.csv", outputs=outputs)
+        table = f"{bucket}/in/cohort.csv"
+        run_here(bucket / "in", bucket / "out", table=table, keep_columns="age", outputs=outputs)
+        (bucket / "review.csv").write(REVIEW.encode())
+        review(f"{bucket}/out", f"{bucket}/review.csv")
         for name in (None, "frozen"):
             write_tiles(f"{bucket}/out", size=64, name=name)
+        stainops.embed(f"{bucket}/out", "scripts.freeze_dataset:means", name="means", engine="inline")
+        freeze_computed_tiles(Path(scratch), bucket)
         run_here(bucket / "patches", bucket / "patches-out", patches=f"{bucket}/patches/patches.csv")
         write_tiles(f"{bucket}/patches-out")
         with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as frozen:

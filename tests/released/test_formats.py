@@ -38,7 +38,7 @@ def unpacked(version, folder):
     return folder / name
 
 
-@pytest.fixture(params=[1, 2])
+@pytest.fixture(params=[1, 2, 3])
 def frozen(request, tmp_path):
     return unpacked(request.param, tmp_path)
 
@@ -73,8 +73,9 @@ def test_every_pixel_and_tile_is_read(frozen):
         np.testing.assert_array_equal(image, stored)
 
 
-def test_what_format_2_added_is_read(tmp_path):
-    folder = unpacked(2, tmp_path)
+@pytest.mark.parametrize("version", [2, 3])
+def test_what_format_2_added_is_read(tmp_path, version):
+    folder = unpacked(version, tmp_path)
     assert table(folder / "out")["a/small.tiff"]["age"] == "61"
     assert len(stainops.TileDataset(folder / "out", name="frozen")) == len(
         stainops.TileDataset(folder / "out")
@@ -88,6 +89,20 @@ def test_what_format_2_added_is_read(tmp_path):
     for number, (image, _) in enumerate(patches):
         source = np.asarray(Image.open(folder / f"patches/{number}.png"))
         assert_is_normalized(image, source, folder / "patches-out", "one")
+
+
+def test_what_format_3_added_is_read(tmp_path):
+    folder = unpacked(3, tmp_path)
+    assert table(folder / "out")["a/small.tiff"]["decision"] == "keep"
+    bags, tiles = stainops.BagDataset(folder / "out", "means"), stainops.TileDataset(folder / "out")
+    assert sorted(label for _, label in bags) == [0, 1]
+    assert sum(len(features) for features, _ in bags) == len(tiles)
+
+    run_here(folder / "fine", dest := folder / "fine-out", moved_from="s3://format-3/fine")
+    preprocessor = stainops.Preprocessor.load(folder / "preprocessor.json")
+    for computed in (stainops.TileDataset(dest), preprocessor.tiles(folder / "fine/fine.tiff")):
+        images = np.array([computed[number][0] for number in range(len(computed))], int)
+        assert np.abs(images - np.load(folder / "tiles.npy")).mean() < 0.5
 
 
 def test_a_run_adds_to_it_and_redoes_nothing(frozen, s3, bucket):
@@ -134,7 +149,9 @@ def test_migration_keeps_images_index_and_look(tmp_path, writes_before_a_kill, m
     assert not any(finding.damage for finding in verify(Dataset.open(dest)))
 
 
-def test_the_unnamed_built_in_reference_is_called_pale_and_is_kept(frozen, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_unnamed_built_in_reference_is_called_pale_and_is_kept(tmp_path, version):
+    frozen = unpacked(version, tmp_path)
     source, dest = frozen / "in", frozen / "out"
     before = Dataset.open(dest).manifest
     assert (before.settings.reference, before.reference_origin) == ("pale", "pale (built-in)")
