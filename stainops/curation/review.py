@@ -167,7 +167,8 @@ def _outcome_text(dataset: Dataset, row: SlideRow) -> str:
     """Return a few words on a slide's state after a review, and on what the next run will do with it."""
     is_redrawn = row.outlines != row.fitted_outlines
     if row.status == "failed":
-        return f"failed, which no review can overrule: {row.reason}"
+        state = "and is set aside" if row.decision == "exclude" else "which no review can overrule"
+        return f"failed, {state}: {row.reason}"
     if row.status == "done":
         return (f"held: {row.held}" if row.held else "usable") + "; the next run fits it again" * is_redrawn
     if not (is_redrawn or row.decision == "keep"):

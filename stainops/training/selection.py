@@ -186,12 +186,12 @@ def _select(
     if lacking := [slide_id for slide_id in ids if slide_id in bagless]:
         cause = "no bag, or one that is out of date; see `stainops status`, and run `stainops embed`"
         if len(lacking) == len(ids):
-            raise SetupError(f"all {counted(lacking, 'slides')} that meet these conditions have {cause}")
-        log.warning("%s are left out: they have %s", counted(lacking, "slides"), cause)
+            raise SetupError(f"every slide that meets these conditions ({quote_first(lacking)}) has {cause}")
+        log.warning("%s %s", counted(lacking, "slides", "[is|are] left out: [it has|they have]"), cause)
     rows = [None if cells["slide_id"] in bagless else current.slide(cells) for cells in slides]
     if held := [i for i, row in zip(ids, rows, strict=True) if not row and i not in bagless]:
         log.warning(
-            "%d slides (%s) are left out: they were held after being indexed", len(held), quote_first(held)
+            "%s", counted(held, "slides", "[is|are] left out: [it was|they were] held after being indexed")
         )
     served = {
         number: cells | {"slide_id": row.slide_id, "key": row.key}
