@@ -94,15 +94,19 @@ def test_what_format_2_added_is_read(tmp_path, version):
 def test_what_format_3_added_is_read(tmp_path):
     folder = unpacked(3, tmp_path)
     assert table(folder / "out")["a/small.tiff"]["decision"] == "keep"
-    bags, tiles = stainops.BagDataset(folder / "out", "means"), stainops.TileDataset(folder / "out")
-    assert sorted(label for _, label in bags) == [0, 1]
-    assert sum(len(features) for features, _ in bags) == len(tiles)
-
     run_here(folder / "fine", dest := folder / "fine-out", moved_from="s3://format-3/fine")
     preprocessor = stainops.Preprocessor.load(folder / "preprocessor.json")
     for computed in (stainops.TileDataset(dest), preprocessor.tiles(folder / "fine/fine.tiff")):
         images = np.array([computed[number][0] for number in range(len(computed))], int)
         assert np.abs(images - np.load(folder / "tiles.npy")).mean() < 0.5
+
+
+def test_the_bags_of_format_3_are_served(tmp_path):
+    pytest.importorskip("h5py")
+    dest = unpacked(3, tmp_path) / "out"
+    bags = stainops.BagDataset(dest, "means")
+    assert sorted(label for _, label in bags) == [0, 1]
+    assert sum(len(features) for features, _ in bags) == len(stainops.TileDataset(dest))
 
 
 def test_a_run_adds_to_it_and_redoes_nothing(frozen, s3, bucket):
