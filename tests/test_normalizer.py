@@ -84,6 +84,19 @@ def test_stroma_gets_no_nuclei(centre):
     assert np.percentile(stainops.normalize(tile)[..., 0], 1) > np.percentile(tile[..., 0], 1) - 10
 
 
+@pytest.mark.parametrize("size", [(256, 256), (257, 257), (299, 299), (400, 200)])
+def test_the_nuclei_of_a_field_of_unknown_scale_are_not_taken_for_pen(size, tmp_path, caplog):
+    """They are bluer than this centre's red stroma, and as large as dots of ink on a thumbnail."""
+    whole = field("centre-b", seed=4, size=(400, 400))
+    image = whole[: size[1], : size[0]]
+    expected = stainops.normalize(image, stainops.fit(whole, mpp=0.5)).astype(int)
+    assert abs(stainops.normalize(image) - expected).mean() < 0.25 * abs(image - expected).mean()
+    Image.fromarray(image).save(tmp_path / "field.png")
+    haematoxylin = stainops.fit(tmp_path / "field.png").matrix[:, 0]
+    assert haematoxylin @ CENTRES["centre-b"].matrix[:, 0] > np.cos(np.radians(8))
+    assert not caplog.records
+
+
 @pytest.mark.slow
 def test_real_tiles_seldom_get_nuclei_that_their_slides_profile_does_not_show(data):
     with Image.open(data / "pigment/he_carbon.jpg") as image:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from stainops.formats.resampling import read_scaled
 from stainops.formats.slide import Box, Slide
 from stainops.slides.annotations import Outlines, fill_area
-from stainops.slides.masks.artefacts import find_artefacts
+from stainops.slides.masks.artefacts import Artefacts, Hue, find_artefacts
 from stainops.slides.masks.glass import clear_glass
 from stainops.slides.masks.morphology import erode
 from stainops.slides.masks.tissue import (
@@ -32,6 +32,9 @@ _MIN_PIXELS = 500**2  # A small image gets a finer overview than _OVERVIEW_MPP,
 _MAX_PIXELS = 2000**2  # and a large one a coarser: 22 µm a pixel for a whole 75 x 25 mm slide.
 _MAX_OVERVIEW_MPP = 33.0  # A 50 µm fragment still fills half a pixel. Only _MAX_PIXELS overrules this.
 USUAL_MPP = 0.5  # This is assumed for the overview and the margins where the scale is unknown.
+_MAX_FIELD_DOWNSAMPLE = 4  # From this reduction on, a nucleus is too small to pass for a mark.
+_MANY_ARTEFACTS = 0.05  # This is a share of the image.
+_FIELD_BORDER = 0.35  # Tissue covers more than this share of a field's border, and less of a thumbnail's.
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +144,7 @@ def survey(slide: Slide, outlines: Outlines | None = None) -> Survey:
     if padded := bool(padding.any()):
         overview[padding] = 255
     white = white_level(overview)
-    detected = find_artefacts(overview, white, mpp, downsample)
+    detected = _artefacts(overview, white, mpp, downsample)
 
     outlines = outlines or Outlines()
     drawn, pen, excluded = (
@@ -162,6 +165,32 @@ def survey(slide: Slide, outlines: Outlines | None = None) -> Survey:
         _ridges=detected.folds,
         _drawn=None if outlines.tissue is None else drawn,
     )
+
+
+def _artefacts(overview: RGB, white: NDArray[np.float64], mpp: float | None, downsample: float) -> Artefacts:
+    """Return the artefacts in an overview, whose pixels are `mpp` µm wide if that is known.
+
+    A small image of unknown scale may be the thumbnail of a slide, or a field from within a section. It is
+    searched as a thumbnail, where strokes are thin. But a nucleus in a field is as large as a dot of ink on a
+    thumbnail, so a field whose marks may be nuclei is searched again at the usual scale.
+    """
+    found = find_artefacts(overview, white, mpp, downsample)
+    if mpp or downsample >= _MAX_FIELD_DOWNSAMPLE:
+        return found
+    is_marked = found.ink.any() or found.everything.mean() > _MANY_ARTEFACTS
+    if is_marked and _may_be_nuclei(overview, white, found.everything):
+        return find_artefacts(overview, white, USUAL_MPP * downsample, downsample)
+    return found
+
+
+def _may_be_nuclei(overview: RGB, white: NDArray[np.float64], marks: Mask) -> bool:
+    """Return whether marks are bluer than the tissue around them, in an image cut from within a section."""
+    tissue = tissue_mask(overview, white)
+    border = np.concatenate([tissue[0], tissue[-1], tissue[:, 0], tissue[:, -1]])
+    hue = Hue.of(overview, white)
+    marked, rest = hue.sampled(marks), hue.sampled(tissue & ~marks)
+    is_bluer = marked.tilt.sum() * rest.total.sum() >= rest.tilt.sum() * marked.total.sum()
+    return bool(is_bluer and border.mean() > _FIELD_BORDER)
 
 
 def _overview_downsample(slide: Slide) -> float:
