@@ -158,7 +158,7 @@ SPARSE = {
 @pytest.mark.parametrize(("rows", "expected", "words"), SPARSE.values(), ids=SPARSE)
 def test_a_sparse_dataset_shows_only_what_can_be_known(show, scratch_dataset, rows, expected, words):
     page = show(scratch_dataset, rows)
-    assert sections(page) == expected
+    assert sections(page) == [*expected, "method"]
     assert words in page.inner_text("body")
 
 
