@@ -103,7 +103,7 @@ def test_a_mistake_gets_a_clear_error(embedded):
         BagDataset(embedded, "means", name="paper")
     for path in embedded.rglob("*.h5"):
         h5py.File(path, "w").close()
-    with pytest.raises(SetupError, match=r"all 9 slides .* have no bag"):
+    with pytest.raises(SetupError, match=r"every slide that .* has no bag"):
         BagDataset(embedded, "means")
 
 

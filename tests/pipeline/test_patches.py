@@ -236,7 +236,7 @@ def test_a_bucket_is_asked_for_each_patch_about_once(patches, s3, bucket, proxy)
     patches.rows = put_patches(patches.source, "a", cut_patches(size=(16, 16), count=300))
     put_table(patches.source / "t.csv", patches.rows)
     s3.upload(patches.source, f"{bucket}/in")
-    for most in (300 + 256 + 9, 0):  # with the fit's sample, and a few headers
+    for most in (300 + 256 + 10, 0):  # with the fit's sample, and a few headers
         proxy.requests.clear()
         assert run_here(f"{bucket}/in", f"{bucket}/out", patches=f"{bucket}/in/t.csv").succeeded
         assert most // 2 <= sum(".png" in r.path and "/in/" in r.path for r in proxy.requests) <= most

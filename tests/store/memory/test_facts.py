@@ -134,7 +134,7 @@ def test_a_corrected_patient_brings_their_own_label_and_time(scene):
     scene.run(table=scene.csv("slide,patient", f"{A},p3", f"{B},p4"))
     assert facts(scene, A)[:3] == ("p3", "other", "33")
     assert facts(scene, B)[:3] == ("p4", None, None)
-    assert any(B in notice and "have a new patient" in notice for notice in scene.notices)
+    assert any(B in notice and "has a new patient" in notice for notice in scene.notices)
     record = stainops.open_slide(scene.dest, A).record
     assert (record.patient, record.label, record.columns) == ("p3", "other", {"months": "33"})
 
