@@ -53,8 +53,8 @@ class Board:
             graph, done, task = key.split("/", 2)
             yield graph, task, int(done)
 
-    def stop(self, graph: str) -> None:
-        ray_internals.put_key(f"{self.prefix}/stop/{graph}")
+    def stop(self, graph: str, timeout: float | None) -> None:
+        ray_internals.put_key(f"{self.prefix}/stop/{graph}", timeout)
 
     def is_stopped(self, graph: str) -> bool:
         return ray_internals.has_key(f"{self.prefix}/stop/{graph}")
@@ -129,11 +129,11 @@ class GraphRun:
         self._done[task] = max(done, self._done[task])
         self._advance(self._total)
 
-    def stop(self) -> None:
+    def stop(self, timeout: float | None = None) -> None:
         """Submit no more tasks, and make those that run stop after a block. The graph may still succeed."""
         if not self._is_stopping:
             self._is_stopping = True
-            self._board.stop(self.name)
+            self._board.stop(self.name, timeout)
 
     def fail(self, error: Exception) -> None:
         """Stop the graph, and keep the error for `finish`, unless there is an earlier real one."""

@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 
 from stainops.engine.actors import ATTEMPTS, ActorPool, Gate, result_of
 from stainops.engine.autoscaler import Demand
@@ -23,13 +24,13 @@ from stainops.engine.cluster import Cluster
 from stainops.engine.graphs import Board, GraphRun, StoppedError
 from stainops.engine.watchdog import call_with_timeout
 from stainops.engine.workload import PROCESS_BYTES, Item
-from stainops.errors import StainopsError
 from stainops.storage.s3.access import Access
 from stainops.storage.s3.connection import deserialize_access, serialize_access
 
 log = logging.getLogger(__name__)
 
 _TASK_SHARE = 0.98  # The rest of each CPU is left for the actors to reserve.
+_STOP_SECONDS = 3
 _POSTS_PER_SECOND = 200  # All tasks together report their progress at most this often.
 
 
@@ -67,10 +68,10 @@ class RayEngine(Engine):
         self._dask_thread.shutdown()  # No thread may be inside a call to Ray when Ray shuts down.
         ray.util.deregister_serializer(Access)
         self._demand.withdraw()
-        with suppress(StainopsError):
-            self._cluster.require_alive()
+        # The signal that is stopping this process may be stopping Ray too, which then never answers.
+        with suppress(RayError):
             for run, _ in self._runs.values():
-                run.stop()
+                run.stop(timeout=_STOP_SECONDS)
         for pool in self._pools:
             pool.close()
 

@@ -19,9 +19,12 @@ _NAMESPACE = b"stainops"
 _STATUS_SECONDS = 60
 
 
-def put_key(key: str) -> None:
-    """Add a key, without a value, to the cluster's key-value store."""
-    internal_kv._internal_kv_put(key, b"", namespace=_NAMESPACE)
+def put_key(key: str, timeout: float | None = None) -> None:
+    """Add a key, without a value, to Ray's key-value store. Raise `RayError` after `timeout` seconds."""
+    if client := internal_kv.internal_kv_get_gcs_client():
+        client.internal_kv_put(key.encode(), b"", True, _NAMESPACE, timeout=timeout)
+    else:  # A ray:// connection has no such client, and no timeout.
+        internal_kv._internal_kv_put(key, b"", namespace=_NAMESPACE)
 
 
 def has_key(key: str) -> bool:

@@ -14,7 +14,19 @@ import pytest
 from stainops.engine import Failure, open_engine
 from stainops.engine.watchdog import block_done
 from stainops.settings import Computing
-from tests.engine.workloads import Caller, Tally, crash, crowd, hang, noted, refuse, runs_of, tree, wait_for
+from tests.engine.workloads import (
+    Caller,
+    Tally,
+    crash,
+    crowd,
+    hang,
+    meet,
+    noted,
+    refuse,
+    runs_of,
+    tree,
+    wait_for,
+)
 from tests.support.commands import wait_until
 
 LOST = Failure("its worker crashed, ran out of memory or hung, 3 times")
@@ -177,7 +189,9 @@ class TestOnRay:
             assert sums(engine, {0: [hang_once]}) == {0: 1}
         assert count(tmp_path) == 2
 
-    def test_a_long_task_shows_progress_outlasts_the_timeout_and_is_cut_again_when_late(self, tmp_path):
+    def test_a_long_task_shows_progress_outlasts_the_timeout_and_is_cut_again_when_late(
+        self, tmp_path, tmp_path_factory
+    ):
         """The other items look heavy and prove empty, so the first is begun as one task."""
         lengths, counts, blocks = [], [], 80
 
@@ -192,6 +206,8 @@ class TestOnRay:
                 await asyncio.sleep(0.05)
             return 0
 
+        with open_engine(Computing()) as engine:  # On a busy machine, a second worker would start too late.
+            sums(engine, {0: [partial(meet, tmp_path_factory.mktemp("meeting"), 2)] * 2})
         with open_engine(Computing(task_timeout=2)) as engine:
             assert results(engine, steps, range(20))[0] == blocks
         assert lengths[0] == blocks > 4 * lengths[1]

@@ -75,6 +75,14 @@ def crowd(folder):
     return present
 
 
+def meet(folder, calls):
+    """Wait until this many calls are under way, and so each has a worker."""
+    noted(folder)
+    while len(list(Path(folder).iterdir())) < calls:
+        time.sleep(0.05)
+    return 1
+
+
 def wait_for(path):
     while not Path(path).exists():
         time.sleep(0.01)
