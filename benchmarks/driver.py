@@ -138,4 +138,4 @@ if __name__ == "__main__":
     if options.section == "cost":
         cost(options.slides or 100)
     else:
-        wide(options.slides or 12 * options.cpus, options.cpus)
+        wide(options.slides or 24 * options.cpus, options.cpus)
