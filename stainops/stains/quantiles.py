@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 
 def median(values: NDArray[Any]) -> Any:
-    """Return the median along the last of one or two axes, which must not be empty."""
+    """Return the median of a 1D array, or of each row of a 2D one. The array must not be empty."""
     return quantile(values, 0.5)
 
 
 def quantile(values: NDArray[Any], share: float) -> Any:
-    """Return the value that `share` of the `values` lie below, along the last axis as in `median`."""
+    """Return the quantile at `share`, from 0 to 1, of a 1D array or of each row of a 2D one."""
     below, fraction = divmod(share * (values.shape[-1] - 1), 1)
     ordered = values.astype(np.promote_types(values.dtype, np.float32), order="C")
     ordered.partition(rank := int(below))

@@ -123,7 +123,7 @@ class BagDataset:
         return self._selection.targets(slice(None))
 
     def slide(self, index: int) -> BagSlide:
-        """Return whose a bag is, without reading it.
+        """Return the slide and patient that a bag belongs to, without reading its features.
 
         Args:
             index: The bag's position in this dataset.
